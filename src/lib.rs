@@ -1,0 +1,1 @@
+//! segno runs GGUF language models on its own CUDA, WGSL and CPU kernels.
