@@ -1,6 +1,8 @@
 //! segno runs GGUF language models on its own CUDA, WGSL and CPU kernels.
 
 mod error;
+mod gguf;
+mod quant;
 #[cfg(test)]
 mod testing;
 

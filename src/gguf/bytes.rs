@@ -1,0 +1,65 @@
+//! Shared views of a mapped file or of a buffer.
+
+use std::fmt;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+enum Storage {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+/// Immutable bytes that are cheap to clone and to slice. They have no particular alignment.
+#[derive(Clone)]
+pub struct Bytes {
+    storage: Arc<Storage>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    /// `map` must be a read-only map of a file, so that dropped pages read back the same.
+    pub(super) fn mapped(map: Mmap) -> Self {
+        Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) }
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len(), "{range:?} is outside {self:?}");
+        Self { storage: self.storage.clone(), range: self.range.start + range.start..self.range.start + range.end }
+    }
+
+    /// Drops these bytes from resident memory once a backend has its own copy. They stay readable, from the file.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is a read-only view of a file, so the next read faults the same bytes back in.
+            // A failure only leaves the pages resident.
+            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &*self.storage {
+            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Owned(bytes) => &bytes[self.range.clone()],
+        }
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.range.len())
+    }
+}
