@@ -1,11 +1,19 @@
 //! segno runs GGUF language models on its own CUDA, WGSL and CPU kernels.
 
+mod backend;
+mod check;
+mod cli;
+mod engine;
 mod error;
 mod gguf;
+mod models;
+mod program;
 mod quant;
 #[cfg(test)]
 mod testing;
 
+#[doc(hidden)]
+pub use cli::main;
 pub use error::{Error, ErrorKind, Result};
 
 /// An index into the model's vocabulary.

@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::backend::Device;
+use crate::check::model::{Feed, Recorded, Trial, recorded_models};
+
 /// A file in tests/models.
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models").join(name)
@@ -13,4 +16,24 @@ pub fn skip(reason: impl std::fmt::Display) {
     assert!(std::env::var_os("CI").is_none(), "cannot skip in CI: {reason}");
     // The harness captures `eprintln!` but not the stream itself.
     let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
+}
+
+/// Every kernel against the reference.
+pub fn assert_kernels_match(device: &dyn Device) {
+    let failure = |case: &crate::check::Case| case.run(device, 1).err().map(|error| format!("{}: {error}", case.name));
+    let failures: Vec<_> = crate::check::all().iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// Every model against transformers, fed in every way. `SEGNO_TEST_MODELS` names a larger folder than tests/models.
+pub fn assert_models_match(device: &dyn Device) {
+    let folder = std::env::var_os("SEGNO_TEST_MODELS").map_or(fixture(""), PathBuf::from);
+    let mut failures = Vec::new();
+    for path in recorded_models(&folder).unwrap() {
+        let record = Recorded::beside(&path).unwrap();
+        let mut trial = Trial::new(device, &path, record.tokens.len(), record.positions.len()).unwrap();
+        let failure = |feed| record.run(&mut trial, feed).err().map(|error| format!("{path:?}, {feed:?}: {error}"));
+        failures.extend(Feed::ALL.into_iter().filter_map(failure));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

@@ -1,0 +1,79 @@
+//! Devices that run programs. A backend never learns an architecture's name.
+
+pub mod reference;
+pub mod select;
+pub mod sequences;
+
+use crate::error::Result;
+use crate::program::{CacheSpec, CacheType, PageId, Program, Step};
+
+/// A device as `--list-devices` shows it.
+#[derive(Debug, Clone)]
+pub struct DeviceInfo {
+    /// What `--device` takes: `cuda:0`, `cpu`.
+    pub id: String,
+    pub description: String,
+    /// False for an adapter that only imitates a GPU on the CPU, which `auto` passes over.
+    pub hardware: bool,
+}
+
+/// An opened device, on which any number of programs can be loaded.
+pub trait Device: Send {
+    fn info(&self) -> &DeviceInfo;
+
+    /// The bytes that a program and its pools can still take, where the device can tell.
+    fn free_memory(&self) -> Option<u64>;
+
+    /// Uploads the weights and allocates everything that a step within `limits` needs.
+    fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>>;
+}
+
+/// The largest step and the pools that a loaded program must serve.
+#[derive(Debug, Clone)]
+pub struct Limits {
+    pub max_rows: usize,
+    pub max_spans: usize,
+    pub max_outputs: usize,
+    /// The most cells that one sequence holds.
+    pub max_cells: usize,
+    /// The size of each group's pool. On the host, a page takes no memory until it is written.
+    pub pages: Vec<usize>,
+    pub cache_type: CacheType,
+    /// Fills the activations with NaN before each step, so that a check sees what a kernel leaves unwritten.
+    pub poison: bool,
+}
+
+impl Limits {
+    pub fn pool_bytes(&self, cache: &CacheSpec) -> u64 {
+        let pools = self.pages.iter().enumerate();
+        pools.map(|(group, &pages)| pages as u64 * cache.page_bytes(group, self.cache_type) as u64).sum()
+    }
+}
+
+/// Stands for the one step in flight. The step's pages stay in use until the ticket is redeemed.
+#[must_use]
+pub struct Ticket;
+
+/// A loaded program with its pools. Calls take effect in order.
+///
+/// A step's results depend on its shape and on what its pages hold, never on the pages' ids or on timing.
+pub trait Backend: Send {
+    /// Starts a step. The next call is `wait`.
+    fn submit(&mut self, step: &Step) -> Result<Ticket>;
+
+    /// The step's logits, `[outputs][vocabulary]`.
+    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]>;
+
+    fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()>;
+
+    /// Reads pages one after another, in the portable form of [`CacheSpec`].
+    fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()>;
+
+    /// The inverse of `read_pages`, to the bit.
+    fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()>;
+
+    fn run(&mut self, step: &Step) -> Result<&mut [f32]> {
+        let ticket = self.submit(step)?;
+        self.wait(ticket)
+    }
+}

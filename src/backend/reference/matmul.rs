@@ -1,0 +1,35 @@
+//! Look-ups in, and products with, a weight.
+
+use super::elementwise::glu;
+use super::{Activations, decode, dot, norm};
+use crate::Token;
+use crate::program::{Embed, Linear, Matmul};
+
+pub fn embed(op: &Embed, token: Token) -> Vec<f32> {
+    decode(op.table.dtype, op.table.row(0, token.0 as usize), op.table.cols).iter().map(|x| op.scale * x).collect()
+}
+
+/// One expert's matrix and bias applied to each of `inputs`.
+pub fn linear(part: &Linear, expert: usize, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let weight = &part.weight;
+    let mut outputs = vec![Vec::new(); inputs.len()];
+    for row in 0..weight.rows {
+        let values = decode(weight.dtype, weight.row(expert, row), weight.cols);
+        let bias = part.bias.as_ref().map_or(0.0, |bias| bias[expert * weight.rows + row]);
+        outputs.iter_mut().zip(inputs).for_each(|(out, x)| out.push(dot(&values, x) + bias));
+    }
+    outputs
+}
+
+pub fn run(op: &Matmul, all: &Activations, rows: usize) -> Vec<Vec<f32>> {
+    if rows == 0 {
+        return Vec::new();
+    }
+    let inputs: Vec<_> = (0..rows).map(|row| norm::rms(op.norm.as_ref(), all.row(op.x, row))).collect();
+    let parts: Vec<_> = op.parts.iter().map(|part| linear(part, 0, &inputs)).collect();
+    let combine = |row: usize| match op.glu {
+        Some(kind) => glu(kind, &parts[0][row], &parts[1][row]),
+        None => parts.iter().flat_map(|part| &part[row]).copied().collect(),
+    };
+    (0..rows).map(|row| all.add(combine(row), op.scale, op.residual, row)).collect()
+}

@@ -1,0 +1,170 @@
+//! Plain scalar Rust: the specification that every other backend is tested against.
+//!
+//! Sums are taken in f64 and rows never influence each other, so a result does not depend on the batch's shape.
+
+mod attend;
+mod conv;
+mod elementwise;
+mod experts;
+mod matmul;
+mod norm;
+mod rope_store;
+mod scan;
+
+use std::collections::HashMap;
+
+use super::{Backend, Device, DeviceInfo, Limits, Ticket};
+use crate::error::Result;
+use crate::program::*;
+use crate::quant::{self, DType};
+
+pub struct Reference(DeviceInfo);
+
+impl Reference {
+    pub fn new() -> Self {
+        Self(DeviceInfo { id: "reference".into(), description: "plain scalar code, for tests".into(), hardware: false })
+    }
+}
+
+impl Device for Reference {
+    fn info(&self) -> &DeviceInfo {
+        &self.0
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
+    }
+
+    fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
+        let pools = Pools { spec: program.cache.clone(), types: limits.cache_type, pages: HashMap::new() };
+        Ok(Box::new(Loaded { program: program.clone(), pools, logits: Vec::new() }))
+    }
+}
+
+struct Loaded {
+    program: Program,
+    pools: Pools,
+    logits: Vec<f32>,
+}
+
+/// The buffers written so far in a step.
+struct Activations<'a> {
+    program: &'a Program,
+    buffers: Vec<Vec<f32>>,
+}
+
+impl Activations<'_> {
+    fn row(&self, view: View, row: usize) -> &[f32] {
+        &self.buffers[view.buffer.0][row * self.program.buffer(view.buffer).width + view.offset..][..view.width]
+    }
+
+    /// `residual + scale * y`
+    fn add(&self, mut y: Vec<f32>, scale: f32, residual: Option<View>, row: usize) -> Vec<f32> {
+        for (column, y) in y.iter_mut().enumerate() {
+            *y = residual.map_or(0.0, |view| self.row(view, row)[column]) + scale * *y;
+        }
+        y
+    }
+}
+
+/// Pages in their portable form, made when first touched.
+struct Pools {
+    spec: CacheSpec,
+    types: CacheType,
+    pages: HashMap<(usize, PageId), Vec<u8>>,
+}
+
+/// Keys or values, as an index into `CacheSpec::layer_bytes`.
+#[derive(Clone, Copy)]
+enum Half {
+    K = 0,
+    V = 1,
+}
+
+impl Pools {
+    fn page(&mut self, group: usize, page: PageId) -> &mut [u8] {
+        self.pages.entry((group, page)).or_insert_with(|| vec![0; self.spec.page_bytes(group, self.types)])
+    }
+
+    /// One head's key or value in one cell.
+    fn cell(&mut self, span: &Span, layer: usize, half: Half, head: usize, cell: usize) -> (DType, &mut [u8]) {
+        let KvLayer { group, head_dim, .. } = self.spec.layers[layer];
+        let dtype = [self.types.k, self.types.v][half as usize];
+        let length = dtype.row_bytes(head_dim);
+        let start = self.spec.layer_bytes(layer, self.types)[half as usize].start;
+        let page = self.page(group, span.tables[group].page_of(cell));
+        (dtype, &mut page[start + (head * PAGE_CELLS + cell % PAGE_CELLS) * length..][..length])
+    }
+
+    /// Runs `update` on a span's recurrent state, between its two slots.
+    fn with_state(&mut self, span: &Span, state: usize, update: impl FnOnce(&mut [f32])) {
+        let group = self.spec.recurrent_group().expect("a program with states has a recurrent group");
+        let slots = span.state.expect("a span of a recurrent program has state slots");
+        let floats = self.spec.state_floats(state);
+        let bytes = floats.start * 4..floats.end * 4;
+        let mut values = vec![0.0; floats.len()];
+        if let Some(from) = slots.from {
+            quant::decode(DType::F32, &self.page(group, from)[bytes.clone()], &mut values);
+        }
+        update(&mut values);
+        self.page(group, slots.to)[bytes].copy_from_slice(bytemuck::cast_slice(&values));
+    }
+}
+
+fn decode(dtype: DType, bytes: &[u8], length: usize) -> Vec<f32> {
+    let mut values = vec![0.0; length];
+    quant::decode(dtype, bytes, &mut values);
+    values
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+impl Backend for Loaded {
+    fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        let (program, pools) = (&self.program, &mut self.pools);
+        let mut x = Activations { program, buffers: vec![Vec::new(); program.buffers.len()] };
+        for op in &program.ops {
+            let rows = 0..step.count(program.rows(op));
+            let spans = step.spans.iter();
+            let out: Vec<Vec<f32>> = match &op.kind {
+                OpKind::Embed(op) => step.tokens.iter().map(|&token| matmul::embed(op, token)).collect(),
+                OpKind::Norm(op) => rows.map(|row| norm::run(op, &x, row)).collect(),
+                OpKind::Matmul(op) => matmul::run(op, &x, rows.len()),
+                OpKind::RopeStore(op) => rope_store::run(op, &x, step, pools)?,
+                OpKind::Attend(op) => spans.flat_map(|span| attend::run(op, &x, span, pools)).collect(),
+                OpKind::Conv(op) => spans.flat_map(|span| conv::run(op, &x, span, pools)).collect(),
+                OpKind::Scan(op) => spans.flat_map(|span| scan::run(op, &x, span, pools)).collect(),
+                OpKind::Route(op) => rows.map(|row| experts::route(op, x.row(op.logits, row))).collect(),
+                OpKind::Experts(op) => rows.map(|row| experts::run(op, &x, row)).collect(),
+                OpKind::GatherRows(view) => step.outputs.iter().map(|&row| x.row(*view, row as usize).into()).collect(),
+                OpKind::Elementwise(op) => rows.map(|row| elementwise::run(op, &x, row)).collect(),
+            };
+            x.buffers[op.out.0] = out.concat();
+        }
+        self.logits = x.buffers.swap_remove(program.output.0);
+        Ok(Ticket)
+    }
+
+    fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
+        Ok(&mut self.logits)
+    }
+
+    fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
+        let bytes = self.pools.page(group, from).to_vec();
+        self.write_pages(group, &[to], &bytes)
+    }
+
+    fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
+        let size = self.pools.spec.page_bytes(group, self.pools.types);
+        pages.iter().zip(out.chunks_mut(size)).for_each(|(&id, out)| out.copy_from_slice(self.pools.page(group, id)));
+        Ok(())
+    }
+
+    fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
+        let size = self.pools.spec.page_bytes(group, self.pools.types);
+        pages.iter().zip(data.chunks(size)).for_each(|(&id, data)| self.pools.page(group, id).copy_from_slice(data));
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! Runs a device's kernels against the reference on random data: `segno check`, the self-test before a device is
+//! chosen, and each backend's tests.
+
+mod cases;
+pub mod model;
+mod random;
+
+pub use cases::{Case, all, quick};
+
+use crate::Token;
+use crate::backend::reference::Reference;
+use crate::backend::sequences::Sequences;
+use crate::backend::{Backend, Device, Limits};
+use crate::error::{Result, ensure};
+use crate::program::{PageId, Program, Step};
+
+impl Case {
+    /// The device's worst error as a share of the tolerance, or why it fails.
+    pub fn run(&self, device: &dyn Device, seed: u64) -> Result<f32> {
+        let program = self.program(seed);
+        let (steps, limits) = self.steps(&program, seed);
+        let mut reference = load(&Reference::new(), &program, &limits)?;
+        let mut backend = load(device, &program, &limits)?;
+        let mut worst = 0.0_f32;
+        for (index, step) in steps.iter().enumerate() {
+            let expected = reference.run(step)?;
+            let found = backend.run(step)?.to_vec();
+            let shape = || format!("step {index}, spans {:?}", self.steps[index]);
+            let share = compare(&found, expected, program.output_width(), self.tolerance);
+            worst = worst.max(share.map_err(|error| error.during(shape()))?);
+            if index + 1 == steps.len() && program.cache.states.is_empty() {
+                let same =
+                    bytemuck::cast_slice::<f32, u32>(backend.run(step)?) == bytemuck::cast_slice::<f32, u32>(&found);
+                ensure!(same, "{}: a second run gave other bits", shape());
+            }
+            // Half way, the two exchange their pages, which shows that both read and write the portable form.
+            if index == steps.len() / 2 {
+                for group in 0..limits.pages.len() {
+                    let ours = read_pool(&mut *backend, &program, &limits, group)?;
+                    let theirs = read_pool(&mut *reference, &program, &limits, group)?;
+                    reference.write_pages(group, &pool(&limits, group), &ours)?;
+                    write_by_copy(&mut *backend, &limits, group, &theirs)?;
+                    let back = read_pool(&mut *backend, &program, &limits, group)?;
+                    ensure!(back == theirs, "pages of group {group} change when written, copied and read");
+                }
+            }
+        }
+        Ok(worst)
+    }
+
+    fn steps(&self, program: &Program, seed: u64) -> (Vec<Step>, Limits) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let count = self.steps.iter().map(Vec::len).max().unwrap_or(1);
+        let cells = (0..count).map(|sequence| self.steps.iter().filter_map(|rows| rows.get(sequence)).sum()).max();
+        let mut sequences = Sequences::new(&program.cache, count, cells.unwrap_or(1), seed);
+        let mut steps = Vec::new();
+        for lengths in &self.steps {
+            let mut step = Step::default();
+            for (sequence, &rows) in lengths.iter().enumerate().filter(|(_, rows)| **rows > 0) {
+                let tokens: Vec<_> = (0..rows).map(|_| Token(rng.u32(..random::TOKENS as u32))).collect();
+                sequences.extend(&mut step, sequence, &tokens, rows);
+            }
+            step.positions.iter_mut().for_each(|position| *position += self.first_position);
+            if step.outputs.len() > 8 {
+                step.outputs.retain(|row| row % 11 != 5);
+            }
+            steps.push(step);
+        }
+        let rows = steps.iter().map(|step| step.tokens.len()).max().unwrap_or(1);
+        let mut limits = Limits { poison: true, ..sequences.limits(rows, rows, self.cache_type) };
+        limits.pages.iter_mut().for_each(|pages| *pages += 1);
+        (steps, limits)
+    }
+}
+
+/// A group's pages, but for the spare one at the end.
+fn pool(limits: &Limits, group: usize) -> Vec<PageId> {
+    (0..limits.pages[group] as u32 - 1).map(PageId).collect()
+}
+
+/// Loads a program with NaN in every page.
+fn load(device: &dyn Device, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
+    let mut backend = device.load(program, limits)?;
+    for group in 0..limits.pages.len() {
+        let pages = pool(limits, group);
+        backend.write_pages(
+            group,
+            &pages,
+            &vec![0xFF; pages.len() * program.cache.page_bytes(group, limits.cache_type)],
+        )?;
+    }
+    Ok(backend)
+}
+
+fn read_pool(backend: &mut dyn Backend, program: &Program, limits: &Limits, group: usize) -> Result<Vec<u8>> {
+    let pages = pool(limits, group);
+    let mut bytes = vec![0; pages.len() * program.cache.page_bytes(group, limits.cache_type)];
+    backend.read_pages(group, &pages, &mut bytes)?;
+    Ok(bytes)
+}
+
+fn write_by_copy(backend: &mut dyn Backend, limits: &Limits, group: usize, bytes: &[u8]) -> Result<()> {
+    let pages = pool(limits, group);
+    let spare = PageId(pages.len() as u32);
+    for (&page, bytes) in pages.iter().zip(bytes.chunks(bytes.len() / pages.len())) {
+        backend.write_pages(group, &[spare], bytes)?;
+        backend.copy_page(group, spare, page)?;
+    }
+    Ok(())
+}
+
+/// Each value may be off by `tolerance * (|expected| + the root mean square of all of them)`.
+fn compare(found: &[f32], expected: &[f32], width: usize, tolerance: f32) -> Result<f32> {
+    ensure!(found.len() == expected.len(), "{} values where {} are expected", found.len(), expected.len());
+    let typical = (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt();
+    let mut worst = 0.0_f32;
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let share = (found - expected).abs() / (tolerance * (typical + expected.abs()));
+        ensure!(
+            share <= 1.0,
+            "output {}, column {}: {found} where {expected} is expected",
+            index / width,
+            index % width
+        );
+        worst = worst.max(share);
+    }
+    Ok(worst)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::DeviceInfo;
+    use crate::program::{Group, OpKind};
+
+    #[test]
+    fn reference_passes_every_case() {
+        crate::testing::assert_kernels_match(&Reference::new());
+    }
+
+    /// The reference, run on a program with a planted fault.
+    struct Faulty(Reference, fn(&mut Program));
+
+    impl Device for Faulty {
+        fn info(&self) -> &DeviceInfo {
+            self.0.info()
+        }
+
+        fn free_memory(&self) -> Option<u64> {
+            None
+        }
+
+        fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
+            let mut program = program.clone();
+            self.1(&mut program);
+            self.0.load(&program, limits)
+        }
+    }
+
+    fn fails(prefix: &str, fault: fn(&mut Program)) -> bool {
+        let device = Faulty(Reference::new(), fault);
+        all().iter().filter(|case| case.name.starts_with(prefix)).any(|case| case.run(&device, 1).is_err())
+    }
+
+    #[test]
+    fn window_one_cell_short_fails() {
+        assert!(fails("attend", |program| {
+            if let Group::Window(size) = &mut program.cache.groups[0] {
+                *size = (*size - 1).max(1);
+            }
+        }));
+    }
+
+    #[test]
+    fn product_a_tenth_too_large_fails() {
+        assert!(fails("matmul Q4_0", |program| {
+            for op in &mut program.ops {
+                if let OpKind::Matmul(matmul) = &mut op.kind {
+                    matmul.scale *= 1.1;
+                }
+            }
+        }));
+    }
+
+    #[test]
+    fn nan_fails() {
+        assert!(compare(&[1.0, f32::NAN], &[1.0, 2.0], 2, 0.1).is_err());
+    }
+}

@@ -1,0 +1,148 @@
+//! `segno bench`: prefill and decode rates, measured as llama-bench measures them.
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::model::ModelArgs;
+use super::say;
+use crate::Token;
+use crate::backend::Backend;
+use crate::backend::sequences::Sequences;
+use crate::engine::device;
+use crate::error::{Result, ensure};
+use crate::models::Model;
+use crate::program::Step;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Prompt lengths to prefill; 0 skips prefill
+    #[arg(short = 'p', long, value_delimiter = ',', default_value = "512")]
+    n_prompt: Vec<u32>,
+    /// Numbers of tokens to decode; 0 skips decode
+    #[arg(short = 'n', long, value_delimiter = ',', default_value = "128")]
+    n_gen: Vec<u32>,
+    /// Tokens already in the cache when a test starts
+    #[arg(short = 'd', long, value_delimiter = ',', default_value = "0")]
+    n_depth: Vec<u32>,
+    /// Timed runs of each test, after one untimed run
+    #[arg(short, long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    repetitions: u32,
+    #[arg(short, long, value_enum, default_value_t = Format::Md)]
+    output: Format,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Md,
+    Json,
+    Csv,
+}
+
+/// One test's result, under llama-bench's names.
+#[derive(Serialize)]
+struct Row {
+    model_filename: String,
+    device: String,
+    n_prompt: usize,
+    n_gen: usize,
+    n_depth: usize,
+    avg_ts: f64,
+    stddev_ts: f64,
+    samples_ts: Vec<f64>,
+}
+
+struct Runner {
+    backend: Box<dyn Backend>,
+    sequences: Sequences,
+    vocabulary: u32,
+    rng: fastrand::Rng,
+}
+
+impl Runner {
+    /// Feeds random tokens in steps of `rows`. Only decode steps and the last step of a prompt ask for logits.
+    fn feed(&mut self, count: usize, rows: usize) -> Result<()> {
+        let tokens: Vec<_> = (0..count).map(|_| Token(self.rng.u32(..self.vocabulary))).collect();
+        for (index, chunk) in tokens.chunks(rows).enumerate() {
+            let mut step = Step::default();
+            self.sequences.extend(&mut step, 0, chunk, usize::from(rows == 1 || (index + 1) * rows >= count));
+            self.backend.run(&step)?;
+        }
+        Ok(())
+    }
+
+    /// Tokens a second in each of `repetitions` runs that start at `depth`.
+    fn time(&mut self, depth: usize, count: usize, rows: usize, repetitions: u32) -> Result<Vec<f64>> {
+        let mut rates = Vec::new();
+        for run in 0..=repetitions {
+            self.sequences.rewind(0, depth);
+            let start = Instant::now();
+            self.feed(if run == 0 { count.min(rows) } else { count }, rows)?;
+            rates.push(count as f64 / start.elapsed().as_secs_f64());
+        }
+        Ok(rates.split_off(1))
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let path = args.model.path()?;
+    let program = Model::new(&args.model.open(&path)?)?.program;
+    let prompts = args.n_prompt.iter().map(|&tokens| (tokens as usize, 0));
+    let mut tests: Vec<_> = prompts.chain(args.n_gen.iter().map(|&tokens| (0, tokens as usize))).collect();
+    tests.retain(|&test| test != (0, 0));
+    ensure!(!tests.is_empty(), "nothing to measure: give -p or -n a length");
+    let longest = tests.iter().map(|(prompt, generated)| prompt + generated).max().unwrap_or(0);
+    let deepest = args.n_depth.iter().max().map_or(0, |&depth| depth as usize);
+
+    let sequences = Sequences::new(&program.cache, 1, deepest + longest, 0);
+    let rows = args.model.step_rows().min(deepest.max(longest));
+    let device = args.model.open_device(&program)?;
+    let backend = device::load(&*device, &program, &sequences.limits(rows, 1, args.model.cache_type()))?;
+    let vocabulary = program.output_width() as u32;
+    let mut runner = Runner { backend, sequences, vocabulary, rng: fastrand::Rng::with_seed(0) };
+
+    match args.output {
+        Format::Md => say("| model | device | test | t/s |\n|---|---|--:|--:|")?,
+        Format::Csv => say("model_filename,device,n_prompt,n_gen,n_depth,avg_ts,stddev_ts")?,
+        Format::Json => {}
+    }
+    let mut results = Vec::new();
+    for n_depth in args.n_depth.iter().map(|&depth| depth as usize) {
+        runner.sequences.rewind(0, 0);
+        runner.feed(n_depth, rows)?;
+        for &(n_prompt, n_gen) in &tests {
+            let samples_ts =
+                runner.time(n_depth, n_prompt + n_gen, if n_gen > 0 { 1 } else { rows }, args.repetitions)?;
+            let avg_ts = samples_ts.iter().sum::<f64>() / samples_ts.len() as f64;
+            let squares: f64 = samples_ts.iter().map(|rate| (rate - avg_ts).powi(2)).sum();
+            let stddev_ts = (squares / (samples_ts.len() - 1).max(1) as f64).sqrt();
+            let model_filename = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let device = device.info().id.clone();
+            let row = Row { model_filename, device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, samples_ts };
+            match args.output {
+                Format::Md => say(row.markdown())?,
+                Format::Csv => say(row.csv())?,
+                Format::Json => results.push(row),
+            }
+        }
+    }
+    if args.output == Format::Json { say(format_args!("{:#}", serde_json::json!(results))) } else { Ok(()) }
+}
+
+impl Row {
+    fn markdown(&self) -> String {
+        let Self { device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, .. } = self;
+        let test = if *n_gen > 0 { format!("tg{n_gen}") } else { format!("pp{n_prompt}") };
+        let depth = if *n_depth > 0 { format!(" @ d{n_depth}") } else { String::new() };
+        let model = self.model_filename.replace('|', "\\|");
+        format!("| {model} | {device} | {test}{depth} | {avg_ts:.2} ± {stddev_ts:.2} |")
+    }
+
+    fn csv(&self) -> String {
+        let Self { device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, .. } = self;
+        let model = self.model_filename.replace('"', "\"\"");
+        format!("\"{model}\",{device},{n_prompt},{n_gen},{n_depth},{avg_ts:.3},{stddev_ts:.3}")
+    }
+}

@@ -1,0 +1,79 @@
+//! The flags of every command that loads a model.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use crate::backend::Device;
+use crate::engine::device::{self, Choice};
+use crate::error::{Result, bail};
+use crate::gguf::Gguf;
+use crate::program::{CacheType, Program};
+use crate::quant::DType;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A GGUF file, or any part of a split one
+    #[arg(short, long, env = "LLAMA_ARG_MODEL", value_name = "FILE")]
+    model: Option<PathBuf>,
+    /// Replace a metadata value; TYPE is int, float, bool or str
+    #[arg(long, value_name = "KEY=TYPE:VALUE")]
+    override_kv: Vec<String>,
+    /// auto, cpu, cuda[:N], wgpu[:N] or reference
+    #[arg(long, visible_alias = "dev", env = "LLAMA_ARG_DEVICE", default_value = "auto")]
+    pub device: Choice,
+    /// CPU threads; 0 or -1 means one for each core
+    #[arg(short, long, env = "LLAMA_ARG_THREADS", default_value_t = -1, allow_negative_numbers = true)]
+    threads: i32,
+    /// The most tokens in one step; the smaller of this and --ubatch-size counts
+    #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", value_name = "N")]
+    batch_size: NonZeroUsize,
+    /// The most tokens in one step
+    #[arg(long, visible_alias = "ub", env = "LLAMA_ARG_UBATCH", default_value = "512", value_name = "N")]
+    ubatch_size: NonZeroUsize,
+    /// How cached keys are stored: f16 or q8_0
+    #[arg(long, visible_alias = "ctk", env = "LLAMA_ARG_CACHE_TYPE_K", default_value = "f16", value_parser = cache_type)]
+    cache_type_k: DType,
+    /// How cached values are stored: f16 or q8_0
+    #[arg(long, visible_alias = "ctv", env = "LLAMA_ARG_CACHE_TYPE_V", default_value = "f16", value_parser = cache_type)]
+    cache_type_v: DType,
+}
+
+fn cache_type(name: &str) -> Result<DType> {
+    match name.to_ascii_lowercase().as_str() {
+        "f16" => Ok(DType::F16),
+        "q8_0" => Ok(DType::Q8_0),
+        _ => bail!("the cache types are f16 and q8_0"),
+    }
+}
+
+impl ModelArgs {
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.model {
+            Some(path) => Ok(path.clone()),
+            None => bail!("no model is named: give -m FILE or -hf REPO"),
+        }
+    }
+
+    pub fn open(&self, path: &std::path::Path) -> Result<Gguf> {
+        let mut gguf = Gguf::open(path)?;
+        self.override_kv.iter().try_for_each(|setting| gguf.set_override(setting))?;
+        Ok(gguf)
+    }
+
+    pub fn threads(&self) -> Option<usize> {
+        usize::try_from(self.threads).ok().filter(|&threads| threads > 0)
+    }
+
+    pub fn open_device(&self, program: &Program) -> Result<Box<dyn Device>> {
+        device::choose(self.device, self.threads(), program)
+    }
+
+    pub fn step_rows(&self) -> usize {
+        self.batch_size.min(self.ubatch_size).get()
+    }
+
+    pub fn cache_type(&self) -> CacheType {
+        CacheType { k: self.cache_type_k, v: self.cache_type_v }
+    }
+}

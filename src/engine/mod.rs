@@ -1,0 +1,3 @@
+//! The thread that owns a scheduler and its backend.
+
+pub mod device;

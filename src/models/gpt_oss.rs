@@ -1,0 +1,20 @@
+//! gpt-oss: window and global layers in turn, attention sinks, and experts with a clamped SwiGLU.
+
+use super::attention::{self, Attention};
+use super::feed_forward;
+use super::net::{Join, Net};
+use crate::error::Result;
+use crate::program::{Glu, Pairing};
+
+/// Files do not store these constants.
+const GLU: Glu = Glu::Clamped { alpha: 1.702, limit: 7.0 };
+
+pub fn build(net: &mut Net) -> Result<()> {
+    let x = net.embed("token_embd", net.width, 1.0)?;
+    let x = net.stack(x, |net, layer, x| {
+        let window = attention::window(net, layer, 2)?;
+        let x = Attention { window, ..Attention::new(net, Pairing::Halves)? }.apply(net, x, Join::to(x))?;
+        feed_forward::block(net, "post_attention_norm", x, GLU, Join::to(x))
+    })?;
+    net.head(x, 1.0)
+}

@@ -1,0 +1,28 @@
+//! Granite's hybrids: Mamba-2 with a few attention layers, and scale factors in place of special initialisation.
+
+use super::attention::Attention;
+use super::net::{Join, Net};
+use super::{feed_forward, recurrent, rope};
+use crate::error::Result;
+use crate::program::{Glu, Pairing};
+
+pub fn build(net: &mut Net) -> Result<()> {
+    let scale = net.factor("residual_scale")?.unwrap_or(1.0);
+    let join = |x| Join { residual: Some(x), scale };
+    let x = net.embed("token_embd", net.width, net.factor("embedding_scale")?.unwrap_or(1.0))?;
+    let x = net.stack(x, |net, _, x| {
+        let x = if net.per_layer::<usize>("attention.head_count_kv")? == Some(0) {
+            recurrent::mamba2(net, x, join(x))?
+        } else {
+            let mut attention = Attention::new(net, Pairing::Adjacent)?;
+            attention.scale = net.factor("attention.scale")?.unwrap_or(attention.scale);
+            // The format has no key for "no RoPE", so converters borrow this one.
+            if net.opt("rope.scaling.finetuned")? == Some(false) {
+                attention.rope = rope::none();
+            }
+            attention.apply(net, x, join(x))?
+        };
+        feed_forward::block(net, "ffn_norm", x, Glu::Silu, join(x))
+    })?;
+    net.head(x, net.factor("logit_scale")?.unwrap_or(1.0).recip())
+}

@@ -1,0 +1,232 @@
+//! A program under construction, with checked access to the file's sizes and tensors.
+
+use std::ops::Range;
+
+use crate::error::{Context, Result, ensure};
+use crate::gguf::{FromValue, Gguf, Tensor};
+use crate::program::*;
+use crate::quant;
+
+pub struct Net<'a> {
+    gguf: &'a Gguf,
+    architecture: &'a str,
+    pub ops: Builder,
+    /// The width of the residual stream.
+    pub width: usize,
+    pub eps: f32,
+    pub layers: usize,
+    /// Tensor names are looked up inside this layer.
+    layer: Option<usize>,
+}
+
+/// A block's last product joins the residual stream as `residual + scale * y`.
+#[derive(Clone, Copy)]
+pub struct Join {
+    pub residual: Option<View>,
+    pub scale: f32,
+}
+
+impl Join {
+    pub const NONE: Self = Self { residual: None, scale: 1.0 };
+
+    pub fn to(residual: View) -> Self {
+        Self { residual: Some(residual), scale: 1.0 }
+    }
+}
+
+impl<'a> Net<'a> {
+    pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Result<Self> {
+        let mut net = Self { gguf, architecture, ops: Builder::default(), width: 0, eps: 0.0, layers: 0, layer: None };
+        net.width = net.size("embedding_length")?;
+        net.eps = net.req("attention.layer_norm_rms_epsilon")?;
+        // Draft heads are stored as extra layers at the end.
+        let drafts = net.opt("nextn_predict_layers")?.unwrap_or(0);
+        net.layers = net.size("block_count")?.saturating_sub(drafts);
+        let plausible = (1..=gguf.tensors().len()).contains(&net.layers);
+        ensure!(plausible, "{architecture}.block_count does not match the file's tensors: convert the model again");
+        Ok(net)
+    }
+
+    /// Threads the residual stream through every layer.
+    pub fn stack(
+        &mut self,
+        mut x: View,
+        mut layer: impl FnMut(&mut Self, usize, View) -> Result<View>,
+    ) -> Result<View> {
+        for index in 0..self.layers {
+            self.layer = Some(index);
+            x = layer(self, index, x)?;
+        }
+        self.layer = None;
+        Ok(x)
+    }
+
+    fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture)
+    }
+
+    pub fn opt<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
+        self.gguf.opt(&self.key(key))
+    }
+
+    pub fn req<T: FromValue>(&self, key: &str) -> Result<T> {
+        self.gguf.req(&self.key(key))
+    }
+
+    /// This layer's value of a key that holds one value, or one for each layer.
+    pub fn per_layer<T: Copy>(&self, key: &str) -> Result<Option<T>>
+    where
+        Vec<T>: FromValue,
+    {
+        let Some(values) = self.opt::<Vec<T>>(key)? else { return Ok(None) };
+        let index = if values.len() == 1 { 0 } else { self.layer.unwrap_or(0) };
+        let value = values.get(index).context(|| format!("{} has no value for layer {index}", self.key(key)))?;
+        Ok(Some(*value))
+    }
+
+    /// A size, where zero means absent. Sizes fit 32 bits, so that the product of two cannot overflow.
+    pub fn opt_size(&self, key: &str) -> Result<Option<usize>> {
+        Ok(self.per_layer::<i32>(key)?.and_then(|size| usize::try_from(size).ok()).filter(|&size| size > 0))
+    }
+
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.opt_size(key)?.context(|| format!("{} is missing or not positive: convert the model again", self.key(key)))
+    }
+
+    /// A factor, where zero means absent.
+    pub fn factor(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.opt::<f32>(key)?.filter(|&factor| factor != 0.0))
+    }
+
+    fn find(&self, name: &str) -> Option<&'a Tensor> {
+        self.gguf.tensor(&self.full_name(name))
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+        self.find(name).context(|| format!("tensor {} is missing: convert the model again", self.full_name(name)))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(&format!("{name}.weight")).is_some()
+    }
+
+    /// The tensor of this full name as `length` floats, whatever its shape.
+    pub fn vector(&self, name: &str, length: usize) -> Result<Vector> {
+        floats(self.tensor(name)?, length)
+    }
+
+    pub fn opt_vector(&self, name: &str, length: usize) -> Result<Option<Vector>> {
+        self.find(name).map(|tensor| floats(tensor, length)).transpose()
+    }
+
+    /// A tensor that all layers share.
+    pub fn shared_vector(&self, name: &str, length: usize) -> Result<Option<Vector>> {
+        self.gguf.tensor(name).map(|tensor| floats(tensor, length)).transpose()
+    }
+
+    pub fn rms(&self, name: &str, width: usize) -> Result<Rms> {
+        Ok(Rms { weight: self.vector(&format!("{name}.weight"), width)?, eps: self.eps })
+    }
+
+    pub fn opt_rms(&self, name: &str, width: usize) -> Result<Option<Rms>> {
+        self.has(name).then(|| self.rms(name, width)).transpose()
+    }
+
+    /// A norm without weights.
+    pub fn plain_rms(&self, width: usize) -> Rms {
+        Rms { weight: vec![1.0; width].into(), eps: self.eps }
+    }
+
+    /// `NAME.weight`, and `NAME.bias` if there is one. Without `rows`, the file decides how many there are.
+    pub fn linear(&self, name: &str, cols: usize, rows: Option<usize>) -> Result<Linear> {
+        self.stacked(name, cols, rows, 1)
+    }
+
+    pub fn stacked(&self, name: &str, cols: usize, rows: Option<usize>, experts: usize) -> Result<Linear> {
+        let tensor = self.tensor(&format!("{name}.weight"))?;
+        let dim = |axis: usize| tensor.dims.get(axis).copied().unwrap_or(1);
+        let rows = rows.unwrap_or(dim(1).max(1));
+        let (found, wanted) = ([0, 1, 2, 3].map(dim), [cols, rows, experts, 1]);
+        ensure!(
+            found == wanted,
+            "tensor {} has shape {:?} where the metadata implies {:?}: convert the model again",
+            tensor.name,
+            tensor.dims,
+            &wanted[..if experts > 1 { 3 } else { 2 }]
+        );
+        let size = rows * tensor.dtype.row_bytes(cols);
+        let matrices = (0..experts).map(|expert| tensor.data.slice(expert * size..(expert + 1) * size)).collect();
+        let weight = Weight { name: tensor.name.clone(), dtype: tensor.dtype, rows, cols, matrices };
+        Ok(Linear { weight, bias: self.opt_vector(&format!("{name}.bias"), experts * rows)? })
+    }
+
+    pub fn embed(&mut self, name: &str, width: usize, scale: f32) -> Result<View> {
+        let table = self.linear(name, width, None)?.weight;
+        let tokens = self.linear("token_embd", self.width, None)?.weight.rows;
+        ensure!(table.rows == tokens, "tensor {} has {} rows for {tokens} tokens", table.name, table.rows);
+        Ok(self.ops.push(OpKind::Embed(Embed { table, scale })))
+    }
+
+    /// The parts' products with `norm(x)`, side by side.
+    pub fn project(&mut self, x: View, norm: Option<Rms>, parts: Vec<Linear>) -> View {
+        self.ops.push(OpKind::Matmul(Matmul { x, norm, parts, glu: None, scale: 1.0, residual: None }))
+    }
+
+    /// Projects `x` back to the residual stream's width.
+    pub fn join(&mut self, name: &str, x: View, Join { residual, scale }: Join) -> Result<View> {
+        let parts = vec![self.linear(name, x.width, Some(self.width))?];
+        Ok(self.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale, residual })))
+    }
+
+    /// `scale * (residual + norm(x))`
+    pub fn norm(&mut self, name: &str, x: View, residual: Option<View>, scale: f32) -> Result<View> {
+        let rms = self.rms(name, x.width)?;
+        Ok(self.ops.push(OpKind::Norm(Norm { x, rms, group: x.width, gate: None, residual, scale })))
+    }
+
+    /// The final norm and the logits. Without an output matrix, the embedding serves.
+    pub fn head(&mut self, x: View, scale: f32) -> Result<()> {
+        let tied = self.linear("token_embd", self.width, None)?;
+        let part = if self.has("output") { self.linear("output", self.width, Some(tied.weight.rows))? } else { tied };
+        let norm = Some(self.rms("output_norm", self.width)?);
+        let x = self.ops.push(OpKind::Matmul(Matmul { x, norm, parts: vec![part], glu: None, scale, residual: None }));
+        if let Some(cap) = self.factor("final_logit_softcapping")? {
+            self.ops.push(OpKind::Elementwise(Elementwise::SoftCap { x, cap }));
+        }
+        Ok(())
+    }
+}
+
+fn floats(tensor: &Tensor, length: usize) -> Result<Vector> {
+    let found: usize = tensor.dims.iter().product();
+    let name = &tensor.name;
+    ensure!(found == length, "tensor {name} has {found} values where the metadata implies {length}: convert it again");
+    let mut values = vec![0.0; length];
+    quant::decode(tensor.dtype, &tensor.data, &mut values);
+    Ok(values.into())
+}
+
+/// The given runs of each matrix's rows, as a weight of its own. One run is a view; several are copied.
+pub fn select_rows(from: &Linear, runs: &[Range<usize>]) -> Linear {
+    let Weight { dtype, rows, cols, .. } = from.weight;
+    let bytes = |run: &Range<usize>| run.start * dtype.row_bytes(cols)..run.end * dtype.row_bytes(cols);
+    let matrices = from.weight.matrices.iter().map(|matrix| match runs {
+        [run] => matrix.slice(bytes(run)),
+        _ => runs.iter().flat_map(|run| &matrix[bytes(run)]).copied().collect::<Vec<u8>>().into(),
+    });
+    let pick = |bias: &Vector| {
+        bias.chunks(rows).flat_map(|bias| runs.iter().flat_map(|run| &bias[run.clone()])).copied().collect()
+    };
+    let name = format!("{}[{}..]", from.weight.name, runs[0].start);
+    let weight = Weight { name, dtype, rows: runs.iter().map(Range::len).sum(), cols, matrices: matrices.collect() };
+    Linear { weight, bias: from.bias.as_ref().map(pick) }
+}
+
+/// Widens a norm's weights for one head to `heads` of them.
+pub fn repeat(rms: Rms, heads: usize) -> Rms {
+    Rms { weight: rms.weight.repeat(heads).into(), eps: rms.eps }
+}

@@ -1,0 +1,90 @@
+//! Assembles a program, giving each op its output buffer.
+
+use std::collections::HashMap;
+
+use super::*;
+
+#[derive(Default)]
+pub struct Builder {
+    ops: Vec<Op>,
+    buffers: Vec<Buffer>,
+    cache: CacheSpec,
+}
+
+impl Builder {
+    /// Adds an op and returns the whole of its output.
+    pub fn push(&mut self, kind: OpKind) -> View {
+        let width = match &kind {
+            OpKind::Embed(op) => op.table.cols,
+            OpKind::Matmul(op) if op.glu.is_some() => op.parts[0].weight.rows,
+            OpKind::Matmul(op) => op.parts.iter().map(|part| part.weight.rows).sum(),
+            OpKind::RopeStore(op) => op.heads * self.cache.layers[op.layer].head_dim,
+            OpKind::Route(op) => 2 * op.top_k,
+            OpKind::Experts(op) => op.down.weight.rows,
+            same_width => same_width.inputs()[0].width,
+        };
+        let rows = match &kind {
+            OpKind::Embed(_) => Rows::All,
+            OpKind::GatherRows(_) => Rows::Outputs,
+            other => self.buffers[other.inputs()[0].buffer.0].rows,
+        };
+        let out = BufferId(self.buffers.len());
+        self.buffers.push(Buffer { rows, width });
+        self.ops.push(Op { kind, out });
+        View { buffer: out, offset: 0, width }
+    }
+
+    /// Adds an attention layer to the cache and returns its index.
+    pub fn kv_layer(&mut self, window: Option<usize>, kv_heads: usize, head_dim: usize) -> usize {
+        let group = self.group(window.map_or(Group::Full, Group::Window));
+        self.cache.layers.push(KvLayer { group, kv_heads, head_dim });
+        self.cache.layers.len() - 1
+    }
+
+    /// Adds a recurrent state to the cache and returns its index.
+    pub fn state(&mut self, floats: usize) -> usize {
+        self.group(Group::Recurrent);
+        self.cache.states.push(floats);
+        self.cache.states.len() - 1
+    }
+
+    pub fn cache(&self) -> &CacheSpec {
+        &self.cache
+    }
+
+    fn group(&mut self, group: Group) -> usize {
+        let groups = &mut self.cache.groups;
+        groups.iter().position(|&known| known == group).unwrap_or_else(|| {
+            groups.push(group);
+            groups.len() - 1
+        })
+    }
+
+    /// Ends the program with its last op's output. Ops after the last one that looks across rows are moved to the
+    /// output rows, since nobody needs their other rows.
+    pub fn finish(mut self) -> Program {
+        let by_row = |op: &Op| {
+            use OpKind::*;
+            matches!(op.kind, Norm(_) | Matmul(_) | Route(_) | Experts(_) | Elementwise(_))
+        };
+        let split = self.ops.iter().rposition(|op| !by_row(op)).expect("a program starts with an embedding") + 1;
+        let tail = self.ops.split_off(split);
+        self.buffers.truncate(split);
+        let mut moved: HashMap<BufferId, BufferId> = HashMap::new();
+        for mut op in tail {
+            for view in op.kind.inputs_mut() {
+                view.buffer = *moved.entry(view.buffer).or_insert_with(|| self.gather(view.buffer));
+            }
+            moved.insert(op.out, self.push(op.kind).buffer);
+        }
+        let mut output = BufferId(self.buffers.len() - 1);
+        if self.buffers[output.0].rows == Rows::All {
+            output = self.gather(output);
+        }
+        Program { ops: self.ops, buffers: self.buffers, cache: self.cache, output }
+    }
+
+    fn gather(&mut self, buffer: BufferId) -> BufferId {
+        self.push(OpKind::GatherRows(View { buffer, offset: 0, width: self.buffers[buffer.0].width })).buffer
+    }
+}

@@ -1,0 +1,110 @@
+//! What a model keeps between steps, and the portable layout of its pages.
+
+use std::ops::Range;
+
+use crate::quant::DType;
+
+/// Cells in a page of a full or window group.
+pub const PAGE_CELLS: usize = 32;
+
+/// A page in one group's pool. In a recurrent group a page is one whole state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(pub u32);
+
+impl PageId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Layers that need the same cells share a pool and a page table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Group {
+    Full,
+    /// A row sees this many cells, its own included.
+    Window(usize),
+    /// A program has at most one such group.
+    Recurrent,
+}
+
+impl Group {
+    /// The first cell that the row in `cell` attends to.
+    pub fn first_visible(self, cell: usize) -> usize {
+        match self {
+            Self::Window(window) => (cell + 1).saturating_sub(window),
+            Self::Full | Self::Recurrent => 0,
+        }
+    }
+
+    /// The pages of a full or window group that computing `cells` reads or writes.
+    pub fn pages_for(self, cells: Range<usize>) -> Range<usize> {
+        self.first_visible(cells.start) / PAGE_CELLS..cells.end.div_ceil(PAGE_CELLS)
+    }
+}
+
+/// One attention layer's keys and values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct KvLayer {
+    /// Index into [`CacheSpec::groups`].
+    pub group: usize,
+    pub kv_heads: usize,
+    /// A multiple of 16, at most [`KvLayer::MAX_HEAD_DIM`]; with a Q8_0 cache, a multiple of 32.
+    pub head_dim: usize,
+}
+
+impl KvLayer {
+    pub const MAX_HEAD_DIM: usize = 512;
+}
+
+/// How cached keys and values are stored: each F16 or Q8_0.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheType {
+    pub k: DType,
+    pub v: DType,
+}
+
+impl CacheType {
+    pub const F16: Self = Self { k: DType::F16, v: DType::F16 };
+}
+
+/// A backend may lay out its pools as it likes, but reads and writes pages in one portable, little-endian form:
+///
+/// - full or window group: for each of its layers in order, K then V, each `[kv_head][cell][head_dim]`;
+/// - recurrent group: each of `states` in order, as f32.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct CacheSpec {
+    pub groups: Vec<Group>,
+    pub layers: Vec<KvLayer>,
+    /// The number of floats in each convolution history and scan state.
+    pub states: Vec<usize>,
+}
+
+impl CacheSpec {
+    pub fn recurrent_group(&self) -> Option<usize> {
+        self.groups.iter().position(|&group| group == Group::Recurrent)
+    }
+
+    /// Where a layer's K and V lie in a portable page of its group, in bytes.
+    pub fn layer_bytes(&self, layer: usize, types: CacheType) -> [Range<usize>; 2] {
+        let half = |of: &KvLayer, dtype: DType| of.kv_heads * PAGE_CELLS * dtype.row_bytes(of.head_dim);
+        let own = &self.layers[layer];
+        let earlier = self.layers[..layer].iter().filter(|other| other.group == own.group);
+        let k: usize = earlier.map(|other| half(other, types.k) + half(other, types.v)).sum();
+        let v = k + half(own, types.k);
+        [k..v, v..v + half(own, types.v)]
+    }
+
+    /// Where a state lies in a page of the recurrent group, in floats.
+    pub fn state_floats(&self, state: usize) -> Range<usize> {
+        let start: usize = self.states[..state].iter().sum();
+        start..start + self.states[state]
+    }
+
+    /// The size of a portable page.
+    pub fn page_bytes(&self, group: usize, types: CacheType) -> usize {
+        match self.layers.iter().rposition(|layer| layer.group == group) {
+            Some(last) => self.layer_bytes(last, types)[1].end,
+            None => self.states.iter().sum::<usize>() * size_of::<f32>(),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! A model as data: a flat list of fused ops over f32 activation buffers.
+//!
+//! Every buffer is a row-major matrix with one row per token of a [`Step`] (or per output row). Exactly one op
+//! writes it, in full, and only later ops read it, so an op's output never aliases its inputs.
+
+mod builder;
+mod cache;
+mod op;
+mod plan;
+mod step;
+
+use std::sync::Arc;
+
+pub use builder::Builder;
+pub use cache::{CacheSpec, CacheType, Group, KvLayer, PAGE_CELLS, PageId};
+pub use op::*;
+pub use plan::Plan;
+pub use step::{PageTable, Span, StateSlots, Step};
+
+use crate::gguf::Bytes;
+use crate::quant::DType;
+
+/// Ops to run in order, with the buffers and cache that they use.
+#[derive(Clone)]
+pub struct Program {
+    pub ops: Vec<Op>,
+    /// Indexed by [`BufferId`].
+    pub buffers: Vec<Buffer>,
+    pub cache: CacheSpec,
+    /// What a step returns: the logits. Its rows are [`Rows::Outputs`].
+    pub output: BufferId,
+}
+
+impl Program {
+    pub fn buffer(&self, id: BufferId) -> &Buffer {
+        &self.buffers[id.0]
+    }
+
+    /// The length of one output row: the vocabulary's size.
+    pub fn output_width(&self) -> usize {
+        self.buffer(self.output).width
+    }
+
+    /// The rows that `op` runs on. With no such rows in a step, it is skipped.
+    pub fn rows(&self, op: &Op) -> Rows {
+        self.buffer(op.out).rows
+    }
+
+    /// Every weight once, though a tied embedding serves two ops.
+    pub fn weights(&self) -> Vec<&Weight> {
+        let mut seen = std::collections::HashSet::new();
+        self.ops.iter().flat_map(|op| op.kind.weights()).filter(|weight| seen.insert(&weight.name)).collect()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BufferId(pub usize);
+
+/// Which rows of a step a buffer has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rows {
+    /// One for each of [`Step::tokens`].
+    All,
+    /// One for each of [`Step::outputs`].
+    Outputs,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Buffer {
+    pub rows: Rows,
+    /// Floats in a row, which is also the row stride. It need not be a multiple of anything.
+    pub width: usize,
+}
+
+/// Columns `offset..offset + width` of every row of a buffer. The offset need not be aligned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct View {
+    pub buffer: BufferId,
+    pub offset: usize,
+    pub width: usize,
+}
+
+impl View {
+    /// `width` columns of this view, from its column `offset`.
+    pub fn columns(self, offset: usize, width: usize) -> Self {
+        assert!(offset + width <= self.width, "columns lie outside the view");
+        Self { buffer: self.buffer, offset: self.offset + offset, width }
+    }
+
+    /// Consecutive runs of columns, from the first.
+    pub fn split<const N: usize>(self, widths: [usize; N]) -> [Self; N] {
+        let mut offset = 0;
+        widths.map(|width| {
+            offset += width;
+            self.columns(offset - width, width)
+        })
+    }
+}
+
+/// A small f32 parameter: a norm's weights, a bias, a table of frequencies.
+pub type Vector = Arc<[f32]>;
+
+/// A matrix in its file's own encoding, or a stack of them with one for each expert.
+///
+/// `cols` is a multiple of the type's block length, so it can be any number for a float type. `rows` is any number.
+#[derive(Clone)]
+pub struct Weight {
+    /// Unique in a program: two weights of one name are the same data.
+    pub name: String,
+    pub dtype: DType,
+    pub rows: usize,
+    pub cols: usize,
+    /// `rows` rows of `dtype.row_bytes(cols)` bytes each. The bytes have no guaranteed alignment.
+    pub matrices: Vec<Bytes>,
+}
+
+impl Weight {
+    pub fn row(&self, expert: usize, row: usize) -> &[u8] {
+        let length = self.dtype.row_bytes(self.cols);
+        &self.matrices[expert][row * length..][..length]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.matrices.len() * self.rows * self.dtype.row_bytes(self.cols)
+    }
+}

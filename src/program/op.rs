@@ -1,0 +1,329 @@
+//! The ops. Each comment gives the formula for one row; `backend::reference` is the exact specification.
+
+use super::{BufferId, Vector, View, Weight};
+
+#[derive(Clone)]
+pub struct Op {
+    pub kind: OpKind,
+    /// The buffer that the op fills.
+    pub out: BufferId,
+}
+
+#[derive(Clone)]
+pub enum OpKind {
+    Embed(Embed),
+    Norm(Norm),
+    Matmul(Matmul),
+    RopeStore(RopeStore),
+    Attend(Attend),
+    Conv(Conv),
+    Scan(Scan),
+    Route(Route),
+    Experts(Experts),
+    /// `out[i] = x[step.outputs[i]]`: from all rows to the output rows.
+    GatherRows(View),
+    Elementwise(Elementwise),
+}
+
+/// `out = scale * table[token]`.
+#[derive(Clone)]
+pub struct Embed {
+    pub table: Weight,
+    pub scale: f32,
+}
+
+/// `x / sqrt(mean(x²) + eps) * weight`, over as many columns as `weight` has.
+#[derive(Clone)]
+pub struct Rms {
+    pub weight: Vector,
+    pub eps: f32,
+}
+
+/// `out = scale * (residual + rms(x))`, where each run of `group` columns has its own mean.
+#[derive(Clone)]
+pub struct Norm {
+    pub x: View,
+    /// Its weight is as wide as `x`.
+    pub rms: Rms,
+    pub group: usize,
+    pub gate: Option<(Gating, View)>,
+    pub residual: Option<View>,
+    pub scale: f32,
+}
+
+/// Where a [`Norm`] multiplies by `silu(gate)`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Gating {
+    /// `rms(x * silu(gate))`
+    Before,
+    /// `rms(x) * silu(gate)`
+    After,
+}
+
+/// `weight · x + bias`. For a stack of experts the bias is `[expert][row]`.
+#[derive(Clone)]
+pub struct Linear {
+    pub weight: Weight,
+    pub bias: Option<Vector>,
+}
+
+/// How a gate and an up projection combine.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Glu {
+    /// `silu(gate) * up`
+    Silu,
+    /// `gelu(gate) * up`, with the tanh approximation.
+    Gelu,
+    /// `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`.
+    Clamped { alpha: f32, limit: f32 },
+}
+
+/// `out = residual + scale * y`, where `y` is the parts' results on `norm(x)` side by side, or with `glu` the
+/// combination of its two parts, gate then up. Each part has its own quant type.
+///
+/// A backend may round the activations to int8 blocks for a quantised weight, and to f16 for an F16 or BF16 one.
+/// F32 weights include the routers, where rounding changes which experts run: keep their activations in f32.
+#[derive(Clone)]
+pub struct Matmul {
+    pub x: View,
+    pub norm: Option<Rms>,
+    /// One to four.
+    pub parts: Vec<Linear>,
+    pub glu: Option<Glu>,
+    pub scale: f32,
+    pub residual: Option<View>,
+}
+
+/// Which two elements of a head make pair `i` of `n`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pairing {
+    /// `2i` and `2i + 1`
+    Adjacent,
+    /// `i` and `i + n`
+    Halves,
+}
+
+/// Turns pair `i` by the f32 product `position * frequencies[i]` and multiplies it by `magnitude`. Elements from
+/// `2 * frequencies.len()` on stay as they are, so an empty table means no rotation. Angles reach 10⁶ radians.
+#[derive(Clone)]
+pub struct Rope {
+    pub frequencies: Vector,
+    pub magnitude: f32,
+    pub pairing: Pairing,
+}
+
+/// Normalises and rotates each head of Q into `out` (`[heads][head_dim]`), and writes K and V to the row's cell.
+#[derive(Clone)]
+pub struct RopeStore {
+    /// Head `h` starts at column `h * q_stride`.
+    pub q: View,
+    pub q_stride: usize,
+    pub heads: usize,
+    pub q_norm: Option<Rms>,
+    pub rope: Rope,
+    /// Index into `CacheSpec::layers`, which gives the head size and the number of KV heads.
+    pub layer: usize,
+    /// Absent when an earlier op has filled the layer.
+    pub store: Option<Store>,
+}
+
+/// K (normalised, then rotated) and V (normalised), each `[kv_heads][head_dim]`. They may be the same view.
+#[derive(Clone)]
+pub struct Store {
+    pub k: View,
+    pub v: View,
+    pub k_norm: Option<Rms>,
+    pub v_norm: Option<Rms>,
+}
+
+/// Causal attention over a layer's cells. The row in cell `c` sees cells `0..=c`, or in a window group the last
+/// `window` of those. Head `h` reads KV head `h / (heads / kv_heads)`. Every other cell may hold NaN.
+#[derive(Clone)]
+pub struct Attend {
+    /// `[heads][head_dim]`, like the output.
+    pub q: View,
+    pub heads: usize,
+    pub layer: usize,
+    /// A score is `scale * q·k`.
+    pub scale: f32,
+    /// Replaces a score `s` by `cap * tanh(s / cap)`.
+    pub soft_cap: Option<f32>,
+    /// For each head, one more score in the softmax, whose value is zero.
+    pub sinks: Option<Vector>,
+    /// Multiplies the result by `sigmoid(gate)`. Head `h` starts at column `h * stride`.
+    pub gate: Option<(View, usize)>,
+}
+
+/// Causal depthwise convolution: `out[t][c] = silu(bias[c] + Σ_j weight[c][j] * x[t + j - (taps - 1)][c])`.
+/// The state is the previous `taps - 1` rows of `x`, oldest first.
+#[derive(Clone)]
+pub struct Conv {
+    pub x: View,
+    /// From 2 to [`MAX_TAPS`].
+    pub taps: usize,
+    pub weight: Vector,
+    pub bias: Vector,
+    /// Index into `CacheSpec::states`.
+    pub state: usize,
+}
+
+pub const MAX_TAPS: usize = 8;
+
+/// A recurrence over a span's rows, with `Δ = softplus(dt + dt_bias)` for each head. The output is as wide as `x`.
+#[derive(Clone)]
+pub struct Scan {
+    pub kind: ScanKind,
+    /// `[heads][head_dim]`: the input, or DeltaNet's V.
+    pub x: View,
+    /// `[groups][state_dim]`: what writes to the state, or DeltaNet's K.
+    pub b: View,
+    /// `[groups][state_dim]`: what reads from it, or DeltaNet's Q.
+    pub c: View,
+    /// `[heads]`
+    pub dt: View,
+    pub dt_bias: Vector,
+    /// Negative log-decay rates: `[heads]`, or for Mamba `[heads][state_dim]`.
+    pub a: Vector,
+    pub heads: usize,
+    pub head_dim: usize,
+    /// A multiple of 16, at most [`MAX_STATE_DIM`].
+    pub state_dim: usize,
+    pub groups: usize,
+    /// Head `h` uses group `h % groups` if set, and `h / (heads / groups)` if not.
+    pub tiled_groups: bool,
+    /// Index into `CacheSpec::states`. The state `S` is `[heads][head_dim][state_dim]`.
+    pub state: usize,
+}
+
+pub const MAX_STATE_DIM: usize = 256;
+
+#[derive(Clone)]
+pub enum ScanKind {
+    /// Each channel is a head of size 1, in one group:
+    /// `S[n] = exp(Δ a[n]) S[n] + Δ x b[n]`, `out = (S·c + skip x) * silu(gate)`.
+    Mamba { skip: Vector, gate: View },
+    /// `S = exp(Δ a) S + Δ x bᵀ`, `out = S c + skip x`, with one `skip` for each head.
+    Mamba2 { skip: Vector },
+    /// With `k = b / sqrt(Σb² + eps)`, `q = c / sqrt(Σc² + eps) / sqrt(state_dim)` and one `beta` for each head:
+    /// `S = exp(Δ a) S`, `S += sigmoid(beta) (x - S k) kᵀ`, `out = S q`.
+    DeltaNet { beta: View, eps: f32 },
+}
+
+impl Scan {
+    pub fn group_of(&self, head: usize) -> usize {
+        if self.tiled_groups { head % self.groups } else { head / (self.heads / self.groups) }
+    }
+}
+
+/// Picks the `top_k` largest logits, best first, a tie going to the lower index. `out` is their indices as floats,
+/// then their weights: a softmax over the chosen logits, times `expert_scale`.
+#[derive(Clone)]
+pub struct Route {
+    /// At most [`MAX_EXPERTS`] wide.
+    pub logits: View,
+    /// At most [`MAX_TOP_K`].
+    pub top_k: usize,
+    pub expert_scale: Option<Vector>,
+}
+
+pub const MAX_EXPERTS: usize = 1024;
+pub const MAX_TOP_K: usize = 16;
+
+/// `out = residual + scale * Σ weight_i * down_e(glu(gate_e(x), up_e(x)))` over the experts `e` that `route` names.
+#[derive(Clone)]
+pub struct Experts {
+    pub x: View,
+    /// The whole output of a [`Route`].
+    pub route: View,
+    pub gate: Linear,
+    pub up: Linear,
+    pub down: Linear,
+    pub glu: Glu,
+    pub scale: f32,
+    pub residual: Option<View>,
+}
+
+impl Experts {
+    pub fn top_k(&self) -> usize {
+        self.route.width / 2
+    }
+}
+
+#[derive(Clone)]
+pub enum Elementwise {
+    Glu {
+        glu: Glu,
+        gate: View,
+        up: View,
+    },
+    /// `base + x * sigmoid(gate)`, where `gate` is one column.
+    GatedAdd {
+        base: View,
+        x: View,
+        gate: View,
+    },
+    /// `cap * tanh(x / cap)`
+    SoftCap {
+        x: View,
+        cap: f32,
+    },
+}
+
+impl OpKind {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed(_) => "embed",
+            Self::Norm(_) => "norm",
+            Self::Matmul(_) => "matmul",
+            Self::RopeStore(_) => "rope_store",
+            Self::Attend(_) => "attend",
+            Self::Conv(_) => "conv",
+            Self::Scan(_) => "scan",
+            Self::Route(_) => "route",
+            Self::Experts(_) => "experts",
+            Self::GatherRows(_) => "gather_rows",
+            Self::Elementwise(_) => "elementwise",
+        }
+    }
+
+    pub fn weights(&self) -> Vec<&Weight> {
+        match self {
+            Self::Embed(op) => vec![&op.table],
+            Self::Matmul(op) => op.parts.iter().map(|part| &part.weight).collect(),
+            Self::Experts(op) => vec![&op.gate.weight, &op.up.weight, &op.down.weight],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Every view that the op reads.
+    pub fn inputs(&self) -> Vec<View> {
+        self.clone().inputs_mut().into_iter().map(|view| *view).collect()
+    }
+
+    pub(super) fn inputs_mut(&mut self) -> Vec<&mut View> {
+        let views = match self {
+            Self::Embed(_) => vec![],
+            Self::Norm(op) => vec![Some(&mut op.x), op.gate.as_mut().map(|gate| &mut gate.1), op.residual.as_mut()],
+            Self::Matmul(op) => vec![Some(&mut op.x), op.residual.as_mut()],
+            Self::RopeStore(op) => {
+                let (k, v) = op.store.as_mut().map(|store| (&mut store.k, &mut store.v)).unzip();
+                vec![Some(&mut op.q), k, v]
+            }
+            Self::Attend(op) => vec![Some(&mut op.q), op.gate.as_mut().map(|gate| &mut gate.0)],
+            Self::Conv(op) => vec![Some(&mut op.x)],
+            Self::Scan(op) => {
+                let own = match &mut op.kind {
+                    ScanKind::Mamba { gate: view, .. } | ScanKind::DeltaNet { beta: view, .. } => Some(view),
+                    ScanKind::Mamba2 { .. } => None,
+                };
+                vec![Some(&mut op.x), Some(&mut op.b), Some(&mut op.c), Some(&mut op.dt), own]
+            }
+            Self::Route(op) => vec![Some(&mut op.logits)],
+            Self::Experts(op) => vec![Some(&mut op.x), Some(&mut op.route), op.residual.as_mut()],
+            Self::GatherRows(x) | Self::Elementwise(Elementwise::SoftCap { x, .. }) => vec![Some(x)],
+            Self::Elementwise(Elementwise::Glu { gate, up, .. }) => vec![Some(gate), Some(up)],
+            Self::Elementwise(Elementwise::GatedAdd { base, x, gate }) => vec![Some(base), Some(x), Some(gate)],
+        };
+        views.into_iter().flatten().collect()
+    }
+}
