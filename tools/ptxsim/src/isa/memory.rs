@@ -1,0 +1,297 @@
+//! Loads, stores, integer atomics and `cp.async`. Float atomics are refused: their order changes the result.
+
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+
+use super::{arithmetic, handler};
+use crate::ptx::{Builder, Operand, Width, literal};
+use crate::warp::{Flow, Handler, Instruction, Machine, Row, Slot, ZERO, each_lane, lanes};
+use crate::{Fault, fault};
+
+const GLOBAL: u8 = 0;
+const SHARED: u8 = 1;
+const PARAM: u8 = 2;
+
+/// Checks and counts an access to global memory whose base address is in the slots from `at`.
+#[inline(always)]
+fn global_pointers(
+    machine: &mut Machine,
+    instruction: &Instruction,
+    at: usize,
+    mask: u32,
+    (bytes, write): (usize, bool),
+) -> Result<[*mut u8; 32], Fault> {
+    let (low, high) = (machine.get(instruction.slots[at]), machine.get(instruction.slots[at + 1]));
+    let offset = i64::from(instruction.immediate);
+    let addresses =
+        each_lane(|lane| (u64::from(low[lane]) | (u64::from(high[lane]) << 32)).wrapping_add_signed(offset));
+    let pointers = machine.global.locate(&addresses, mask, bytes)?;
+    if let Some(counts) = &mut machine.counts {
+        counts.global(&addresses, mask, bytes, write);
+    }
+    Ok(pointers)
+}
+
+/// Checks and counts an access to shared memory.
+#[inline(always)]
+pub fn shared_addresses(machine: &mut Machine, base: Slot, offset: i32, mask: u32, bytes: usize) -> Result<Row, Fault> {
+    let base = machine.get(base);
+    let addresses = each_lane(|lane| base[lane].wrapping_add_signed(offset));
+    machine.shared.check(&addresses, mask, bytes)?;
+    if let Some(counts) = &mut machine.counts {
+        counts.shared(&addresses, mask, bytes);
+    }
+    Ok(addresses)
+}
+
+/// The `index`th item of `ITEM` bytes, extended with zeros.
+#[inline(always)]
+pub fn item<const ITEM: usize>(bytes: &[u8], index: usize) -> u32 {
+    let mut word = [0; 4];
+    word[..ITEM].copy_from_slice(&bytes[index * ITEM..][..ITEM]);
+    u32::from_le_bytes(word)
+}
+
+/// Loads `BYTES` bytes a lane into registers of `ITEM` bytes each. The address follows the targets.
+#[inline(always)]
+fn load<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
+    machine: &mut Machine,
+    instruction: &Instruction,
+    mask: u32,
+) -> Result<(), Fault> {
+    let (count, mut values) = (BYTES / ITEM, [[0_u8; BYTES]; 32]);
+    if SPACE == GLOBAL {
+        let pointers = global_pointers(machine, instruction, count, mask, (BYTES, false))?;
+        for lane in 0..32 {
+            // SAFETY: `locate` returns a pointer to that many bytes for every lane.
+            values[lane] = unsafe { pointers[lane].cast::<[u8; BYTES]>().read() };
+        }
+        values.as_flattened_mut().iter_mut().for_each(|byte| *byte = !*byte);
+    } else if SPACE == SHARED {
+        let addresses = shared_addresses(machine, instruction.slots[count], instruction.immediate, mask, BYTES)?;
+        for lane in lanes(mask) {
+            values[lane] = machine.shared.load(addresses[lane], lane)?;
+        }
+    } else {
+        let bases = machine.get(instruction.slots[count]);
+        let parameter = |lane: usize| {
+            let address = bases[lane].wrapping_add_signed(instruction.immediate) as usize;
+            match machine.parameters.get(address..).and_then(<[u8]>::first_chunk) {
+                Some(bytes) if address.is_multiple_of(BYTES) => Ok::<[u8; BYTES], Fault>(*bytes),
+                _ => fault!("{BYTES} bytes at {address} are misaligned or out of bounds of the parameters"),
+            }
+        };
+        if bases.iter().fold(0, |differ, base| differ | (base ^ bases[0])) == 0 {
+            values = [parameter(0)?; 32];
+        } else {
+            for lane in lanes(mask) {
+                values[lane] = parameter(lane)?;
+            }
+        }
+    }
+    for index in 0..count {
+        machine.set(instruction.slots[index], mask, &each_lane(|lane| item::<ITEM>(&values[lane], index)));
+    }
+    Ok(())
+}
+
+/// The address follows the values.
+#[inline(always)]
+fn store<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
+    machine: &mut Machine,
+    instruction: &Instruction,
+    mask: u32,
+) -> Result<(), Fault> {
+    let (count, mut values) = (BYTES / ITEM, [[0_u8; BYTES]; 32]);
+    for index in 0..count {
+        for (value, word) in values.iter_mut().zip(machine.get(instruction.slots[index])) {
+            value[index * ITEM..][..ITEM].copy_from_slice(&word.to_le_bytes()[..ITEM]);
+        }
+    }
+    if SPACE == GLOBAL {
+        let pointers = global_pointers(machine, instruction, count, mask, (BYTES, true))?;
+        values.as_flattened_mut().iter_mut().for_each(|byte| *byte = !*byte);
+        for lane in lanes(mask) {
+            // SAFETY: `locate` has checked the range.
+            unsafe { pointers[lane].cast::<[u8; BYTES]>().write(values[lane]) };
+        }
+    } else {
+        let addresses = shared_addresses(machine, instruction.slots[count], instruction.immediate, mask, BYTES)?;
+        for lane in lanes(mask) {
+            machine.shared.store(addresses[lane], lane, values[lane])?;
+        }
+    }
+    Ok(())
+}
+
+macro_rules! by_shape {
+    ($access:ident, $space:ident, $shape:expr) => {
+        by_shape!($access, $space, $shape, (1, 1), (1, 2), (1, 4), (2, 2), (2, 4), (2, 8), (4, 4), (4, 8), (4, 16))
+    };
+    ($access:ident, $space:ident, $shape:expr, $(($item:literal, $bytes:literal)),*) => {
+        match $shape {
+            $(($item, $bytes) => handler!(|machine, instruction, mask| {
+                $access::<$space, $item, $bytes>(machine, instruction, mask)
+            }),)*
+            _ => return Ok(false),
+        }
+    };
+}
+
+/// Cache hints, which change no value.
+const HINTS: [&str; 8] = ["nc", "ca", "cg", "cs", "volatile", "L1::no_allocate", "L2::128B", "L2::256B"];
+
+fn access<'a>(
+    builder: &mut Builder<'a>,
+    parts: &[&str],
+    data: &Operand<'a>,
+    (base, offset): (&'a str, i32),
+) -> Result<bool, Fault> {
+    let (space, shape) = match &parts[1..] {
+        ["shared", shape @ ..] => (SHARED, shape),
+        ["param", shape @ ..] => (PARAM, shape),
+        ["global", shape @ ..] | shape => (GLOBAL, shape),
+    };
+    let (words, kind) = match (shape, data) {
+        ([kind], Operand::Word(word)) => (std::slice::from_ref(word), *kind),
+        (["v2", kind], Operand::List(words)) if words.len() == 2 => (&words[..], *kind),
+        (["v4", kind], Operand::List(words)) if words.len() == 4 => (&words[..], *kind),
+        _ => return Ok(false),
+    };
+    let width = Width::of(kind)?;
+    let shape = (width.bytes().min(4), width.bytes() * words.len());
+    let address = builder.source(base, if space == GLOBAL { Width::B64 } else { Width::B32 })?;
+    let mut registers = Vec::new();
+    for word in words {
+        registers.push(match builder.register(word) {
+            Some(register) if register.1 >= width => register,
+            _ if parts[0] == "st" => (builder.source(word, width)?, width),
+            _ => fault!("{word} cannot hold a {kind}"),
+        });
+    }
+    let mut slots: Vec<Slot> =
+        registers.iter().flat_map(|(pair, _)| &pair[..width.bytes().div_ceil(4)]).copied().collect();
+    let run: Handler = match (parts[0], space) {
+        ("ld", GLOBAL) => by_shape!(load, GLOBAL, shape),
+        ("ld", SHARED) => by_shape!(load, SHARED, shape),
+        ("ld", PARAM) => by_shape!(load, PARAM, shape),
+        ("st", GLOBAL) => by_shape!(store, GLOBAL, shape),
+        ("st", SHARED) => by_shape!(store, SHARED, shape),
+        _ => return Ok(false),
+    };
+    if parts[0] == "st" {
+        slots.extend(address);
+        builder.emit(run, Flow::Next, &[], &slots, offset);
+        return Ok(true);
+    }
+    builder.emit(run, Flow::Next, &slots, &address, offset);
+    for (pair, _) in registers.into_iter().filter(|register| register.1 > width) {
+        if let "s8" | "s16" = kind {
+            arithmetic::emit(builder, &format!("cvt.s32.{kind}"), [pair[0], ZERO], &pair[..1]);
+        }
+        if pair[1] != ZERO {
+            arithmetic::emit(
+                builder,
+                if kind.starts_with('s') { "cvt.s64.s32" } else { "cvt.u64.u32" },
+                pair,
+                &pair[..1],
+            );
+        }
+    }
+    Ok(true)
+}
+
+/// Slots: the old value, the address and the argument.
+#[inline(always)]
+fn atomic<const SPACE: u8>(
+    machine: &mut Machine,
+    instruction: &Instruction,
+    mask: u32,
+    change: fn(u32, u32) -> u32,
+) -> Result<(), Fault> {
+    let (arguments, mut old) = (*machine.get(instruction.slots[3]), [0; 32]);
+    if SPACE == GLOBAL {
+        let pointers = global_pointers(machine, instruction, 1, mask, (4, true))?;
+        for lane in lanes(mask) {
+            // SAFETY: `locate` has checked the range and the alignment.
+            let word = unsafe { AtomicU32::from_ptr(pointers[lane].cast()) };
+            old[lane] = !word.update(Ordering::SeqCst, Ordering::SeqCst, |stored| !change(!stored, arguments[lane]));
+        }
+    } else {
+        let addresses = shared_addresses(machine, instruction.slots[1], instruction.immediate, mask, 4)?;
+        for lane in lanes(mask) {
+            old[lane] = machine.shared.update(addresses[lane], lane, |value| change(value, arguments[lane]))?;
+        }
+    }
+    machine.set(instruction.slots[0], mask, &old);
+    Ok(())
+}
+
+/// Slots: the source address, the destination, and how many of the 16 bytes to read; zeros fill the rest.
+#[inline(always)]
+fn copy_async(machine: &mut Machine, instruction: &Instruction, mask: u32) -> Result<(), Fault> {
+    let sizes = *machine.get(instruction.slots[3]);
+    let reading = lanes(mask).filter(|&lane| sizes[lane] != 0).fold(0, |reading, lane| reading | (1 << lane));
+    let mut data = [[0; 16]; 32];
+    if reading != 0 {
+        let pointers = global_pointers(machine, instruction, 0, reading, (16, false))?;
+        for lane in lanes(reading) {
+            if sizes[lane] != 16 {
+                fault!("a cp.async of {} bytes is not modelled", sizes[lane]);
+            }
+            // SAFETY: `locate` has checked the range.
+            data[lane] = (!unsafe { pointers[lane].cast::<u128>().read_unaligned() }).to_le_bytes();
+        }
+    }
+    let addresses = shared_addresses(machine, instruction.slots[2], 0, mask, 16)?;
+    lanes(mask).try_for_each(|lane| machine.copies.start(&mut machine.shared, lane, addresses[lane], data[lane]))
+}
+
+pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'a>]) -> Result<bool, Fault> {
+    use Operand::{Address, Word};
+    let parts: Vec<&str> = opcode.split('.').filter(|part| !HINTS.contains(part)).collect();
+    match (&parts[..], operands) {
+        (["ld", ..], [data, Address(base, offset)]) | (["st", ..], [Address(base, offset), data]) => {
+            return access(builder, &parts, data, (base, *offset));
+        }
+        (["atom", space, name, "u32"], [Word(old), Address(base, offset), Word(argument)]) => {
+            let run: Handler = match (*space, *name) {
+                ("global", "add") => |m, i, mask| atomic::<GLOBAL>(m, i, mask, u32::wrapping_add),
+                ("global", "inc") => {
+                    |m, i, mask| atomic::<GLOBAL>(m, i, mask, |n, top| if n >= top { 0 } else { n + 1 })
+                }
+                ("shared", "add") => |m, i, mask| atomic::<SHARED>(m, i, mask, u32::wrapping_add),
+                _ => return Ok(false),
+            };
+            let (old, address) = (builder.target(old, Width::B32)?, builder.source(base, Width::B32)?);
+            let argument = builder.source(argument, Width::B32)?;
+            builder.emit(run, Flow::Next, &old[..1], &[address[0], address[1], argument[0]], *offset);
+        }
+        (["membar", "gl"], []) => {
+            let run: Handler = |_, _, _| {
+                fence(Ordering::SeqCst);
+                Ok(())
+            };
+            builder.emit(run, Flow::Next, &[], &[], 0);
+        }
+        (["cp", "async", "shared", "global"], [Address(to, 0), Address(from, offset), Word("16"), Word(size)]) => {
+            let (from, to) = (builder.source(from, Width::B64)?, builder.source(to, Width::B32)?);
+            let sources = [from[0], from[1], to[0], builder.source(size, Width::B32)?[0]];
+            let run = handler!(|machine, instruction, mask| copy_async(machine, instruction, mask));
+            builder.emit(run, Flow::Next, &[], &sources, *offset);
+        }
+        (["cp", "async", "commit_group"], []) => {
+            let run: Handler = |machine, _, mask| {
+                machine.copies.commit(mask);
+                Ok(())
+            };
+            builder.emit(run, Flow::Next, &[], &[], 0);
+        }
+        (["cp", "async", "wait_group"], [Word(keep)]) => {
+            let Some(keep) = literal(keep) else { return Ok(false) };
+            let run: Handler = |machine, i, mask| machine.copies.wait(&mut machine.shared, mask, i.immediate as u32);
+            builder.emit(run, Flow::Next, &[], &[], keep as i32);
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
+}

@@ -1,0 +1,127 @@
+//! `mma` and `ldmatrix`. Which lane holds which element is tested against CuTe's traits.
+//!
+//! Every modelled shape is 16 x 8 x (8 x `PER`), where a register holds `PER` elements: 1 of tf32, 2 of f16, 4 of s8.
+
+use super::memory::{item, shared_addresses};
+use super::{half, handler, sources, targets};
+use crate::Fault;
+use crate::ptx::{Builder, Operand, Width};
+use crate::warp::{ALL_LANES, Flow, Instruction, Machine, each_lane};
+
+/// Slots: four of D, four of A, two of B, four of C. `element` takes one element out of a register.
+///
+/// Lane `4g + t` holds, in each register, `PER` consecutive values of k starting at `PER * t`. A's registers are rows
+/// g and g + 8 of the first half of k, then of the second; B's are column g of each half. C's are columns 2t and
+/// 2t + 1 of row g, then of row g + 8.
+#[inline(always)]
+fn mma<const PER: usize, T: Copy + Default>(
+    machine: &mut Machine,
+    instruction: &Instruction,
+    element: impl Fn(u32, usize) -> T,
+    (from_bits, to_bits): (impl Fn(u32) -> T, impl Fn(T) -> u32),
+    multiply_add: impl Fn(T, T, T) -> T,
+) -> Result<(), Fault> {
+    let slots = &instruction.slots;
+    let mut inputs = [[[T::default(); 32]; PER]; 6];
+    for (register, rows) in inputs.iter_mut().enumerate() {
+        let words = machine.get(slots[4 + register]);
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = each_lane(|lane| element(words[lane], index));
+        }
+    }
+    let mut b = [[[[T::default(); 8]; 4]; PER]; 2];
+    for (by_thread, row) in b.as_flattened_mut().iter_mut().zip(inputs[4..].as_flattened()) {
+        for lane in 0..32 {
+            by_thread[lane % 4][lane / 4] = row[lane];
+        }
+    }
+    let mut results = [[0; 32]; 4];
+    for upper in 0..2 {
+        let (even, odd) = (machine.get(slots[10 + 2 * upper]), machine.get(slots[11 + 2 * upper]));
+        let mut sums = [[T::default(); 8]; 8];
+        for (lane, pair) in sums.as_flattened_mut().chunks_exact_mut(2).enumerate() {
+            (pair[0], pair[1]) = (from_bits(even[lane]), from_bits(odd[lane]));
+        }
+        for (half, b) in b.iter().enumerate() {
+            for (a, b) in inputs[2 * half + upper].iter().zip(b) {
+                for (thread, b) in b.iter().enumerate() {
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let a = a[4 * row + thread];
+                        for column in 0..8 {
+                            sums[column] = multiply_add(a, b[column], sums[column]);
+                        }
+                    }
+                }
+            }
+        }
+        for parity in 0..2 {
+            results[2 * upper + parity] = each_lane(|lane| to_bits(sums.as_flattened()[2 * lane + parity]));
+        }
+    }
+    for (slot, result) in slots.iter().zip(&results) {
+        machine.set(*slot, ALL_LANES, result);
+    }
+    if let Some(counts) = &mut machine.counts {
+        counts.mma += 1;
+    }
+    Ok(())
+}
+
+/// Lanes 8m to 8m + 7 give the addresses of matrix m's rows of eight 16-bit elements. Lane `4g + t` receives
+/// elements 2t and 2t + 1 of row g, or transposed, element g of rows 2t and 2t + 1.
+#[inline(always)]
+fn load_matrices<const TRANSPOSED: bool>(machine: &mut Machine, instruction: &Instruction) -> Result<(), Fault> {
+    let count = usize::from(instruction.targets);
+    let givers = ALL_LANES >> (32 - 8 * count);
+    let addresses = shared_addresses(machine, instruction.slots[count], instruction.immediate, givers, 16)?;
+    for matrix in 0..count {
+        let mut rows = [[0; 16]; 8];
+        for (lane, row) in (8 * matrix..).zip(&mut rows) {
+            *row = machine.shared.load(addresses[lane], lane)?;
+        }
+        let result = each_lane(|lane| match (TRANSPOSED, lane / 4, lane % 4) {
+            (false, _, _) => item::<4>(rows.as_flattened(), lane),
+            (true, g, t) => item::<2>(&rows[2 * t], g) | (item::<2>(&rows[2 * t + 1], g) << 16),
+        });
+        machine.set(instruction.slots[matrix], ALL_LANES, &result);
+    }
+    Ok(())
+}
+
+pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'a>]) -> Result<bool, Fault> {
+    use Operand::{Address, List};
+    match operands {
+        [List(d), List(a), List(b), List(c)] if [d, a, b, c].map(Vec::len) == [4, 4, 2, 4] => {
+            let run = match opcode.strip_prefix("mma.sync.aligned.") {
+                Some("m16n8k8.row.col.f32.tf32.tf32.f32") => handler!(|machine, instruction, _mask| {
+                    let element = |word: u32, _| f32::from_bits(word & !0x1FFF);
+                    mma::<1, _>(machine, instruction, element, (f32::from_bits, f32::to_bits), f32::mul_add)
+                }),
+                Some("m16n8k16.row.col.f32.f16.f16.f32") => handler!(|machine, instruction, _mask| {
+                    let element = |word: u32, index| half::widen((word >> (16 * index)) as u16);
+                    mma::<2, _>(machine, instruction, element, (f32::from_bits, f32::to_bits), f32::mul_add)
+                }),
+                Some("m16n8k32.row.col.s32.s8.s8.s32") => handler!(|machine, instruction, _mask| {
+                    let element = |word: u32, index| (word << (24 - 8 * index)) as i32 >> 24;
+                    let multiply_add = |a: i32, b: i32, sum: i32| sum.wrapping_add(a.wrapping_mul(b));
+                    mma::<4, _>(machine, instruction, element, (u32::cast_signed, i32::cast_unsigned), multiply_add)
+                }),
+                _ => return Ok(false),
+            };
+            let targets = targets(builder, d, Width::B32)?;
+            let sources = sources(builder, &[&a[..], b, c].concat(), Width::B32)?;
+            builder.emit(run, Flow::Collective, &targets, &sources, 0);
+        }
+        [List(results), Address(base, offset)] if matches!(results.len(), 1 | 2 | 4) => {
+            let run = match opcode.strip_prefix(&format!("ldmatrix.sync.aligned.m8n8.x{}.", results.len())) {
+                Some("shared.b16") => handler!(|machine, i, _mask| load_matrices::<false>(machine, i)),
+                Some("trans.shared.b16") => handler!(|machine, i, _mask| load_matrices::<true>(machine, i)),
+                _ => return Ok(false),
+            };
+            let (targets, address) = (targets(builder, results, Width::B32)?, builder.source(base, Width::B32)?);
+            builder.emit(run, Flow::Collective, &targets, &address, *offset);
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
