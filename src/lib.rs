@@ -6,11 +6,14 @@ mod cli;
 mod engine;
 mod error;
 mod gguf;
+mod hub;
 mod models;
 mod program;
 mod quant;
+mod sample;
 #[cfg(test)]
 mod testing;
+mod text;
 
 #[doc(hidden)]
 pub use cli::main;

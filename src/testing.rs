@@ -37,3 +37,10 @@ pub fn assert_models_match(device: &dyn Device) {
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
+
+/// SmolLM2-135M-Instruct as `f16`, `q8_0` or `q4_0`, through the user's model cache. The first caller downloads and
+/// converts it while the others wait.
+pub fn smollm2(quant: &str) -> Option<PathBuf> {
+    let spec = format!("HuggingFaceTB/SmolLM2-135M-Instruct:{quant}");
+    crate::hub::resolve(&spec, false).map_err(|error| skip(format_args!("{spec} cannot be had: {error}"))).ok()
+}

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod convert;
 mod inspect;
 mod model;
 mod spelling;
@@ -28,6 +29,8 @@ enum Command {
     Bench(bench::Args),
     /// Test a device's kernels against the reference
     Check(check::Args),
+    /// Convert a folder of llama safetensors to a GGUF file
+    Convert(convert::Args),
     /// Print a GGUF file's metadata and tensors
     Inspect(inspect::Args),
 }
@@ -47,6 +50,7 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
+        Command::Convert(args) => convert::run(args),
         Command::Inspect(args) => inspect::run(args),
     };
     match result {

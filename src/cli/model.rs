@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use crate::backend::Device;
 use crate::engine::device::{self, Choice};
-use crate::error::{Result, bail};
+use crate::error::{Context, Result, bail};
 use crate::gguf::Gguf;
+use crate::hub::Hub;
 use crate::program::{CacheType, Program};
 use crate::quant::DType;
 
@@ -16,6 +17,18 @@ pub struct ModelArgs {
     /// A GGUF file, or any part of a split one
     #[arg(short, long, env = "LLAMA_ARG_MODEL", value_name = "FILE")]
     model: Option<PathBuf>,
+    /// A Hugging Face repository to download from, or to find in the cache
+    #[arg(long, visible_alias = "hf", alias = "hfr", env = "LLAMA_ARG_HF_REPO", value_name = "OWNER/NAME[:QUANT]")]
+    hf_repo: Option<String>,
+    /// A file of that repository, in place of a quant
+    #[arg(long, alias = "hff", env = "LLAMA_ARG_HF_FILE", value_name = "FILE", requires = "hf_repo")]
+    hf_file: Option<String>,
+    /// The access token for a gated or private repository [default: $HF_TOKEN]
+    #[arg(long, alias = "hft", value_name = "TOKEN")]
+    hf_token: Option<String>,
+    /// Use only the cache, never the network
+    #[arg(long, env = "LLAMA_ARG_OFFLINE", value_parser = clap::builder::BoolishValueParser::new())]
+    offline: bool,
     /// Replace a metadata value; TYPE is int, float, bool or str
     #[arg(long, value_name = "KEY=TYPE:VALUE")]
     override_kv: Vec<String>,
@@ -49,10 +62,13 @@ fn cache_type(name: &str) -> Result<DType> {
 
 impl ModelArgs {
     pub fn path(&self) -> Result<PathBuf> {
-        match &self.model {
-            Some(path) => Ok(path.clone()),
-            None => bail!("no model is named: give -m FILE or -hf REPO"),
-        }
+        let Some(spec) = &self.hf_repo else {
+            return self.model.clone().context(|| "no model is named: give -m FILE or -hf REPO");
+        };
+        let mut hub = Hub::from_env(self.offline)?;
+        hub.token = self.hf_token.clone().or(hub.token);
+        let repo = spec.split_once(':').map_or(spec.as_str(), |(repo, _)| repo);
+        hub.resolve(&self.hf_file.as_ref().map_or(spec.clone(), |file| format!("{repo}:{file}")))
     }
 
     pub fn open(&self, path: &std::path::Path) -> Result<Gguf> {

@@ -1,0 +1,129 @@
+//! Converts a transformers folder with llama weights in safetensors to a GGUF file.
+
+mod config;
+mod sentencepiece;
+#[cfg(test)]
+pub(super) mod tests;
+mod vocab;
+mod weights;
+
+use std::{
+    fs::{self, File},
+    io::{BufWriter, ErrorKind},
+    path::Path,
+};
+
+use serde_json::Value as Json;
+
+pub(super) use self::{config::Config, weights::shards};
+use self::{vocab::Vocab, weights::Checkpoint};
+use crate::{
+    error::{Context, Error, Result},
+    gguf::Writer,
+    quant::DType,
+};
+
+/// Stored in each file as `segno.converter_version`. Raise it when the output changes: cached files are then remade.
+pub const VERSION: u32 = 1;
+
+/// The files besides the weights that a conversion reads, if they exist.
+pub(super) const INPUTS: [&str; 8] = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
+
+/// The type of the converted matrices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum FileType {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl FileType {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F16 => DType::F16,
+            Self::Q8_0 => DType::Q8_0,
+            Self::Q4_0 => DType::Q4_0,
+        }
+    }
+
+    /// The value of `general.file_type`.
+    fn code(self) -> u32 {
+        match self {
+            Self::F16 => 1,
+            Self::Q8_0 => 7,
+            Self::Q4_0 => 2,
+        }
+    }
+}
+
+/// Writes the model in `folder` to `output`, which appears only once it is complete.
+pub fn convert(folder: &Path, name: &str, file_type: FileType, output: &Path) -> Result<()> {
+    let config = Config::read(folder)?;
+    let checkpoint = Checkpoint::open(folder)?;
+    let tensors = checkpoint.plan(&config, file_type)?;
+
+    let mut writer = Writer::new();
+    writer.set("general.architecture", "llama");
+    writer.set("general.name", name);
+    writer.set("general.file_type", file_type.code());
+    writer.set("general.quantization_version", 2u32);
+    writer.set("segno.converter_version", VERSION);
+    config.describe(&mut writer);
+    Vocab::read(folder, config.vocab_size as usize)?.describe(folder, &mut writer)?;
+    for tensor in &tensors {
+        writer.declare(&tensor.name, tensor.dtype, &tensor.dims)?;
+    }
+    let divisors = config.rope_divisors();
+    if let Some(divisors) = &divisors {
+        writer.declare("rope_freqs.weight", DType::F32, &[divisors.len()])?;
+    }
+
+    let partial = output.with_added_extension(format!("{}.part", std::process::id()));
+    let failed = |cause| Error::system(format_args!("cannot write {}: {cause}", output.display()));
+    let write = || {
+        let mut data = writer.start(BufWriter::new(File::create(&partial).map_err(failed)?))?;
+        let bar = super::progress_bar(format!("converting {name}"), tensors.iter().map(|t| t.source_bytes()).sum());
+        for tensor in &tensors {
+            tensor.encode(|bytes| data.write(bytes))?;
+            bar.inc(tensor.source_bytes());
+        }
+        data.write(&divisors.iter().flatten().flat_map(|divisor| divisor.to_le_bytes()).collect::<Vec<_>>())?;
+        data.finish()?.get_ref().sync_all().and_then(|()| fs::rename(&partial, output)).map_err(failed)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+/// The bytes of a file that may be absent.
+fn read_optional(folder: &Path, name: &str) -> Result<Option<Vec<u8>>> {
+    match fs::read(folder.join(name)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).context(|| format!("cannot read {}", folder.join(name).display())),
+    }
+}
+
+/// A JSON file, or null if it is absent.
+fn read_json(folder: &Path, name: &str) -> Result<Json> {
+    let Some(bytes) = read_optional(folder, name)? else { return Ok(Json::Null) };
+    let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
+    serde_json::from_slice(text).context(|| format!("{} is not JSON{}", folder.join(name).display(), remedy(text)))
+}
+
+/// What to do about a file that does not parse.
+fn remedy(bytes: &[u8]) -> &'static str {
+    if bytes.starts_with(b"version https://git-lfs") {
+        " (it is a Git LFS pointer: run `git lfs pull`)"
+    } else {
+        " (download it again)"
+    }
+}

@@ -1,0 +1,152 @@
+//! Constrained output, through llguidance.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar};
+use serde_json::{Value, json};
+use toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+
+use super::gbnf;
+use crate::{
+    Token,
+    error::{Context, Error, Result, bail, ensure},
+    text::Tokenizer,
+};
+
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// The compiler recurses along chains of rules, as long as the source allows. Only touched pages are committed.
+const COMPILER_STACK: usize = 1 << 30;
+
+/// What the whole output must match.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Constraint {
+    /// llama.cpp's grammar notation, or Lark if it starts with `%llguidance`.
+    Gbnf(String),
+    /// Keywords that no grammar can express are ignored.
+    JsonSchema(Value),
+    Regex(String),
+    /// llguidance's Lark. Control tokens match only as `<name>` or `<[id]>`; user-defined ones as text or `<[id]>`.
+    Lark(String),
+}
+
+impl Constraint {
+    fn field(&self) -> &'static str {
+        match self {
+            Self::Gbnf(_) | Self::Lark(_) => "grammar",
+            Self::JsonSchema(_) => "json_schema",
+            Self::Regex(_) => "regex",
+        }
+    }
+
+    fn grammar(&self, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
+        let size = match self {
+            Self::Gbnf(source) | Self::Regex(source) | Self::Lark(source) => source.len(),
+            Self::JsonSchema(schema) => schema.to_string().len(),
+        };
+        ensure!(size <= MAX_SOURCE_BYTES, "it has {size} bytes, and the limit is {MAX_SOURCE_BYTES}");
+        Ok(match self {
+            Self::Gbnf(source) if !source.starts_with("%llguidance") => {
+                TopLevelGrammar::from_lark(gbnf::to_lark(source, tokenizer)?)
+            }
+            Self::Gbnf(source) | Self::Lark(source) => TopLevelGrammar::from_lark(source.clone()),
+            Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
+        })
+    }
+}
+
+/// A schema with the compiler's options. Blanks are bounded, or a cornered model writes them for ever.
+fn with_options(schema: &Value) -> Result<Value> {
+    let mut schema = match schema {
+        Value::Object(_) => schema.clone(),
+        Value::Bool(true) => json!({}),
+        _ => bail!("it must be an object"),
+    };
+    schema["x-guidance"] =
+        json!({"lenient": true, "coerce_one_of": true, "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}"});
+    Ok(schema)
+}
+
+/// A constraint, and how far the output has come in it.
+pub struct Progress(Matcher);
+
+impl Progress {
+    pub fn new(constraint: &Constraint, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+        let compile = || {
+            let parser = factory(tokenizer)?.create_parser(constraint.grammar(tokenizer)?).map_err(one_line)?;
+            let mut matcher = Matcher::new(Ok(parser));
+            // A grammar that allows nothing or is too large fails here, and not in mid-reply.
+            matcher.compute_mask_or_eos().map_err(one_line)?;
+            Ok(Self(matcher))
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile);
+            thread.map_err(Error::system)?.join().unwrap_or_else(|_| Err(Error::invalid("it cannot be compiled")))
+        })
+        .map_err(|error| error.during(constraint.field()))
+    }
+
+    pub fn allows(&mut self, token: Token, tokenizer: &Tokenizer) -> Result<bool> {
+        if self.0.is_stopped() {
+            return Ok(tokenizer.is_end_of_generation(token));
+        }
+        // Special and empty tokens are rare, and left to the mask.
+        let plain = !is_special(token, tokenizer) && !matches!(tokenizer.piece(token, true), [] | [0xFF, ..]);
+        Ok(plain && self.0.validate_tokens(&[token.0]).map_err(failed)? == 1)
+    }
+
+    pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
+        let mask = self.0.compute_mask_or_eos().map_err(failed)?;
+        for (chunk, word) in logits.chunks_mut(32).zip(mask.as_slice()) {
+            for (bit, logit) in chunk.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, token: Token) -> Result<()> {
+        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token.0).map_err(failed) }
+    }
+}
+
+fn is_special(token: Token, tokenizer: &Tokenizer) -> bool {
+    tokenizer.is_control(token) || tokenizer.is_end_of_generation(token)
+}
+
+fn one_line(error: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("{error:#}").lines().next().unwrap_or_default())
+}
+
+fn failed(error: impl std::fmt::Display) -> Error {
+    one_line(error).during("the grammar cannot continue")
+}
+
+/// The token trie of a vocabulary. It is large, so it is built at the first constrained request and then shared.
+fn factory(tokenizer: &Arc<Tokenizer>) -> Result<Arc<ParserFactory>> {
+    static BUILT: Mutex<Vec<(Weak<Tokenizer>, Arc<ParserFactory>)>> = Mutex::new(Vec::new());
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+    built.retain(|(owner, _)| owner.strong_count() > 0);
+    if let Some((_, factory)) = built.iter().find(|(owner, _)| owner.as_ptr() == Arc::as_ptr(tokenizer)) {
+        return Ok(factory.clone());
+    }
+    let word = |token| match tokenizer.piece(token, true) {
+        piece if is_special(token, tokenizer) => [&[TokTrie::SPECIAL_TOKEN_MARKER], piece].concat(),
+        [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+        piece => piece.to_vec(),
+    };
+    let size = tokenizer.vocab_size() as u32;
+    let words: Vec<Vec<u8>> = (0..size).map(Token).map(word).collect();
+    let endings: Vec<u32> = tokenizer.end_of_generation().iter().map(|token| token.0).collect();
+    let eos = *endings.first().context(|| "the model has no end-of-generation token to finish with")?;
+    let trie = TokTrie::from(&TokRxInfo::new(size, eos), &words).with_eos_tokens(&endings);
+    let env: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+    let mut factory = ParserFactory::new_simple(&env).map_err(one_line)?;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // A recursive GBNF grammar is parsed by character, so a mask inside a string visits the whole trie.
+    limits.step_max_items = 20_000_000;
+    let factory = Arc::new(factory);
+    built.push((Arc::downgrade(tokenizer), factory.clone()));
+    Ok(factory)
+}

@@ -1,0 +1,199 @@
+//! From logits to a token, and from tokens to streamed text.
+
+mod candidates;
+mod constraint;
+mod feedback;
+mod gbnf;
+mod infill;
+mod params;
+mod repetition;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use self::{
+    candidates::{Candidate, Candidates},
+    constraint::Progress,
+    feedback::Feedback,
+    params::{Biased, RANDOM_SEED},
+    repetition::History,
+};
+pub use self::{
+    constraint::Constraint,
+    params::{Params, Stage},
+    stream::TextStream,
+};
+use crate::{
+    Token,
+    error::{Error, Result, ensure},
+    text::Tokenizer,
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sampled {
+    pub token: Token,
+    /// Present when `n_probs` is above 0.
+    pub probs: Option<Probs>,
+}
+
+/// The model's log-probabilities, or with `post_sampling_probs` the probabilities that the token was drawn from.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Probs {
+    /// That of the sampled token, which need not be in `top`.
+    pub chosen: f32,
+    /// At most `n_probs`, the likeliest first.
+    pub top: Vec<(Token, f32)>,
+}
+
+/// The sampling state of one sequence.
+pub struct Sampler {
+    params: Params,
+    tokenizer: Arc<Tokenizer>,
+    biases: Vec<(Token, f32)>,
+    history: History,
+    feedback: Feedback,
+    progress: Option<Progress>,
+    /// How many tokens were accepted. With the seed it fixes every random draw, however steps are batched or redone.
+    position: u64,
+    list: Vec<Candidate>,
+    /// The logits as the model gave them, when they are needed after the chain.
+    raw: Vec<f32>,
+}
+
+impl Sampler {
+    /// Compiling a constraint can take a while, so call this off the engine's thread.
+    pub fn new(
+        params: &Params,
+        tokenizer: &Arc<Tokenizer>,
+        constraint: Option<&Constraint>,
+        prompt: &[Token],
+    ) -> Result<Self> {
+        let mut params = params.clone().normalized()?;
+        if params.seed == RANDOM_SEED {
+            params.seed = fastrand::u32(..);
+        }
+        if params.mirostat > 0 {
+            (params.samplers, params.dynatemp_range) = (vec![Stage::Temperature], 0.0);
+        }
+        let endings = if params.ignore_eos { tokenizer.end_of_generation() } else { &[] };
+        let mut biases: Vec<_> =
+            endings.iter().chain(tokenizer.suppressed()).map(|&t| (t, f32::NEG_INFINITY)).collect();
+        for entry in &params.logit_bias {
+            let tokens = match &entry.token {
+                Biased::Id(id) => u32::try_from(*id).map(Token).into_iter().collect(),
+                Biased::Text(text) => tokenizer.encode(text, false, false),
+            };
+            biases.extend(tokens.into_iter().map(|token| (token, entry.bias)));
+        }
+        let banned = |token: &Token| biases.contains(&(*token, f32::NEG_INFINITY));
+        ensure!(
+            constraint.is_none() || !tokenizer.end_of_generation().iter().all(banned),
+            "ignore_eos and logit_bias cannot ban the end of generation when a grammar is set"
+        );
+        Ok(Self {
+            progress: constraint.map(|constraint| Progress::new(constraint, tokenizer)).transpose()?,
+            history: History::new(&params, tokenizer, prompt),
+            feedback: Feedback::new(&params),
+            tokenizer: tokenizer.clone(),
+            params,
+            biases,
+            position: 0,
+            list: Vec::new(),
+            raw: Vec::new(),
+        })
+    }
+
+    /// Picks the next token and accepts it. `logits` is used as scratch space.
+    pub fn sample(&mut self, logits: &mut [f32]) -> Result<Sampled> {
+        let size = logits.len().min(self.tokenizer.vocab_size());
+        let logits = &mut logits[..size];
+        let wants_raw = self.params.n_probs > 0 && !self.params.post_sampling_probs;
+        if wants_raw || self.progress.is_some() {
+            self.raw.clear();
+            self.raw.extend_from_slice(logits);
+        }
+        let (mut sampled, mut feedback) = self.pick(logits, 0)?;
+        // Checking one token is far cheaper than masking them all, and the model's own choice usually passes.
+        if let Some(progress) = &mut self.progress
+            && !progress.allows(sampled.token, &self.tokenizer)?
+        {
+            logits.copy_from_slice(&self.raw);
+            progress.mask(logits)?;
+            // The infill sampler can propose an end that the grammar forbids.
+            self.params.samplers.retain(|&stage| stage != Stage::Infill);
+            (sampled, feedback) = self.pick(logits, 1)?;
+        }
+        if wants_raw {
+            sampled.probs = Some(self.log_probabilities(sampled.token));
+        }
+        self.feedback = feedback;
+        self.accept(sampled.token)?;
+        Ok(sampled)
+    }
+
+    /// Takes a token that was not sampled, such as a forced end of thinking, as the next one.
+    pub fn accept(&mut self, token: Token) -> Result<()> {
+        self.position += 1;
+        self.history.push(token, &self.params, &self.tokenizer);
+        self.progress.as_mut().map_or(Ok(()), |progress| progress.accept(token))
+    }
+
+    fn pick(&mut self, logits: &mut [f32], attempt: u64) -> Result<(Sampled, Feedback)> {
+        let p = &self.params;
+        let uniform = |purpose: u64| {
+            let counter = [self.position, attempt, purpose].map(u64::to_le_bytes);
+            (xxh3_64_with_seed(counter.as_flattened(), p.seed.into()) >> 11) as f64 / (1u64 << 53) as f64
+        };
+        for &(token, bias) in &self.biases {
+            if let Some(logit) = logits.get_mut(token.0 as usize) {
+                *logit += bias;
+            }
+        }
+        let mut candidates = Candidates::new(logits, &mut self.list, p.min_keep);
+        for (stage, purpose) in p.samplers.iter().zip(1..) {
+            match stage {
+                Stage::Penalties => self.history.penalise(p, &mut candidates),
+                Stage::Dry => self.history.dry(p, &self.tokenizer, &mut candidates),
+                Stage::TopNSigma if p.top_n_sigma > 0.0 => candidates.top_n_sigma(p.top_n_sigma),
+                Stage::TopK if p.top_k > 0 => candidates.top_k(p.top_k as usize),
+                Stage::TypP if p.typical_p < 1.0 => candidates.typical(p.typical_p),
+                Stage::TopP if p.top_p < 1.0 => candidates.top_p(p.top_p),
+                Stage::MinP if p.min_p > 0.0 => candidates.min_p(p.min_p),
+                Stage::Xtc if p.xtc_threshold <= 0.5 && uniform(purpose) < p.xtc_probability.into() => {
+                    candidates.exclude_top_choices(p.xtc_threshold);
+                }
+                Stage::Temperature => candidates.temperature(p.temperature, p.dynatemp_range, p.dynatemp_exponent),
+                Stage::Infill => infill::infill(&mut candidates, &self.tokenizer),
+                _ => {}
+            }
+        }
+        let Some((chosen, feedback)) = self.feedback.draw(p, &mut candidates, uniform(0)) else {
+            ensure!(
+                self.raw.iter().chain(&*logits).any(|logit| logit.is_nan()),
+                "no token is left to sample: logit_bias or the grammar rules them all out"
+            );
+            return Err(Error::system("the model's logits are not numbers: the file may be damaged"));
+        };
+        let probs = (p.n_probs > 0 && p.post_sampling_probs).then(|| Probs {
+            chosen: chosen.p,
+            top: candidates.best(p.n_probs).iter().filter(|c| c.p > 0.0).map(|c| (c.token, c.p)).collect(),
+        });
+        Ok((Sampled { token: chosen.token, probs }, feedback))
+    }
+
+    fn log_probabilities(&mut self, chosen: Token) -> Probs {
+        Candidates::new(&mut self.raw, &mut self.list, 0).top_k(self.params.n_probs);
+        let max = self.list.first().map_or(0.0, |best| best.logit);
+        let sum: f64 =
+            self.raw.iter().filter(|logit| logit.is_finite()).map(|logit| f64::from((logit - max).exp())).sum();
+        let log_probability = |logit: f32| logit - max - sum.ln() as f32;
+        Probs {
+            chosen: self.raw.get(chosen.0 as usize).map_or(f32::MIN, |&logit| log_probability(logit)),
+            top: self.list.iter().map(|c| (c.token, log_probability(c.logit))).collect(),
+        }
+    }
+}
