@@ -1,5 +1,6 @@
 //! Devices that run programs. A backend never learns an architecture's name.
 
+pub mod cpu;
 pub mod reference;
 pub mod select;
 pub mod sequences;

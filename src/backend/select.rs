@@ -36,9 +36,8 @@ impl FromStr for DeviceId {
 impl DeviceId {
     /// `threads` is how many the CPU backend uses; by default, one for each core.
     pub fn open(self, threads: Option<usize>) -> Result<Box<dyn Device>> {
-        let _ = threads;
         match self {
-            Self::Cpu => bail!("this build has no CPU backend"),
+            Self::Cpu => Ok(Box::new(super::cpu::Cpu::new(threads)?)),
 
             Self::Cuda(_) => bail!("this build has no CUDA backend"),
 

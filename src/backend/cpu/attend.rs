@@ -1,0 +1,277 @@
+//! Causal attention over paged keys and values, with a running softmax.
+//!
+//! A task takes one KV head and a few rows, so that all their query heads share each read of K and V, and walks
+//! the visible cells a few pages at a time. A span of few rows gives too few tasks, so its cells are split among
+//! several, whose partial results a second round merges. Decoding is bound by memory, prefill by the multipliers.
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::formats::PIECE;
+use super::gemm::Gemm;
+use super::memory::{Input, Output, Scratch, Shared};
+use super::pools::{KEYS, Layer, VALUES};
+use super::simd::{MAX_LANES, Simd};
+use super::{Context, math};
+use crate::program::{Attend, PAGE_CELLS, Span};
+use crate::quant::DType;
+
+/// Query heads in a task, over all its rows.
+const QUERIES: usize = 48;
+/// Cells scored between updates of the softmax.
+const STRIDE: usize = 4 * PAGE_CELLS;
+/// Spans up to this long are split by cells.
+const SPLIT_ROWS: usize = 8;
+const MAX_SPLITS: usize = 16;
+
+#[derive(Clone)]
+struct Task {
+    span: usize,
+    kv_head: usize,
+    rows: Range<usize>,
+    cells: Range<usize>,
+    /// Where in [`Tasks::partials`] the result goes, if other tasks have other cells of these rows.
+    partial: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    tasks: Vec<Task>,
+    /// The runs of tasks to merge.
+    merges: Vec<Range<usize>>,
+    partials: Scratch,
+}
+
+struct Attention<'a, S> {
+    s: S,
+    op: &'a Attend,
+    layer: Layer<'a>,
+    spans: &'a [Span],
+    q: Input<'a>,
+    gate: Option<(Input<'a>, usize)>,
+    out: Output<'a>,
+    head_dim: usize,
+    /// Query heads for each KV head.
+    ratio: usize,
+    /// Floats in a query's running state: the weighted sum of values, then the greatest score and the sum of weights.
+    state_len: usize,
+}
+
+pub fn run<S: Simd>(cx: Context<S>, op: &Attend, layer: Layer, work: &mut Tasks, out: Output) {
+    let (head_dim, ratio) = (layer.shape.head_dim, op.heads / layer.shape.kv_heads);
+    let (q, gate) = (cx.input(op.q), op.gate.map(|(view, stride)| (cx.input(view), stride)));
+    let (spans, state_len) = (&cx.step.spans[..], head_dim + MAX_LANES);
+    let attention = Attention { s: cx.s, op, layer, spans, q, gate, out, head_dim, ratio, state_len };
+    let floats = attention.plan(work);
+    let Tasks { tasks, merges, partials } = work;
+    let partials = Shared::new(partials.items::<f32>(floats));
+    cx.each(
+        tasks.len(),
+        #[inline(always)]
+        |task, scratch| {
+            let task = &tasks[task];
+            let states = attention.walk(task, scratch);
+            match task.partial {
+                // SAFETY: the plan gives each task its own room.
+                Some(at) => unsafe { partials.write(at, states.len()) }.copy_from_slice(states),
+                None => attention.finish(task, states),
+            }
+        },
+    );
+    cx.each_light(
+        merges.len(),
+        floats / merges.len().max(1) / 4,
+        #[inline(always)]
+        |merge, _| {
+            let tasks = &tasks[merges[merge].clone()];
+            let len = tasks[0].rows.len() * ratio * state_len;
+            // SAFETY: the results of one merge's tasks are consecutive, and in no other merge.
+            let all = unsafe { partials.write(tasks[0].partial.unwrap_or_default(), tasks.len() * len) };
+            let (states, others) = all.split_at_mut(len);
+            for others in others.chunks_exact(len) {
+                for (state, other) in states.chunks_exact_mut(state_len).zip(others.chunks_exact(state_len)) {
+                    attention.merge(state, other);
+                }
+            }
+            attention.finish(&tasks[0], states);
+        },
+    );
+}
+
+impl<S: Simd> Attention<'_, S> {
+    /// Lists the tasks and returns the size of their partial results. The thread count has no part in it.
+    fn plan(&self, Tasks { tasks, merges, .. }: &mut Tasks) -> usize {
+        tasks.clear();
+        merges.clear();
+        let (tile, mut floats) = ((QUERIES / self.ratio).max(1), 0);
+        for (index, span) in self.spans.iter().enumerate() {
+            for kv_head in 0..self.layer.shape.kv_heads {
+                for (row, cell) in span.cells().step_by(tile) {
+                    let rows = row..span.rows.end.min(row + tile);
+                    let cells = self.layer.group.first_visible(cell)..cell + rows.len();
+                    let task = Task { span: index, kv_head, rows, cells: cells.clone(), partial: None };
+                    let share = cells.len().div_ceil(MAX_SPLITS).next_multiple_of(2 * STRIDE);
+                    if span.rows.len() > SPLIT_ROWS || cells.len() <= share {
+                        tasks.push(task);
+                        continue;
+                    }
+                    let first = tasks.len();
+                    for start in (cells.start / PAGE_CELLS * PAGE_CELLS..cells.end).step_by(share) {
+                        let cells = start.max(cells.start)..cells.end.min(start + share);
+                        tasks.push(Task { cells, partial: Some(floats), ..task.clone() });
+                        floats += task.rows.len() * self.ratio * self.state_len;
+                    }
+                    merges.push(first..tasks.len());
+                }
+            }
+        }
+        floats
+    }
+
+    /// The state of each of a task's queries after its cells.
+    #[inline(always)]
+    fn walk<'s>(&self, task: &Task, scratch: &'s mut Scratch) -> &'s mut [f32] {
+        let Self { s, head_dim, ratio, state_len, layer, .. } = *self;
+        let (span, queries) = (&self.spans[task.span], task.rows.len() * ratio);
+        let [states, q, scores, decoded] =
+            scratch.floats([queries * state_len, queries * head_dim, queries * STRIDE, PAGE_CELLS * head_dim]);
+        for (row, q) in task.rows.clone().zip(q.chunks_exact_mut(ratio * head_dim)) {
+            let heads = &self.q.row(row)[task.kv_head * ratio * head_dim..];
+            update!(s, q, |i, _| s.load(&heads[i..]) * s.splat(self.op.scale));
+        }
+        states.fill(0.0);
+        states.chunks_exact_mut(state_len).for_each(|state| state[head_dim] = f32::MIN);
+
+        // SAFETY: nothing writes the cache during this op.
+        let page = |half: usize, cell: usize| unsafe {
+            layer.head(span, half, task.kv_head, cell).read(0, layer.head_bytes[half])
+        };
+        let distance =
+            |from: &[u8], to: &[u8]| (to.as_ptr().addr() as isize).wrapping_sub(from.as_ptr().addr() as isize);
+        for start in (task.cells.start / PAGE_CELLS * PAGE_CELLS..task.cells.end).step_by(STRIDE) {
+            let end = task.cells.end.min(start + STRIDE);
+            for cell in (start..end).step_by(PAGE_CELLS) {
+                let keys = page(KEYS, cell);
+                let next = if cell + PAGE_CELLS < end { page(KEYS, cell + PAGE_CELLS) } else { page(VALUES, start) };
+                let gemm = Gemm { ahead: distance(keys, next), ..Gemm::new(queries, head_dim, PAGE_CELLS, 0.0) };
+                let (q, scores) = ((&*q, head_dim), (&mut scores[cell - start..], STRIDE));
+                if layer.dtypes[KEYS] == DType::F16 {
+                    gemm.run::<S, f16>(s, q, (bytemuck::cast_slice(keys), PAGE_CELLS), scores);
+                } else {
+                    decode_keys(s, keys, next, decoded);
+                    Gemm { ahead: 0, ..gemm }.run(s, q, (decoded, PAGE_CELLS), scores);
+                }
+            }
+            for (query, (scores, state)) in
+                scores.chunks_exact_mut(STRIDE).zip(states.chunks_exact_mut(state_len)).enumerate()
+            {
+                let cell = span.start + task.rows.start + query / ratio - span.rows.start;
+                let [from, to] = [layer.group.first_visible(cell), cell + 1];
+                let visible = from.clamp(start, end) - start..to.clamp(start, end) - start;
+                self.weigh(&mut scores[..(end - start).next_multiple_of(S::LANES)], visible, state);
+            }
+            for cell in (start..end).step_by(PAGE_CELLS) {
+                // Cells outside the task's may hold NaN, which a weight of zero would not hide.
+                let used = task.cells.start.saturating_sub(cell)..PAGE_CELLS.min(end - cell);
+                let (values, after) = (page(VALUES, cell), cell + PAGE_CELLS);
+                let next =
+                    if after < task.cells.end { page(if after < end { VALUES } else { KEYS }, after) } else { values };
+                let gemm = Gemm { ahead: distance(values, next), ..Gemm::new(queries, used.len(), head_dim, 1.0) };
+                let (weights, sums) = ((&scores[cell - start + used.start..], STRIDE), (&mut *states, state_len));
+                if layer.dtypes[VALUES] == DType::F16 {
+                    gemm.run::<S, f16>(
+                        s,
+                        weights,
+                        (&bytemuck::cast_slice(values)[used.start * head_dim..], head_dim),
+                        sums,
+                    );
+                } else {
+                    decode_values(s, values, next, decoded);
+                    Gemm { ahead: 0, ..gemm }.run(s, weights, (&decoded[used.start * head_dim..], head_dim), sums);
+                }
+            }
+        }
+        states
+    }
+
+    /// Turns scores into weights, zero outside `visible`, and brings `state` to their scale.
+    #[inline(always)]
+    fn weigh(&self, scores: &mut [f32], visible: Range<usize>, state: &mut [f32]) {
+        let (s, (sums, stats)) = (self.s, state.split_at_mut(self.head_dim));
+        if let Some(cap) = self.op.soft_cap {
+            update!(s, scores, |_, score| math::soft_cap(s, score, cap));
+        }
+        if visible.len() < scores.len() {
+            scores[..visible.start].fill(f32::NEG_INFINITY);
+            scores[visible.end..].fill(f32::NEG_INFINITY);
+        }
+        let mut max = s.splat(stats[0]);
+        for scores in scores.chunks_exact(S::LANES) {
+            max = s.max(max, s.load(scores));
+        }
+        let (max, mut total) = (s.max_lane(max), s.splat(0.0));
+        for scores in scores.chunks_exact_mut(S::LANES) {
+            let weights = math::exp(s, s.load(scores) - s.splat(max));
+            s.store(scores, weights);
+            total = total + weights;
+        }
+        if max > stats[0] {
+            let shrink = math::exp(s, s.splat(stats[0] - max));
+            update!(s, sums, |_, sum| sum * shrink);
+            (stats[0], stats[1]) = (max, stats[1] * s.max_lane(shrink));
+        }
+        stats[1] += s.sum_lanes(total);
+    }
+
+    #[inline(always)]
+    fn merge(&self, state: &mut [f32], other: &[f32]) {
+        let (s, at) = (self.s, self.head_dim);
+        let max = state[at].max(other[at]);
+        let (own, theirs) = ((state[at] - max).exp(), (other[at] - max).exp());
+        update!(s, state[..at], |i, sum| s.fma(sum, s.splat(own), s.load(&other[i..]) * s.splat(theirs)));
+        (state[at], state[at + 1]) = (max, state[at + 1] * own + other[at + 1] * theirs);
+    }
+
+    /// Writes the output of a task's queries from their final states.
+    #[inline(always)]
+    fn finish(&self, task: &Task, states: &[f32]) {
+        let Self { s, head_dim, ratio, .. } = *self;
+        for (query, state) in states.chunks_exact(self.state_len).enumerate() {
+            let (row, head) = (task.rows.start + query / ratio, task.kv_head * ratio + query % ratio);
+            let sink = self.op.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] - state[head_dim]).exp());
+            let scale = s.splat((state[head_dim + 1] + sink).recip());
+            // SAFETY: one task or merge has this row and head.
+            let out = unsafe { self.out.part(row, head * head_dim, head_dim) };
+            update!(s, out, |i, _| s.load(&state[i..]) * scale);
+            if let Some((gate, stride)) = self.gate {
+                update!(s, out, |i, y| math::gated(s, y, s.load(&gate.row(row)[head * stride + i..])));
+            }
+        }
+    }
+}
+
+const Q8_BYTES: usize = DType::Q8_0.block_bytes();
+
+/// A head's page of Q8_0 keys as `[head_dim][cell]`. The page `next` is prefetched meanwhile.
+#[inline(always)]
+fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
+    let blocks = page.chunks_exact(Q8_BYTES * PAGE_CELLS).zip(out.chunks_exact_mut(PIECE * PAGE_CELLS));
+    for (index, (block, out)) in blocks.enumerate() {
+        let (scales, bytes) = block.split_at(2 * PAGE_CELLS);
+        for (dim, (bytes, out)) in bytes.chunks_exact(PAGE_CELLS).zip(out.chunks_exact_mut(PAGE_CELLS)).enumerate() {
+            super::simd::prefetch(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
+            update!(s, out, |i, _| s.to_float(s.load_i8(&bytes[i..])) * s.load_f16(&scales[2 * i..]));
+        }
+    }
+}
+
+/// A head's page of Q8_0 values as `[cell][head_dim]`. The page `next` is prefetched meanwhile.
+#[inline(always)]
+fn decode_values<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
+    for (index, (block, out)) in page.chunks_exact(Q8_BYTES).zip(out.chunks_exact_mut(PIECE)).enumerate() {
+        super::simd::prefetch(next.as_ptr().wrapping_add(index * Q8_BYTES));
+        let scale = s.load_f16(bytemuck::bytes_of(&[[block[0], block[1]]; MAX_LANES]));
+        update!(s, out, |i, _| s.to_float(s.load_i8(&block[2 + i..])) * scale);
+    }
+}

@@ -1,0 +1,36 @@
+//! The ops that treat every column alike, a task for each row.
+
+use super::memory::Output;
+use super::simd::Simd;
+use super::{Context, math};
+use crate::program::{Elementwise, View};
+
+pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
+    let (s, buffers) = (cx.s, cx.buffers);
+    cx.each_row(
+        out,
+        #[inline(always)]
+        |row, out, _| {
+            let of = |view| buffers.input(view).row(row);
+            match *op {
+                Elementwise::Glu { glu, gate, up } => {
+                    let (gate, up) = (of(gate), of(up));
+                    update!(s, out, |i, _| math::glu(s, glu, s.load_some(&gate[i..]), s.load_some(&up[i..])));
+                }
+                Elementwise::GatedAdd { base, x, gate } => {
+                    let (base, x, share) = (of(base), of(x), math::gated(s, s.splat(1.0), s.splat(of(gate)[0])));
+                    update!(s, out, |i, _| s.fma(s.load_some(&x[i..]), share, s.load_some(&base[i..])));
+                }
+                Elementwise::SoftCap { x, cap } => {
+                    let x = of(x);
+                    update!(s, out, |i, _| math::soft_cap(s, s.load_some(&x[i..]), cap));
+                }
+            }
+        },
+    );
+}
+
+pub fn gather_rows<S: Simd>(cx: Context<S>, x: View, out: Output) {
+    let (x, outputs) = (cx.input(x), &cx.step.outputs);
+    cx.each_row(out, |row, out, _| out.copy_from_slice(x.row(outputs[row] as usize)));
+}

@@ -1,0 +1,335 @@
+//! The block formats, read for a vector of rows at once. `quant::unpack` documents their fields.
+//!
+//! Each yields 32 columns as unsigned codes, with `value = scale * (code - ZERO) - min`.
+
+use super::simd::Simd;
+use crate::quant::DType;
+use crate::quant::codebook::*;
+
+/// Columns in a [`Piece`], and in a block of quantised activations.
+pub const PIECE: usize = 32;
+
+/// 32 columns of a vector of rows.
+#[derive(Clone, Copy)]
+pub struct Piece<S: Simd> {
+    /// Four columns in each.
+    pub codes: [S::I; 8],
+    /// For each half of the columns, or only the first for all of them.
+    pub scales: [S::F; 2],
+    pub mins: [S::F; 2],
+}
+
+pub trait Format {
+    const DTYPE: DType;
+    /// 0 or a power of two.
+    const ZERO: u32;
+    /// No code is greater.
+    const TOP: u8;
+    /// Scales in a piece: 1 or 2.
+    const GROUPS: usize;
+    const MINS: bool;
+
+    /// Columns `32 * j..` of a block.
+    fn read<S: Simd>(block: Block<S>, j: usize) -> Piece<S>;
+}
+
+/// One block of one vector of a panel's rows.
+#[derive(Clone, Copy)]
+pub struct Block<'a, S> {
+    pub s: S,
+    /// The block of the whole panel.
+    pub bytes: &'a [u8],
+    pub first_row: usize,
+}
+
+impl<'a, S: Simd> Block<'a, S> {
+    #[inline(always)]
+    pub fn field(self, at: usize, size: usize) -> &'a [u8] {
+        &self.bytes[at * S::PANEL_ROWS + self.first_row * size..][..S::LANES * size]
+    }
+
+    #[inline(always)]
+    fn dword(self, at: usize) -> S::I {
+        self.s.load_u32(self.field(at, 4))
+    }
+
+    #[inline(always)]
+    fn half(self, at: usize) -> S::F {
+        self.s.load_f16(self.field(at, 2))
+    }
+
+    /// `width` bits, `bit` bits into the dwords that start at `at`.
+    #[inline(always)]
+    fn bits(self, at: usize, bit: usize, width: usize) -> S::I {
+        (self.dword(at + bit / 32 * 4) >> (bit % 32)) & self.s.int((1 << width) - 1)
+    }
+
+    /// `width` bits from bit `shift` of each of four bytes.
+    #[inline(always)]
+    fn plane(self, at: usize, shift: usize, width: usize) -> S::I {
+        (self.dword(at) >> shift) & self.s.int(((1 << width) - 1) * 0x0101_0101)
+    }
+
+    /// 32 nibbles in 16 bytes.
+    #[inline(always)]
+    fn nibbles(self, at: usize) -> [S::I; 8] {
+        eight!(k => self.plane(at + k % 4 * 4, k / 4 * 4, 4))
+    }
+
+    /// A dword of fifth bits, then 32 nibbles.
+    #[inline(always)]
+    fn five_bits(self, at: usize) -> [S::I; 8] {
+        let low = self.nibbles(at + 4);
+        eight!(k => self.s.add_where(low[k], 16, self.dword(at), k))
+    }
+
+    #[inline(always)]
+    fn looked_up(self, table: [u8; 16], indices: [S::I; 8]) -> [S::I; 8] {
+        eight!(k => self.s.lookup(table, indices[k]))
+    }
+
+    /// `d * (step * n + start)`
+    #[inline(always)]
+    fn scale(self, d: S::F, n: S::I, step: f32, start: f32) -> S::F {
+        d * self.s.fma(self.s.to_float(n), self.s.splat(step), self.s.splat(start))
+    }
+
+    #[inline(always)]
+    fn piece<const GROUPS: usize>(self, codes: [S::I; 8], scales: [S::F; GROUPS]) -> Piece<S> {
+        Piece { codes, scales: [scales[0], scales[GROUPS - 1]], mins: [self.s.splat(0.0); 2] }
+    }
+
+    /// Q4_K's and Q5_K's 6-bit scale and min.
+    #[inline(always)]
+    fn k_piece(self, codes: [S::I; 8], j: usize) -> Piece<S> {
+        let [scale, min] = each!(i in [0 1] => {
+            let (at, bit) = (4 + 4 * i, j % 4 * 8);
+            let n = if j < 4 {
+                self.bits(at, bit, 6)
+            } else {
+                self.bits(12, bit + 4 * i, 4) | ((self.dword(at) >> (bit + 2)) & self.s.int(0x30))
+            };
+            self.half(2 * i) * self.s.to_float(n)
+        });
+        Piece { codes, scales: [scale; 2], mins: [min; 2] }
+    }
+
+    /// The eight digits of each of four lattice points.
+    #[inline(always)]
+    fn points<const N: usize>(self, grid: &[u32; N], indices: [S::I; 4]) -> [S::I; 8] {
+        let points = each!(i in [0 1 2 3] => self.s.gather(grid, indices[i]));
+        eight!(k => (points[k / 2] >> (k % 2 * 4)) & self.s.int(0x0f0f_0f0f))
+    }
+
+    /// Codes from digits and a dword of 32 signs.
+    #[inline(always)]
+    fn signed(self, table: [u8; 16], digits: [S::I; 8], signs: S::I) -> [S::I; 8] {
+        self.looked_up(table, eight!(k => self.s.add_where(digits[k], 8, signs, k)))
+    }
+
+    /// 32 signs from four runs of seven, each completed to even parity.
+    #[inline(always)]
+    fn even_signs(self, sevens: [S::I; 4]) -> S::I {
+        let signs = sevens[0] | sevens[1] << 8 | sevens[2] << 16 | sevens[3] << 24;
+        let parity = signs ^ (signs << 4);
+        let parity = parity ^ (parity << 2);
+        signs | ((parity ^ (parity << 1)) & self.s.int(0x8080_8080))
+    }
+
+    /// IQ1's codes: lattice points with their shifts, whose signs are 0 or 1.
+    #[inline(always)]
+    fn shifted(self, indices: [S::I; 4], signs: [S::I; 4]) -> [S::I; 8] {
+        let digits = self.points(&IQ1_DIGITS, indices);
+        let table = const { biased(&[-7, 1, 9, 0, -9, -1, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0], 16) };
+        self.looked_up(table, eight!(k => digits[k] | (signs[k / 2] * self.s.int(0x0404_0404))))
+    }
+}
+
+const fn biased(values: &[i8; 16], zero: u8) -> [u8; 16] {
+    let (mut codes, mut i) = ([0; 16], 0);
+    while i < 16 {
+        codes[i] = zero.wrapping_add_signed(values[i]);
+        i += 1;
+    }
+    codes
+}
+
+/// Codes for digits 0 to 7, then for their negatives.
+const fn mirrored(magnitudes: &[u8], zero: u8) -> [u8; 16] {
+    let (mut codes, mut i) = ([zero; 16], 0);
+    while i < magnitudes.len() {
+        (codes[i], codes[i + 8]) = (zero + magnitudes[i], zero - magnitudes[i]);
+        i += 1;
+    }
+    codes
+}
+
+/// A lattice with each point in one dword, so that one gather fetches it: coordinate `i` becomes the digit
+/// `(value + add) >> shift`, in nibble `i / 4` of byte `i % 4`.
+const fn digits<const N: usize, const WIDTH: usize>(grid: &[[i8; WIDTH]; N], add: i8, shift: u32) -> [u32; N] {
+    let (mut points, mut n) = ([0; N], 0);
+    while n < N * WIDTH {
+        let (point, i) = (n / WIDTH, n % WIDTH);
+        points[point] |= ((grid[point][i] + add) as u32 >> shift) << (i % 4 * 8 + i / 4 * 4);
+        n += 1;
+    }
+    points
+}
+
+static IQ1_DIGITS: [u32; 2048] = digits(&IQ1_GRID, 1, 0);
+static IQ2_XXS_DIGITS: [u32; 256] = digits(&IQ2_XXS_GRID, 0, 4);
+static IQ2_XS_DIGITS: [u32; 512] = digits(&IQ2_XS_GRID, 0, 4);
+static IQ2_S_DIGITS: [u32; 1024] = digits(&IQ2_S_GRID, 0, 4);
+static IQ3_XXS_DIGITS: [u32; 256] = digits(&IQ3_XXS_GRID, 0, 3);
+static IQ3_S_DIGITS: [u32; 512] = digits(&IQ3_S_GRID, 0, 1);
+const IQ2_CODES: [u8; 16] = mirrored(&[8, 25, 43], 64);
+const IQ3_XXS_CODES: [u8; 16] = mirrored(&[4, 12, 20, 28, 36, 44, 52, 62], 64);
+const IQ3_S_CODES: [u8; 16] = mirrored(&[1, 3, 5, 7, 9, 11, 13, 15], 16);
+const IQ4_CODES: [u8; 16] = biased(&IQ4_VALUES, 128);
+const MXFP4_CODES: [u8; 16] = biased(&MXFP4_VALUES, 16);
+
+/// Something to do with a format that is known only at run time.
+pub trait WithFormat {
+    fn call<F: Format>(self);
+}
+
+macro_rules! formats {
+    ($($name:ident(zero $zero:literal, top $top:literal, groups $groups:literal, mins $mins:literal)
+        |$b:ident, $j:pat_param| $read:expr;)+) => {
+        $(
+            #[allow(non_camel_case_types)]
+            struct $name;
+
+            impl Format for $name {
+                const DTYPE: DType = DType::$name;
+                const ZERO: u32 = $zero;
+                const TOP: u8 = $top;
+                const GROUPS: usize = $groups;
+                const MINS: bool = $mins;
+
+                #[inline(always)]
+                fn read<S: Simd>($b: Block<S>, $j: usize) -> Piece<S> {
+                    $read
+                }
+            }
+        )+
+
+        pub fn with_format(dtype: DType, action: impl WithFormat) {
+            match dtype {
+                $(DType::$name => action.call::<$name>(),)+
+                DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} has no blocks"),
+            }
+        }
+    };
+}
+
+formats! {
+    Q4_0(zero 8, top 15, groups 1, mins false) |b, _| b.piece(b.nibbles(2), [b.half(0)]);
+    Q5_0(zero 16, top 31, groups 1, mins false) |b, _| b.piece(b.five_bits(2), [b.half(0)]);
+    Q4_1(zero 0, top 15, groups 1, mins true) |b, _| {
+        Piece { codes: b.nibbles(4), scales: [b.half(0); 2], mins: [b.s.splat(0.0) - b.half(2); 2] }
+    };
+    Q5_1(zero 0, top 31, groups 1, mins true) |b, _| {
+        Piece { codes: b.five_bits(4), scales: [b.half(0); 2], mins: [b.s.splat(0.0) - b.half(2); 2] }
+    };
+    Q8_0(zero 128, top 255, groups 1, mins false) |b, _| {
+        b.piece(eight!(k => b.dword(2 + 4 * k) ^ b.s.int(0x8080_8080)), [b.half(0)])
+    };
+    IQ4_NL(zero 128, top 255, groups 1, mins false) |b, _| b.piece(b.looked_up(IQ4_CODES, b.nibbles(2)), [b.half(0)]);
+    MXFP4(zero 16, top 28, groups 1, mins false) |b, _| {
+        // The least exponent, 2⁻¹²⁷, becomes zero.
+        let scale = b.s.with_bits((b.s.load_i8(b.field(0, 1)) & b.s.int(255)) << 23) * b.s.splat(0.5);
+        b.piece(b.looked_up(MXFP4_CODES, b.nibbles(1)), [scale])
+    };
+
+    Q2_K(zero 0, top 3, groups 2, mins true) |b, j| Piece {
+        codes: eight!(k => b.plane(16 + j / 4 * 32 + 4 * k, j % 4 * 2, 2)),
+        scales: each!(g in [0 1] => b.half(80) * b.s.to_float(b.bits(0, 16 * j + 8 * g, 4))),
+        mins: each!(g in [0 1] => b.half(82) * b.s.to_float(b.bits(0, 16 * j + 8 * g + 4, 4))),
+    };
+    Q3_K(zero 4, top 7, groups 2, mins false) |b, j| {
+        let codes = eight!(k => b.plane(32 + j / 4 * 32 + 4 * k, j % 4 * 2, 2) | b.plane(4 * k, j, 1) << 2);
+        b.piece(codes, each!(g in [0 1] => {
+            let g = 2 * j + g;
+            let n = b.bits(96, g % 8 * 8 + g / 8 * 4, 4) | b.bits(104, g % 4 * 8 + g / 4 * 2, 2) << 4;
+            b.scale(b.half(108), n, 1.0, -32.0)
+        }))
+    };
+    Q4_K(zero 0, top 15, groups 1, mins true) |b, j| {
+        b.k_piece(eight!(k => b.plane(16 + j / 2 * 32 + 4 * k, j % 2 * 4, 4)), j)
+    };
+    Q5_K(zero 0, top 31, groups 1, mins true) |b, j| {
+        b.k_piece(eight!(k => b.plane(48 + j / 2 * 32 + 4 * k, j % 2 * 4, 4) | b.plane(16 + 4 * k, j, 1) << 4), j)
+    };
+    Q6_K(zero 32, top 63, groups 2, mins false) |b, j| {
+        let (low, high) = (j / 4 * 64 + j % 2 * 32, 128 + j / 4 * 32);
+        let codes = eight!(k => b.plane(low + 4 * k, j % 4 / 2 * 4, 4) | b.plane(high + 4 * k, j % 4 * 2, 2) << 4);
+        b.piece(codes, each!(g in [0 1] => {
+            let topmost = b.dword(192 + j / 2 * 4) << (24 - j % 2 * 16 - 8 * g);
+            b.half(208) * b.s.to_float(b.s.shr_signed(topmost, 24))
+        }))
+    };
+    IQ4_XS(zero 128, top 255, groups 1, mins false) |b, j| {
+        let n = b.bits(4, 4 * j, 4) | ((b.s.load_u16(b.field(2, 2)) >> (2 * j)) & b.s.int(3)) << 4;
+        b.piece(b.looked_up(IQ4_CODES, b.nibbles(8 + 16 * j)), [b.scale(b.half(0), n, 1.0, -32.0)])
+    };
+
+    IQ1_S(zero 16, top 25, groups 1, mins false) |b, j| {
+        let indices = each!(i in [0 1 2 3] => b.bits(2, 32 * j + 8 * i, 8) | b.bits(34, 16 * j + 3 * i, 3) << 8);
+        let scale = b.scale(b.half(0), b.bits(34, 16 * j + 12, 3), 0.25, 0.125);
+        b.piece(b.shifted(indices, [b.bits(34, 16 * j + 15, 1); 4]), [scale])
+    };
+    IQ1_M(zero 16, top 25, groups 2, mins false) |b, j| {
+        let indices = each!(i in [0 1 2 3] => b.bits(0, 32 * j + 8 * i, 8) | b.bits(32, 16 * j + 4 * i, 3) << 8);
+        let codes = b.shifted(indices, each!(i in [0 1 2 3] => b.bits(32, 16 * j + 4 * i + 3, 1)));
+        // An f16's exponent and mantissa, put in an f32's places, are 2¹¹² too small.
+        let [n0, n1, n2, n3] = each!(i in [0 1 2 3] => b.bits(48, 16 * i + 12, 4) << (16 + 4 * i));
+        let d = b.s.with_bits(b.s.shr_signed(n0 | n1 | n2 | n3, 3) & b.s.int(0x8fff_ffff));
+        let d = d * b.s.splat(f32::from_bits((127 + 112) << 23));
+        b.piece(codes, each!(g in [0 1] => b.scale(d, b.bits(48, j / 2 * 16 + j % 2 * 6 + 3 * g, 3), 0.25, 0.125)))
+    };
+    IQ2_XXS(zero 64, top 107, groups 1, mins false) |b, j| {
+        let digits = b.points(&IQ2_XXS_DIGITS, each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 8 * i, 8)));
+        let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(6 + 8 * j, 7 * i, 7)));
+        b.piece(b.signed(IQ2_CODES, digits, signs), [b.scale(b.half(0), b.bits(6 + 8 * j, 28, 4), 0.25, 0.125)])
+    };
+    IQ2_XS(zero 64, top 107, groups 2, mins false) |b, j| {
+        let digits = b.points(&IQ2_XS_DIGITS, each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 16 * i, 9)));
+        let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 16 * i + 9, 7)));
+        let scales = each!(g in [0 1] => b.scale(b.half(0), b.bits(66, 8 * j + 4 * g, 4), 0.25, 0.125));
+        b.piece(b.signed(IQ2_CODES, digits, signs), scales)
+    };
+    IQ2_S(zero 64, top 107, groups 2, mins false) |b, j| {
+        let indices = each!(i in [0 1 2 3] => b.bits(2, 32 * j + 8 * i, 8) | b.bits(66, 8 * j + 2 * i, 2) << 8);
+        let scales = each!(g in [0 1] => b.scale(b.half(0), b.bits(74, 8 * j + 4 * g, 4), 0.25, 0.125));
+        b.piece(b.signed(IQ2_CODES, b.points(&IQ2_S_DIGITS, indices), b.dword(34 + 4 * j)), scales)
+    };
+    IQ3_XXS(zero 64, top 126, groups 1, mins false) |b, j| {
+        let digits = eight!(k => b.s.gather(&IQ3_XXS_DIGITS, b.bits(2 + 8 * j, 8 * k, 8)));
+        let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(66 + 4 * j, 7 * i, 7)));
+        b.piece(b.signed(IQ3_XXS_CODES, digits, signs), [b.scale(b.half(0), b.bits(66 + 4 * j, 28, 4), 0.5, 0.25)])
+    };
+    IQ3_S(zero 16, top 31, groups 1, mins false) |b, j| {
+        let digits = eight!(k => b.s.gather(&IQ3_S_DIGITS, b.bits(2 + 8 * j, 8 * k, 8) | b.bits(66, 8 * j + k, 1) << 8));
+        let scale = b.scale(b.half(0), b.bits(106, 4 * j, 4), 2.0, 1.0);
+        b.piece(b.signed(IQ3_S_CODES, digits, b.dword(74 + 4 * j)), [scale])
+    };
+
+    TQ1_0(zero 1, top 2, groups 1, mins false) |b, j| {
+        let codes = eight!(k => {
+            let (at, digit) = match 32 * j + 4 * k {
+                ..160 => (4 * k, j),
+                column @ ..240 => (32 + column % 16, column / 16 - 10),
+                _ => (48, k % 4),
+            };
+            // Even and odd bytes apart, so that products have room.
+            let (mask, power) = (b.s.int(0x00ff_00ff), b.s.int([1, 3, 9, 27, 81][digit]));
+            let [even, odd] = each!(i in [0 1] => (((b.dword(at) >> (8 * i)) & mask) * power) & mask);
+            (((even + (even << 1)) >> 8) & mask) | ((odd + (odd << 1)) & (mask << 8))
+        });
+        b.piece(codes, [b.half(52)])
+    };
+    TQ2_0(zero 1, top 3, groups 1, mins false) |b, j| {
+        b.piece(eight!(k => b.plane(j / 4 * 32 + 4 * k, j % 4 * 2, 2)), [b.half(64)])
+    };
+}

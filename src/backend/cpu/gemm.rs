@@ -1,0 +1,144 @@
+//! Small float products for attention and scans: `c = keep * c + a · b`, with lanes along the rows of `b`.
+
+use half::f16;
+
+use super::simd::{MAX_LANES, Simd, prefetch};
+
+/// What `b` may hold.
+pub trait Element: bytemuck::Pod {
+    fn load<S: Simd>(s: S, from: &[Self]) -> S::F;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &[f32]) -> S::F {
+        s.load(from)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &[f16]) -> S::F {
+        s.load_f16(bytemuck::cast_slice(from))
+    }
+}
+
+/// `a` is `[rows][depth]`, `b` is `[depth][width]` and `c` is `[rows][width]`. Each comes with its row stride.
+#[derive(Clone, Copy)]
+pub struct Gemm {
+    pub rows: usize,
+    pub depth: usize,
+    /// A multiple of [`MAX_LANES`].
+    pub width: usize,
+    /// With zero, `c` may hold anything.
+    pub keep: f32,
+    /// Bytes from `b` to the `b` of the next call, which is prefetched.
+    pub ahead: isize,
+}
+
+/// A matrix's first element and row stride, after its bounds are checked.
+type Raw<T> = (*const T, usize);
+
+impl Gemm {
+    pub fn new(rows: usize, depth: usize, width: usize, keep: f32) -> Self {
+        Self { rows, depth, width, keep, ahead: 0 }
+    }
+
+    #[inline(never)]
+    pub fn run<S: Simd, B: Element>(self, s: S, a: (&[f32], usize), b: (&[B], usize), c: (&mut [f32], usize)) {
+        let Self { rows, depth, width, .. } = self;
+        let holds = |len: usize, stride: usize, rows: usize, cols: usize| rows > 0 && len >= (rows - 1) * stride + cols;
+        assert!(holds(a.0.len(), a.1, rows, depth) && holds(b.0.len(), b.1, depth, width));
+        assert!(holds(c.0.len(), c.1, rows, width) && width.is_multiple_of(MAX_LANES));
+        s.enable(
+            #[inline(always)]
+            move || {
+                let mut row = 0;
+                while row < rows {
+                    let (a, b) = ((a.0[row * a.1..].as_ptr(), a.1), (b.0.as_ptr(), b.1));
+                    let c = (c.0[row * c.1..].as_mut_ptr(), c.1);
+                    // SAFETY: the bounds were checked above, and no band has more rows than remain.
+                    row += unsafe {
+                        match rows - row {
+                            8.. if S::ROOMY => self.band::<S, B, 8>(s, a, b, c),
+                            6.. => self.band::<S, B, 6>(s, a, b, c),
+                            4.. => self.band::<S, B, 4>(s, a, b, c),
+                            3 => self.band::<S, B, 3>(s, a, b, c),
+                            2 => self.band::<S, B, 2>(s, a, b, c),
+                            _ => self.band::<S, B, 1>(s, a, b, c),
+                        }
+                    };
+                }
+            },
+        );
+    }
+
+    /// Computes `R` rows and returns `R`.
+    ///
+    /// # Safety
+    /// `a` and `c` must have `R` rows, and all three the other sizes that `self` gives.
+    #[inline(always)]
+    unsafe fn band<S: Simd, B: Element, const R: usize>(
+        self,
+        s: S,
+        a: Raw<f32>,
+        b: Raw<B>,
+        c: (*mut f32, usize),
+    ) -> usize {
+        let mut column = 0;
+        while column < self.width {
+            let (b, c) = ((b.0.wrapping_add(column), b.1), (c.0.wrapping_add(column), c.1));
+            // SAFETY: no block has more columns than remain.
+            column += unsafe {
+                if 2 * S::LANES <= MAX_LANES || self.width - column >= 2 * S::LANES {
+                    self.block::<S, B, R, 2>(s, a, b, c)
+                } else {
+                    self.block::<S, B, R, 1>(s, a, b, c)
+                }
+            };
+        }
+        R
+    }
+
+    /// Computes `R` rows of `V` vectors in registers, and returns their width.
+    ///
+    /// # Safety
+    /// `a` must be `[R][depth]`, `b` `[depth][V vectors]` and `c` `[R][V vectors]`.
+    #[inline(always)]
+    unsafe fn block<S: Simd, B: Element, const R: usize, const V: usize>(
+        self,
+        s: S,
+        a: Raw<f32>,
+        b: Raw<B>,
+        c: (*mut f32, usize),
+    ) -> usize {
+        let mut sums = [[s.splat(0.0); V]; R];
+        for k in 0..self.depth {
+            // SAFETY: within the sizes that the caller promises.
+            let row = unsafe { std::slice::from_raw_parts(b.0.add(k * b.1), V * S::LANES) };
+            prefetch(row.as_ptr().cast::<u8>().wrapping_offset(self.ahead));
+            let mut vectors = [s.splat(0.0); V];
+            for v in 0..V {
+                vectors[v] = B::load(s, &row[v * S::LANES..]);
+            }
+            for r in 0..R {
+                // SAFETY: as above.
+                let factor = s.splat(unsafe { *a.0.add(r * a.1 + k) });
+                for v in 0..V {
+                    sums[r][v] = s.fma(factor, vectors[v], sums[r][v]);
+                }
+            }
+        }
+        for r in 0..R {
+            for v in 0..V {
+                // SAFETY: as above.
+                let c = unsafe { std::slice::from_raw_parts_mut(c.0.add(r * c.1 + v * S::LANES), S::LANES) };
+                s.store(
+                    c,
+                    if self.keep == 0.0 { sums[r][v] } else { s.fma(s.load(c), s.splat(self.keep), sums[r][v]) },
+                );
+            }
+        }
+        V * S::LANES
+    }
+}

@@ -1,0 +1,30 @@
+//! What the operating system says about cores and memory. Only Linux says more than the number of threads.
+
+use std::collections::HashSet;
+use std::fs::{read_dir, read_to_string};
+
+/// One thread for each core that this process may use: a core's second hardware thread shares its multipliers.
+pub fn cores() -> usize {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let cpus = read_dir("/sys/devices/system/cpu").into_iter().flatten().flatten();
+    let cores: HashSet<_> = cpus.filter_map(|cpu| read_to_string(cpu.path().join("topology/core_cpus")).ok()).collect();
+    if cores.is_empty() { threads } else { threads.min(cores.len()) }
+}
+
+/// The text after `key` on the first line of a file that starts with it.
+fn entry(path: &str, key: &str) -> Option<String> {
+    let text = read_to_string(path).ok()?;
+    Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim_matches([' ', '\t', ':']).into())
+}
+
+pub fn cpu_name() -> String {
+    entry("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into())
+}
+
+/// Bytes that can be taken without swapping, within the container's limit if there is one.
+pub fn free_memory() -> Option<u64> {
+    let number = |path: &str, key: &str| entry(path, key)?.trim_end_matches(" kB").parse::<u64>().ok();
+    let available = number("/proc/meminfo", "MemAvailable")? * 1024;
+    let used = number("/sys/fs/cgroup/memory.stat", "anon ").unwrap_or(0);
+    Some(number("/sys/fs/cgroup/memory.max", "").map_or(available, |limit| available.min(limit.saturating_sub(used))))
+}

@@ -1,0 +1,190 @@
+//! A loaded program: its memory, and the loop over its ops.
+
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+
+use super::memory::{self, Input, Output, Scratch, Shared};
+use super::panels::Weights;
+use super::pools::Pools;
+use super::simd::Simd;
+use super::team::{Team, Threads};
+use super::{attend, conv, elementwise, experts, matmul, norm, rope_store, scan};
+use crate::backend::{Backend, Limits, Ticket};
+use crate::error::Result;
+use crate::program::{BufferId, OpKind, PageId, Plan, Program, Step, View};
+
+/// An op that makes one light pass over fewer floats than this is done before a second thread could help.
+const LIGHT_FLOATS: usize = 16_384;
+
+pub struct Loaded<S> {
+    s: S,
+    program: Program,
+    plan: Plan,
+    poison: bool,
+    threads: Arc<Threads>,
+    weights: Weights,
+    /// For each state that is a convolution's, its weights as the kernel wants them.
+    conv_weights: Vec<Vec<f32>>,
+    pools: Pools,
+    arena: MmapMut,
+    /// The output rows of the last step.
+    outputs: usize,
+    batch: matmul::Batch,
+    choices: experts::Choices,
+    angles: rope_store::Angles,
+    attention: attend::Tasks,
+}
+
+impl<S: Simd> Loaded<S> {
+    pub fn new(s: S, program: &Program, limits: &Limits, threads: Arc<Threads>) -> Result<Self> {
+        let plan = Plan::new(program, limits.max_rows, limits.max_outputs);
+        let mut conv_weights = vec![Vec::new(); program.cache.states.len()];
+        for op in &program.ops {
+            if let OpKind::Conv(op) = &op.kind {
+                conv_weights[op.state] = conv::transposed_weights(op);
+            }
+        }
+        Ok(Self {
+            s,
+            pools: Pools::new(&program.cache, limits)?,
+            arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
+            weights: threads.enter(|team| Weights::pack(program, S::PANEL_ROWS, team))?,
+            program: program.clone(),
+            plan,
+            poison: limits.poison,
+            threads,
+            conv_weights,
+            outputs: 0,
+            batch: Default::default(),
+            choices: Default::default(),
+            angles: Default::default(),
+            attention: Default::default(),
+        })
+    }
+}
+
+impl<S: Simd> Backend for Loaded<S> {
+    fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        let Self { s, program, plan, weights, pools, batch, .. } = self;
+        let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
+        if self.poison {
+            arena.fill(f32::NAN);
+        }
+        self.angles.expire();
+        self.outputs = step.outputs.len();
+        let buffers = Buffers { program, plan, step, arena: Shared::new(arena) };
+        self.threads.enter(|team| {
+            for op in &program.ops {
+                let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.count(program.rows(op)) };
+                let out = buffers.whole(op.out).0;
+                match &op.kind {
+                    _ if cx.rows == 0 => {}
+                    OpKind::Embed(op) => matmul::embed(cx, op, out),
+                    OpKind::Norm(op) => norm::run(cx, op, out),
+                    OpKind::Matmul(op) => matmul::run(cx, op, batch, out),
+                    OpKind::RopeStore(op) => rope_store::run(cx, op, pools.layer(op.layer), &mut self.angles, out),
+                    OpKind::Attend(op) => attend::run(cx, op, pools.layer(op.layer), &mut self.attention, out),
+                    OpKind::Conv(op) => conv::run(cx, op, &self.conv_weights[op.state], pools.state(op.state), out),
+                    OpKind::Scan(op) => scan::run(cx, op, pools.state(op.state), out),
+                    OpKind::Route(op) => experts::route(cx, op, out),
+                    OpKind::Experts(op) => experts::run(cx, op, &mut self.choices, batch, out),
+                    OpKind::GatherRows(x) => elementwise::gather_rows(cx, *x, out),
+                    OpKind::Elementwise(op) => elementwise::run(cx, op, out),
+                }
+            }
+        });
+        Ok(Ticket)
+    }
+
+    fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
+        let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
+        Ok(&mut arena[self.plan.offset(self.program.output)..][..self.outputs * self.program.output_width()])
+    }
+
+    fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
+        self.pools.copy(group, from, to);
+        Ok(())
+    }
+
+    fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
+        self.pools.read(group, pages, out);
+        Ok(())
+    }
+
+    fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
+        self.pools.write(group, pages, data);
+        Ok(())
+    }
+}
+
+/// The activations of a step.
+pub struct Buffers<'a> {
+    program: &'a Program,
+    plan: &'a Plan,
+    step: &'a Step,
+    arena: Shared<'a, f32>,
+}
+
+impl<'a> Buffers<'a> {
+    /// With its number of floats.
+    fn whole(&self, id: BufferId) -> (Output<'a>, usize) {
+        let (buffer, start) = (self.program.buffer(id), self.plan.offset(id));
+        let len = self.step.count(buffer.rows) * buffer.width;
+        (Output { values: self.arena.slice(start..start + len), width: buffer.width }, len)
+    }
+
+    /// One of the current op's inputs.
+    pub fn input(&self, view: View) -> Input<'_> {
+        let (buffer, len) = self.whole(view.buffer);
+        // SAFETY: an op writes only its output, which the plan keeps apart from its inputs.
+        let values = unsafe { buffer.values.read(view.offset, len - view.offset) };
+        Input { values, stride: buffer.width, width: view.width }
+    }
+}
+
+/// What an op needs to run. It stays on the leading thread.
+#[derive(Clone, Copy)]
+pub struct Context<'a, S> {
+    pub s: S,
+    pub step: &'a Step,
+    pub weights: &'a Weights,
+    pub buffers: &'a Buffers<'a>,
+    /// The rows of the op's output.
+    pub rows: usize,
+    team: &'a Team<'a>,
+}
+
+impl<'a, S: Simd> Context<'a, S> {
+    pub fn input(self, view: View) -> Input<'a> {
+        self.buffers.input(view)
+    }
+
+    /// Runs tasks on all threads, with the instruction set enabled.
+    pub fn each(self, tasks: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
+        self.each_light(tasks, LIGHT_FLOATS, task);
+    }
+
+    /// Like `each`, for tasks that each make a light pass over so many floats.
+    pub fn each_light(self, tasks: usize, floats: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
+        let s = self.s;
+        let task = |index, scratch: &mut Scratch| {
+            s.enable(
+                #[inline(always)]
+                || task(index, scratch),
+            )
+        };
+        if tasks * floats < LIGHT_FLOATS { self.team.run_alone(tasks, &task) } else { self.team.run(tasks, &task) }
+    }
+
+    /// Runs a light task on each row of `out`.
+    pub fn each_row(self, out: Output, task: impl Fn(usize, &mut [f32], &mut Scratch) + Sync) {
+        self.each_light(
+            self.rows,
+            out.width,
+            #[inline(always)]
+            // SAFETY: each row is in one task.
+            |row, scratch| task(row, unsafe { out.part(row, 0, out.width) }, scratch),
+        );
+    }
+}

@@ -1,0 +1,99 @@
+//! Activation functions and norms on vectors.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+
+use super::simd::Simd;
+use crate::program::{Glu, Rms};
+
+/// Added to a small float, leaves the nearest integer in the low bits of the sum.
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// Within 3 parts in 10⁷. Exactly zero from -88 down, and finite above 88.
+#[inline(always)]
+pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
+    let x = s.min(s.splat(88.0), s.max(s.splat(-88.0), x));
+    let biased = s.fma(x, s.splat(LOG2_E), s.splat(ROUNDER + 127.0));
+    let n = biased - s.splat(ROUNDER + 127.0);
+    // ln 2 in two parts, the first short enough for an exact product.
+    let r = s.fma(n, s.splat(2.121_944_4e-4), s.fma(n, s.splat(-355.0 / 512.0), x));
+    let series = polynomial(s, r, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    series * s.with_bits(s.to_bits(biased) << 23)
+}
+
+/// The highest power's coefficient comes first.
+#[inline(always)]
+fn polynomial<S: Simd>(s: S, x: S::F, coefficients: [f32; 7]) -> S::F {
+    let mut sum = s.splat(coefficients[0]);
+    each!(i in [1 2 3 4 5 6] => sum = s.fma(sum, x, s.splat(coefficients[i])));
+    sum
+}
+
+/// `y * sigmoid(x)`
+#[inline(always)]
+pub fn gated<S: Simd>(s: S, y: S::F, x: S::F) -> S::F {
+    y / (s.splat(1.0) + exp(s, s.splat(0.0) - x))
+}
+
+#[inline(always)]
+pub fn silu<S: Simd>(s: S, x: S::F) -> S::F {
+    gated(s, x, x)
+}
+
+/// `ln(1 + exp(x))`, by the series of `ln(1 + e) = 2 atanh(e / (2 + e))`.
+#[inline(always)]
+pub fn softplus<S: Simd>(s: S, x: S::F) -> S::F {
+    let e = exp(s, s.with_bits(s.to_bits(x) | s.int(1 << 31)));
+    let z = e / (s.splat(2.0) + e);
+    let series = polynomial(s, z * z, [2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
+    s.fma(z, series, s.max(s.splat(0.0), x))
+}
+
+/// `cap * tanh(x / cap)`
+#[inline(always)]
+pub fn soft_cap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
+    let e = exp(s, x * s.splat(2.0 / cap));
+    s.splat(cap) * ((e - s.splat(1.0)) / (e + s.splat(1.0)))
+}
+
+#[inline(always)]
+pub fn glu<S: Simd>(s: S, kind: Glu, gate: S::F, up: S::F) -> S::F {
+    let (y, x) = match kind {
+        Glu::Silu => (gate * up, gate),
+        Glu::Gelu => {
+            // (1 + tanh(z)) / 2 is sigmoid(2z).
+            let cubic = gate * s.fma(gate * gate, s.splat(0.044715), s.splat(1.0));
+            (gate * up, cubic * s.splat(2.0 * FRAC_2_PI.sqrt()))
+        }
+        Glu::Clamped { alpha, limit } => {
+            let (gate, up) = (s.min(s.splat(limit), gate), s.max(s.splat(-limit), s.min(s.splat(limit), up)));
+            (gate * (up + s.splat(1.0)), gate * s.splat(alpha))
+        }
+    };
+    gated(s, y, x)
+}
+
+#[inline(always)]
+pub fn sum_of_squares<S: Simd>(s: S, x: &[f32]) -> f32 {
+    let mut sum = s.splat(0.0);
+    for x in x.chunks(S::LANES) {
+        let x = s.load_some(x);
+        sum = s.fma(x, x, sum);
+    }
+    s.sum_lanes(sum)
+}
+
+/// `x / sqrt(mean(x²) + eps) * weight`, in place.
+#[inline(always)]
+pub fn normalise<S: Simd>(s: S, x: &mut [f32], weight: &[f32], eps: f32) {
+    let scale = (sum_of_squares(s, x) / x.len() as f32 + eps).sqrt().recip();
+    update!(s, x, |i, x| x * s.splat(scale) * s.load_some(&weight[i..]));
+}
+
+/// Copies `x` to `out`, normalised if there is a norm.
+#[inline(always)]
+pub fn copy_normalised<S: Simd>(s: S, x: &[f32], norm: Option<&Rms>, out: &mut [f32]) {
+    out.copy_from_slice(x);
+    if let Some(norm) = norm {
+        normalise(s, out, &norm.weight, norm.eps);
+    }
+}

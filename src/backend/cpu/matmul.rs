@@ -1,0 +1,219 @@
+//! Look-ups in, and products with, a weight.
+//!
+//! A product has two rounds of tasks: one for each activation row, which normalises and quantises it, then one for
+//! each tile of rows and panel of weights, which multiplies them and applies bias, GLU and residual.
+
+use super::formats::PIECE;
+use super::memory::{Input, Output, Scratch, Shared};
+use super::panels::{FLOAT_BLOCK, Packed};
+use super::product::{self, Floats, Quantised};
+use super::simd::Simd;
+use super::{Context, math};
+use crate::program::{Embed, Glu, Linear, Matmul, Rms};
+use crate::quant;
+
+/// The most rows in a tile, whose sums must stay in the L1 cache.
+const TILE_ROWS: usize = 128;
+
+pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
+    let (table, packed, weights, tokens) = (&op.table, cx.weights.find(&op.table), cx.weights, &cx.step.tokens);
+    cx.each_row(out, |row, out, scratch| {
+        let token = tokens[row].0 as usize;
+        let bytes = match &packed {
+            Some(packed) => {
+                let bytes = scratch.items(table.dtype.row_bytes(table.cols));
+                weights.row(packed, token, bytes);
+                bytes
+            }
+            None => table.row(0, token),
+        };
+        quant::decode(table.dtype, bytes, out);
+        out.iter_mut().for_each(|value| *value *= op.scale);
+    });
+}
+
+/// Consecutive rows of a product that share an expert.
+#[derive(Clone, Copy)]
+struct Tile {
+    expert: usize,
+    first: usize,
+    rows: usize,
+}
+
+/// The rows of a product, in tiles, and room for their activations.
+#[derive(Default)]
+pub struct Batch {
+    tiles: Vec<Tile>,
+    quantised: Scratch,
+    floats: Scratch,
+}
+
+impl Batch {
+    /// Starts over with so many rows for each expert in turn.
+    pub fn arrange(&mut self, counts: impl IntoIterator<Item = usize>) {
+        self.tiles.clear();
+        let mut first = 0;
+        for (expert, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {
+            let size = count.div_ceil(count.div_ceil(TILE_ROWS)).next_multiple_of(2);
+            let tile = |at: usize| Tile { expert, first: first + at, rows: size.min(count - at) };
+            self.tiles.extend((0..count).step_by(size).map(tile));
+            first += count;
+        }
+    }
+}
+
+/// [`Matmul`] over a [`Batch`].
+pub struct Product<'a> {
+    pub x: Input<'a>,
+    /// The row of `x` for each row of the batch, if not the same.
+    pub sources: Option<&'a [usize]>,
+    pub norm: Option<&'a Rms>,
+    pub glu: Option<Glu>,
+    pub scale: f32,
+    pub residual: Option<Input<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    packed: Packed,
+    bias: Option<&'a [f32]>,
+}
+
+/// A batch's activations in the forms that its weights need; the other is empty.
+#[derive(Clone, Copy)]
+struct Activations<'a> {
+    quantised: &'a [Quantised],
+    floats: &'a [Floats],
+    cols: usize,
+}
+
+pub fn run<S: Simd>(cx: Context<S>, op: &Matmul, batch: &mut Batch, out: Output) {
+    batch.arrange([cx.rows]);
+    let (x, residual) = (cx.input(op.x), op.residual.map(|view| cx.input(view)));
+    let product = Product { x, sources: None, norm: op.norm.as_ref(), glu: op.glu, scale: op.scale, residual };
+    product.run(cx, op.parts.iter(), batch, out);
+}
+
+impl Product<'_> {
+    pub fn run<'a, S: Simd>(
+        &self,
+        cx: Context<S>,
+        linears: impl Iterator<Item = &'a Linear>,
+        batch: &mut Batch,
+        out: Output,
+    ) {
+        let (s, weights) = (cx.s, cx.weights);
+        let mut linears = linears.map(|linear| Part {
+            packed: weights.find(&linear.weight).expect("every multiplied weight is packed"),
+            bias: linear.bias.as_deref(),
+        });
+        let mut parts = [linears.next().expect("a product has a part"); 4];
+        let count = 1 + linears.enumerate().map(|(i, part)| parts[i + 1] = part).count();
+        let parts = &parts[..count];
+        let (tiles, x) = self.prepare(cx, parts, batch);
+
+        let side_by_side = if self.glu.is_some() { &parts[..1] } else { parts };
+        let panels: usize = side_by_side.iter().map(|part| part.packed.panels).sum();
+        cx.each(
+            tiles.len() * panels,
+            #[inline(always)]
+            |task, scratch| {
+                let (tile, mut panel, mut part, mut column) = (tiles[task / panels], task % panels, 0, 0);
+                while panel >= parts[part].packed.panels {
+                    panel -= parts[part].packed.panels;
+                    column += parts[part].packed.rows;
+                    part += 1;
+                }
+                let [sums, ups] = scratch.floats([tile.rows * S::PANEL_ROWS; 2]);
+                parts[part].multiply(s, weights, panel, tile, x, sums);
+                if let Some(kind) = self.glu {
+                    parts[1].multiply(s, weights, panel, tile, x, ups);
+                    update!(s, sums, |i, gate| math::glu(s, kind, gate, s.load(&ups[i..])));
+                }
+                let width = S::PANEL_ROWS.min(parts[part].packed.rows - panel * S::PANEL_ROWS);
+                let (column, scale) = (column + panel * S::PANEL_ROWS, s.splat(self.scale));
+                for (row, sums) in (tile.first..).zip(sums.chunks_exact(S::PANEL_ROWS)) {
+                    // SAFETY: one task has this tile and panel.
+                    let out = unsafe { out.part(row, column, width) };
+                    match self.residual {
+                        Some(residual) => {
+                            let residual = &residual.row(row)[column..];
+                            update!(s, out, |i, _| s.fma(s.load(&sums[i..]), scale, s.load_some(&residual[i..])));
+                        }
+                        None => update!(s, out, |i, _| s.load(&sums[i..]) * scale),
+                    }
+                }
+            },
+        );
+    }
+
+    fn prepare<'a, S: Simd>(
+        &self,
+        cx: Context<S>,
+        parts: &[Part],
+        batch: &'a mut Batch,
+    ) -> (&'a [Tile], Activations<'a>) {
+        let (s, cols, tiles) = (cx.s, self.x.width, &batch.tiles[..]);
+        let rows = tiles.last().map_or(0, |tile| tile.first + tile.rows);
+        let blocks = |float: bool, len: usize| {
+            if parts.iter().any(|part| part.packed.dtype.is_float() == float) { cols.div_ceil(len) } else { 0 }
+        };
+        let (quantised_blocks, float_blocks) = (blocks(false, PIECE), blocks(true, FLOAT_BLOCK));
+        let (quantised, floats) =
+            (batch.quantised.items(rows * quantised_blocks), batch.floats.items(rows * float_blocks));
+        let (to_quantised, to_floats) = (Shared::new(quantised), Shared::new(floats));
+        cx.each_light(
+            rows,
+            cols,
+            #[inline(always)]
+            |row, scratch| {
+                let tile = tiles[tiles.partition_point(|tile| tile.first <= row) - 1];
+                let place = |blocks: usize, block: usize| tile.first * blocks + block * tile.rows + row - tile.first;
+                let mut x = self.x.row(self.sources.map_or(row, |sources| sources[row]));
+                if self.norm.is_some() || cols % FLOAT_BLOCK != 0 {
+                    let [padded] = scratch.floats([cols.next_multiple_of(FLOAT_BLOCK)]);
+                    math::copy_normalised(s, x, self.norm, &mut padded[..cols]);
+                    padded[cols..].fill(0.0);
+                    x = padded;
+                }
+                for (block, values) in x.as_chunks().0[..quantised_blocks].iter().enumerate() {
+                    // SAFETY: each row has its own place in each block.
+                    unsafe { to_quantised.write(place(quantised_blocks, block), 1)[0] = Quantised::new(s, values) };
+                }
+                for (block, values) in x.as_chunks().0[..float_blocks].iter().enumerate() {
+                    // SAFETY: as above.
+                    unsafe { to_floats.write(place(float_blocks, block), 1)[0] = *values };
+                }
+            },
+        );
+        (tiles, Activations { quantised, floats, cols })
+    }
+}
+
+impl Part<'_> {
+    /// `sums = panel · x + bias`
+    #[inline(always)]
+    fn multiply<S: Simd>(
+        &self,
+        s: S,
+        weights: &super::Weights,
+        panel: usize,
+        tile: Tile,
+        x: Activations,
+        sums: &mut [f32],
+    ) {
+        let (Packed { dtype, rows, .. }, bytes) = (self.packed, weights.panel(&self.packed, tile.expert, panel));
+        let of_tile = |blocks: usize| tile.first * blocks..(tile.first + tile.rows) * blocks;
+        if dtype.is_float() {
+            product::floats(s, dtype, bytes, &x.floats[of_tile(x.cols.div_ceil(FLOAT_BLOCK))], sums);
+        } else {
+            product::quantised(s, dtype, bytes, &x.quantised[of_tile(x.cols / PIECE)], sums);
+        }
+        if let Some(bias) = self.bias {
+            let bias = &bias[tile.expert * rows..][..rows][panel * S::PANEL_ROWS..];
+            for sums in sums.chunks_exact_mut(S::PANEL_ROWS) {
+                sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The CPU backend: integer kernels over interleaved weights, written once for every instruction set.
+
+// Kernels index several arrays by one counter, in loops that must unroll.
+#![allow(clippy::needless_range_loop)]
+
+#[macro_use]
+mod simd;
+
+mod attend;
+mod conv;
+mod elementwise;
+mod experts;
+mod formats;
+mod gemm;
+mod host;
+mod loaded;
+mod math;
+mod matmul;
+mod memory;
+mod norm;
+mod panels;
+mod pools;
+mod product;
+mod rope_store;
+mod scan;
+mod team;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use self::loaded::{Context, Loaded};
+use self::panels::Weights;
+use self::team::Threads;
+use super::{Backend, Device, DeviceInfo, Limits};
+use crate::error::{Context as _, Result, ensure};
+use crate::program::Program;
+
+const MAX_THREADS: usize = 1024;
+
+/// Names a kernel set to use instead of the best.
+const KERNELS_VARIABLE: &str = "SEGNO_CPU_KERNELS";
+
+type Load = dyn Fn(&Program, &Limits, Arc<Threads>) -> Result<Box<dyn Backend>> + Send;
+
+/// The kernels for one instruction set.
+struct Kernels {
+    name: &'static str,
+    load: Box<Load>,
+}
+
+impl Kernels {
+    fn new<S: simd::Simd>(name: &'static str, s: S) -> Self {
+        Self {
+            name,
+            load: Box::new(move |program, limits, threads| Ok(Box::new(Loaded::new(s, program, limits, threads)?))),
+        }
+    }
+
+    /// Those that this CPU can run, best first.
+    fn available() -> Vec<Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().map(|s| Self::new("avx512", s)),
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx2::detect().map(|s| Self::new("avx2", s)),
+            Some(Self::new("portable", simd::Portable)),
+        ];
+        sets.into_iter().flatten().collect()
+    }
+}
+
+pub struct Cpu {
+    info: DeviceInfo,
+    kernels: Kernels,
+    threads: Arc<Threads>,
+}
+
+impl Cpu {
+    /// By default there is a thread for each core.
+    pub fn new(threads: Option<usize>) -> Result<Self> {
+        let (sets, wanted) = (Kernels::available(), std::env::var(KERNELS_VARIABLE).unwrap_or_default());
+        let names = sets.iter().map(|set| set.name).collect::<Vec<_>>().join(", ");
+        let kernels = sets.into_iter().find(|set| wanted.is_empty() || set.name == wanted);
+        let kernels =
+            kernels.context(|| format!("{KERNELS_VARIABLE} is {wanted:?}, but this CPU runs only {names}"))?;
+        Self::with(kernels, threads.filter(|&threads| threads > 0).unwrap_or_else(host::cores))
+    }
+
+    fn with(kernels: Kernels, threads: usize) -> Result<Self> {
+        ensure!(threads <= MAX_THREADS, "{threads} threads are too many: give -t {MAX_THREADS} or fewer");
+        let plural = if threads == 1 { "" } else { "s" };
+        let description = format!("{}, {threads} thread{plural}, {} kernels", host::cpu_name(), kernels.name);
+        let info = DeviceInfo { id: "cpu".into(), description, hardware: true };
+        Ok(Self { info, kernels, threads: Arc::new(Threads::new(threads)?) })
+    }
+}
+
+impl Device for Cpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        host::free_memory()
+    }
+
+    fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
+        (self.kernels.load)(program, limits, self.threads.clone())
+    }
+}

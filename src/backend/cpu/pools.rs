@@ -1,0 +1,153 @@
+//! The cache's pages. They have the portable layout, except that each head's keys are transposed, so that a vector
+//! holds one dimension of many cells: `[head_dim][cell]` for F16, and for each block of Q8_0 the cells' scales,
+//! then `[32][cell]` bytes.
+
+use memmap2::MmapMut;
+
+use super::memory::{self, Shared};
+use crate::backend::Limits;
+use crate::error::Result;
+use crate::program::{CacheSpec, CacheType, PAGE_CELLS, PageId, Span};
+use crate::quant::DType;
+
+pub struct Pools {
+    spec: CacheSpec,
+    types: CacheType,
+    /// Each group's memory and page size.
+    groups: Vec<(MmapMut, usize)>,
+    /// Where each layer's K and V start in a page.
+    starts: Vec<[usize; 2]>,
+}
+
+/// The offset and size of each field of a key, which is the unit of transposition.
+pub fn key_fields(dtype: DType, head_dim: usize) -> impl Iterator<Item = (usize, usize)> {
+    let blocks = (0..dtype.row_bytes(head_dim)).step_by(dtype.block_bytes());
+    blocks.flat_map(move |at| std::iter::once((at, 2)).chain((at + 2..at + dtype.block_bytes()).map(|at| (at, 1))))
+}
+
+impl Pools {
+    pub fn new(spec: &CacheSpec, limits: &Limits) -> Result<Self> {
+        let types = limits.cache_type;
+        let pool = |(group, pages): (usize, &usize)| {
+            let size = spec.page_bytes(group, types);
+            Ok((memory::reserve(pages.saturating_mul(size).min(isize::MAX as usize), "the cache")?, size))
+        };
+        let groups = limits.pages.iter().enumerate().map(pool).collect::<Result<_>>()?;
+        let starts =
+            (0..spec.layers.len()).map(|layer| spec.layer_bytes(layer, types).map(|half| half.start)).collect();
+        Ok(Self { spec: spec.clone(), types, groups, starts })
+    }
+
+    pub fn copy(&mut self, group: usize, from: PageId, to: PageId) {
+        let (memory, size) = &mut self.groups[group];
+        memory.copy_within(from.index() * *size..(from.index() + 1) * *size, to.index() * *size);
+    }
+
+    pub fn read(&self, group: usize, pages: &[PageId], out: &mut [u8]) {
+        let (memory, size) = &self.groups[group];
+        for (page, out) in pages.iter().zip(out.chunks_mut(*size)) {
+            convert::<true>(&self.spec, self.types, group, &memory[page.index() * size..][..*size], out);
+        }
+    }
+
+    pub fn write(&mut self, group: usize, pages: &[PageId], data: &[u8]) {
+        let (memory, size) = &mut self.groups[group];
+        for (page, data) in pages.iter().zip(data.chunks(*size)) {
+            convert::<false>(&self.spec, self.types, group, data, &mut memory[page.index() * *size..][..*size]);
+        }
+    }
+
+    pub fn layer(&mut self, layer: usize) -> Layer<'_> {
+        let shape = self.spec.layers[layer];
+        let (memory, page_bytes) = &mut self.groups[shape.group];
+        let dtypes = [self.types.k, self.types.v];
+        Layer {
+            shape,
+            group: self.spec.groups[shape.group],
+            dtypes,
+            memory: Shared::new(memory),
+            page_bytes: *page_bytes,
+            starts: self.starts[layer],
+            head_bytes: dtypes.map(|dtype| PAGE_CELLS * dtype.row_bytes(shape.head_dim)),
+        }
+    }
+
+    pub fn state(&mut self, state: usize) -> State<'_> {
+        let group = self.spec.recurrent_group().expect("a program with states has a recurrent group");
+        let (memory, page_bytes) = &mut self.groups[group];
+        let start = self.spec.state_floats(state).start;
+        State { memory: Shared::new(bytemuck::cast_slice_mut(memory)), page_floats: *page_bytes / 4, start }
+    }
+}
+
+/// Copies a page to or from its portable form.
+fn convert<const TO_PORTABLE: bool>(spec: &CacheSpec, types: CacheType, group: usize, from: &[u8], to: &mut [u8]) {
+    to.copy_from_slice(from);
+    for (index, layer) in spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
+        let ([keys, _], key_bytes) = (spec.layer_bytes(index, types), types.k.row_bytes(layer.head_dim));
+        let heads = from[keys.clone()].chunks(PAGE_CELLS * key_bytes).zip(to[keys].chunks_mut(PAGE_CELLS * key_bytes));
+        for (from, to) in heads {
+            key_fields(types.k, layer.head_dim).for_each(|(at, size)| {
+                for cell in 0..PAGE_CELLS {
+                    let (own, portable) = (at * PAGE_CELLS + cell * size, cell * key_bytes + at);
+                    let (source, target) = if TO_PORTABLE { (own, portable) } else { (portable, own) };
+                    (to[target], to[target + size - 1]) = (from[source], from[source + size - 1]);
+                }
+            });
+        }
+    }
+}
+
+/// Indices into a [`Layer`]'s pairs.
+pub const KEYS: usize = 0;
+pub const VALUES: usize = 1;
+
+/// One attention layer's part of every page.
+#[derive(Clone, Copy)]
+pub struct Layer<'a> {
+    pub shape: crate::program::KvLayer,
+    pub group: crate::program::Group,
+    pub dtypes: [DType; 2],
+    pub head_bytes: [usize; 2],
+    memory: Shared<'a, u8>,
+    page_bytes: usize,
+    starts: [usize; 2],
+}
+
+impl<'a> Layer<'a> {
+    /// One head's keys or values in the page that holds `cell`.
+    #[inline(always)]
+    pub fn head(&self, span: &Span, half: usize, head: usize, cell: usize) -> Shared<'a, u8> {
+        let page = span.tables[self.shape.group].page_of(cell);
+        let start = page.index() * self.page_bytes + self.starts[half] + head * self.head_bytes[half];
+        self.memory.slice(start..start + self.head_bytes[half])
+    }
+}
+
+/// One recurrent state's part of every page.
+#[derive(Clone, Copy)]
+pub struct State<'a> {
+    memory: Shared<'a, f32>,
+    page_floats: usize,
+    start: usize,
+}
+
+impl<'a> State<'a> {
+    /// Part of the state that a span leaves behind, holding for now what the span starts from.
+    ///
+    /// # Safety
+    /// One task at most may ask for these floats of this span.
+    pub unsafe fn begin(&self, span: &Span, start: usize, len: usize) -> &'a mut [f32] {
+        let slots = span.state.expect("a span of a recurrent program has state slots");
+        let at = |page: PageId| page.index() * self.page_floats + self.start + start;
+        // SAFETY: no other span reads or writes the page that this one writes.
+        let state = unsafe { self.memory.write(at(slots.to), len) };
+        match slots.from {
+            None => state.fill(0.0),
+            // SAFETY: no span writes a page that another starts from.
+            Some(from) if from != slots.to => state.copy_from_slice(unsafe { self.memory.read(at(from), len) }),
+            Some(_) => {}
+        }
+        state
+    }
+}

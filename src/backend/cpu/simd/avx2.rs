@@ -1,0 +1,145 @@
+//! AVX2 with FMA and F16C: Haswell, Zen and their successors.
+
+use std::arch::x86_64::*;
+
+use super::Simd;
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (found && is_x86_feature_detected!("f16c")).then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F(__m256);
+
+#[derive(Clone, Copy)]
+pub struct I(__m256i);
+
+/// Products add up in 16-bit pairs for as long as those cannot overflow, and are then widened.
+#[derive(Clone, Copy)]
+pub struct Dot {
+    wide: I,
+    pairs: __m256i,
+}
+
+/// The shuffle that fills each lane with its own byte number `byte`.
+#[inline(always)]
+pub(super) fn spread_byte(byte: usize) -> __m128i {
+    let lane = |lane: u32| (4 * lane + byte as u32) * 0x0101_0101;
+    bytemuck::cast([lane(0), lane(1), lane(2), lane(3)])
+}
+
+operators! { F:
+    Add<F>::add(a, b) _mm256_add_ps(a.0, b.0);
+    Sub<F>::sub(a, b) _mm256_sub_ps(a.0, b.0);
+    Mul<F>::mul(a, b) _mm256_mul_ps(a.0, b.0);
+    Div<F>::div(a, b) _mm256_div_ps(a.0, b.0);
+}
+
+operators! { I:
+    Add<I>::add(a, b) _mm256_add_epi32(a.0, b.0);
+    Sub<I>::sub(a, b) _mm256_sub_epi32(a.0, b.0);
+    Mul<I>::mul(a, b) _mm256_mullo_epi32(a.0, b.0);
+    BitAnd<I>::bitand(a, b) _mm256_and_si256(a.0, b.0);
+    BitOr<I>::bitor(a, b) _mm256_or_si256(a.0, b.0);
+    BitXor<I>::bitxor(a, b) _mm256_xor_si256(a.0, b.0);
+    Shl<usize>::shl(a, by) _mm256_sllv_epi32(a.0, _mm256_set1_epi32(by as i32));
+    Shr<usize>::shr(a, by) _mm256_srlv_epi32(a.0, _mm256_set1_epi32(by as i32));
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const ROOMY: bool = false;
+    const PANEL_VECTORS: usize = 1;
+    type F = F;
+    type I = I;
+    type Dot = Dot;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { call(body) }
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
+        let index = index & self.int(N as u32 - 1);
+        // SAFETY: every index is below `N`.
+        I(unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), index.0) })
+    }
+
+    methods! {
+        fn splat(value: f32) -> F { F(_mm256_set1_ps(value)) }
+        fn load(from: &[f32]) -> F { F(_mm256_loadu_ps(from[..8].as_ptr())) }
+        fn store(to: &mut [f32], value: F) { _mm256_storeu_ps(to[..8].as_mut_ptr(), value.0) }
+        fn load_f16(from: &[u8]) -> F { F(_mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast()))) }
+        fn store_f16(to: &mut [u8], value: F) {
+            _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value.0))
+        }
+        fn fma(a: F, b: F, c: F) -> F { F(_mm256_fmadd_ps(a.0, b.0, c.0)) }
+        fn max(a: F, b: F) -> F { F(_mm256_max_ps(a.0, b.0)) }
+        fn min(a: F, b: F) -> F { F(_mm256_min_ps(a.0, b.0)) }
+        fn sum_lanes(value: F) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(value.0), _mm256_extractf128_ps::<1>(value.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn max_lane(value: F) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(value.0), _mm256_extractf128_ps::<1>(value.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn to_bits(value: F) -> I { I(_mm256_castps_si256(value.0)) }
+        fn with_bits(bits: I) -> F { F(_mm256_castsi256_ps(bits.0)) }
+        fn to_float(value: I) -> F { F(_mm256_cvtepi32_ps(value.0)) }
+
+        fn int(value: u32) -> I { I(_mm256_set1_epi32(value as i32)) }
+        fn load_u32(from: &[u8]) -> I { I(_mm256_loadu_si256(from[..32].as_ptr().cast())) }
+        fn load_u16(from: &[u8]) -> I { I(_mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()))) }
+        fn load_i8(from: &[u8]) -> I { I(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast()))) }
+        fn store_i8(to: &mut [u8], value: I) {
+            let fours = _mm256_shuffle_epi8(value.0, _mm256_set1_epi32(0x0c08_0400));
+            let eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256::<1>(fours));
+            _mm_storel_epi64(to[..8].as_mut_ptr().cast(), eight)
+        }
+        fn shr_signed(value: I, by: usize) -> I { I(_mm256_srav_epi32(value.0, _mm256_set1_epi32(by as i32))) }
+        fn lookup(table: [u8; 16], bytes: I) -> I {
+            I(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), bytes.0))
+        }
+        fn add_where(bytes: I, value: u8, bits: I, nibble: usize) -> I {
+            let copies = _mm256_shuffle_epi8(bits.0, _mm256_broadcastsi128_si256(spread_byte(nibble / 2)));
+            let wanted = _mm256_set1_epi32(0x0804_0201 << (4 * (nibble % 2)));
+            let set = _mm256_cmpeq_epi8(_mm256_and_si256(copies, wanted), wanted);
+            I(_mm256_add_epi8(bytes.0, _mm256_and_si256(set, _mm256_set1_epi8(value as i8))))
+        }
+
+        fn dot_start(offset: I, top: u8) -> Dot {
+            Dot { wide: if top > 127 { I(_mm256_setzero_si256()) } else { offset }, pairs: _mm256_setzero_si256() }
+        }
+        fn dot_step(dot: Dot, codes: I, bytes: I, top: u8, step: usize) -> Dot {
+            let products = if top > 127 {
+                // `maddubs` saturates on full-range codes, so their signs move to the other factor.
+                let signed = _mm256_xor_si256(codes.0, _mm256_set1_epi8(i8::MIN));
+                _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(bytes.0, signed))
+            } else {
+                _mm256_maddubs_epi16(codes.0, bytes.0)
+            };
+            let steps_that_fit = i16::MAX as usize / (2 * 127 * usize::from(top.min(128)));
+            if step > 0 && step.is_multiple_of(steps_that_fit) {
+                Dot { wide: Avx2(()).dot_end(dot), pairs: products }
+            } else {
+                Dot { wide: dot.wide, pairs: _mm256_add_epi16(dot.pairs, products) }
+            }
+        }
+        fn dot_end(dot: Dot) -> I { dot.wide + I(_mm256_madd_epi16(dot.pairs, _mm256_set1_epi16(1))) }
+    }
+}

@@ -1,0 +1,109 @@
+//! AVX-512 with VNNI: Zen 4, Cascade Lake and their successors.
+
+use std::arch::x86_64::*;
+
+use super::Simd;
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F(__m512);
+
+#[derive(Clone, Copy)]
+pub struct I(__m512i);
+
+operators! { F:
+    Add<F>::add(a, b) _mm512_add_ps(a.0, b.0);
+    Sub<F>::sub(a, b) _mm512_sub_ps(a.0, b.0);
+    Mul<F>::mul(a, b) _mm512_mul_ps(a.0, b.0);
+    Div<F>::div(a, b) _mm512_div_ps(a.0, b.0);
+}
+
+operators! { I:
+    Add<I>::add(a, b) _mm512_add_epi32(a.0, b.0);
+    Sub<I>::sub(a, b) _mm512_sub_epi32(a.0, b.0);
+    Mul<I>::mul(a, b) _mm512_mullo_epi32(a.0, b.0);
+    BitAnd<I>::bitand(a, b) _mm512_and_si512(a.0, b.0);
+    BitOr<I>::bitor(a, b) _mm512_or_si512(a.0, b.0);
+    BitXor<I>::bitxor(a, b) _mm512_xor_si512(a.0, b.0);
+    Shl<usize>::shl(a, by) _mm512_sllv_epi32(a.0, _mm512_set1_epi32(by as i32));
+    Shr<usize>::shr(a, by) _mm512_srlv_epi32(a.0, _mm512_set1_epi32(by as i32));
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const ROOMY: bool = true;
+    const PANEL_VECTORS: usize = 2;
+    type F = F;
+    type I = I;
+    type Dot = I;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { call(body) }
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
+        let index = index & self.int(N as u32 - 1);
+        // SAFETY: every index is below `N`.
+        I(unsafe { _mm512_i32gather_epi32::<4>(index.0, table.as_ptr().cast()) })
+    }
+
+    methods! {
+        fn splat(value: f32) -> F { F(_mm512_set1_ps(value)) }
+        fn load(from: &[f32]) -> F { F(_mm512_loadu_ps(from[..16].as_ptr())) }
+        fn store(to: &mut [f32], value: F) { _mm512_storeu_ps(to[..16].as_mut_ptr(), value.0) }
+        fn load_f16(from: &[u8]) -> F { F(_mm512_cvtph_ps(_mm256_loadu_si256(from[..32].as_ptr().cast()))) }
+        fn store_f16(to: &mut [u8], value: F) {
+            _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value.0))
+        }
+        fn fma(a: F, b: F, c: F) -> F { F(_mm512_fmadd_ps(a.0, b.0, c.0)) }
+        fn max(a: F, b: F) -> F { F(_mm512_max_ps(a.0, b.0)) }
+        fn min(a: F, b: F) -> F { F(_mm512_min_ps(a.0, b.0)) }
+        fn sum_lanes(value: F) -> f32 { _mm512_reduce_add_ps(value.0) }
+        fn max_lane(value: F) -> f32 { _mm512_reduce_max_ps(value.0) }
+        fn to_bits(value: F) -> I { I(_mm512_castps_si512(value.0)) }
+        fn with_bits(bits: I) -> F { F(_mm512_castsi512_ps(bits.0)) }
+        fn to_float(value: I) -> F { F(_mm512_cvtepi32_ps(value.0)) }
+
+        fn int(value: u32) -> I { I(_mm512_set1_epi32(value as i32)) }
+        fn load_u32(from: &[u8]) -> I { I(_mm512_loadu_si512(from[..64].as_ptr().cast())) }
+        fn load_u16(from: &[u8]) -> I { I(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from[..32].as_ptr().cast()))) }
+        fn load_i8(from: &[u8]) -> I { I(_mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()))) }
+        fn store_i8(to: &mut [u8], value: I) {
+            _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(value.0))
+        }
+        fn shr_signed(value: I, by: usize) -> I { I(_mm512_srav_epi32(value.0, _mm512_set1_epi32(by as i32))) }
+        fn lookup(table: [u8; 16], bytes: I) -> I {
+            I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), bytes.0))
+        }
+        fn add_where(bytes: I, value: u8, bits: I, nibble: usize) -> I {
+            let copies = _mm512_shuffle_epi8(bits.0, _mm512_broadcast_i32x4(super::avx2::spread_byte(nibble / 2)));
+            let set = _mm512_test_epi8_mask(copies, _mm512_set1_epi32(0x0804_0201 << (4 * (nibble % 2))));
+            I(_mm512_mask_add_epi8(bytes.0, set, bytes.0, _mm512_set1_epi8(value as i8)))
+        }
+
+        fn dot_start(offset: I, _top: u8) -> I { offset }
+        fn dot_step(dot: I, codes: I, bytes: I, _top: u8, _step: usize) -> I {
+            I(_mm512_dpbusd_epi32(dot.0, codes.0, bytes.0))
+        }
+        fn dot_end(dot: I) -> I { dot }
+    }
+}

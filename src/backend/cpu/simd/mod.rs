@@ -1,0 +1,170 @@
+//! The few vector operations that the kernels are written in, once for each instruction set.
+//!
+//! A value of a [`Simd`] type exists only where the CPU has its instructions. Code reaches them by being inlined
+//! into [`Simd::enable`], so every function and closure that handles vectors is `#[inline(always)]`.
+
+/// Builds an array, unrolled whatever the optimisation level.
+macro_rules! each {
+    ($i:ident in [$($n:literal)+] => $item:expr) => { [$({ let $i: usize = $n; $item }),+] };
+}
+
+macro_rules! eight {
+    ($i:ident => $item:expr) => { each!($i in [0 1 2 3 4 5 6 7] => $item) };
+}
+
+/// Replaces each vector of a slice of any length by an expression of its first item's index and its old value.
+macro_rules! update {
+    ($s:ident, $values:expr, |$i:pat_param, $old:pat_param| $new:expr) => {
+        for (vector, values) in $values.chunks_mut(S::LANES).enumerate() {
+            let ($i, $old) = (vector * S::LANES, $s.load_some(values));
+            $s.store_some(values, $new);
+        }
+    };
+}
+
+/// Implements operators for a vector newtype whose existence proves that the CPU has the instructions.
+macro_rules! operators {
+    ($vector:ident: $($trait:ident<$right:ty>::$method:ident($a:ident, $b:ident) $body:expr;)+) => {$(
+        impl std::ops::$trait<$right> for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            #[allow(unused_unsafe)]
+            fn $method(self, $b: $right) -> Self {
+                let $a = self;
+                // SAFETY: only a `Simd` value makes vectors.
+                Self(unsafe { $body })
+            }
+        }
+    )+};
+}
+
+/// Implements methods of [`Simd`] with intrinsics.
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)+) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` proves that the CPU has the instructions, and each pointer comes from a slice that
+            // was just cut to the length that is accessed.
+            unsafe { $body }
+        }
+    )+};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// The most lanes that any instruction set has. Head and state sizes are multiples of it.
+pub const MAX_LANES: usize = 16;
+
+/// Loads and stores take the first [`Simd::LANES`] items of their slice.
+pub trait Simd: Copy + Send + Sync + 'static {
+    const LANES: usize;
+    /// Whether there are 32 vector registers rather than 16.
+    const ROOMY: bool;
+    /// Vectors of rows in a weight panel: 1 or 2.
+    const PANEL_VECTORS: usize;
+    const PANEL_ROWS: usize = Self::LANES * Self::PANEL_VECTORS;
+
+    /// f32 lanes.
+    type F: Copy + Add<Output = Self::F> + Sub<Output = Self::F> + Mul<Output = Self::F> + Div<Output = Self::F>;
+    /// 32-bit lanes, each also four bytes. `>>` shifts zeros in.
+    type I: Copy
+        + Add<Output = Self::I>
+        + Sub<Output = Self::I>
+        + Mul<Output = Self::I>
+        + BitAnd<Output = Self::I>
+        + BitOr<Output = Self::I>
+        + BitXor<Output = Self::I>
+        + Shl<usize, Output = Self::I>
+        + Shr<usize, Output = Self::I>;
+    /// A dot product under way.
+    type Dot: Copy;
+
+    /// Calls `body`, compiled with this instruction set.
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn load(self, from: &[f32]) -> Self::F;
+    fn store(self, to: &mut [f32], value: Self::F);
+    /// Two bytes a lane.
+    fn load_f16(self, from: &[u8]) -> Self::F;
+    fn store_f16(self, to: &mut [u8], value: Self::F);
+    /// `a * b + c`
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// Gives `b` where either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Gives `b` where either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sum_lanes(self, value: Self::F) -> f32;
+    fn max_lane(self, value: Self::F) -> f32;
+    fn to_bits(self, value: Self::F) -> Self::I;
+    fn with_bits(self, bits: Self::I) -> Self::F;
+    /// From signed integers.
+    fn to_float(self, value: Self::I) -> Self::F;
+
+    fn int(self, value: u32) -> Self::I;
+    fn load_u32(self, from: &[u8]) -> Self::I;
+    fn load_u16(self, from: &[u8]) -> Self::I;
+    fn load_i8(self, from: &[u8]) -> Self::I;
+    /// Stores each lane's low byte.
+    fn store_i8(self, to: &mut [u8], value: Self::I);
+    /// Shifts copies of the sign in.
+    fn shr_signed(self, value: Self::I, by: usize) -> Self::I;
+    /// `table[byte]` for bytes under 16.
+    fn lookup(self, table: [u8; 16], bytes: Self::I) -> Self::I;
+    /// `table[lane % N]`, where `N` is a power of two.
+    fn gather<const N: usize>(self, table: &[u32; N], index: Self::I) -> Self::I;
+    /// Adds `value` to each lane's byte `i` if the lane has bit `4 * nibble + i` set in `bits`.
+    fn add_where(self, bytes: Self::I, value: u8, bits: Self::I, nibble: usize) -> Self::I;
+
+    /// Starts a sum of products of unsigned codes, none above `top`, with signed bytes of at most 127 in magnitude.
+    /// `offset` is minus the codes' zero times the sum of those bytes. A `top` above 127 means a zero of 128.
+    fn dot_start(self, offset: Self::I, top: u8) -> Self::Dot;
+    /// Adds each lane's four products. `step` counts the calls since the start.
+    fn dot_step(self, dot: Self::Dot, codes: Self::I, bytes: Self::I, top: u8, step: usize) -> Self::Dot;
+    fn dot_end(self, dot: Self::Dot) -> Self::I;
+
+    /// Like `load`, with zeros for the lanes that `from` lacks.
+    #[inline(always)]
+    fn load_some(self, from: &[f32]) -> Self::F {
+        if from.len() >= Self::LANES {
+            return self.load(from);
+        }
+        let mut lanes = [0.0; MAX_LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        self.load(&lanes)
+    }
+
+    /// Like `store`, without the lanes that `to` lacks.
+    #[inline(always)]
+    fn store_some(self, to: &mut [f32], value: Self::F) {
+        if to.len() >= Self::LANES {
+            return self.store(to, value);
+        }
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes, value);
+        to.copy_from_slice(&lanes[..to.len()]);
+    }
+}
+
+/// Asks for the cache line at any address, valid or not.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
