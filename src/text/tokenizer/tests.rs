@@ -11,17 +11,24 @@ fn tiny() -> Tokenizer {
     load(&testing::fixture("llama.gguf"))
 }
 
-/// A vocabulary of `(text, kind)`, with merges and any other keys as overrides.
-fn custom(model: &str, tokens: &[(&str, TokenKind)], merges: &[&str], overrides: &[&str]) -> Result<Tokenizer> {
-    let mut writer = Writer::new();
-    writer.set("tokenizer.ggml.model", model);
-    writer.set("tokenizer.ggml.tokens", tokens.iter().map(|token| token.0.to_owned()).collect::<Vec<_>>());
-    writer.set("tokenizer.ggml.token_type", tokens.iter().map(|token| token.1 as i32).collect::<Vec<_>>());
-    writer.set("tokenizer.ggml.merges", merges.iter().map(|&merge| merge.to_owned()).collect::<Vec<_>>());
-    let file = writer.start(tempfile::NamedTempFile::new().unwrap())?.finish()?;
-    let mut gguf = Gguf::open(file.path())?;
-    overrides.iter().try_for_each(|setting| gguf.set_override(&format!("tokenizer.ggml.{setting}")))?;
-    Tokenizer::from_gguf(&gguf)
+impl Tokenizer {
+    /// A vocabulary of `(text, kind)`, with merges and any other keys as overrides.
+    pub fn synthetic(
+        model: &str,
+        tokens: &[(&str, TokenKind)],
+        merges: &[&str],
+        overrides: &[&str],
+    ) -> Result<Tokenizer> {
+        let mut writer = Writer::new();
+        writer.set("tokenizer.ggml.model", model);
+        writer.set("tokenizer.ggml.tokens", tokens.iter().map(|token| token.0.to_owned()).collect::<Vec<_>>());
+        writer.set("tokenizer.ggml.token_type", tokens.iter().map(|token| token.1 as i32).collect::<Vec<_>>());
+        writer.set("tokenizer.ggml.merges", merges.iter().map(|&merge| merge.to_owned()).collect::<Vec<_>>());
+        let file = writer.start(tempfile::NamedTempFile::new().unwrap())?.finish()?;
+        let mut gguf = Gguf::open(file.path())?;
+        overrides.iter().try_for_each(|setting| gguf.set_override(&format!("tokenizer.ggml.{setting}")))?;
+        Tokenizer::from_gguf(&gguf)
+    }
 }
 
 fn normal<'a>(texts: &[&'a str]) -> Vec<(&'a str, TokenKind)> {
@@ -83,13 +90,13 @@ fn control_tokens_are_read_and_shown_only_on_request() {
 fn sentencepiece_puts_a_space_before_each_stretch_of_text() {
     let mut tokens = vec![("<unk>", TokenKind::Unknown), ("<s>", TokenKind::Control), ("</s>", TokenKind::Control)];
     tokens.extend(normal(&["▁", "a", "▁a"]));
-    assert_eq!(pieces(&custom("llama", &tokens, &[], &[]).unwrap(), "a</s>a?"), "<s>¦ a¦</s>¦ a¦<unk>");
+    assert_eq!(pieces(&Tokenizer::synthetic("llama", &tokens, &[], &[]).unwrap(), "a</s>a?"), "<s>¦ a¦</s>¦ a¦<unk>");
 }
 
 #[test]
 fn llama3_takes_a_known_word_whole_and_qwen2_merges_it() {
     let tokens = normal(&["a", "b", "c", "ab", "bc", "abc"]);
-    let with = |pre| pieces(&custom("gpt2", &tokens, &["b c", "a b"], &[pre]).unwrap(), "abc");
+    let with = |pre| pieces(&Tokenizer::synthetic("gpt2", &tokens, &["b c", "a b"], &[pre]).unwrap(), "abc");
     assert_eq!(with("pre=str:llama-bpe"), "abc");
     assert_eq!(with("pre=str:qwen2"), "a¦bc");
 }
@@ -98,7 +105,7 @@ fn llama3_takes_a_known_word_whole_and_qwen2_merges_it() {
 fn gemma4_merges_across_spaces_but_not_lines() {
     let mut tokens = normal(&["<bos>", "a", "▁", "▁a", "a▁a", "\n", "\n\n", "a\n", "</s>", "<|tool_response>"]);
     tokens.extend([("<0xC3>", TokenKind::Byte), ("<0xA9>", TokenKind::Byte)]);
-    let tokenizer = custom("gemma4", &tokens, &["a \n", "▁ a", "a ▁a"], &["bos_token_id=int:0"]).unwrap();
+    let tokenizer = Tokenizer::synthetic("gemma4", &tokens, &["a \n", "▁ a", "a ▁a"], &["bos_token_id=int:0"]).unwrap();
     assert_eq!(tokenizer.encode("a a\n\né", true, true), [0, 4, 6, 10, 11].map(Token));
     assert_eq!(tokenizer.end_of_generation(), [Token(9)]);
 }
@@ -106,7 +113,7 @@ fn gemma4_merges_across_spaces_but_not_lines() {
 #[test]
 fn harmony_frames_are_shown_and_do_not_end_the_reply() {
     let tokens = ["<|end|>", "<|return|>", "<|call|>", "<|channel|>"].map(|text| (text, TokenKind::Control));
-    let tokenizer = custom("gpt2", &tokens, &[], &["pre=str:gpt-4o"]).unwrap();
+    let tokenizer = Tokenizer::synthetic("gpt2", &tokens, &[], &["pre=str:gpt-4o"]).unwrap();
     assert_eq!(tokenizer.end_of_generation(), [Token(1), Token(2)]);
     assert_eq!(tokenizer.decode(&[0, 1, 2, 3].map(Token), false), "<|end|><|channel|>");
     assert!(tokenizer.is_control(Token(3)));
@@ -114,7 +121,7 @@ fn harmony_frames_are_shown_and_do_not_end_the_reply() {
 
 #[test]
 fn unknown_rules_and_models_are_named() {
-    let message = |model, pre| custom(model, &normal(&["a"]), &[], &[pre]).err().unwrap().to_string();
+    let message = |model, pre| Tokenizer::synthetic(model, &normal(&["a"]), &[], &[pre]).err().unwrap().to_string();
     assert!(message("gpt2", "pre=str:next-year").contains("\"next-year\""));
     assert!(message("bert", "pre=str:default").contains("\"bert\""));
 }

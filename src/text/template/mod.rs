@@ -1,0 +1,133 @@
+//! Chat templates: from messages to a prompt.
+
+mod python;
+mod shield;
+#[cfg(test)]
+mod tests;
+
+use std::{error::Error as _, sync::Arc};
+
+use minijinja::{Environment, Value};
+use serde_json::{Map, Value as Json};
+
+use self::{python::Refusal, shield::Shield};
+use super::Tokenizer;
+use crate::{
+    Token,
+    error::{Context, Error, Result},
+    gguf::Gguf,
+};
+
+const CHATML: &str = "{% for message in messages %}\
+    {{ '<|im_start|>' + message.role + '\\n' + (message.content or '') + '<|im_end|>\\n' }}{% endfor %}\
+    {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+const DEFAULT: &str = "chat template";
+const TOOL_USE: &str = "tool-use template";
+
+/// What a template renders. Messages and tools have the shapes that transformers passes: in particular, a tool
+/// call's `arguments` is an object, and not a string.
+#[derive(Debug, Clone, Copy)]
+pub struct Chat<'a> {
+    /// Whatever they spell stays text, as in `tools`.
+    pub messages: &'a [Json],
+    pub tools: &'a [Json],
+    /// More variables, such as `enable_thinking`.
+    pub kwargs: Option<&'a Map<String, Json>>,
+    pub add_generation_prompt: bool,
+    /// The start of the reply, added after the template's output. Its control tokens count.
+    pub prefill: &'a str,
+}
+
+impl Default for Chat<'_> {
+    fn default() -> Self {
+        Self { messages: &[], tools: &[], kwargs: None, add_generation_prompt: true, prefill: "" }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Prompt {
+    /// What the template wrote. Tokenising it again would lose which control tokens were only quoted.
+    pub text: String,
+    /// With one BOS if the template writes one or the model asks for one.
+    pub tokens: Vec<Token>,
+}
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    source: String,
+    tool_use_source: Option<String>,
+    tokenizer: Arc<Tokenizer>,
+    shield: Shield,
+}
+
+impl ChatTemplate {
+    /// The model's own template, or ChatML if it has none.
+    pub fn from_gguf(gguf: &Gguf, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+        let tool_use = gguf.opt::<String>("tokenizer.chat_template.tool_use")?;
+        let source = gguf.opt::<String>("tokenizer.chat_template")?.or_else(|| tool_use.clone());
+        Self::compile(&source.unwrap_or_default(), tool_use, tokenizer)
+    }
+
+    /// `source` is Jinja, or the name `chatml`.
+    pub fn new(source: &str, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+        Self::compile(source, None, tokenizer)
+    }
+
+    fn compile(source: &str, tool_use_source: Option<String>, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+        let source = if matches!(source.trim(), "" | "chatml") { CHATML } else { source };
+        let mut environment = python::environment().context(|| "cannot set up Jinja")?;
+        for (name, source) in [(DEFAULT, source)].into_iter().chain(tool_use_source.as_deref().map(|s| (TOOL_USE, s))) {
+            let added = environment.add_template_owned(name, python::prepare(source));
+            added.context(|| "the chat template is not valid Jinja (give another with --chat-template-file)")?;
+        }
+        let shield = Shield::new(tokenizer)?;
+        Ok(Self { environment, source: source.into(), tool_use_source, tokenizer: tokenizer.clone(), shield })
+    }
+
+    /// The Jinja source in use for a chat with or without tools.
+    pub fn source(&self, with_tools: bool) -> &str {
+        self.tool_use_source.as_ref().filter(|_| with_tools).unwrap_or(&self.source)
+    }
+
+    /// A template's refusal is an [`Invalid`](crate::ErrorKind::Invalid) error with exactly its message.
+    pub fn render(&self, chat: &Chat) -> Result<Prompt> {
+        let (mut text, quoted) = shield::lower(&self.render_shielded(chat)?);
+        text.push_str(chat.prefill);
+
+        let tokenizer = &*self.tokenizer;
+        let mut tokens = Vec::new();
+        let is_meant = |token, at| !tokenizer.is_control(token) || quoted.binary_search(&at).is_err();
+        tokenizer.encode_where(&text, is_meant, &mut tokens);
+        if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        Ok(Prompt { text, tokens })
+    }
+
+    fn render_shielded(&self, chat: &Chat) -> Result<String> {
+        let spelling = |token: Option<Token>| Value::from(self.tokenizer.decode(token.as_slice(), true));
+        let list = |items: &[Json]| items.iter().map(|item| self.shield.raise(item)).collect::<Value>();
+        let defaults = [
+            ("bos_token", spelling(self.tokenizer.bos())),
+            ("eos_token", spelling(self.tokenizer.eos())),
+            ("documents", Value::from(())),
+        ];
+        let kwargs = chat.kwargs.into_iter().flatten().map(|(name, value)| (name.as_str(), self.shield.raise(value)));
+        let conversation = [
+            ("messages", list(chat.messages)),
+            ("tools", if chat.tools.is_empty() { Value::from(()) } else { list(chat.tools) }),
+            ("add_generation_prompt", Value::from(chat.add_generation_prompt)),
+        ];
+        let variables = Value::from_pairs(defaults.into_iter().chain(kwargs).chain(conversation));
+
+        let name = if self.tool_use_source.is_some() && !chat.tools.is_empty() { TOOL_USE } else { DEFAULT };
+        self.environment.get_template(name).and_then(|template| template.render(variables)).map_err(|error| {
+            let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+            let message = match causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
+                Some(refusal) => refusal.to_string(),
+                None => format!("the chat template cannot render these messages: {error}"),
+            };
+            Error::invalid(shield::lower(&message).0)
+        })
+    }
+}
