@@ -61,16 +61,18 @@ impl Hub {
         if let Some(path) = exact() {
             return Ok(path);
         }
-        if self.offline {
-            return cached(&folder, &spec, spec.quant).context(|| {
-                let quant = spec.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
-                format!("{}{quant} is not in {}: run once without --offline", spec.repo, self.cache.display())
-            });
-        }
         let client = Client::new(self, spec.repo);
-        let entries = match client.list() {
+        let listed = if self.offline {
+            let quant = spec.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
+            let message =
+                format!("{}{quant} is not in {}: run once without --offline", spec.repo, self.cache.display());
+            Err(Error::new(ErrorKind::Unavailable, message))
+        } else {
+            client.list()
+        };
+        let entries = match listed {
             Err(error) if error.kind() == ErrorKind::Unavailable => {
-                return cached(&folder, &spec, spec.quant).ok_or(error);
+                return without_hub(&folder, &spec).unwrap_or(Err(error));
             }
             listed => listed?,
         };
@@ -106,11 +108,28 @@ impl Hub {
         for shard in convert::shards(&folder)? {
             client.download(find(&entries, &shard)?, &folder)?;
         }
-        tracing::info!("converting {repo} to {}", file_type.dtype());
-        fs::create_dir_all(folder.join(converted_folder())).map_err(Error::system)?;
-        convert::convert(&folder, spec.name, file_type, &output)?;
-        Ok(output)
+        convert_into(&folder, &spec, file_type, output)
     }
+}
+
+/// The best that the cache can do alone: another cached quant if none was named, or a conversion of cached weights.
+fn without_hub(folder: &Path, spec: &Spec) -> Option<Result<PathBuf>> {
+    if let Some(path) = cached(folder, spec, spec.quant) {
+        return Some(Ok(path));
+    }
+    let (file_type, output) = conversion(folder, spec)?;
+    // The weights are fetched last, so with them the folder is complete.
+    let complete = convert::shards(folder).ok()?.iter().all(|shard| folder.join(shard).is_file());
+    complete.then(|| lock(folder).and_then(|_lock| convert_into(folder, spec, file_type, output)))
+}
+
+fn convert_into(folder: &Path, spec: &Spec, file_type: FileType, output: PathBuf) -> Result<PathBuf> {
+    if !output.is_file() {
+        tracing::info!("converting {} to {}", spec.repo, file_type.dtype());
+        fs::create_dir_all(folder.join(converted_folder())).map_err(Error::system)?;
+        convert::convert(folder, spec.name, file_type, &output)?;
+    }
+    Ok(output)
 }
 
 fn find<'a>(entries: &'a [Entry], path: &str) -> Result<&'a Entry> {

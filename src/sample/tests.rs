@@ -1,1 +1,328 @@
+use serde_json::{Value, json};
 
+use super::*;
+use crate::{ErrorKind, gguf::Gguf, testing};
+
+/// The first of a few ordinary tokens, to which the tests give probabilities.
+const A: u32 = 400;
+const FOUR: [f32; 4] = [0.4, 0.3, 0.2, 0.1];
+
+fn tiny() -> Arc<Tokenizer> {
+    static TINY: std::sync::LazyLock<Arc<Tokenizer>> = std::sync::LazyLock::new(|| {
+        Arc::new(Tokenizer::from_gguf(&Gguf::open(&testing::fixture("llama.gguf")).unwrap()).unwrap())
+    });
+    TINY.clone()
+}
+
+fn parse(settings: Value) -> Result<Params> {
+    Params::default().overridden(settings.as_object().unwrap())
+}
+
+/// A sampler in which only `settings` are switched on.
+fn only(settings: Value, prompt: &[u32]) -> Sampler {
+    let off = json!({"seed": 1, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "n_probs": 9, "post_sampling_probs": true});
+    let params = parse(off).unwrap().overridden(settings.as_object().unwrap()).unwrap();
+    Sampler::new(&params, &tiny(), None, &prompt.iter().map(|i| Token(A + i)).collect::<Vec<_>>()).unwrap()
+}
+
+fn logits(probabilities: &[f32]) -> Vec<f32> {
+    let mut logits = vec![f32::NEG_INFINITY; tiny().vocab_size()];
+    logits[A as usize..].iter_mut().zip(probabilities).for_each(|(logit, p)| *logit = p.ln());
+    logits
+}
+
+fn noise(random: &mut fastrand::Rng, size: usize) -> Vec<f32> {
+    (0..size).map(|_| 8.0 * random.f32()).collect()
+}
+
+#[track_caller]
+fn check(settings: Value, prompt: &[u32], weights: [f32; 4]) {
+    let top = only(settings.clone(), prompt).sample(&mut logits(&FOUR)).unwrap().probs.unwrap().top;
+    for (weight, id) in weights.iter().zip(A..) {
+        let got = top.iter().find(|(token, _)| token.0 == id).map_or(0.0, |&(_, p)| p);
+        assert!((got - weight / weights.iter().sum::<f32>()).abs() < 1e-5, "{settings}: {top:?}");
+    }
+}
+
+#[test]
+fn filters_keep_what_their_definitions_say() {
+    check(json!({}), &[], FOUR);
+    check(json!({"top_k": 2}), &[], [4.0, 3.0, 0.0, 0.0]);
+    check(json!({"top_p": 0.75}), &[], [4.0, 3.0, 2.0, 0.0]);
+    check(json!({"top_p": 0}), &[], [1.0, 0.0, 0.0, 0.0]);
+    check(json!({"min_p": 0.6}), &[], [4.0, 3.0, 0.0, 0.0]);
+    check(json!({"min_p": 1, "min_keep": 3}), &[], [4.0, 3.0, 2.0, 0.0]);
+    // The entropy is 1.28 nats, and the surprises 0.92, 1.20, 1.61 and 2.30.
+    check(json!({"typical_p": 0.45}), &[], [0.0, 3.0, 2.0, 0.0]);
+    // The logits' standard deviation is 0.52, and they lie 0.29, 0.69 and 1.39 below the best.
+    check(json!({"top_n_sigma": 1.5}), &[], [4.0, 3.0, 2.0, 0.0]);
+    check(json!({"xtc_probability": 1, "xtc_threshold": 0.15}), &[], [0.0, 0.0, 2.0, 1.0]);
+    check(json!({"xtc_probability": 1, "xtc_threshold": 0.35}), &[], FOUR);
+    check(json!({"mirostat": 2, "mirostat_tau": 1, "top_k": 1}), &[], [4.0, 3.0, 0.0, 0.0]);
+}
+
+#[test]
+fn temperature_and_order_shape_the_rest() {
+    check(json!({"temperature": 0.5}), &[], [16.0, 9.0, 4.0, 1.0]);
+    check(json!({"temperature": 0}), &[], [1.0, 0.0, 0.0, 0.0]);
+    check(json!({"temperature": 1e-40}), &[], [1.0, 0.0, 0.0, 0.0]);
+    check(json!({"dynatemp_range": 0.5}), &[], FOUR.map(|p| p.powf(1.0 / (0.5 + 1.279854 / 4f32.ln()))));
+    check(json!({"temperature": 0.5, "top_p": 0.8}), &[], [16.0, 9.0, 4.0, 0.0]);
+    check(json!({"temperature": 0.5, "top_p": 0.8, "samplers": "tp"}), &[], [16.0, 9.0, 0.0, 0.0]);
+    check(json!({"logit_bias": [[A, false], [A + 3, 2f32.ln()], [1e9, 1]]}), &[], [0.0, 3.0, 2.0, 2.0]);
+}
+
+#[test]
+fn penalties_count_the_prompt_within_their_window() {
+    let half = 2f32.ln();
+    check(json!({"frequency_penalty": half}), &[0, 1, 0], [1.0, 1.5, 2.0, 1.0]);
+    check(json!({"presence_penalty": half, "samplers": "ke", "top_k": 3}), &[0, 1, 0], [2.0, 1.5, 2.0, 0.0]);
+    check(json!({"repeat_penalty": 2, "repeat_last_n": 2}), &[2, 1, 0], [0.16, 0.09, 0.2, 0.1]);
+    check(json!({"repeat_penalty": 2, "repeat_last_n": 1, "dry_multiplier": 1}), &[2, 1, 0], [0.16, 0.3, 0.2, 0.1]);
+}
+
+#[test]
+fn dry_penalises_the_token_that_extends_a_repeat() {
+    let dry =
+        |breakers: &[String]| json!({"dry_multiplier": 2f32.ln(), "dry_base": 2, "dry_sequence_breakers": breakers});
+    let piece = |ids: &[u32]| tiny().decode(&ids.iter().map(|i| Token(A + i)).collect::<Vec<_>>(), true);
+    check(dry(&[]), &[0, 1, 2, 0, 1], [4.0, 3.0, 1.0, 1.0]);
+    check(dry(&[]), &[3, 0, 1, 2, 3, 0, 1], [4.0, 3.0, 0.5, 1.0]);
+    check(dry(&[]), &[0, 1, 2, 3, 1], FOUR);
+    check(dry(&[piece(&[3])]), &[3, 0, 1, 2, 3, 0, 1], [4.0, 3.0, 1.0, 1.0]);
+    check(dry(&[piece(&[3, 0])]), &[3, 0, 1, 2, 3, 0, 1], FOUR);
+}
+
+#[test]
+fn top_k_and_top_p_equal_a_full_sort() {
+    let mut random = fastrand::Rng::with_seed(2);
+    for k in [1, 2, 40, 700, 5000, 9000] {
+        let mut values: Vec<f32> = noise(&mut random, 5003).iter().map(|x| (x * 50.0).round() / 50.0).collect();
+        let mut order: Vec<usize> = (0..values.len()).collect();
+        order.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+        let weights: Vec<f64> = order.iter().map(|&i| f64::from(values[i]).exp()).collect();
+        let mut list = Vec::new();
+        let ids = |list: &[Candidate]| list.iter().map(|c| c.token.0 as usize).collect::<Vec<_>>();
+        Candidates::new(&mut values, &mut list, 0).top_k(k);
+        assert_eq!(ids(&list), order[..k.min(5003)]);
+        if k < 1000 {
+            let mass = (weights[..k].iter().sum::<f64>() - weights[k - 1] / 2.0) / weights.iter().sum::<f64>();
+            Candidates::new(&mut values, &mut list, 0).top_p(mass as f32);
+            assert_eq!(ids(&list), order[..k]);
+        }
+    }
+}
+
+#[test]
+fn draws_follow_the_distribution_and_depend_only_on_seed_and_position() {
+    let run = |sampler: &mut Sampler, n| -> Vec<Token> {
+        (0..n).map(|_| sampler.sample(&mut logits(&FOUR)).unwrap().token).collect()
+    };
+    let tokens = run(&mut only(json!({}), &[]), 10_000);
+    for (p, id) in FOUR.iter().zip(A..) {
+        assert!((tokens.iter().filter(|token| token.0 == id).count() as f32 / 1e4 - p).abs() < 0.02);
+    }
+    let mut other = only(json!({}), &[1, 2, 3]);
+    other.accept(Token(7)).unwrap();
+    other.sample(&mut logits(&[1.0])).unwrap();
+    assert_eq!(run(&mut other, 50), tokens[2..52]);
+    assert_ne!(run(&mut only(json!({"seed": 2}), &[]), 50), tokens[..50]);
+    assert_ne!(run(&mut only(json!({"seed": -1}), &[]), 50), run(&mut only(json!({"seed": -1}), &[]), 50));
+}
+
+#[test]
+fn feedback_samplers_reach_their_targets() {
+    let zipf: Vec<f32> = (1..=768).map(|rank| (rank as f32).powf(-1.1).ln()).collect();
+    for version in [1, 2] {
+        let mut sampler = only(json!({"mirostat": version, "mirostat_tau": 3}), &[]);
+        let surprises = (0..1000).map(|_| -sampler.sample(&mut zipf.clone()).unwrap().probs.unwrap().chosen.log2());
+        let bits = surprises.sum::<f32>() / 1000.0;
+        assert!((bits - 3.0).abs() < 0.1, "{bits}");
+    }
+    // Plain sampling would give a mean of 0.3.
+    let mut sampler = only(json!({"samplers": ["adaptive-p"], "adaptive_target": 0.2}), &[]);
+    let chosen = (0..1000).map(|_| FOUR[(sampler.sample(&mut logits(&FOUR)).unwrap().token.0 - A) as usize]);
+    assert!((chosen.sum::<f32>() / 1000.0 - 0.2).abs() < 0.02);
+}
+
+#[test]
+fn infill_ends_when_the_model_is_unsure() {
+    let pick = |p: &[f32]| only(json!({"samplers": "i"}), &[]).sample(&mut logits(p)).unwrap().token;
+    assert_eq!(pick(&[0.1, 0.8, 0.1]), Token(A + 1));
+    assert!(tiny().is_end_of_generation(pick(&[0.05; 20])));
+}
+
+#[test]
+fn log_probabilities_are_those_before_sampling() {
+    let settings = json!({"n_probs": 2, "post_sampling_probs": false, "temperature": 0, "logit_bias": {"403": 9}});
+    let mut shifted: Vec<f32> = logits(&FOUR).iter().map(|logit| logit + 3.0).collect();
+    let Sampled { token, probs } = only(settings, &[]).sample(&mut shifted).unwrap();
+    let Probs { chosen, top } = probs.unwrap();
+    assert_eq!((token, top[0].0, top[1].0, top.len()), (Token(A + 3), Token(A), Token(A + 1), 2));
+    assert!((chosen.exp() - 0.1).abs() + (top[1].1.exp() - 0.3).abs() < 1e-5);
+}
+
+#[test]
+fn ignore_eos_bans_every_ending_and_dead_ends_are_errors() {
+    let mut values = logits(&[1e-9]);
+    tiny().end_of_generation().iter().for_each(|token| values[token.0 as usize] = 9.0);
+    assert_eq!(only(json!({"ignore_eos": true}), &[]).sample(&mut values).unwrap().token, Token(A));
+    let banned = only(json!({"logit_bias": [[A, false]]}), &[]).sample(&mut logits(&[1.0]));
+    assert_eq!(banned.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(only(json!({}), &[]).sample(&mut [f32::NAN; 768]).unwrap_err().kind(), ErrorKind::System);
+}
+
+#[test]
+fn extreme_settings_still_sample() {
+    let defaults = serde_json::to_value(Params::default()).unwrap();
+    let numeric: Vec<&String> =
+        defaults.as_object().unwrap().iter().filter(|(_, v)| v.is_number()).map(|(k, _)| k).collect();
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..3000 {
+        let mut settings = json!({"samplers": (0..8).filter_map(|_| random.choice(*b"edskypmxtai")).map(char::from).collect::<String>()});
+        for _ in 0..5 {
+            let value = random.choice([-1e300, -1.0, 0.0, 1e-44, 0.5, 1.0, 2.0, 1e9, 1e300]);
+            settings[random.choice(&numeric).unwrap()] = json!(value);
+        }
+        let Ok(params) = parse(settings.clone()) else { continue };
+        let mut sampler = Sampler::new(&params, &tiny(), None, &[Token(A); 200]).unwrap();
+        for _ in 0..3 {
+            sampler.sample(&mut noise(&mut random, 768)).unwrap_or_else(|error| panic!("{settings}: {error}"));
+        }
+    }
+}
+
+#[test]
+fn settings_parse_as_clients_write_them() {
+    let request = json!({"top_k": 5.0, "top_p": null, "seed": -1, "prompt": "x", "samplers": ["Top-K", "tfs_z", "temp"],
+        "logit_bias": {"7": -100, "Hi": false}});
+    let params: Params = serde_json::from_value(request).unwrap();
+    assert_eq!((params.top_k, params.top_p, params.seed), (5, 0.95, u32::MAX));
+    assert_eq!(params.samplers, [Stage::TopK, Stage::Temperature]);
+    assert_eq!(parse(serde_json::to_value(&params).unwrap()).unwrap(), params);
+    for bad in
+        [json!({"top_k": 1.5}), json!({"temperature": "hot"}), json!({"n_probs": -1}), json!({"logit_bias": [1]})]
+    {
+        let field = bad.as_object().unwrap().keys().next().unwrap().clone();
+        assert!(parse(bad).unwrap_err().to_string().starts_with(&field));
+    }
+}
+
+fn constrained(constraint: &Constraint) -> Result<Sampler> {
+    Sampler::new(&Params { seed: 1, ..Params::default() }, &tiny(), Some(constraint), &[])
+}
+
+/// Whether a model that wants to write `text` and stop is let to.
+fn allows(constraint: &Constraint, text: &str) -> bool {
+    let mut sampler = constrained(constraint).unwrap();
+    tiny().encode(text, false, true).into_iter().chain(tiny().eos()).all(|token| {
+        let mut values = vec![0.0; 768];
+        values[token.0 as usize] = 99.0;
+        sampler.sample(&mut values).unwrap().token == token
+    })
+}
+
+#[test]
+fn gbnf_grammars_keep_their_language() {
+    let cases: [(&str, &[&str], &[&str]); 11] = [
+        (r#"root ::= [a-z]+ "s""#, &["cats", "ss"], &["s", "cat", "cats!"]),
+        (r#"root ::= [a-z]+ "s" | "(" root ")""#, &["((cats))", "ss"], &["(cats", "(cat)"]),
+        (r#"root ::= "a" "bc" | "ab" "d" | "x" root"#, &["abc", "xabd"], &["ab"]),
+        (
+            "# list\r\nroot ::= (\r\n item # one\r\n){2,3}\r\n  | \"\"\r\nitem ::= \"ab\"? [-0-9]",
+            &["", "ab1-", "123"],
+            &["1", "1234"],
+        ),
+        (r#"root ::= "\"\\/\n\x41\u00e9" [^a\]] . "x"{0} "y"{2,}"#, &["\"\\/\nAé€\nyy"], &["\"\\/\nAé]xyy"]),
+        (
+            r#"root ::= root "+" Num_1 | Num_1
+            Num_1 ::= [0-9]{2}"#,
+            &["12+34"],
+            &["12+", "1"],
+        ),
+        (r#"root ::= ("(" root ")")*"#, &["", "(())()"], &["(()"]),
+        (r#"root ::= "a"*"#, &["", "aaa"], &["b"]),
+        ("root ::= <|im_start|> !<|im_start|>{1,9} <|im_start|>", &["<|im_start|>Hi<|im_start|>"], &["Hi"]),
+        ("root ::= .*", &["<tool_call> é"], &["<|im_start|>"]),
+        ("%llguidance {}\nstart: /[0-9]+/", &["42"], &["x"]),
+    ];
+    for (source, good, bad) in cases {
+        for text in good.iter().chain(bad) {
+            assert_eq!(allows(&Constraint::Gbnf(source.into()), text), good.contains(text), "{source} on {text:?}");
+        }
+    }
+}
+
+#[test]
+fn a_random_model_writes_valid_output_and_ends() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let mut write = |constraint: &Constraint| {
+        let mut sampler = constrained(constraint).unwrap();
+        let tokens = (0..2000).map(|_| sampler.sample(&mut noise(&mut random, 768)).unwrap().token);
+        let tokens: Vec<Token> = tokens.take_while(|&token| !tiny().is_end_of_generation(token)).collect();
+        assert!(tokens.len() < 2000);
+        tiny().decode(&tokens, true)
+    };
+    let schema = json!({"type": "object", "required": ["name", "tags"], "additionalProperties": false, "properties": {
+        "name": {"type": "string", "maxLength": 8},
+        "tags": {"type": "array", "items": {"enum": [1, "é"]}, "minItems": 1, "maxItems": 3, "uniqueItems": true}}});
+    for _ in 0..10 {
+        let value: Value = serde_json::from_str(&write(&Constraint::JsonSchema(schema.clone()))).unwrap();
+        assert!(
+            value["name"].as_str().unwrap().chars().count() <= 8 && (value["tags"][0] == 1 || value["tags"][0] == "é")
+        );
+        let number = write(&Constraint::Regex(r"[1-9][0-9]{2}/x".into()));
+        assert!((100..1000).contains(&number.strip_suffix("/x").unwrap().parse().unwrap()));
+        assert!(["yes", "no"].contains(&&*write(&Constraint::Lark(r#"start: "yes" | "no""#.into()))));
+    }
+}
+
+#[test]
+fn bad_constraints_are_refused_in_one_line() {
+    let gbnf = |source: &str| Constraint::Gbnf(source.into());
+    for (constraint, cause) in [
+        (gbnf("a ::= \"x\""), "root is not defined"),
+        (gbnf("root ::= \"x\"\nb ::= \"y"), "line 2"),
+        (gbnf("root ::= [z-a]"), "backwards"),
+        (gbnf("root ::= <nothing>"), "not one token"),
+        (gbnf("root ::= <[999999]>"), "grammar: "),
+        (gbnf("root ::= root"), "grammar: "),
+        (gbnf(&format!("root ::= {}", "(".repeat(9999))), "nest"),
+        (gbnf(&"#".repeat(2 << 20)), "limit"),
+        (Constraint::Regex("(".into()), "regex: "),
+        (Constraint::JsonSchema(json!({"type": "thing"})), "json_schema: "),
+        (Constraint::JsonSchema(json!([])), "json_schema: "),
+    ] {
+        let message = constrained(&constraint).err().unwrap_or_else(|| panic!("{cause} passes")).to_string();
+        assert!(message.contains(cause) && !message.contains('\n'), "{message}");
+    }
+}
+
+#[test]
+fn a_long_chain_of_rules_does_not_overflow_the_stack() {
+    let chain: String = (0..20_000).map(|i| format!("r{i} ::= \"a\" | \"b\" r{}\n", i + 1)).collect();
+    assert!(allows(&Constraint::Gbnf(format!("root ::= r0\n{chain}r20000 ::= \"c\"")), "bba"));
+}
+
+/// `cargo test --release --lib sampling_speed -- --ignored --nocapture`
+#[test]
+#[ignore = "a benchmark"]
+fn sampling_speed() {
+    let size = 262_144;
+    let texts: Vec<String> = (0..size).map(|id| id.to_string()).collect();
+    let tokens: Vec<_> = texts.iter().map(|text| (text.as_str(), crate::text::TokenKind::Normal)).collect();
+    let tokenizer = Arc::new(Tokenizer::synthetic("llama", &tokens, &[], &[]).unwrap());
+    let mut random = fastrand::Rng::with_seed(1);
+    let model: Vec<f32> = (0..size).map(|_| -1.5 * random.f32().max(1e-9).ln()).collect();
+    for settings in [json!({}), json!({"temperature": 0}), json!({"top_k": 0}), json!({"n_probs": 10})] {
+        let mut sampler = Sampler::new(&parse(settings.clone()).unwrap(), &tokenizer, None, &[]).unwrap();
+        let time = |_| {
+            let (mut values, start) = (model.clone(), std::time::Instant::now());
+            sampler.sample(&mut values).unwrap();
+            start.elapsed()
+        };
+        let mut times: Vec<_> = (0..201).map(time).collect();
+        times.sort();
+        println!("{settings}: median {:?}", times[100]);
+    }
+}
