@@ -42,5 +42,6 @@ pub fn assert_models_match(device: &dyn Device) {
 /// converts it while the others wait.
 pub fn smollm2(quant: &str) -> Option<PathBuf> {
     let spec = format!("HuggingFaceTB/SmolLM2-135M-Instruct:{quant}");
-    crate::hub::resolve(&spec, false).map_err(|error| skip(format_args!("{spec} cannot be had: {error}"))).ok()
+    let path = crate::hub::Hub::from_env(false).and_then(|hub| hub.resolve(&spec));
+    path.map_err(|error| skip(format_args!("{spec} cannot be had: {error}"))).ok()
 }

@@ -25,11 +25,6 @@ use self::{
 };
 use crate::error::{Context, Error, ErrorKind, Result, bail};
 
-/// The path of the GGUF file, or of its first part, for `OWNER/NAME[:QUANT]`.
-pub fn resolve(spec: &str, offline: bool) -> Result<PathBuf> {
-    Hub::from_env(offline)?.resolve(spec)
-}
-
 pub struct Hub {
     pub endpoint: String,
     pub token: Option<String>,
@@ -52,7 +47,8 @@ impl Hub {
         })
     }
 
-    /// A cached model is used without asking the hub, so it never changes under its user.
+    /// The path of the GGUF file, or of its first part, for `OWNER/NAME[:QUANT]`. A cached model is used without
+    /// asking the hub, so it never changes under its user.
     pub fn resolve(&self, spec: &str) -> Result<PathBuf> {
         let spec = Spec::parse(spec)?;
         let folder = self.cache.join(spec.repo);

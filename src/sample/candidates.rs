@@ -94,6 +94,13 @@ impl<'a> Candidates<'a> {
         self.values().fold(f32::NEG_INFINITY, f32::max).min(f32::MAX)
     }
 
+    /// The best logit, and the sum of `exp(logit - best)`.
+    pub fn normaliser(&self) -> (f32, f64) {
+        let max = self.max();
+        let weight = |logit: f32| f64::from((logit.min(max) - max).exp());
+        (max, self.values().filter(|&logit| logit > f32::NEG_INFINITY).map(weight).sum())
+    }
+
     pub fn softmax(&mut self) -> &mut Vec<Candidate> {
         let max = self.max();
         let list = self.list();
@@ -123,17 +130,24 @@ impl<'a> Candidates<'a> {
 
     /// Keeps the fewest tokens whose probabilities reach `mass`.
     pub fn top_p(&mut self, mass: f32) {
-        let (count, mut head) = (self.softmax().len(), 256);
-        // The head is usually short, so the tail is sorted only when needed.
+        let (max, total) = self.normaliser();
+        let (was_listed, mut head) = (self.listed, 256);
+        // The head is usually short, so the tail is listed and sorted only when needed.
         loop {
+            self.gather(f32::NEG_INFINITY, head);
+            let best = self.best(head);
             let mut sum = 0.0;
-            let reached = self.best(head).iter().position(|candidate| {
-                sum += f64::from(candidate.p);
-                sum >= f64::from(mass)
+            let reached = best.iter().position(|candidate| {
+                sum += f64::from((candidate.logit - max).exp());
+                sum >= f64::from(mass) * total
             });
-            match reached {
+            let keep = reached.or((best.len() < head).then_some(best.len()));
+            if !was_listed {
+                self.list.clear();
+                self.listed = false;
+            }
+            match keep {
                 Some(last) => return self.top_k((last + 1).max(self.min_keep)),
-                None if head >= count => return,
                 None => head *= 16,
             }
         }

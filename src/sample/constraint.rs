@@ -115,7 +115,10 @@ fn is_special(token: Token, tokenizer: &Tokenizer) -> bool {
 }
 
 fn one_line(error: impl std::fmt::Display) -> Error {
-    Error::invalid(format!("{error:#}").lines().next().unwrap_or_default())
+    match format!("{error:#}").lines().next().unwrap_or_default() {
+        "NoExtensionBias" => Error::invalid("no token matches it"),
+        line => Error::invalid(line),
+    }
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {

@@ -13,6 +13,8 @@ use crate::{
 /// Bounds the nesting of groups, and the depth of a grammar that becomes one lexeme.
 const MAX_DEPTH: usize = 64;
 const MAX_REPEATS: usize = 100_000;
+/// llguidance numbers its symbols in 16 bits, and makes several of each rule.
+const MAX_RULES: usize = 16_384;
 
 enum Item {
     /// The inside of a regular expression that matches one character.
@@ -49,6 +51,7 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
     {
         bail!("failed to parse grammar: the rule {name} is not defined");
     }
+    ensure!(parser.rules.len() <= MAX_RULES, "it has more than {MAX_RULES} rules, groups and repetitions");
     let rules: Vec<Alternatives> = parser.rules.into_iter().flatten().collect();
 
     let prefix = if height(&rules, 0, MAX_DEPTH, &mut vec![None; rules.len()]).is_some() { 'R' } else { 'r' };

@@ -186,10 +186,9 @@ impl Sampler {
     }
 
     fn log_probabilities(&mut self, chosen: Token) -> Probs {
-        Candidates::new(&mut self.raw, &mut self.list, 0).top_k(self.params.n_probs);
-        let max = self.list.first().map_or(0.0, |best| best.logit);
-        let sum: f64 =
-            self.raw.iter().filter(|logit| logit.is_finite()).map(|logit| f64::from((logit - max).exp())).sum();
+        let mut candidates = Candidates::new(&mut self.raw, &mut self.list, 0);
+        let (max, sum) = candidates.normaliser();
+        candidates.top_k(self.params.n_probs);
         let log_probability = |logit: f32| logit - max - sum.ln() as f32;
         Probs {
             chosen: self.raw.get(chosen.0 as usize).map_or(f32::MIN, |&logit| log_probability(logit)),

@@ -286,7 +286,8 @@ fn bad_constraints_are_refused_in_one_line() {
         (gbnf("root ::= [z-a]"), "backwards"),
         (gbnf("root ::= <nothing>"), "not one token"),
         (gbnf("root ::= <[999999]>"), "grammar: "),
-        (gbnf("root ::= root"), "grammar: "),
+        (gbnf("root ::= root"), "no token matches"),
+        (gbnf(&format!("root ::= .{}", "?".repeat(20_000))), "16384 rules"),
         (gbnf(&format!("root ::= {}", "(".repeat(9999))), "nest"),
         (gbnf(&"#".repeat(2 << 20)), "limit"),
         (Constraint::Regex("(".into()), "regex: "),
@@ -300,8 +301,8 @@ fn bad_constraints_are_refused_in_one_line() {
 
 #[test]
 fn a_long_chain_of_rules_does_not_overflow_the_stack() {
-    let chain: String = (0..20_000).map(|i| format!("r{i} ::= \"a\" | \"b\" r{}\n", i + 1)).collect();
-    assert!(allows(&Constraint::Gbnf(format!("root ::= r0\n{chain}r20000 ::= \"c\"")), "bba"));
+    let chain: String = (0..16_000).map(|i| format!("r{i} ::= \"a\" | \"b\" r{}\n", i + 1)).collect();
+    assert!(allows(&Constraint::Gbnf(format!("root ::= r0\n{chain}r16000 ::= \"c\"")), "bba"));
 }
 
 /// `cargo test --release --lib sampling_speed -- --ignored --nocapture`

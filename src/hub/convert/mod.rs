@@ -18,7 +18,7 @@ use serde_json::Value as Json;
 pub(super) use self::{config::Config, weights::shards};
 use self::{vocab::Vocab, weights::Checkpoint};
 use crate::{
-    error::{Context, Error, Result},
+    error::{Context, Error, Result, ensure},
     gguf::Writer,
     quant::DType,
 };
@@ -69,6 +69,7 @@ impl FileType {
 
 /// Writes the model in `folder` to `output`, which appears only once it is complete.
 pub fn convert(folder: &Path, name: &str, file_type: FileType, output: &Path) -> Result<()> {
+    ensure!(!output.exists() || output.is_file(), "{} is not a plain file: name one with -o", output.display());
     let config = Config::read(folder)?;
     let checkpoint = Checkpoint::open(folder)?;
     let tensors = checkpoint.plan(&config, file_type)?;
