@@ -1,6 +1,7 @@
 //! segno runs GGUF language models on its own CUDA, WGSL and CPU kernels.
 
 mod backend;
+mod cache;
 mod check;
 mod cli;
 mod engine;
@@ -11,6 +12,7 @@ mod models;
 mod program;
 mod quant;
 mod sample;
+mod sched;
 #[cfg(test)]
 mod testing;
 mod text;

@@ -3,8 +3,11 @@
 mod bench;
 mod check;
 mod convert;
+mod engine;
 mod inspect;
 mod model;
+mod perplexity;
+mod run;
 mod spelling;
 
 use std::io::Write;
@@ -13,7 +16,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 
 /// Runs GGUF language models. With no command, `serve` is meant.
 #[derive(Parser)]
@@ -25,6 +28,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Chat in the terminal, or answer one message
+    Run(run::Args),
+    /// Measure a model's perplexity on a text
+    Perplexity(perplexity::Args),
     /// Measure prefill and decode rates
     Bench(bench::Args),
     /// Test a device's kernels against the reference
@@ -48,6 +55,8 @@ pub fn main() -> ExitCode {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
     log.log_internal_errors(false).init();
     let result = match cli.command {
+        Command::Run(args) => run::run(args),
+        Command::Perplexity(args) => perplexity::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
         Command::Convert(args) => convert::run(args),
@@ -65,4 +74,18 @@ pub fn main() -> ExitCode {
 /// Prints a line of a command's result. Unlike `println!`, it does not panic when the reader has left.
 fn say(line: impl std::fmt::Display) -> Result<()> {
     writeln!(std::io::stdout(), "{line}").map_err(|error| Error::system(format_args!("cannot print: {error}")))
+}
+
+/// A text file as editors save it: UTF-8 or, after a byte order mark, UTF-16, with either kind of line end.
+fn read_text(path: &std::path::Path) -> Result<String> {
+    let bytes = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match &bytes[..] {
+        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    Ok(text.context(|| format!("{} is not UTF-8 text: save it as UTF-8", path.display()))?.replace("\r\n", "\n"))
 }

@@ -1,3 +1,194 @@
-//! The thread that owns a scheduler and its backend.
+//! The thread that owns a scheduler and its backend, and the handle that the rest of the program talks to it through.
 
+mod boundaries;
+mod budget;
 pub mod device;
+mod disk;
+mod generation;
+mod identity;
+mod record;
+mod request;
+mod slot_file;
+mod slots;
+mod status;
+#[cfg(test)]
+mod tests;
+mod tiers;
+mod worker;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
+
+pub use budget::{MAX_SLOTS, Options};
+use identity::Identity;
+pub use request::*;
+pub use slots::{Restored, Saved, SlotFolder};
+pub use status::{Counters, SlotStatus, Status};
+use worker::Worker;
+
+use crate::backend::Device;
+use crate::cache::{Cache, SlotId};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::gguf::Gguf;
+use crate::models::Model;
+use crate::sched::{Job, RequestId, Scheduler};
+use crate::text::Tokenizer;
+
+/// The most requests that may be running or waiting. One more is refused at once.
+pub const MAX_REQUESTS: usize = 1024;
+
+/// Runs on the engine's thread, between two steps.
+type Command = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// Dropping it stops the engine, as [`Engine::stop`] does.
+pub struct Engine {
+    commands: mpsc::Sender<Command>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    status: Arc<Mutex<Status>>,
+    /// Each open request has a clone.
+    open: Arc<()>,
+    next_request: AtomicU64,
+    tokenizer: Arc<Tokenizer>,
+    /// Known if state may be stored.
+    identity: Option<Identity>,
+    vocabulary: usize,
+    context: usize,
+    slots: usize,
+}
+
+impl Engine {
+    pub fn start(
+        gguf: &Gguf,
+        model: &Model,
+        tokenizer: Arc<Tokenizer>,
+        device: &dyn Device,
+        options: &Options,
+    ) -> Result<Self> {
+        let program = &model.program;
+        let budget::Budget { limits, cache, sched } = budget::plan(model, device, options)?;
+        let stores = options.slot_files || options.disk.is_some();
+        let identity = stores.then(|| Identity::new(gguf, model, options.cache_type));
+        let backend = device::load(device, program, &limits)?;
+
+        let (commands, inbox) = mpsc::channel();
+        let mut cache = Cache::new(cache, fastrand::u64(..1 << 62));
+        let disk = options.disk.as_deref().zip(identity.as_ref());
+        let disk = disk.map(|(folder, identity)| disk::Disk::open(folder, identity, &mut cache)).transpose()?;
+        let tiers = tiers::Tiers::new(backend, program.cache.clone(), options.cache_type, disk, commands.clone());
+        let (slots, context, vocabulary) = (sched.slots, limits.max_cells, program.output_width());
+        let worker = Worker::new(Scheduler::new(sched, cache), tiers, tokenizer.clone(), vocabulary, context);
+        let status = worker.status();
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || worker.run(&inbox));
+        let thread = thread.map_err(|error| Error::system(format_args!("cannot start a thread: {error}")))?;
+        let (thread, open, next_request) = (Mutex::new(Some(thread)), Arc::new(()), AtomicU64::new(0));
+        Ok(Self { commands, thread, status, open, next_request, tokenizer, identity, vocabulary, context, slots })
+    }
+
+    /// The most tokens in one sequence, prompt and reply together.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    /// As of the last step. It never waits for the engine.
+    pub fn status(&self) -> Status {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Checks a request and queues it. `sink` is called on the engine's thread, so it must not block. Its last event
+    /// is each completion's [`Event::Done`] or one [`Event::Failed`], unless the request is cancelled first.
+    pub fn submit(&self, request: Request, sink: impl FnMut(Event) + Send + 'static) -> Result<Submission> {
+        self.check(&request)?;
+        let open = self.open.clone();
+        if Arc::strong_count(&open) > MAX_REQUESTS + 1 {
+            let message = format_args!("{MAX_REQUESTS} requests are open already: try again later");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
+        let job = Job {
+            id,
+            prompt: request.prompt.clone(),
+            boundaries: boundaries::find(&request.prompt, &self.tokenizer),
+            completions: request.samplers.len(),
+            slot: request.slot.map(|slot| self.slot(slot)).transpose()?,
+            reuse: request.cache_prompt,
+        };
+        let generation = generation::Generation::new(request, Box::new(sink), open);
+        self.send(move |worker| worker.submit(job, generation))?;
+        Ok(Submission { id, commands: self.commands.clone() })
+    }
+
+    fn check(&self, request: &Request) -> Result<()> {
+        let (prompt_tokens, completions) = (request.prompt.len(), request.samplers.len());
+        ensure!(prompt_tokens > 0, "the prompt is empty");
+        let Self { context, slots, vocabulary, .. } = *self;
+        if prompt_tokens >= context {
+            let message = format_args!(
+                "request ({prompt_tokens} tokens) exceeds the available context size ({context} tokens), try increasing it"
+            );
+            return Err(Error::new(ErrorKind::ContextExceeded { prompt_tokens, context }, message));
+        }
+        let stray = request.prompt.iter().enumerate().find(|(_, token)| token.0 as usize >= vocabulary);
+        if let Some((index, token)) = stray {
+            crate::error::bail!("token {} at index {index} is outside the vocabulary of {vocabulary}", token.0);
+        }
+        ensure!((1..=slots).contains(&completions), "{completions} completions need as many slots, and -np is {slots}");
+        Ok(())
+    }
+
+    fn slot(&self, index: usize) -> Result<SlotId> {
+        ensure!(index < self.slots, "Invalid slot ID {index}: the slots are 0 to {}", self.slots - 1);
+        Ok(SlotId(index))
+    }
+
+    /// Why the engine no longer answers.
+    fn stopped(&self) -> Error {
+        self.status().failure.unwrap_or_else(stopping)
+    }
+
+    fn send(&self, command: impl FnOnce(&mut Worker) + Send + 'static) -> Result<()> {
+        self.commands.send(Box::new(command)).map_err(|_| self.stopped())
+    }
+
+    /// Ends every request, writes the disk tier, and waits for both.
+    pub fn stop(&self) {
+        let _ = self.send(Worker::stop);
+        if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn stopping() -> Error {
+    Error::new(ErrorKind::Unavailable, "the engine has stopped")
+}
+
+/// Dropping it cancels the request within a step. What was computed stays cached.
+pub struct Submission {
+    id: RequestId,
+    commands: mpsc::Sender<Command>,
+}
+
+impl Submission {
+    /// Counts up from 0.
+    pub fn id(&self) -> u64 {
+        self.id.0
+    }
+}
+
+impl Drop for Submission {
+    fn drop(&mut self) {
+        let id = self.id;
+        let _ = self.commands.send(Box::new(move |worker| worker.cancel(id)));
+    }
+}

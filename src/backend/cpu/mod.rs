@@ -12,7 +12,7 @@ mod elementwise;
 mod experts;
 mod formats;
 mod gemm;
-mod host;
+pub mod host;
 mod loaded;
 mod math;
 mod matmul;

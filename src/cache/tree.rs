@@ -1,0 +1,203 @@
+//! A radix tree of tokens in which no node crosses a page boundary.
+
+use std::ops::{Index, IndexMut};
+
+use super::SlotId;
+use super::store::{BlobId, Removal, Store};
+use crate::Token;
+use crate::program::PAGE_CELLS;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct NodeId(pub(super) usize);
+
+pub const ROOT: NodeId = NodeId(0);
+
+/// Why a position is a checkpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mark {
+    /// One of the evenly spaced ones, which are thinned first.
+    Periodic,
+    /// A message boundary, a branch point, or the end of a prompt or reply.
+    Boundary,
+}
+
+/// A set of slots.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Owners(pub [u64; 4]);
+
+impl Owners {
+    pub const MAX_SLOTS: usize = 256;
+
+    pub fn insert(&mut self, slot: SlotId) {
+        self.0[slot.0 / 64] |= 1 << (slot.0 % 64);
+    }
+
+    /// Whether the slot was in the set.
+    pub fn remove(&mut self, slot: SlotId) -> bool {
+        let before = *self;
+        self.0[slot.0 / 64] &= !(1 << (slot.0 % 64));
+        before != *self
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Default)]
+pub struct Node {
+    parent: usize,
+    children: Vec<(Token, NodeId)>,
+    pub start: usize,
+    pub tokens: Vec<Token>,
+    /// For each group: a page that is right up to this node's end at least, or the state at its end.
+    pub blobs: Vec<Option<BlobId>>,
+    /// Set if the node's end is a checkpoint.
+    pub mark: Option<Mark>,
+    /// The slots that have held this node.
+    pub owners: Owners,
+    pub used: u64,
+}
+
+impl Node {
+    pub fn end(&self) -> usize {
+        self.start + self.tokens.len()
+    }
+
+    pub fn parent(&self) -> NodeId {
+        NodeId(self.parent)
+    }
+
+    pub fn ends_page(&self) -> bool {
+        self.end().is_multiple_of(PAGE_CELLS)
+    }
+}
+
+pub struct Tree {
+    nodes: Vec<Node>,
+    free: Vec<NodeId>,
+}
+
+impl Index<NodeId> for Tree {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0]
+    }
+}
+
+impl IndexMut<NodeId> for Tree {
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id.0]
+    }
+}
+
+impl Tree {
+    pub fn new(groups: usize) -> Self {
+        Self { nodes: vec![Node { blobs: vec![None; groups], ..Node::default() }], free: Vec::new() }
+    }
+
+    /// One more than the largest id.
+    pub fn capacity(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len() - self.free.len()
+    }
+
+    pub fn is_leaf(&self, node: NodeId) -> bool {
+        self[node].children.is_empty()
+    }
+
+    /// Every node but the root, each after its parent.
+    pub fn nodes(&self) -> Vec<NodeId> {
+        let (mut all, mut next) = (vec![ROOT], 0);
+        while let Some(&node) = all.get(next) {
+            all.extend(self[node].children.iter().map(|&(_, child)| child));
+            next += 1;
+        }
+        all.split_off(1)
+    }
+
+    pub fn child(&self, node: NodeId, token: Token) -> Option<NodeId> {
+        self[node].children.iter().find(|(first, _)| *first == token).map(|&(_, child)| child)
+    }
+
+    /// The nodes along `tokens` and the number of tokens that match, which may end inside the last node.
+    pub fn walk(&self, tokens: &[Token]) -> (Vec<NodeId>, usize) {
+        let (mut path, mut matched, mut node) = (Vec::new(), 0, ROOT);
+        while let Some(child) = tokens.get(matched).and_then(|&token| self.child(node, token)) {
+            path.push(child);
+            matched += common_prefix(&self[child].tokens, &tokens[matched..]);
+            if matched < self[child].end() {
+                break;
+            }
+            node = child;
+        }
+        (path, matched)
+    }
+
+    /// The path that spells exactly `tokens`, made where it is missing.
+    pub fn insert(&mut self, tokens: &[Token], store: &mut Store) -> Vec<NodeId> {
+        let (mut path, mut done) = self.walk(tokens);
+        let length = self.cut(&mut path, done, store);
+        path.truncate(length);
+        while done < tokens.len() {
+            let end = tokens.len().min((done + 1).next_multiple_of(PAGE_CELLS));
+            path.push(self.add(path.last().copied().unwrap_or(ROOT), tokens[done..end].to_vec()));
+            done = end;
+        }
+        path
+    }
+
+    pub fn add(&mut self, parent: NodeId, tokens: Vec<Token>) -> NodeId {
+        let (first, start, blobs) = (tokens[0], self[parent].end(), vec![None; self[ROOT].blobs.len()]);
+        let id = self.allocate(Node { parent: parent.0, start, tokens, blobs, ..Node::default() });
+        self[parent].children.push((first, id));
+        id
+    }
+
+    fn allocate(&mut self, node: Node) -> NodeId {
+        let id = self.free.pop().unwrap_or_else(|| {
+            self.nodes.push(Node::default());
+            NodeId(self.nodes.len() - 1)
+        });
+        self[id] = node;
+        id
+    }
+
+    /// Makes a node of `path` end at `position`, and returns how many of its nodes lie before that.
+    pub fn cut(&mut self, path: &mut Vec<NodeId>, position: usize, store: &mut Store) -> usize {
+        let length = path.partition_point(|&node| self[node].start < position);
+        let Some(&lower) = path[..length].last().filter(|&&node| self[node].end() > position) else { return length };
+        let Node { parent, start, owners, used, .. } = self[lower];
+        let tokens: Vec<_> = self[lower].tokens.drain(..position - start).collect();
+        // Pages serve both halves; a state belongs to the end alone.
+        let blobs: Vec<_> = self[lower].blobs.iter().map(|blob| blob.filter(|&blob| store.is_page(blob))).collect();
+        blobs.iter().flatten().for_each(|&blob| store.link(blob));
+        let children = vec![(self[lower].tokens[0], lower)];
+        let upper = self.allocate(Node { parent, children, start, tokens, blobs, mark: None, owners, used });
+        (self[lower].parent, self[lower].start) = (upper.0, position);
+        self.nodes[parent]
+            .children
+            .iter_mut()
+            .filter(|(_, child)| *child == lower)
+            .for_each(|(_, child)| *child = upper);
+        path.insert(length - 1, upper);
+        length
+    }
+
+    /// Removes a leaf.
+    pub fn remove(&mut self, id: NodeId, store: &mut Store) {
+        let node = std::mem::take(&mut self[id]);
+        debug_assert!(node.children.is_empty());
+        self.nodes[node.parent].children.retain(|&(_, child)| child != id);
+        node.blobs.into_iter().flatten().for_each(|blob| store.unlink(blob, Removal::Forgotten));
+        self.free.push(id);
+    }
+}
+
+pub fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}

@@ -1,0 +1,95 @@
+//! The flags of the commands that start an engine, and the start itself.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::builder::BoolishValueParser;
+
+use super::model::ModelArgs;
+use crate::engine::{Engine, Options};
+use crate::error::Result;
+use crate::gguf::Gguf;
+use crate::models::Model;
+use crate::text::Tokenizer;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Context and cache")]
+pub struct EngineArgs {
+    /// Tokens that all sequences share; 0 means the model's own length, or as much of it as fits
+    #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", default_value_t = 0, value_name = "N")]
+    ctx_size: usize,
+    /// Slots, each with an equal share of the context; -1 means four that may each use all of it
+    #[arg(long, visible_alias = "np", env = "LLAMA_ARG_N_PARALLEL", default_value_t = -1, value_name = "N")]
+    #[arg(allow_negative_numbers = true)]
+    parallel: i32,
+    /// Let each slot use the whole context
+    #[arg(long, visible_alias = "kvu", env = "LLAMA_ARG_KV_UNIFIED", value_parser = BoolishValueParser::new())]
+    kv_unified: bool,
+    /// Give each slot an equal share of the context
+    #[arg(long, alias = "no-kvu", overrides_with = "kv_unified")]
+    no_kv_unified: bool,
+    /// RAM for state that leaves the device; 0 keeps only what the slots hold, -1 sets no limit
+    /// [default: 8192, or a quarter of what is free]
+    #[arg(
+        long,
+        visible_alias = "cram",
+        env = "LLAMA_ARG_CACHE_RAM",
+        value_name = "MiB",
+        allow_negative_numbers = true
+    )]
+    cache_ram: Option<i64>,
+    /// Keep the cache in this folder too, across restarts
+    #[arg(long, env = "LLAMA_ARG_CACHE_DISK", value_name = "DIR")]
+    cache_disk: Option<PathBuf>,
+    /// The most that this model keeps in --cache-disk
+    #[arg(long, env = "LLAMA_ARG_CACHE_DISK_SIZE", default_value_t = Options::default().disk_bytes >> 20)]
+    #[arg(value_name = "MiB", value_parser = clap::value_parser!(u64).range(1..1 << 40))]
+    cache_disk_size: u64,
+    /// Keep every cell of sliding-window layers
+    #[arg(long, env = "LLAMA_ARG_SWA_FULL", value_parser = BoolishValueParser::new())]
+    swa_full: bool,
+    /// The share of a prompt that a slot must hold to be chosen for it; 0 chooses by least recent use alone
+    #[arg(long, visible_alias = "sps", default_value_t = Options::default().similarity, value_name = "SHARE")]
+    slot_prompt_similarity: f32,
+    #[command(flatten)]
+    pub model: ModelArgs,
+}
+
+/// A running engine, with the file that it came from.
+pub struct Started {
+    pub path: PathBuf,
+    pub gguf: Gguf,
+    pub model: Model,
+    pub tokenizer: Arc<Tokenizer>,
+    pub engine: Engine,
+}
+
+impl EngineArgs {
+    pub fn options(&self) -> Options {
+        let (defaults, slots) = (Options::default(), usize::try_from(self.parallel).ok());
+        Options {
+            context: (self.ctx_size > 0).then_some(self.ctx_size),
+            slots: slots.unwrap_or(defaults.slots),
+            unified: (slots.is_none() || self.kv_unified) && !self.no_kv_unified,
+            step_rows: self.model.step_rows(),
+            cache_type: self.model.cache_type(),
+            ram_bytes: self.cache_ram.map(|mib| u64::try_from(mib).map_or(u64::MAX, |mib| mib.saturating_mul(1 << 20))),
+            disk: self.cache_disk.clone(),
+            disk_bytes: self.cache_disk_size << 20,
+            swa_full: self.swa_full,
+            similarity: self.slot_prompt_similarity,
+            ..defaults
+        }
+    }
+
+    /// Gets the model, chooses the device and loads. `options` are [`Self::options`], perhaps with changes.
+    pub fn start(&self, options: &Options) -> Result<Started> {
+        let path = self.model.path()?;
+        let gguf = self.model.open(&path)?;
+        let model = Model::new(&gguf)?;
+        let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf)?);
+        let device = self.model.open_device(&model.program)?;
+        let engine = Engine::start(&gguf, &model, tokenizer.clone(), &*device, options)?;
+        Ok(Started { path, gguf, model, tokenizer, engine })
+    }
+}

@@ -1,0 +1,199 @@
+//! A request while it runs: its samplers, its text, its clock, and when it ends.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Counters, Event, Finish, Request, Shift, Timings};
+use crate::Token;
+use crate::cache::Tier;
+use crate::error::{Error, Result};
+use crate::sample::{Sampler, TextStream};
+use crate::sched::{Admission, SequenceId, SlotReason};
+use crate::text::Tokenizer;
+
+pub struct Generation {
+    completions: Vec<Completion>,
+    prompt_tokens: usize,
+    max_tokens: usize,
+    cache_prompt: bool,
+    show_special: bool,
+    shift: Option<Shift>,
+    /// Taken when the request is over, so that nothing follows its last event.
+    sink: Option<Box<dyn FnMut(Event) + Send>>,
+    _open: Arc<()>,
+}
+
+struct Completion {
+    sampler: Sampler,
+    stream: TextStream,
+    timings: Timings,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Queued,
+    Prefilling(Instant),
+    Generating(Instant),
+    Done,
+}
+
+/// What the scheduler is to do with a sequence whose logits have been read.
+pub enum Next {
+    Push(Token),
+    ShiftAndPush(Range<usize>, Token),
+    Finish(Finish),
+}
+
+impl Generation {
+    pub fn new(request: Request, sink: Box<dyn FnMut(Event) + Send>, open: Arc<()>) -> Self {
+        let Request { prompt, samplers, max_tokens, stop, cache_prompt, show_special, shift, .. } = request;
+        let completion = |sampler| Completion {
+            sampler,
+            stream: TextStream::new(&stop),
+            timings: Timings::default(),
+            phase: Phase::Queued,
+        };
+        let completions = samplers.into_iter().map(completion).collect();
+        let (prompt_tokens, max_tokens) = (prompt.len(), max_tokens.unwrap_or(usize::MAX));
+        Self {
+            completions,
+            prompt_tokens,
+            max_tokens,
+            cache_prompt,
+            show_special,
+            shift,
+            sink: Some(sink),
+            _open: open,
+        }
+    }
+
+    fn emit(&mut self, event: Event) {
+        if let Some(sink) = &mut self.sink {
+            sink(event);
+        }
+    }
+
+    pub fn timings(&self, index: usize) -> Timings {
+        self.completions[index].timings
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.sink.is_none()
+    }
+
+    pub fn has_forks(&self) -> bool {
+        self.completions.len() > 1
+    }
+
+    pub fn admit(&mut self, id: SequenceId, admission: Admission) {
+        let Admission { slot, reused, .. } = admission;
+        if id.index == 0 {
+            tracing::info!("request {}: {}", id.request.0, self.describe(admission));
+        }
+        let completion = &mut self.completions[id.index];
+        completion.timings = Timings { slot: slot.0, cached: reused, cells: reused, ..Timings::default() };
+        completion.phase = Phase::Prefilling(Instant::now());
+        let timings = completion.timings;
+        self.emit(Event::Progress { index: id.index, timings });
+    }
+
+    fn describe(&self, Admission { slot, reason, matched, reused, tier }: Admission) -> String {
+        let reason = match reason {
+            SlotReason::Requested => "as asked",
+            SlotReason::LongestPrefix => "longest prefix",
+            SlotReason::LeastRecentlyUsed => "least recently used",
+        };
+        let tier = match tier {
+            Some(Tier::Device) => " from the device",
+            Some(Tier::Ram) => " from RAM",
+            Some(Tier::Disk) => " from disk",
+            None => "",
+        };
+        let shortfall = match matched - reused {
+            _ if !self.cache_prompt => "; cache_prompt is off",
+            0 => "",
+            _ if reused + 1 == self.prompt_tokens => "; the last token is computed for its logits",
+            _ => "; the state after that is evicted or was never a checkpoint",
+        };
+        let prompt = self.prompt_tokens;
+        format!("slot {} ({reason}), {prompt} tokens, {matched} matched, {reused} reused{tier}{shortfall}", slot.0)
+    }
+
+    /// A step has brought a completion to `cells`.
+    pub fn advance(&mut self, index: usize, cells: usize) {
+        let Completion { timings, phase, .. } = &mut self.completions[index];
+        timings.cells = cells;
+        if let Phase::Prefilling(start) = *phase {
+            // After a preemption it may be behind where it was.
+            timings.computed = timings.computed.max(cells.saturating_sub(timings.cached));
+            timings.prompt_time = start.elapsed();
+            let timings = *timings;
+            self.emit(Event::Progress { index, timings });
+        }
+    }
+
+    pub fn sample(&mut self, index: usize, logits: &mut [f32], tokenizer: &Tokenizer, context: usize) -> Result<Next> {
+        if self.max_tokens == 0 {
+            return Ok(Next::Finish(Finish::MaxTokens));
+        }
+        let Completion { sampler, stream, timings, phase } = &mut self.completions[index];
+        let start = if let Phase::Generating(start) = *phase { start } else { Instant::now() };
+        *phase = Phase::Generating(start);
+        let sampled = sampler.sample(logits)?;
+        let (token, ended) = (sampled.token, tokenizer.is_end_of_generation(sampled.token));
+        let text = stream.push(tokenizer.piece(token, self.show_special));
+        (timings.generated, timings.generation_time) = (timings.generated + 1, start.elapsed());
+
+        let next = match (stream.stopped(), self.shift) {
+            _ if ended => Next::Finish(Finish::End),
+            (Some(stop), _) => Next::Finish(Finish::Stop(stop.to_owned())),
+            _ if timings.generated >= self.max_tokens => Next::Finish(Finish::MaxTokens),
+            _ if timings.cells + 1 < context => Next::Push(token),
+            (None, None) => Next::Finish(Finish::ContextFull),
+            (None, Some(Shift { keep, discard })) => {
+                timings.shifted = true;
+                let keep = keep.min(timings.cells.saturating_sub(4));
+                let movable = timings.cells - keep;
+                let discard = if discard == 0 { movable.div_ceil(2) } else { discard.min(movable) };
+                Next::ShiftAndPush(keep..keep + discard, token)
+            }
+        };
+        let timings = *timings;
+        self.emit(Event::Token { index, sampled, text, timings });
+        Ok(next)
+    }
+
+    /// Ends a completion, and gives the event for [`Self::report`].
+    pub fn finish(&mut self, index: usize, finish: Finish, counters: &mut Counters) -> Event {
+        let Completion { stream, timings, phase, .. } = &mut self.completions[index];
+        *phase = Phase::Done;
+        counters.add(timings);
+        Event::Done { index, finish, text: stream.finish(), timings: *timings }
+    }
+
+    pub fn report(&mut self, done: Event) {
+        self.emit(done);
+        if self.completions.iter().all(|completion| matches!(completion.phase, Phase::Done)) {
+            self.sink = None;
+        }
+    }
+
+    /// Ends the request early: with an error, or silently because its client has left.
+    pub fn abort(mut self, error: Option<Error>, counters: &mut Counters) {
+        let unfinished = self.completions.iter().filter(|completion| !matches!(completion.phase, Phase::Done));
+        unfinished.for_each(|completion| counters.add(&completion.timings));
+        if let Some(error) = error {
+            self.emit(Event::Failed(error));
+        }
+        self.sink = None;
+    }
+}
+
+/// However the engine ends, no client is left waiting.
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.emit(Event::Failed(super::stopping()));
+    }
+}

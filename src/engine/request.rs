@@ -1,0 +1,91 @@
+//! The one request that every dialect makes, and the one stream of events that each renders.
+
+use std::time::Duration;
+
+use crate::Token;
+use crate::error::Error;
+use crate::sample::{Sampled, Sampler};
+
+pub struct Request {
+    pub prompt: Vec<Token>,
+    /// One for each completion. The prompt is computed once for all of them.
+    pub samplers: Vec<Sampler>,
+    /// Zero only fills the cache. The context is a limit too.
+    pub max_tokens: Option<usize>,
+    pub stop: Vec<String>,
+    /// The slot of the first completion; the request waits while it is busy.
+    pub slot: Option<usize>,
+    /// Whether the prompt may come from the cache.
+    pub cache_prompt: bool,
+    /// Whether control tokens show in the text.
+    pub show_special: bool,
+    /// What to do when the context is full, instead of stopping.
+    pub shift: Option<Shift>,
+}
+
+impl Request {
+    pub fn new(prompt: Vec<Token>, sampler: Sampler) -> Self {
+        let (max_tokens, stop, slot, show_special, shift) = Default::default();
+        Self { prompt, samplers: vec![sampler], max_tokens, stop, slot, cache_prompt: true, show_special, shift }
+    }
+}
+
+/// Drops tokens from a full context and computes the rest again.
+#[derive(Debug, Clone, Copy)]
+pub struct Shift {
+    /// The tokens at the start that stay.
+    pub keep: usize,
+    /// How many go after those; zero means half.
+    pub discard: usize,
+}
+
+/// `index` tells a request's completions apart.
+#[derive(Debug, Clone)]
+pub enum Event {
+    /// The completion has a slot, and later, more of its prompt is computed.
+    Progress {
+        index: usize,
+        timings: Timings,
+    },
+    /// `text` is what has become certain, so it may be empty or take in earlier tokens.
+    Token {
+        index: usize,
+        sampled: Sampled,
+        text: String,
+        timings: Timings,
+    },
+    /// `text` is what was still held back.
+    Done {
+        index: usize,
+        finish: Finish,
+        text: String,
+        timings: Timings,
+    },
+    Failed(Error),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Finish {
+    /// The model ended its turn.
+    End,
+    Stop(String),
+    MaxTokens,
+    ContextFull,
+}
+
+/// A completion so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Timings {
+    pub slot: usize,
+    /// Prompt tokens that came from the cache: `cache_n`.
+    pub cached: usize,
+    /// Prompt tokens that were computed: `prompt_n`.
+    pub computed: usize,
+    pub prompt_time: Duration,
+    pub generated: usize,
+    pub generation_time: Duration,
+    /// The tokens that the slot holds.
+    pub cells: usize,
+    /// Whether the context has been shifted.
+    pub shifted: bool,
+}

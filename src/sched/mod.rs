@@ -1,0 +1,179 @@
+//! Admission, batching and preemption. Like the cache it deals in integers only, so a simulation can drive it.
+//!
+//! The engine's loop is: [`Scheduler::plan`], carry out the cache's actions, run the step, [`Scheduler::complete`],
+//! and then [`Scheduler::push`] or [`Scheduler::finish`] each sequence that has logits.
+
+mod admit;
+mod batch;
+#[cfg(test)]
+mod fake;
+mod slots;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, VecDeque};
+
+pub use batch::{CHECKPOINT_INTERVAL, Outcome, min_pages};
+pub use slots::{Slot, SlotReason};
+
+use crate::Token;
+use crate::cache::{Cache, Hold, Load, SlotId, Tier};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub slots: usize,
+    /// The most rows in a step; at least `slots`.
+    pub step_rows: usize,
+    /// The bytes that go to the device between two steps.
+    pub transfer_bytes: u64,
+    /// Keep nothing beyond what the slots hold.
+    pub slots_only: bool,
+    /// The share of a prompt that a slot must hold to be chosen for it.
+    pub similarity: f32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// One of a request's completions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SequenceId {
+    pub request: RequestId,
+    pub index: usize,
+}
+
+/// A request as the scheduler sees it. Alone, it fits the pools.
+#[derive(Debug, Clone)]
+pub struct Job {
+    pub id: RequestId,
+    /// Never empty.
+    pub prompt: Vec<Token>,
+    /// Positions where a later prompt is likely to branch off.
+    pub boundaries: Vec<usize>,
+    /// From 1 to the number of slots.
+    pub completions: usize,
+    pub slot: Option<SlotId>,
+    pub reuse: bool,
+}
+
+/// How much of a prompt the cache gave.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Admission {
+    pub slot: SlotId,
+    pub reason: SlotReason,
+    pub matched: usize,
+    pub reused: usize,
+    pub tier: Option<Tier>,
+}
+
+struct Sequence {
+    id: SequenceId,
+    slot: SlotId,
+    /// The prompt and what has been generated, computed or not.
+    tokens: Vec<Token>,
+    /// Where to take checkpoints, besides the evenly spaced ones.
+    stops: BTreeSet<usize>,
+    reuse: bool,
+    /// Kept until the sequence first runs, when it is reported.
+    admission: Option<Admission>,
+    life: Life,
+}
+
+enum Life {
+    /// It has a slot but no pages: it is new or preempted, or another sequence is computing its prefix.
+    Waiting,
+    Loading(Load),
+    Running(Hold),
+    /// It starts from the request's first sequence, once that has computed the prompt.
+    Unforked,
+}
+
+pub struct Scheduler {
+    config: Config,
+    pub cache: Cache,
+    queue: VecDeque<Job>,
+    /// Those with a slot, oldest first. The youngest gives way when pages run out.
+    active: Vec<Sequence>,
+    slots: Vec<Slot>,
+    /// The step in flight: each span's sequence and rows.
+    in_flight: Vec<(SequenceId, usize)>,
+    admissions: Vec<(SequenceId, Admission)>,
+    /// A load will get further without any news from outside.
+    transferring: bool,
+    clock: u64,
+    pub preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(config: Config, cache: Cache) -> Self {
+        let slots = (0..config.slots).map(|_| Slot::default()).collect();
+        let (queue, active, in_flight, admissions, transferring, clock, preemptions) = Default::default();
+        Self { config, cache, queue, active, slots, in_flight, admissions, transferring, clock, preemptions }
+    }
+
+    pub fn submit(&mut self, job: Job) {
+        self.queue.push_back(job);
+    }
+
+    /// The requests that wait for a slot.
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Whether `plan` should be called again at once, though it gave no step.
+    pub fn is_transferring(&self) -> bool {
+        self.transferring
+    }
+
+    /// The sequences that have started since the last call.
+    pub fn take_admissions(&mut self) -> Vec<(SequenceId, Admission)> {
+        std::mem::take(&mut self.admissions)
+    }
+
+    fn position(&self, id: SequenceId) -> usize {
+        self.active.iter().position(|sequence| sequence.id == id).expect("the sequence is active")
+    }
+
+    /// Gives a sequence the token that was sampled from its logits.
+    pub fn push(&mut self, id: SequenceId, token: Token) {
+        let index = self.position(id);
+        self.active[index].tokens.push(token);
+    }
+
+    /// Removes a run of a sequence's tokens. Those after it are computed again.
+    pub fn shift(&mut self, id: SequenceId, removed: std::ops::Range<usize>) {
+        let index = self.position(id);
+        self.suspend(index);
+        self.active[index].tokens.drain(removed);
+        self.active[index].stops.clear();
+    }
+
+    /// Ends a sequence. What it computed stays cached.
+    pub fn finish(&mut self, id: SequenceId) {
+        let index = self.position(id);
+        self.suspend(index);
+        let slot = self.active.remove(index).slot;
+        self.vacate(slot);
+    }
+
+    /// Ends a request wherever it is. No step is in flight.
+    pub fn cancel(&mut self, request: RequestId) {
+        self.queue.retain(|job| job.id != request);
+        let own: Vec<_> = self.active.iter().map(|sequence| sequence.id).filter(|id| id.request == request).collect();
+        // The first sequence goes last, which makes its slot the most recently used.
+        own.into_iter().rev().for_each(|id| self.finish(id));
+    }
+
+    /// Takes a sequence's pages away, leaving its cells in the cache.
+    fn suspend(&mut self, index: usize) {
+        let sequence = &mut self.active[index];
+        match std::mem::replace(&mut sequence.life, Life::Waiting) {
+            Life::Running(hold) => {
+                self.slots[sequence.slot.0].tokens = sequence.tokens[..hold.cells()].to_vec();
+                self.cache.commit(hold, &sequence.tokens, sequence.slot);
+            }
+            Life::Loading(load) => self.cache.abandon(load),
+            Life::Waiting | Life::Unforked => {}
+        }
+    }
+}
