@@ -1,1 +1,287 @@
+//! The engine on real models. Sequences run one at a time where bits are compared, so that batch shapes are equal.
 
+use std::fs;
+use std::path::Path;
+
+use super::*;
+use crate::Token;
+use crate::backend::select::DeviceId;
+use crate::check::model::Recorded;
+use crate::program::CacheType;
+use crate::quant::DType;
+use crate::sample::{Params, Sampled, Sampler};
+use crate::testing::fixture;
+
+const KINDS: [&str; 4] = ["llama", "gemma3", "mamba2", "qwen35"];
+
+fn options() -> Options {
+    Options { context: Some(1024), slot_files: true, ..Options::default() }
+}
+
+fn start_on(device: DeviceId, path: &Path, options: &Options) -> Engine {
+    let gguf = Gguf::open(path).unwrap();
+    let (model, tokenizer) = (Model::new(&gguf).unwrap(), Arc::new(Tokenizer::from_gguf(&gguf).unwrap()));
+    Engine::start(&gguf, &model, tokenizer, &*device.open(Some(1)).unwrap(), options).unwrap()
+}
+
+fn start(name: &str, options: &Options) -> Engine {
+    start_on(DeviceId::Cpu, &fixture(&format!("{name}.gguf")), options)
+}
+
+fn text(seed: u64, length: usize) -> Vec<Token> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| Token(rng.u32(300..700))).collect()
+}
+
+#[derive(Debug, PartialEq)]
+struct Reply {
+    sampled: Vec<Sampled>,
+    computed: usize,
+    finish: Finish,
+}
+
+impl Reply {
+    fn tokens(&self) -> Vec<Token> {
+        self.sampled.iter().map(|sampled| sampled.token).collect()
+    }
+}
+
+impl Engine {
+    fn request(&self, prompt: &[Token], length: usize) -> Request {
+        let params = Params { temperature: 0.0, n_probs: 5, ignore_eos: true, ..Params::default() };
+        let sampler = Sampler::new(&params, &self.tokenizer, None, prompt).unwrap();
+        Request { max_tokens: Some(length), ..Request::new(prompt.to_vec(), sampler) }
+    }
+
+    fn begin(&self, request: Request) -> impl FnOnce() -> Reply + use<> {
+        let (sink, events) = mpsc::channel();
+        let submission = self.submit(request, move |event| drop(sink.send(event))).unwrap();
+        move || {
+            let (_submission, mut all) = (submission, Vec::new());
+            loop {
+                match events.recv().unwrap() {
+                    Event::Token { sampled, .. } => all.push(sampled),
+                    Event::Done { finish, timings, .. } => {
+                        return Reply { sampled: all, computed: timings.computed, finish };
+                    }
+                    Event::Progress { .. } => {}
+                    Event::Failed(error) => panic!("{error}"),
+                }
+            }
+        }
+    }
+
+    fn ask(&self, prompt: &[Token]) -> Reply {
+        self.begin(Request { slot: Some(0), ..self.request(prompt, 6) })()
+    }
+
+    /// Two turns, the second of which starts at position 151.
+    fn converse(&self) -> Vec<Token> {
+        let prompt = [text(1, 150), vec![self.tokenizer.eos().unwrap()], text(2, 100)].concat();
+        [self.ask(&prompt).tokens(), prompt].into_iter().rev().flatten().collect()
+    }
+
+    /// A further turn, a resend, and an edit of the second turn.
+    fn follow_up(&self, history: &[Token]) -> [Reply; 3] {
+        [[history, &text(3, 9)].concat(), history[..251].to_vec(), [&history[..151], &text(4, 7)].concat()]
+            .map(|prompt| self.ask(&prompt))
+    }
+}
+
+fn assert_only_new_tokens_are_computed(replies: &[Reply; 3]) {
+    assert_eq!(replies.each_ref().map(|reply| reply.computed), [10, 1, 7]);
+}
+
+#[test]
+fn greedy_tokens_match_transformers_among_other_requests_on_a_small_pool() {
+    for name in KINDS {
+        let record: serde_json::Value =
+            serde_json::from_slice(&fs::read(fixture(&format!("{name}.json"))).unwrap()).unwrap();
+        let Recorded { tokens, tolerance, .. } = serde_json::from_value(record.clone()).unwrap();
+        let margins = record["greedy_margin"].as_array().unwrap();
+        let sure = margins.iter().take_while(|margin| margin.as_f64().unwrap() > 2.0 * f64::from(tolerance)).count();
+        let expected: Vec<Token> = serde_json::from_value(record["greedy"].clone()).unwrap();
+
+        let engine = start(name, &Options { context: Some(256), step_rows: 48, ..options() });
+        let prompts = [text(1, 60), text(2, 30), tokens.clone(), tokens];
+        let replies =
+            prompts.map(|prompt| engine.begin(engine.request(&prompt, 250 - prompt.len()))).map(|wait| wait());
+        for reply in &replies[2..] {
+            assert_eq!(reply.tokens()[..sure], expected[..sure], "{name}");
+        }
+        assert!(name == "mamba2" || engine.status().counters.preemptions > 0, "{name} had room for all");
+    }
+}
+
+#[test]
+fn restored_slot_continues_and_branches_with_the_same_bits() {
+    let q8_0 = CacheType { k: DType::Q8_0, v: DType::Q8_0 };
+    for (name, cache_type) in KINDS.map(|name| (name, CacheType::F16)).into_iter().chain([("gemma3", q8_0)]) {
+        let (folder, options) = (tempfile::tempdir().unwrap(), Options { cache_type, ram_bytes: Some(0), ..options() });
+        let (live, other, file) = (start(name, &options), start(name, &options), folder.path().join("état 1.bin"));
+        let history = live.converse();
+        let saved = live.save(0, &file).unwrap();
+        let restored = other.restore(2, &file).unwrap();
+        assert_eq!((saved.tokens, saved.bytes), (256, file.metadata().unwrap().len()));
+        assert_eq!(restored, Restored { tokens: 256, bytes: saved.bytes, recomputed: false, damaged_checkpoints: 0 });
+        let replies = other.follow_up(&history);
+        assert_only_new_tokens_are_computed(&replies);
+        assert_eq!(replies, live.follow_up(&history), "{name}");
+    }
+}
+
+#[test]
+fn state_from_ram_or_disk_gives_the_same_bits() {
+    for name in KINDS {
+        let live = start(name, &options());
+        let history = live.converse();
+        let expected = live.follow_up(&history);
+
+        let folder = tempfile::tempdir().unwrap();
+        let small = Options { context: Some(288), slots: 1, disk: Some(folder.path().into()), ..options() };
+        start(name, &small).converse();
+        let restarted = start(name, &small);
+        assert_eq!(restarted.follow_up(&history), expected, "{name} from disk");
+
+        let crowded = start(name, &Options { disk: None, ..small });
+        crowded.converse();
+        (10..16).for_each(|seed| drop(crowded.ask(&text(seed, 70))));
+        assert!(crowded.status().usage.ram_bytes > 0);
+        assert_eq!(crowded.follow_up(&history), expected, "{name} from RAM");
+    }
+}
+
+#[test]
+fn slot_file_moves_between_backends() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cpu, file) = (start("qwen35", &options()), folder.path().join("slot"));
+    let reference = start_on(DeviceId::Reference, &fixture("qwen35.gguf"), &options());
+    let history = cpu.converse();
+    cpu.save(0, &file).unwrap();
+    reference.restore(1, &file).unwrap();
+    let replies = reference.follow_up(&history);
+    assert_only_new_tokens_are_computed(&replies);
+    for (found, expected) in replies.iter().zip(cpu.follow_up(&history)) {
+        let best = |reply: &Reply| reply.sampled[0].probs.as_ref().unwrap().chosen;
+        assert!((best(found) - best(&expected)).abs() < 0.05);
+    }
+}
+
+#[test]
+fn damaged_disk_entries_are_misses() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = Options { disk: Some(folder.path().into()), ..options() };
+    let expected = start("qwen35", &options).ask(&text(1, 100));
+    for damage_index in [false, true] {
+        let inner = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+        for path in fs::read_dir(&inner).unwrap().map(|entry| entry.unwrap().path()) {
+            #[cfg(unix)]
+            assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o077, 0);
+            let mut bytes = fs::read(&path).unwrap();
+            if path.ends_with("index") == damage_index && bytes.len() > 50 {
+                bytes[50] ^= 1;
+                fs::write(path, bytes).unwrap();
+            }
+        }
+        let reply = start("qwen35", &options).ask(&text(1, 100));
+        assert_eq!((reply.computed, reply.tokens()), (100, expected.tokens()));
+    }
+}
+
+#[test]
+fn bad_slot_file_is_refused_and_the_slot_keeps_what_it_held() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, file) = (start("qwen35", &options()), folder.path().join("slot"));
+    let history = engine.converse();
+    engine.save(0, &file).unwrap();
+    let whole = fs::read(&file).unwrap();
+    let refusal = |engine: &Engine| {
+        let error = engine.restore(0, &file).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+        error.to_string()
+    };
+
+    assert!(refusal(&start("qwen3next", &options())).contains("another model"));
+    assert!(refusal(&start("qwen35", &Options { context: Some(200), ..options() })).contains("raise -c"));
+    let cache_type = CacheType { k: DType::Q8_0, v: DType::F16 };
+    assert!(refusal(&start("qwen35", &Options { cache_type, ..options() })).contains("f16-f16"));
+    let mut tuned = fs::read(fixture("qwen35.gguf")).unwrap();
+    tuned[1_000_000] ^= 1;
+    fs::write(folder.path().join("tuned.gguf"), tuned).unwrap();
+    assert!(refusal(&start_on(DeviceId::Cpu, &folder.path().join("tuned.gguf"), &options())).contains("another model"));
+
+    for at in (0..16).chain((1030..1110).step_by(3)).chain([100_000]) {
+        fs::write(&file, &whole[..at]).unwrap();
+        assert!(refusal(&engine).contains("cut short"), "cut at {at}");
+        fs::write(&file, [&whole[..at], &[whole[at] ^ 0x40], &whole[at + 1..]].concat()).unwrap();
+        assert!(refusal(&engine).contains("damaged"), "flipped at {at}");
+    }
+    fs::remove_file(&file).unwrap();
+    assert!(refusal(&engine).contains("\"slot\""));
+    assert_only_new_tokens_are_computed(&engine.follow_up(&history));
+}
+
+#[test]
+fn damaged_checkpoint_alone_is_dropped() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, file) = (start("mamba2", &options()), folder.path().join("slot"));
+    let history = engine.converse();
+    engine.save(0, &file).unwrap();
+    let mut bytes = fs::read(&file).unwrap();
+    *bytes.iter_mut().nth_back(100).unwrap() ^= 1;
+    fs::write(&file, bytes).unwrap();
+    assert_eq!(engine.erase(0).unwrap(), 256);
+    assert_eq!(engine.restore(0, &file).unwrap().damaged_checkpoints, 1);
+    assert_eq!(engine.follow_up(&history).map(|reply| reply.computed), [10, 1, 158]);
+}
+
+#[test]
+fn empty_slot_round_trips() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, file) = (start("gemma3", &options()), folder.path().join("slot"));
+    engine.converse();
+    assert_eq!(engine.save(1, &file).unwrap().tokens, 0);
+    assert_eq!(engine.restore(0, &file).unwrap().tokens, 0);
+    assert_eq!(engine.status().slots[0].tokens, 0);
+}
+
+#[test]
+fn llama_servers_files_are_recomputed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, file) = (start("qwen35", &options()), folder.path().join("slot"));
+    let restore = |words: &[u32]| {
+        let words = [&[0x6767_7371, 4, words.len() as u32], words, &[7; 30]].concat();
+        fs::write(&file, words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>()).unwrap();
+        engine.restore(1, &file)
+    };
+    for words in [&[400, 401, 402][..], &[u32::MAX, 1, 3, 400, 401, 402, 0]] {
+        assert!(matches!(restore(words), Ok(Restored { tokens: 3, recomputed: true, .. })));
+        assert_eq!(engine.status().slots[1].tokens, 3);
+    }
+    assert_eq!(engine.ask(&[400, 401, 402, 403].map(Token)).computed, 1);
+    assert!(restore(&[u32::MAX, 1, 1, u32::MAX, 1, 0]).unwrap_err().to_string().contains("images"));
+    assert!(restore(&[9999]).unwrap_err().to_string().contains("vocabulary"));
+}
+
+#[test]
+fn file_names_stay_inside_the_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let slots = SlotFolder::open(folder.path()).unwrap();
+    for name in ["", "../a", "a/b", "a\\b", "a\n", "\u{FEFF}a", " a", "a ", "a.", "..", "c:a", &"é".repeat(128)] {
+        assert!(slots.file(name).is_err(), "{name:?}");
+    }
+    assert_eq!(slots.file("état 1.bin").unwrap(), folder.path().join("état 1.bin"));
+}
+
+#[test]
+fn full_context_stops_or_shifts() {
+    let engine = start("qwen35", &Options { context: Some(64), ..options() });
+    let stopped = engine.begin(engine.request(&text(1, 50), 100))();
+    assert_eq!((stopped.sampled.len(), &stopped.finish), (14, &Finish::ContextFull));
+    let shift = Some(Shift { keep: 10, discard: 20 });
+    let shifted = engine.begin(Request { shift, ..engine.request(&text(1, 50), 16) })();
+    let rest = [&text(1, 10), &text(1, 50)[30..], &stopped.tokens()].concat();
+    assert_eq!(shifted.tokens()[14..], engine.ask(&rest).tokens()[..2]);
+    let refusal = engine.submit(engine.request(&text(1, 64), 1), drop).err().unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::ContextExceeded { prompt_tokens: 64, context: 64 });
+}

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{Admission, Job, Life, Scheduler, Sequence, SequenceId};
 use crate::cache::{Progress, Resume, common_prefix};
 
-/// A request waits for a prefix that another is computing only if that saves this many tokens.
+/// A request waits for a prefix that another is computing only if that saves this many tokens, or if the other
+/// stops there anyway.
 const WORTH_WAITING: usize = 16;
 
 impl Scheduler {
@@ -87,7 +88,8 @@ impl Scheduler {
                 Life::Unforked => continue,
             };
             let shared = common_prefix(&leader.tokens, wanted);
-            if shared >= cached + WORTH_WAITING && computed < shared {
+            let gain = if leader.stops.contains(&shared) { 1 } else { WORTH_WAITING };
+            if shared >= cached + gain && computed < shared {
                 leader.stops.insert(shared);
                 waits = true;
             }

@@ -50,34 +50,52 @@ impl Scheduler {
     pub fn plan(&mut self) -> Option<Step> {
         self.assign_slots();
         self.start_sequences();
-        let decoding = self.active.iter().filter(|sequence| sequence.pending() == 1).count();
-        let mut spare = self.config.step_rows - decoding;
-        if decoding > 0 {
-            // Shorter chunks keep the others' tokens coming during a long prefill.
-            spare = spare.min((self.config.step_rows / 4).max(64));
-        }
         let mut step = Step::default();
-        for index in 0..self.active.len() {
+        for (index, rows) in self.share_rows().into_iter().enumerate() {
             let (sequence, pending) = (&self.active[index], self.active[index].pending());
-            let mut rows = if pending == 1 { 1 } else { pending.min(spare) };
-            if rows == 0 {
-                continue;
-            }
             let start = sequence.tokens.len() - pending;
-            // A recurrent state exists only between steps.
-            if self.cache.recurrent_group().is_some() {
-                rows = sequence.checkpoints(start, start + rows).first().map_or(rows, |(position, _)| position - start);
+            if rows == 0 || pending == 0 {
+                continue;
             }
             if !self.make_room(index, start + rows) {
                 continue;
             }
-            spare -= if pending == 1 { 0 } else { rows };
             let Sequence { id, tokens, life: Life::Running(hold), .. } = &mut self.active[index] else { continue };
             let (tables, state) = self.cache.extend(hold, rows);
             step.push(&tokens[start..start + rows], start, tables, state, usize::from(rows == pending));
             self.in_flight.push((*id, rows));
         }
         (!self.in_flight.is_empty()).then_some(step)
+    }
+
+    /// Each active sequence's rows. Every decoding one has its row. Half of the rest goes to the shortest prompts, so
+    /// that a long one holds nobody up, and then the oldest come first.
+    fn share_rows(&self) -> Vec<usize> {
+        let mut rows: Vec<_> = self.active.iter().map(|sequence| usize::from(sequence.pending() == 1)).collect();
+        let decoding: usize = rows.iter().sum();
+        let mut spare = self.config.step_rows - decoding;
+        if decoding > 0 {
+            // Shorter chunks keep the others' tokens coming during a long prefill.
+            spare = spare.min((self.config.step_rows / 4).max(64));
+        }
+        let chunk = |sequence: &Sequence| {
+            let pending = sequence.pending();
+            let (start, most) = (sequence.tokens.len() - pending, pending.min(self.config.step_rows));
+            // A recurrent state exists only between steps.
+            let stops =
+                self.cache.recurrent_group().filter(|_| most > 1).map(|_| sequence.checkpoints(start, start + most));
+            stops.and_then(|stops| Some(stops.first()?.0 - start)).unwrap_or(most)
+        };
+        let oldest_first: Vec<_> = (0..rows.len()).filter(|&index| self.active[index].pending() > 1).collect();
+        let mut shortest_first = oldest_first.clone();
+        shortest_first.sort_by_key(|&index| self.active[index].pending());
+        for (order, kept) in [(shortest_first, spare.div_ceil(2)), (oldest_first, 0)] {
+            for index in order {
+                let more = (chunk(&self.active[index]) - rows[index]).min(spare - kept);
+                (rows[index], spare) = (rows[index] + more, spare - more);
+            }
+        }
+        rows
     }
 
     /// Preempts younger sequences until this one can reach `cells`, and failing that, itself.

@@ -1,1 +1,274 @@
+use super::fake::{Fake, lone_run};
+use super::*;
+use crate::cache::{self, Mark, PoolConfig};
+use crate::program::Group::{self, Full, Recurrent, Window};
 
+const KINDS: [&[Group]; 5] = [&[Full], &[Window(64), Full], &[Recurrent], &[Recurrent, Full], &[Window(33)]];
+const HYBRID: &[Group] = &[Recurrent, Full];
+
+fn config() -> Config {
+    Config { slots: 4, step_rows: 128, transfer_bytes: 4, slots_only: false, similarity: 0.1 }
+}
+
+fn text(seed: u64, length: usize) -> Vec<Token> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| Token(rng.u32(10..1 << 30))).collect()
+}
+
+fn job(prompt: &[Token]) -> Job {
+    Job { id: RequestId(0), prompt: prompt.to_vec(), boundaries: vec![], completions: 1, slot: None, reuse: true }
+}
+
+fn in_slot(prompt: &[Token], slot: usize) -> Job {
+    Job { slot: Some(SlotId(slot)), ..job(prompt) }
+}
+
+fn roomy(groups: &[Group]) -> Fake {
+    Fake::new(groups, config(), 4096, 500, 100, 0)
+}
+
+impl Fake {
+    fn ask(&mut self, job: Job) -> Admission {
+        let id = self.submit(job, 5);
+        self.drain();
+        self.done[&id].admission.unwrap()
+    }
+}
+
+/// The prompt, its reply from `ask`, and a further message.
+fn next_turn(prompt: &[Token]) -> Vec<Token> {
+    [prompt, &lone_run(prompt, 0, 5), &text(99, 20)].concat()
+}
+
+fn simulate(seed: u64) -> Fake {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let window = Window([1, 2, 31, 32, 33, 64, 100][rng.usize(..7)]);
+    let groups = [&[Full][..], &[window, Full], &[Recurrent], HYBRID, &[window], &[Full, window, Recurrent]]
+        [rng.usize(..6)]
+    .to_vec();
+    let (slots, max_cells) = (rng.usize(1..=5), [40, 130, 300, 1200][rng.usize(..4)]);
+    let config = Config {
+        slots,
+        step_rows: slots + rng.usize(..200),
+        transfer_bytes: rng.u64(1..6),
+        slots_only: rng.u8(..5) == 0,
+        ..config()
+    };
+    let (spare, ram_bytes, disk_bytes) =
+        ([0, 0, 3, 40][rng.usize(..4)], [0, 5, 200][rng.usize(..3)], [0, 9, 400][rng.usize(..3)]);
+    let pool = |&group: &Group| PoolConfig {
+        group,
+        pages: min_pages(group, slots, config.step_rows, max_cells) + spare,
+        page_bytes: 1,
+    };
+    let pools = groups.iter().map(pool).collect();
+    let mut fake = Fake::with(config, cache::Config { pools, ram_bytes, disk_bytes, swa_full: rng.u8(..4) == 0 });
+
+    let (mut known, mut files) = (vec![Vec::new()], Vec::new());
+    for _ in 0..400 {
+        let slot = SlotId(rng.usize(..slots));
+        let idle = fake.sched.slots()[slot.0].sequence.is_none();
+        match rng.u8(..100) {
+            0..14 => {
+                let mut prompt: Vec<Token> = known[rng.usize(known.len().saturating_sub(6)..known.len())].clone();
+                if rng.bool() {
+                    prompt.truncate(rng.usize(..=prompt.len()));
+                }
+                let more = [0, 1, 30, max_cells / 3][rng.usize(..4)] + usize::from(prompt.is_empty());
+                prompt.extend((0..more).map(|_| Token(rng.u32(..3))));
+                prompt.truncate(max_cells - 1);
+                let length = rng.usize(1..=(max_cells - prompt.len()).min(40));
+                known.push([&prompt[..], &lone_run(&prompt, 0, length)].concat());
+                let boundaries = (0..rng.u8(..4)).map(|_| rng.usize(..=prompt.len())).collect();
+                let completions = if rng.u8(..5) == 0 { rng.usize(1..=slots) } else { 1 };
+                let (slot, reuse) = (rng.bool().then_some(slot), rng.u8(..10) > 0);
+                fake.submit(Job { boundaries, completions, slot, reuse, ..job(&prompt) }, length);
+            }
+            14..17 => {
+                rng.choice(fake.open.keys().copied().collect::<Vec<_>>()).into_iter().for_each(|id| fake.cancel(id))
+            }
+            17..20 if idle => files.extend(fake.save(slot)),
+            20..23 if idle => rng.choice(&files).into_iter().for_each(|file| fake.restore(slot, file.clone())),
+            23 if idle => drop(fake.sched.erase(slot)),
+            24 => drop(rng.choice(fake.disk.keys().copied().collect::<Vec<_>>()).map(|blob| fake.disk.remove(&blob))),
+            25 if rng.u8(..3) == 0 => fake.restart(),
+            26 => drop(fake.step(true)),
+            27 => fake.drain(),
+            28..38 => fake.write_behind(rng.u64(1..30)),
+            38..48 => fake.deliver_fetch(),
+            _ => drop(fake.step(false)),
+        }
+        fake.audit();
+    }
+    fake.drain();
+    assert_eq!(fake.sched.cache.usage().pinned_pages, 0);
+    assert!(fake.sched.active.is_empty() && fake.sched.queue.is_empty());
+    fake
+}
+
+/// `SEGNO_TEST_SEEDS` asks for a longer run.
+#[test]
+fn random_traffic_on_tiny_pools_gives_what_lone_runs_give() {
+    let seeds = std::env::var("SEGNO_TEST_SEEDS").map_or(250, |count| count.parse().unwrap());
+    let (mut preemptions, mut tiers) = (0, BTreeSet::new());
+    for seed in 0..seeds {
+        let fake = std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} fails"));
+        preemptions += fake.sched.preemptions;
+        tiers.extend(fake.done.values().filter_map(|open| open.admission?.tier));
+    }
+    assert!(preemptions > 100 && tiers.len() == 3, "the traffic is too gentle: {preemptions} preemptions, {tiers:?}");
+}
+
+#[test]
+fn next_turn_and_resend_compute_only_what_is_new() {
+    for groups in KINDS {
+        for length in [1, 2, 32, 33, 64, 65, 700] {
+            let (mut fake, prompt) = (roomy(groups), text(1, length));
+            fake.ask(job(&prompt));
+            assert_eq!(fake.ask(job(&next_turn(&prompt))).reused, length + 4, "{groups:?}");
+            assert_eq!(fake.ask(in_slot(&prompt, 3)).reused, length - 1, "{groups:?}");
+        }
+    }
+}
+
+#[test]
+fn recurrent_model_branches_at_a_boundary_and_then_at_the_branch_point() {
+    let (mut fake, prompt) = (roomy(HYBRID), text(1, 900));
+    fake.ask(Job { boundaries: vec![300], ..job(&prompt) });
+    let branch = |at: usize, seed| job(&[&prompt[..at], &text(seed, 9)].concat());
+    assert_eq!(fake.ask(branch(310, 2)).reused, 300);
+    assert_eq!(fake.ask(branch(310, 3)).reused, 310);
+    assert_eq!(fake.ask(branch(600, 4)).reused, CHECKPOINT_INTERVAL);
+    assert_eq!(fake.ask(job(&next_turn(&prompt))).reused, 904);
+}
+
+#[test]
+fn simultaneous_requests_compute_a_shared_prefix_once() {
+    for groups in KINDS {
+        let mut fake = roomy(groups);
+        (0..4).for_each(|seed| drop(fake.submit(job(&[text(9, 777), text(seed, 10)].concat()), 1)));
+        fake.drain();
+        assert_eq!(fake.rows_computed, 777 + 4 * 10, "{groups:?}");
+    }
+}
+
+#[test]
+fn groups_for_one_slot_all_finish_with_one_prefill() {
+    let mut fake = roomy(HYBRID);
+    (0..5).for_each(|_| drop(fake.submit(Job { completions: 3, ..in_slot(&text(1, 100), 0) }, 4)));
+    fake.drain();
+    assert_eq!(fake.rows_computed, 100 + 4 + 5 * 3 * 3);
+}
+
+#[test]
+fn restored_window_is_reused_without_rollback() {
+    // With the reply's four computed tokens, these put the window's first cell on each side of a page boundary.
+    for groups in KINDS {
+        for length in [58, 59, 60, 122, 123, 124, 700] {
+            let (mut live, mut other, prompt) = (roomy(groups), roomy(groups), text(1, length));
+            live.ask(Job { boundaries: vec![length / 2], ..in_slot(&prompt, 0) });
+            other.restore(SlotId(2), live.save(SlotId(0)).unwrap());
+            assert_eq!(other.ask(job(&next_turn(&prompt))).reused, length + 4);
+            assert_eq!(other.ask(job(&prompt)).reused, length - 1);
+            assert_eq!(other.ask(job(&[&prompt[..length / 2], &text(2, 9)].concat())).reused, length / 2);
+        }
+    }
+}
+
+#[test]
+fn saved_state_holds_the_window_and_no_more() {
+    let pages = |length: usize| {
+        let mut fake = roomy(&[Window(33)]);
+        fake.ask(in_slot(&text(1, length - 4), 0));
+        fake.save(SlotId(0)).unwrap().state.iter().map(|piece| piece.end).collect::<Vec<_>>()
+    };
+    assert_eq!((pages(127), pages(128), pages(129)), (vec![96, 127], vec![128], vec![128, 129]));
+}
+
+#[test]
+fn window_pins_no_more_pages_as_the_context_grows() {
+    let mut fake = roomy(&[Window(64)]);
+    fake.submit(job(&text(1, 3000)), 200);
+    while fake.step(false) {
+        assert!(fake.sched.cache.usage().pinned_pages <= 3);
+    }
+}
+
+#[test]
+fn conversation_returns_from_ram_and_from_disk_after_a_restart() {
+    for groups in KINDS {
+        let (mut fake, prompt) = (Fake::new(groups, config(), 400, 0, 500, 500), text(1, 300));
+        fake.ask(job(&prompt));
+        (2..30).for_each(|seed| drop(fake.ask(job(&text(seed, 390)))));
+        let back = fake.ask(job(&next_turn(&prompt)));
+        assert_eq!((back.reused, back.tier), (304, Some(Tier::Ram)), "{groups:?}");
+        fake.write_behind(u64::MAX);
+        fake.restart();
+        let back = fake.ask(job(&prompt));
+        assert_eq!((back.reused, back.tier), (299, Some(Tier::Disk)), "{groups:?}");
+    }
+}
+
+#[test]
+fn erase_forgets_only_what_no_other_slot_held() {
+    let mut fake = Fake::new(&[Full], config(), 400, 50, 500, 500);
+    let (shared, longer) = (text(1, 50), text(1, 200));
+    fake.ask(in_slot(&shared, 0));
+    fake.ask(in_slot(&longer, 1));
+    fake.write_behind(u64::MAX);
+    assert_eq!(fake.sched.erase(SlotId(1)), 204);
+    assert_eq!(fake.sched.cache.find(&longer, 199).cells, 50);
+    fake.sched.erase(SlotId(0));
+    fake.write_behind(u64::MAX);
+    assert_eq!((fake.sched.cache.usage(), fake.disk.len()), (cache::Usage::default(), 0));
+}
+
+#[test]
+fn without_a_ram_tier_only_slots_keep_anything() {
+    let mut fake = Fake::new(&[Full], Config { slots_only: true, ..config() }, 400, 50, 0, 0);
+    let (main, side) = (text(1, 200), [text(1, 100), text(2, 10)].concat());
+    fake.ask(job(&main));
+    assert_eq!(fake.ask(job(&side)).slot, SlotId(1));
+    assert_eq!(fake.ask(job(&main)).reused, 199);
+    fake.ask(in_slot(&text(3, 10), 0));
+    assert_eq!(fake.ask(job(&main)).reused, 100);
+}
+
+#[test]
+fn slot_is_chosen_by_prefix_and_then_by_least_recent_use() {
+    let mut fake = roomy(&[Full]);
+    let slots = [1, 2, 3, 4, 2, 1, 5].map(|seed| fake.ask(job(&text(seed, 40))).slot.0);
+    assert_eq!(slots, [0, 1, 2, 3, 1, 0, 2]);
+}
+
+#[test]
+fn evenly_spaced_checkpoints_are_thinned_before_an_early_boundary() {
+    let (mut fake, prompt) = (Fake::new(&[Recurrent], Config { slots: 1, ..config() }, 9000, 0, 6, 0), text(1, 8300));
+    fake.ask(Job { boundaries: vec![40], ..job(&prompt) });
+    let kept = fake.save(SlotId(0)).unwrap().checkpoints;
+    assert!(kept.iter().any(|&(at, mark, _)| (at, mark) == (40, Mark::Boundary)));
+    let gaps = kept.windows(2).map(|pair| pair[0].0 - pair[1].0);
+    assert!(gaps.max() <= Some(5 * CHECKPOINT_INTERVAL), "{:?}", kept.iter().map(|kept| kept.0).collect::<Vec<_>>());
+}
+
+#[test]
+fn decoding_goes_on_during_a_long_prefill() {
+    let mut fake = roomy(&[Full]);
+    let long = fake.submit(job(&text(1, 4000)), 1);
+    let short = fake.submit(job(&text(2, 10)), 20);
+    while fake.open.contains_key(&short) {
+        fake.step(false);
+    }
+    assert!(fake.open.contains_key(&long));
+}
+
+#[test]
+fn cancelled_prefill_stays_cached() {
+    for groups in KINDS {
+        let (mut fake, prompt) = (roomy(groups), text(1, 1000));
+        let id = fake.submit(job(&prompt), 1);
+        (0..3).for_each(|_| drop(fake.step(false)));
+        fake.cancel(id);
+        assert_eq!(fake.ask(job(&prompt)).reused, 3 * 128);
+    }
+}
