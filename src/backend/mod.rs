@@ -1,6 +1,7 @@
 //! Devices that run programs. A backend never learns an architecture's name.
 
 pub mod cpu;
+pub mod cuda;
 pub mod reference;
 pub mod select;
 pub mod sequences;

@@ -39,7 +39,7 @@ impl DeviceId {
         match self {
             Self::Cpu => Ok(Box::new(super::cpu::Cpu::new(threads)?)),
 
-            Self::Cuda(_) => bail!("this build has no CUDA backend"),
+            Self::Cuda(index) => Ok(Box::new(super::cuda::Cuda::open(index)?)),
 
             Self::Wgpu(_) => bail!("this build has no wgpu backend"),
 
@@ -50,7 +50,7 @@ impl DeviceId {
 
 /// The CUDA devices, or why there are none.
 pub fn cuda_devices() -> Result<Vec<DeviceInfo>> {
-    bail!("this build has no CUDA backend")
+    super::cuda::devices()
 }
 
 /// The wgpu adapters, best first, or why there are none.

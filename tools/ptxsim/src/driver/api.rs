@@ -160,6 +160,7 @@ entry_points! {
         modelled(flags == 1)?;
         *stream = current(|context| Ok(context.create_stream()))?;
     }
+    fn cuStreamDestroy_v2(stream: Handle) { current(|context| context.destroy_stream(stream))? }
     fn cuStreamSynchronize(stream: Handle) { current(|context| context.synchronize(stream))? }
     fn cuEventCreate(event: *mut Handle, flags: u32) {
         modelled(flags == 0)?;

@@ -7,6 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use super::{Code, Refusal, Result};
@@ -63,7 +64,8 @@ pub enum Work {
 #[derive(Default)]
 struct Stream {
     queue: VecDeque<Work>,
-    capture: Option<Vec<Work>>,
+    /// What has been captured, and by which thread.
+    capture: Option<(Vec<Work>, ThreadId)>,
     /// A call that is illegal during capture has spoilt it.
     invalidated: bool,
 }
@@ -139,7 +141,8 @@ impl Context {
     /// For calls that synchronise or allocate.
     fn outside_capture(&mut self, what: &str) -> Result<()> {
         let mut result = Ok(());
-        for stream in self.streams.values_mut().filter(|stream| stream.capture.is_some()) {
+        let captures_here = |stream: &Stream| stream.capture.as_ref().is_some_and(|by| by.1 == thread::current().id());
+        for stream in self.streams.values_mut().filter(|stream| captures_here(stream)) {
             stream.invalidated = true;
             result = Err(Code::CaptureUnsupported.because(format_args!("{what} during stream capture")));
         }
@@ -259,7 +262,7 @@ impl Context {
         }
         let target = find(&mut self.streams, stream)?;
         Code::CaptureInvalidated.unless(!target.invalidated, "the capture was invalidated")?;
-        if let Some(captured) = &mut target.capture {
+        if let Some((captured, _)) = &mut target.capture {
             captured.push(work);
             return Ok(());
         }
@@ -330,6 +333,12 @@ impl Context {
         insert(&mut self.streams, Stream::default())
     }
 
+    pub fn destroy_stream(&mut self, stream: Handle) -> Result<()> {
+        self.synchronize(stream)?;
+        self.streams.remove(&stream);
+        Ok(())
+    }
+
     pub fn synchronize(&mut self, stream: Handle) -> Result<()> {
         self.outside_capture("a wait")?;
         self.note("wait", format_args!(""));
@@ -360,13 +369,14 @@ impl Context {
     pub fn begin_capture(&mut self, stream: Handle) -> Result<()> {
         let stream = find(&mut self.streams, stream)?;
         Code::IllegalState.unless(stream.capture.is_none(), "the stream is already capturing")?;
-        stream.capture = Some(Vec::new());
+        stream.capture = Some((Vec::new(), thread::current().id()));
         Ok(())
     }
 
     pub fn end_capture(&mut self, stream: Handle) -> Result<Handle> {
         let stream = find(&mut self.streams, stream)?;
-        let work = stream.capture.take().ok_or_else(|| Code::IllegalState.because("the stream is not capturing"))?;
+        let (work, _) =
+            stream.capture.take().ok_or_else(|| Code::IllegalState.because("the stream is not capturing"))?;
         Code::CaptureInvalidated.unless(!std::mem::take(&mut stream.invalidated), "the capture was invalidated")?;
         Ok(insert(&mut self.graphs, (work, false)))
     }

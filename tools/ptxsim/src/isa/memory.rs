@@ -253,6 +253,9 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
         (["ld", ..], [data, Address(base, offset)]) | (["st", ..], [Address(base, offset), data]) => {
             return access(builder, &parts, data, (base, *offset));
         }
+        (["red", rest @ ..], [_, _]) => {
+            return decode(builder, &format!("atom.{}", rest.join(".")), &[&[Word("_")], operands].concat());
+        }
         (["atom", space, name, "u32"], [Word(old), Address(base, offset), Word(argument)]) => {
             let run: Handler = match (*space, *name) {
                 ("global", "add") => |m, i, mask| atomic::<GLOBAL>(m, i, mask, u32::wrapping_add),

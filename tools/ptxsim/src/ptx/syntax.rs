@@ -183,7 +183,11 @@ impl<'a> Tokens<'a> {
                 }
             }
             ".shared" => builder.shared.push(self.variable()?),
-            ".pragma" => drop(self.next()?),
+            ".pragma" => {
+                while self.peek() != ";" {
+                    self.next()?;
+                }
+            }
             _ if first.starts_with('.') => fault!("`{first}` is not modelled"),
             _ => {
                 let guard = if first == "@" { Some((self.eat("!"), self.next()?)) } else { None };

@@ -1,0 +1,226 @@
+// Causal attention over paged keys and values, with an online softmax, on tensor cores.
+//
+// A query is one head of one row. The queries of a tile that share a KV head are numbered by row, then head, and a warp
+// takes 16 of them, so K and V are read once for all of them. A block has one warp in decode and four in prefill, and
+// walks the pages that its queries see, one page at a time through a two-stage cp.async pipeline. With several splits,
+// each takes a run of those pages, and `merge` joins their partial results in order.
+//
+// Decode is bound by reading the cache, prefill by shared memory. Heads are padded with zeros to DIM. A block produces
+// COLUMNS of the output; where that is less than DIM, several blocks share a head, for want of registers.
+//
+// module attend_64: DIM=64 COLUMNS=64
+// module attend_128: DIM=128 COLUMNS=128
+// module attend_256: DIM=256 COLUMNS=128
+// module attend_512: DIM=512 COLUMNS=128
+#include "mma.cuh"
+
+struct Attention {
+    View q, gate, out;
+    const float* sinks;
+    const Tile* tiles;
+    // The step's words. Word `tile.tables + group` says where among them the span's page 0 would be listed.
+    const u32* words;
+    // [tile][row][head][split] of `dim` unnormalised sums, then the largest score and the sum of the weights.
+    float* partials;
+    u32 group, window;
+    u32 dim, heads, ratio, gate_stride;
+    // The most rows that a tile has.
+    u32 tile_rows, splits;
+    float scale, cap;
+
+    INLINE u32 first_visible(u32 cell) const { return cell + 1 - min(window, cell + 1); }
+
+    INLINE float* partial(u32 tile, u32 row, u32 head, u32 split) const {
+        return partials + u64(((tile * tile_rows + row) * heads + head) * splits + split) * (dim + 2);
+    }
+
+    // What turns sums into results, given the largest score in base 2 and the sum of the weights.
+    INLINE float normaliser(u32 head, float most, float total) const {
+        return fast_reciprocal(total + (sinks ? fast_exp2(__ldg(sinks + head) * LOG2_E - most) : 0.0f));
+    }
+
+    INLINE void write(u32 row, u32 head, u32 column, float value) const {
+        if (gate.data) value *= sigmoid(gate.read(row, head * gate_stride + column));
+        out.row(row)[head * dim + column] = value;
+    }
+};
+
+// Stands for minus infinity where a difference of two must not be NaN.
+constexpr float LOWEST = -1e30f;
+// Rows of K and V in shared memory, in 16-byte pieces. An odd length keeps ldmatrix's eight rows in different banks.
+constexpr u32 K_STRIDE = DIM / 8 + 1, V_STRIDE = COLUMNS / 8 + 1, STAGE_PIECES = PAGE_CELLS * (K_STRIDE + V_STRIDE);
+
+// Brings WIDTH columns from `first` of one head's page into shared memory as f16. Cells outside `seen` may hold NaN,
+// which even a weight of zero would spread, so they become zeros.
+template <u32 WIDTH>
+INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first, int2 seen) {
+    constexpr u32 PIECES = WIDTH / 8;
+    auto is_real = [&](u32 cell, u32 column) { return int(cell) >= seen.x && int(cell) <= seen.y && column < dim; };
+    if (!quantised) {
+        _Pragma("unroll 4") for (u32 at = threadIdx.x; at < PAGE_CELLS * PIECES; at += blockDim.x) {
+            u32 cell = at / PIECES, column = first + at % PIECES * 8;
+            bool real = is_real(cell, column);
+            copy_async(to + at + cell, page + (real ? 2 * (cell * dim + column) : 0), real);
+        }
+        return;
+    }
+    constexpr u32 AHEAD = WIDTH == 64 ? 4 : 8;
+    ROLLED for (u32 base = threadIdx.x; base < PAGE_CELLS * PIECES; base += AHEAD * blockDim.x) {
+        uint2 codes[AHEAD] = {};
+        u32 scales[AHEAD] = {};
+        UNROLL for (u32 i = 0; i < AHEAD; i++) {
+            u32 at = base + i * blockDim.x, cell = at / PIECES, column = first + at % PIECES * 8;
+            if (!is_real(cell, column)) continue;
+            codes[i] = __ldg(reinterpret_cast<const uint2*>(page + cell * dim + column));
+            scales[i] = __ldg(reinterpret_cast<const u16*>(page + PAGE_CELLS * dim) + (cell * dim + column) / 32);
+        }
+        UNROLL for (u32 i = 0; i < AHEAD; i++) {
+            u32 at = base + i * blockDim.x;
+            auto convert = [&](u32 bytes) { return bytes_to_halves(bytes ^ 0x80808080, 128, scales[i] * 0x10001, 0); };
+            uint2 low = convert(codes[i].x), high = convert(codes[i].y);
+            if (at < PAGE_CELLS * PIECES) to[at + at / PIECES] = {low.x, low.y, high.x, high.y};
+        }
+    }
+}
+
+// Block x is (tile, run of queries), y is (KV head, run of columns) and z is the split.
+KERNEL(128) attend(Attention a, Cells keys, Cells values) {
+    u32 lane = lane_id(), g = lane / 4, t = lane % 4;
+    // Later rows see more cells, so they start first.
+    u32 queries = blockDim.x / 2, runs = (a.tile_rows * a.ratio + queries - 1) / queries, x = gridDim.x - 1 - blockIdx.x;
+    u32 tile_index = x / runs, first_query = x % runs * queries;
+    u32 kv_head = blockIdx.y / (DIM / COLUMNS), first_column = blockIdx.y % (DIM / COLUMNS) * COLUMNS;
+    Tile tile = a.tiles[tile_index];
+    u32 end_query = min(first_query + queries, tile.rows * a.ratio);
+    if (first_query >= end_query || first_column >= a.dim) return;
+
+    u32 low_cell = a.first_visible(tile.first_cell + first_query / a.ratio);
+    u32 high_cell = tile.first_cell + (end_query - 1) / a.ratio;
+    u32 pages = high_cell / PAGE_CELLS + 1 - low_cell / PAGE_CELLS;
+    auto start_of = [&](u32 split) { return low_cell / PAGE_CELLS + split * pages / a.splits; };
+    u32 begin = start_of(blockIdx.z), end = start_of(blockIdx.z + 1), table = __ldg(a.words + tile.tables + a.group);
+    auto page_id = [&](u32 page) { return page < end ? __ldg(a.words + (table + page)) : 0; };
+    auto fetch_page = [&](u32 page, u32 id) {
+        uint4* stage = dynamic_shared + page % 2 * STAGE_PIECES;
+        int2 seen = {int(low_cell - page * PAGE_CELLS), min(int(high_cell - page * PAGE_CELLS), int(PAGE_CELLS) - 1)};
+        if (page < end) {
+            fetch<DIM>(stage, keys.head(id, kv_head), keys.quantised, a.dim, 0, seen);
+            fetch<COLUMNS>(stage + PAGE_CELLS * K_STRIDE, values.head(id, kv_head), values.quantised, a.dim, first_column, seen);
+        }
+        commit_copies();
+    };
+    u32 next_id = page_id(begin);
+
+    // This lane has part of two queries, g and g + 8 of its warp's. Those beyond the end repeat the last.
+    u32 warp_query = first_query + 16 * warp_id(), cells[2];
+    uint2 q[DIM / 16][2];
+    UNROLL for (u32 h = 0; h < 2; h++) {
+        u32 query = min(warp_query + g + 8 * h, end_query - 1), row = query / a.ratio;
+        const float* from = a.q.row(tile.first_row + row) + (kv_head * a.ratio + query % a.ratio) * a.dim + 2 * t;
+        auto pair = [&](u32 column) { return to_halves(__ldg(from + column), __ldg(from + column + 1)); };
+        cells[h] = tile.first_cell + row;
+        UNROLL for (u32 k = 0; k < DIM / 16; k++) q[k][h] = 16 * k < a.dim ? uint2{pair(16 * k), pair(16 * k + 8)} : uint2{};
+    }
+
+    float sums[COLUMNS / 8][4] = {}, most[2] = {LOWEST, LOWEST}, total[2] = {};
+    // Each turn starts the copy of one page and works on the one before.
+    ROLLED for (u32 coming = begin; coming <= end; coming++) {
+        fetch_page(coming, next_id);
+        next_id = page_id(coming + 1);
+        if (coming == begin) continue;
+        await_copies<1>();
+        __syncthreads();
+        u32 page = coming - 1, stage = shared_address(dynamic_shared + page % 2 * STAGE_PIECES);
+        if (warp_query < end_query) {
+            float scores[4][4] = {};
+            u32 k_row = stage + 16 * ((lane % 8 + lane / 16 * 8) * K_STRIDE + lane / 8 % 2);
+            UNROLL for (u32 k = 0; k < DIM / 16; k++) {
+                UNROLL for (u32 n = 0; n < 2; n++) {
+                    uint4 b = load_matrices(k_row + 16 * (16 * n * K_STRIDE + 2 * k));
+                    mma_f16(scores[2 * n], q[k][0], q[k][1], {b.x, b.y});
+                    mma_f16(scores[2 * n + 1], q[k][0], q[k][1], {b.z, b.w});
+                }
+            }
+            if (a.cap != 0.0f) {
+                UNROLL for (u32 i = 0; i < 16; i++) scores[i / 4][i % 4] = soft_cap(a.scale * scores[i / 4][i % 4], a.cap);
+            }
+            float to_base_2 = a.cap != 0.0f ? LOG2_E : a.scale * LOG2_E;
+
+            uint2 weights[2][2];
+            UNROLL for (u32 h = 0; h < 2; h++) {
+                // Unsigned, so that a later cell is as far away as one behind the window.
+                u32 distance = cells[h] - (page * PAGE_CELLS + 2 * t);
+                float s[8], highest = most[h];
+                UNROLL for (u32 i = 0; i < 8; i++) {
+                    bool visible = distance - (i / 2 * 8 + i % 2) < a.window;
+                    s[i] = visible ? scores[i / 2][2 * h + i % 2] * to_base_2 : -infinity();
+                    highest = fmaxf(highest, s[i]);
+                }
+                highest = warp_max<4>(highest);
+                float fade = fast_exp2(most[h] - highest);
+                most[h] = highest;
+                total[h] *= fade;
+                UNROLL for (u32 i = 0; i < 8; i++) total[h] += s[i] = fast_exp2(s[i] - highest);
+                UNROLL for (u32 k = 0; k < 2; k++)
+                    weights[k][h] = {to_halves(s[4 * k], s[4 * k + 1]), to_halves(s[4 * k + 2], s[4 * k + 3])};
+                UNROLL for (u32 n = 0; n < COLUMNS / 8; n++) sums[n][2 * h] *= fade, sums[n][2 * h + 1] *= fade;
+            }
+
+            u32 v_row = stage + 16 * (PAGE_CELLS * K_STRIDE + lane % 16 * V_STRIDE + lane / 16);
+            UNROLL for (u32 k = 0; k < 2; k++) {
+                UNROLL for (u32 n = 0; n < COLUMNS / 16; n++) {
+                    uint4 b = load_matrices_transposed(v_row + 16 * (16 * k * V_STRIDE + 2 * n));
+                    mma_f16(sums[2 * n], weights[k][0], weights[k][1], {b.x, b.y});
+                    mma_f16(sums[2 * n + 1], weights[k][0], weights[k][1], {b.z, b.w});
+                }
+            }
+        }
+        __syncthreads();
+    }
+
+    // The results pass through shared memory, so that each query's are written by one loop in whole sectors.
+    constexpr u32 STRIDE = COLUMNS + 8;
+    float* results = reinterpret_cast<float*>(dynamic_shared) + 16 * warp_id() * STRIDE;
+    UNROLL for (u32 h = 0; h < 2; h++) {
+        float2* own = reinterpret_cast<float2*>(results + (g + 8 * h) * STRIDE) + t;
+        UNROLL for (u32 n = 0; n < COLUMNS / 8; n++) own[4 * n] = {sums[n][2 * h], sums[n][2 * h + 1]};
+        own[COLUMNS / 2] = {most[h], warp_sum<4>(total[h])};
+    }
+    __syncwarp();
+    ROLLED for (u32 query = warp_query; query < min(warp_query + 16, end_query); query++, results += STRIDE) {
+        u32 row = query / a.ratio, head = kv_head * a.ratio + query % a.ratio;
+        float* partial = a.partial(tile_index, row, head, blockIdx.z);
+        float factor = a.normaliser(head, results[COLUMNS], results[COLUMNS + 1]);
+        UNROLL for (u32 i = 0; i < COLUMNS; i += 32) {
+            u32 column = first_column + i + lane;
+            if (column >= a.dim) break;
+            if (a.splits > 1) partial[column] = results[i + lane];
+            else a.write(tile.first_row + row, head, column, factor * results[i + lane]);
+        }
+        if (a.splits > 1 && first_column == 0 && lane < 2) partial[a.dim + lane] = results[COLUMNS + lane];
+    }
+}
+
+// Block x is (tile, row), y is the head and z is a run of 32 columns. Its warps take the splits in turns.
+KERNEL(256) merge(Attention a) {
+    __shared__ float by_warp[8][32];
+    u32 tile_index = blockIdx.x / a.tile_rows, row = blockIdx.x % a.tile_rows, head = blockIdx.y;
+    u32 lane = lane_id(), warps = blockDim.x / 32, column = min(32 * blockIdx.z + lane, a.dim - 1), stride = a.dim + 2;
+    if (row >= a.tiles[tile_index].rows) return;
+    const float* partials = a.partial(tile_index, row, head, 0);
+
+    float most = LOWEST, total = 0.0f, sum = 0.0f;
+    for (u32 split = lane; split < a.splits; split += 32) most = fmaxf(most, __ldg(partials + split * stride + a.dim));
+    most = warp_max(most);
+    auto weighted = [&](u32 split, u32 at) {
+        return fast_exp2(__ldg(partials + split * stride + a.dim) - most) * __ldg(partials + split * stride + at);
+    };
+    for (u32 split = lane; split < a.splits; split += 32) total += weighted(split, a.dim + 1);
+    for (u32 split = warp_id(); split < a.splits; split += warps) sum += weighted(split, column);
+    by_warp[warp_id()][lane] = sum;
+    total = warp_sum(total);
+    __syncthreads();
+    if (warp_id() > 0 || 32 * blockIdx.z + lane >= a.dim) return;
+    ROLLED for (u32 warp = 1; warp < warps; warp++) sum += by_warp[warp][lane];
+    a.write(a.tiles[tile_index].first_row + row, head, column, a.normaliser(head, most, total) * sum);
+}

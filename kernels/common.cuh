@@ -1,0 +1,172 @@
+// What every kernel uses. There are no CUDA headers: each instruction that C++ lacks is spelt out here or in mma.cuh.
+// A struct that is a kernel's parameter has a twin of the same name in src/backend/cuda/params.rs.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr u32 PAGE_CELLS = 32;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+extern __shared__ uint4 dynamic_shared[];
+
+// Columns of a row-major matrix. An absent view has no data.
+struct View {
+    float* data;
+    u32 stride, width;
+
+    INLINE float* row(u32 index) const { return data + u64(index) * stride; }
+    INLINE float read(u32 index, u32 column) const { return __ldg(row(index) + column); }
+    INLINE float read_or_zero(u32 index, u32 column) const { return data ? read(index, column) : 0.0f; }
+};
+
+// A norm without a weight is absent.
+struct Rms {
+    const float* weight;
+    float eps;
+    u32 unused;
+};
+
+// Up to 64 rows of one span.
+struct Tile {
+    u32 first_row, rows;
+    u32 first_cell;
+    u32 rows_before, span_rows;
+    u32 state_from, state_to;
+    // Where the step's words list the span's page table for each group.
+    u32 tables;
+};
+
+constexpr u32 NO_STATE = ~0u;
+
+// One op's part of every page of recurrent state.
+struct States {
+    float* first;
+    u64 page_floats;
+
+    INLINE float* in(u32 page) const { return first + page * page_floats; }
+};
+
+// One layer's keys or values in every page of its group. A head's part of a page is [cell][dim] of f16, or
+// [cell][dim] of int8 followed by [cell][dim / 32] of f16 scales.
+struct Cells {
+    u8* first;
+    u64 page_bytes;
+    u32 head_bytes, quantised;
+
+    INLINE u8* head(u32 page, u32 index) const { return first + page * page_bytes + index * head_bytes; }
+};
+
+INLINE u32 lane_id() { return threadIdx.x % 32; }
+INLINE u32 warp_id() { return threadIdx.x / 32; }
+INLINE float infinity() { return __uint_as_float(0x7F800000); }
+
+#define APPROXIMATE(name, instruction)                              \
+    INLINE float name(float x) {                                    \
+        asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));       \
+        return x;                                                   \
+    }
+APPROXIMATE(fast_exp2, "ex2")
+APPROXIMATE(fast_log2, "lg2")
+APPROXIMATE(fast_reciprocal, "rcp")
+APPROXIMATE(fast_rsqrt, "rsqrt")
+APPROXIMATE(fast_sin, "sin")
+APPROXIMATE(fast_cos, "cos")
+
+INLINE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+INLINE float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp(-x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+INLINE float soft_cap(float x, float cap) { return cap * (2.0f * sigmoid(2.0f * x * fast_reciprocal(cap)) - 1.0f); }
+INLINE float inverse_rms(float squares, u32 count, float eps) {
+    return fast_rsqrt(squares * fast_reciprocal(float(count)) + eps);
+}
+
+// Every GLU is g * sigmoid(linear * g + cubic * g^3) * (u + shift), after clamping. With `linear` 0 it is absent.
+struct Glu {
+    float linear, cubic, limit, shift;
+
+    INLINE float operator()(float gate, float up) const {
+        // Comparisons, unlike fminf, keep a NaN.
+        float g = gate > limit ? limit : gate, u = fabsf(up) > limit ? copysignf(limit, up) : up;
+        return g * sigmoid(g * (linear + cubic * g * g)) * (u + shift);
+    }
+};
+
+// The low 16 bits, as an f16.
+INLINE float from_half(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
+    return value;
+}
+
+INLINE u32 to_halves(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Each nibble of `selectors`, from 0 to 7, picks one of the eight bytes.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+    u32 picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+    return picked;
+}
+
+// Four unsigned bytes as `scale * (byte - zero) + offset` in f16; `scale` and `offset` hold their value twice.
+// A byte under the exponent 0x64 is the f16 1024 + byte, so no conversion is needed.
+INLINE uint2 bytes_to_halves(u32 bytes, u32 zero, u32 scale, u32 offset) {
+    auto convert = [&](u32 selectors) {
+        u32 pair = pick_bytes(bytes, 0x64646464, selectors);
+        asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"((0x6400 + zero) * 0x10001));
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scale), "r"(offset));
+        return pair;
+    };
+    return {convert(0x4140), convert(0x4342)};
+}
+
+// Over each aligned run of LANES lanes.
+template <u32 LANES = 32, class T>
+INLINE T warp_sum(T value) {
+    UNROLL for (u32 distance = 1; distance < LANES; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+template <u32 LANES = 32>
+INLINE float warp_max(float value) {
+    UNROLL for (u32 distance = 1; distance < LANES; distance *= 2)
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+// Leaves each warp's value in `shared`, and gives lane i warp i's, or zero.
+INLINE float across_warps(float value, float* shared) {
+    if (lane_id() == 0) shared[warp_id()] = value;
+    __syncthreads();
+    return lane_id() < blockDim.x / 32 ? shared[lane_id()] : 0.0f;
+}
+
+// Elements `at` to `at + 3` of `count`, with zeros beyond the end.
+INLINE float4 read_four(const float* values, u32 at, u32 count) {
+    if (at + 4 <= count && u64(values) % 16 == 0) return __ldg(reinterpret_cast<const float4*>(values + at));
+    auto one = [&](u32 i) { return at + i < count ? __ldg(values + at + i) : 0.0f; };
+    return {one(0), one(1), one(2), one(3)};
+}
+
+// Four of a row's elements times the norm's weights. The caller applies the RMS, which `squares` gathers, later.
+INLINE float4 read_weighted(const View& x, u32 row, const Rms& norm, u32 at, float& squares) {
+    float4 v = read_four(x.row(row), at, x.width);
+    if (!norm.weight) return v;
+    squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    float4 w = read_four(norm.weight, at, x.width);
+    return {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
+}
+
+INLINE float largest(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }

@@ -1,0 +1,63 @@
+// Routing, which never leaves the device. The experts' products are those of matmul.cu.
+#include "gemm.cuh"
+
+constexpr u32 MAX_EXPERTS = 1024;
+
+// The indices of row x's `out.width / 2` largest logits, then their softmax. One warp holds all the logits as integers
+// that sort the same way, and takes out the best again and again.
+KERNEL(32) route(View logits, const float* expert_scale, View out) {
+    u32 row = blockIdx.x, lane = lane_id(), top_k = out.width / 2, keys[MAX_EXPERTS / 32];
+    UNROLL for (u32 i = 0; i < MAX_EXPERTS / 32; i++) {
+        bool real = 32 * i + lane < logits.width;
+        // Adding zero makes -0 and 0 a tie. Key 0 is kept for what is taken or absent.
+        u32 bits = __float_as_uint(__fadd_rn(real ? logits.read(row, 32 * i + lane) : 0.0f, 0.0f));
+        keys[i] = real ? max(bits >> 31 ? ~bits : bits | 1u << 31, 1u) : 0;
+    }
+    u32 chosen = 0, winner = ~0u;
+    ROLLED for (u32 rank = 0; rank < top_k; rank++) {
+        u32 best = 0, index = 0;
+        UNROLL for (u32 i = 0; i < MAX_EXPERTS / 32; i++) {
+            if (i % 4 == 0 && 32 * i >= logits.width) break;
+            if (32 * i + lane == winner) keys[i] = 0;
+            if (keys[i] > best) best = keys[i], index = 32 * i + lane;
+        }
+        winner = __reduce_min_sync(ALL_LANES, best == __reduce_max_sync(ALL_LANES, best) ? index : ~0u);
+        if (lane == rank) chosen = winner;
+    }
+    float logit = logits.read(row, chosen), most = __shfl_sync(ALL_LANES, logit, 0);
+    float share = lane < top_k ? fast_exp(logit - most) : 0.0f, total = warp_sum(share);
+    if (lane >= top_k) return;
+    out.row(row)[lane] = float(chosen);
+    out.row(row)[top_k + lane] = share / total * (expert_scale ? expert_scale[chosen] : 1.0f);
+}
+
+// The sum of `value` over the block's earlier threads.
+INLINE u32 sum_before(u32 value, u32* by_warp) {
+    u32 running = value;
+    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+        u32 earlier = __shfl_up_sync(ALL_LANES, running, distance);
+        if (lane_id() >= distance) running += earlier;
+    }
+    if (lane_id() == 31) by_warp[warp_id()] = running;
+    __syncthreads();
+    return running - value + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? by_warp[lane_id()] : 0);
+}
+
+// Sorts all rows' choices by expert into `order`, and cuts each expert's into bundles of at most `size`. One block, with
+// a thread for each expert. The order within an expert varies, but no result depends on it.
+KERNEL(MAX_EXPERTS) bundle_choices(View route, u32* order, Bundle* bundles, u32 choices, u32 size, u32 capacity) {
+    __shared__ u32 counts[MAX_EXPERTS], by_warp[2][32];
+    u32 expert = threadIdx.x, top_k = route.width / 2;
+    auto count_in = [&](u32 choice) { return atomicAdd(&counts[int(route.read(choice / top_k, choice % top_k))], 1); };
+    counts[expert] = 0;
+    for (u32 at = threadIdx.x; at < capacity; at += blockDim.x) bundles[at] = {};
+    __syncthreads();
+    ROLLED for (u32 choice = threadIdx.x; choice < choices; choice += blockDim.x) count_in(choice);
+    __syncthreads();
+    u32 count = counts[expert], first = sum_before(count, by_warp[0]);
+    Bundle* own = bundles + sum_before((count + size - 1) / size, by_warp[1]);
+    ROLLED for (u32 done = 0; done < count; done += size) *own++ = {expert, first + done, min(size, count - done)};
+    counts[expert] = first;
+    __syncthreads();
+    ROLLED for (u32 choice = threadIdx.x; choice < choices; choice += blockDim.x) order[count_in(choice)] = choice;
+}

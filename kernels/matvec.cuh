@@ -1,0 +1,129 @@
+// One row of activations times a matrix, with the norm before it and the GLU or residual after it. With `route`,
+// block row y serves choice y of all the rows' experts, and reads row y / share of x.
+//
+// Speed is bound by reading the weights. There is one block of up to 1024 threads for each multiprocessor, with an
+// equal share of the row groups. Each block rounds the whole row to int8 for itself, in shared memory, while its first
+// weights are on their way; that is cheaper than a launch. A warp then takes items of DEPTH slabs, all loaded before
+// any is used, and leaves each item's 8 sums in shared memory, where they are added in a fixed order.
+#pragma once
+#include "product.cuh"
+
+template <class Unit>
+struct Matvec {
+    static constexpr u32 DEPTH = Unit::BYTES <= 24 ? 4 : Unit::BYTES <= 34 ? 2 : 1;
+    // The activations for one unit, in 16-byte pieces. For a float type: 32 floats and a gap. For the others: 32 codes,
+    // then their scale and the sums of their first half, their second half and both. Either way, an odd number keeps
+    // four neighbouring units in different banks.
+    static constexpr u32 PIECES = Unit::FLOAT ? 9 : 3;
+
+    // Returns this thread's part of the sum of squares.
+    static INLINE float stage(const View& x, u32 row, const Rms& norm, u32 steps, uint4* staged) {
+        float squares = 0.0f;
+        ROLLED for (u32 at = 4 * threadIdx.x; at < steps * SLAB_COLUMNS; at += 4 * blockDim.x) {
+            float4 v = read_weighted(x, row, norm, at, squares);
+            uint4* unit = staged + at / 32 * PIECES;
+            if constexpr (Unit::FLOAT) {
+                reinterpret_cast<float4*>(unit)[lane_id() % 8] = v;
+            } else {
+                float scale = fmaxf(warp_max<8>(largest(v)), 1e-30f) * (1.0f / 127), inverse = fast_reciprocal(scale);
+                auto code = [&](float value) { return u32(__float2int_rn(value * inverse)); };
+                u32 low = pick_bytes(code(v.x), code(v.y), 0x40), high = pick_bytes(code(v.z), code(v.w), 0x40);
+                u32 codes = pick_bytes(low, high, 0x5410);
+                float own = scale * float(warp_sum<4>(dot4<true>(codes, 0x01010101, 0)));
+                float other = __shfl_xor_sync(ALL_LANES, own, 4);
+                // Rounding would turn a NaN into 0 and hide it.
+                float poison = warp_sum<8>((v.x + v.y + v.z + v.w) * 0.0f);
+                reinterpret_cast<u32*>(unit)[lane_id() % 8] = codes;
+                if (lane_id() % 8 == 0) reinterpret_cast<float4*>(unit)[2] = {scale + poison, own, other, own + other};
+            }
+        }
+        return squares;
+    }
+
+    template <bool SIGNED>
+    static INLINE int dot4(u32 codes, u32 signed_codes, int sum) {
+        if (SIGNED) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(signed_codes));
+        else asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(signed_codes));
+        return sum;
+    }
+
+    static INLINE float dot(const Unit& unit, const Matrix& m, const uint4* staged, float sum) {
+        if constexpr (Unit::FLOAT) {
+            UNROLL for (u32 j = 0; j < 8; j++) {
+                float4 w = four_floats(unit, m, j), x = reinterpret_cast<const float4*>(staged)[j];
+                sum = fmaf(w.x, x.x, fmaf(w.y, x.y, fmaf(w.z, x.z, fmaf(w.w, x.w, sum))));
+            }
+        } else {
+            float4 about = reinterpret_cast<const float4*>(staged)[2];
+            int total = 0;
+            UNROLL for (u32 h = 0; h < 2; h++) {
+                uint4 piece = staged[h];
+                u32 x[4] = {piece.x, piece.y, piece.z, piece.w};
+                UNROLL for (u32 i = 0; i < 4; i++) total = dot4<Unit::SIGNED>(unit.codes(m, 4 * h + i), x[i], total);
+                if (!Unit::TWO_SCALES && h == 0) continue;
+                float x_sum = !Unit::TWO_SCALES ? about.w : h == 0 ? about.y : about.z;
+                float product = about.x * float(total);
+                sum += unit.scale(h) * (Unit::ZERO ? product - float(Unit::ZERO) * x_sum : product);
+                if (Unit::HAS_MIN) sum -= unit.min(h) * x_sum;
+                total = 0;
+            }
+        }
+        return sum;
+    }
+
+    static INLINE void run(const Matrix& m, const View& x, const Rms& norm, const Output& o, const View& route, u32 share) {
+        __shared__ float squares_by_warp[32];
+        u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y, top_k = route.width / 2;
+        u32 expert = route.data ? u32(int(route.read(token / top_k, token % top_k))) : 0;
+        auto start_of = [&](u32 block) { return block * (m.groups >> m.paired) / gridDim.x << m.paired; };
+        u32 first = start_of(blockIdx.x), groups = start_of(blockIdx.x + 1) - first;
+        u32 chunks = (m.steps + DEPTH - 1) / DEPTH;
+        // The sums are [chunk][group][8].
+        float* sums = reinterpret_cast<float*>(dynamic_shared + m.steps * 4 * PIECES);
+
+        u32 group = warp_id() / chunks, chunk = warp_id() % chunks;
+        u32 group_stride = warps / chunks, chunk_stride = warps % chunks;
+        Unit units[DEPTH];
+        auto load = [&] {
+            u32 slab = m.slab(expert, first + group, chunk * DEPTH);
+            UNROLL for (u32 i = 0; i < DEPTH; i++) {
+                if (group >= groups || chunk * DEPTH + i >= m.steps) break;
+                units[i].load(m, slab + i, lane);
+                if (i % 2 == 0) units[i].load_header(m, slab + i, lane);
+            }
+        };
+        load();
+        float squares = stage(x, token / share, norm, m.steps, dynamic_shared);
+        squares = warp_sum(across_warps(warp_sum(squares), squares_by_warp));
+
+        while (group < groups) {
+            const uint4* staged = dynamic_shared + (chunk * DEPTH * 4 + lane % 4) * PIECES;
+            float sum = 0.0f;
+            UNROLL for (u32 i = 0; i < DEPTH; i++) {
+                if (chunk * DEPTH + i >= m.steps) break;
+                units[i].header = units[i & ~1].header;
+                sum = dot(units[i], m, staged + i * 4 * PIECES, sum);
+            }
+            float* place = sums + (chunk * groups + group) * 8 + lane / 4;
+            group += group_stride, chunk += chunk_stride;
+            if (chunk >= chunks) group++, chunk -= chunks;
+            load();
+            sum = warp_sum<4>(sum);
+            if (lane % 4 == 0) *place = sum;
+        }
+        __syncthreads();
+
+        float factor = norm.weight ? inverse_rms(squares, x.width, norm.eps) : 1.0f;
+        u32 end = min((first + groups) * 8 >> m.paired, m.outputs);
+        ROLLED for (u32 index = (first * 8 >> m.paired) + threadIdx.x; index < end; index += blockDim.x) {
+            Column column(m, expert, index);
+            Prior prior = column.prior(m, o, token);
+            float sum = 0.0f, up_sum = 0.0f;
+            ROLLED for (u32 at = column.row - first * 8; at < chunks * groups * 8; at += groups * 8) {
+                sum += sums[at];
+                up_sum += sums[at + 8 * m.paired];
+            }
+            column.write(m, o, token, prior, factor * sum, factor * up_sum);
+        }
+    }
+};

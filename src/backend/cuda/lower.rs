@@ -1,0 +1,137 @@
+//! Turns a program into the launches for one shape of step. The simple ops are here; the others have a file each.
+
+use super::driver::{Card, Launch, Memory, Module, module};
+use super::params::{self, arguments};
+use super::pools::Pools;
+use super::resources::Resources;
+use super::step::Shape;
+use crate::backend::Limits;
+use crate::error::Result;
+use crate::program::*;
+
+pub const ROWS: Module = module!("rows");
+
+/// Where a program's activations, cache and step lie on the device.
+pub struct Layout {
+    pub program: Program,
+    pub limits: Limits,
+    pub pools: Pools,
+    pub plan: Plan,
+    pub arena: Memory,
+    pub words: Memory,
+}
+
+impl Layout {
+    pub fn buffer(&self, id: BufferId) -> params::View {
+        params::View::dense(self.arena.address + 4 * self.plan.offset(id) as u64, self.program.buffer(id).width)
+    }
+
+    pub fn view(&self, view: impl Into<Option<View>>) -> params::View {
+        let place =
+            |view: View| params::View { width: view.width as u32, ..self.buffer(view.buffer).skip(view.offset) };
+        view.into().map(place).unwrap_or_default()
+    }
+
+    /// The address of one of the step's words.
+    pub fn word(&self, index: usize) -> u64 {
+        self.words.address + 4 * index as u64
+    }
+}
+
+/// One op's share of a step.
+pub struct Lowering<'a> {
+    pub layout: &'a Layout,
+    pub resources: &'a mut Resources,
+    pub shape: Shape,
+    /// The rows that the op has in this step, and the most that it can have in any.
+    pub rows: usize,
+    pub max_rows: usize,
+    pub out: params::View,
+    launches: &'a mut Vec<Launch>,
+}
+
+/// Whole warps for `items`, up to `most` threads.
+pub fn threads_for(items: usize, most: usize) -> usize {
+    items.next_multiple_of(32).min(most)
+}
+
+impl Lowering<'_> {
+    pub fn run(layout: &Layout, resources: &mut Resources, shape: Shape) -> Result<Vec<Launch>> {
+        let mut launches = Vec::new();
+        for op in &layout.program.ops {
+            let kind = layout.program.rows(op);
+            let max_rows = if kind == Rows::All { layout.limits.max_rows } else { layout.limits.max_outputs };
+            let (rows, out) = (shape.count(kind), layout.buffer(op.out));
+            if rows > 0 {
+                Lowering { layout, resources, shape, rows, max_rows, out, launches: &mut launches }.op(&op.kind)?;
+            }
+        }
+        Ok(launches)
+    }
+
+    fn op(&mut self, op: &OpKind) -> Result<()> {
+        let (layout, out) = (self.layout, self.out);
+        match op {
+            OpKind::Embed(op) => self.embed(op),
+            OpKind::Norm(op) => self.norm(op),
+            OpKind::Matmul(op) => self.matmul(op),
+            OpKind::RopeStore(op) => self.rope_store(op),
+            OpKind::Attend(op) => self.attend(op),
+            OpKind::Conv(op) => self.conv(op),
+            OpKind::Scan(op) => self.scan(op),
+            OpKind::Route(op) => self.route(op),
+            OpKind::Experts(op) => self.experts(op),
+            &OpKind::GatherRows(x) => {
+                self.fill("gather_rows", arguments![out, layout.view(x), layout.word(self.shape.outputs_at())])
+            }
+            &OpKind::Elementwise(Elementwise::Glu { glu, gate, up }) => {
+                self.fill("gated_unit", arguments![out, layout.view(gate), layout.view(up), params::Glu::from(glu)])
+            }
+            &OpKind::Elementwise(Elementwise::GatedAdd { base, x, gate }) => {
+                self.fill("gated_add", arguments![out, layout.view(base), layout.view(x), layout.view(gate)])
+            }
+            &OpKind::Elementwise(Elementwise::SoftCap { x, cap }) => {
+                self.fill("cap_softly", arguments![out, layout.view(x), cap])
+            }
+        }
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.resources.stream.context.card
+    }
+
+    /// Adds a launch, unless its grid is empty. Even then the kernel is compiled, so that loading meets any failure.
+    pub fn launch(
+        &mut self,
+        kernel: (Module, &'static str),
+        grid: [usize; 3],
+        threads: usize,
+        shared: usize,
+        arguments: Vec<u8>,
+    ) -> Result<()> {
+        let launch = self.resources.stream.context.prepare(kernel, grid, threads, shared, arguments)?;
+        self.launches.extend((!grid.contains(&0)).then_some(launch));
+        Ok(())
+    }
+
+    /// Launches a kernel that has a thread for each element of the output.
+    pub fn fill(&mut self, name: &'static str, arguments: Vec<u8>) -> Result<()> {
+        let width = self.out.width as usize;
+        self.launch((ROWS, name), [self.rows, width.div_ceil(256), 1], threads_for(width, 256), 0, arguments)
+    }
+
+    pub fn rms(&mut self, rms: Option<&Rms>) -> Result<params::Rms> {
+        let weight = self.resources.vector(rms.map(|rms| &rms.weight))?;
+        Ok(params::Rms { weight, eps: rms.map_or(0.0, |rms| rms.eps), unused: 0 })
+    }
+
+    fn norm(&mut self, op: &Norm) -> Result<()> {
+        let [x, gate, residual] =
+            [Some(op.x), op.gate.map(|gate| gate.1), op.residual].map(|view| self.layout.view(view));
+        let gate_first = u32::from(matches!(op.gate, Some((Gating::Before, _))));
+        let arguments =
+            arguments![x, self.rms(Some(&op.rms))?, gate, residual, self.out, op.group as u32, gate_first, op.scale];
+        let threads = threads_for(op.group.div_ceil(4), 1024);
+        self.launch((ROWS, "norm_groups"), [self.rows, op.x.width / op.group, 1], threads, 0, arguments)
+    }
+}

@@ -1,0 +1,235 @@
+//! The ops that read weights, and the choice among the kernels of kernels/matmul.cu.
+
+use super::driver::{MAX_SHARED, Module, module};
+use super::lower::{Lowering, ROWS, threads_for};
+use super::params::{self, Batch, Bundle, Matrix, Output, arguments};
+use super::repack::{Format, SLAB_COLUMNS};
+use super::resources::{Part, Scratch, Stack};
+use crate::error::Result;
+use crate::program::{Embed, Experts, Glu, Linear, Matmul, Route};
+use crate::quant::DType;
+
+const EXPERTS: Module = module!("experts");
+/// Tokens that a block serves.
+const SKINNY_TOKENS: usize = 16;
+const GEMM_TOKENS: usize = 64;
+/// Shared memory in which a warp leaves one token's sums.
+const TOKEN_SUMS_BYTES: usize = 4 * 36;
+/// Shared memory for `gemm`'s three stages of activations.
+const GEMM_STAGES_BYTES: usize = 3 * GEMM_TOKENS * SLAB_COLUMNS * 2;
+/// Shared memory for `matvec`'s sums, 32 bytes an item.
+const MATVEC_ITEMS: usize = 768;
+
+fn module_of(dtype: DType) -> Module {
+    macro_rules! by_name {
+        ($($name:ident)+) => { match dtype { $(DType::$name => module!("matmul_", stringify!($name))),+ } };
+    }
+    by_name!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S
+        IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4)
+}
+
+fn part(linear: &Linear) -> Part<'_> {
+    (&linear.weight, linear.bias.as_ref())
+}
+
+/// Rows of activations on their way into one or more matrices.
+struct Input {
+    x: params::View,
+    norm: params::Rms,
+    rows: usize,
+    /// The most rows in any step.
+    max_rows: usize,
+    /// How many products each row has: with experts, one for each of its choices.
+    share: usize,
+    /// Whether the scratch memory holds these rows as f32 or as f16, once it holds them.
+    prepared_as_f32: Option<bool>,
+}
+
+/// Which expert each product uses.
+#[derive(Default)]
+struct Routing {
+    route: params::View,
+    experts: usize,
+    bundles: u64,
+    order: u64,
+    /// The size of the bundles that have been made.
+    bundled: Option<usize>,
+}
+
+impl Routing {
+    /// No choices make more bundles than this.
+    fn max_bundles(&self, choices: usize, size: usize) -> usize {
+        choices.min(choices / size + self.experts)
+    }
+}
+
+impl Lowering<'_> {
+    pub fn embed(&mut self, op: &Embed) -> Result<()> {
+        let table = self.resources.matrix(Stack { parts: &[(&op.table, None)], paired: false })?;
+        let (units, arguments) =
+            (op.table.cols.div_ceil(32), arguments![table, self.layout.word(0), self.out, op.scale]);
+        let grid = [self.rows, units.div_ceil(128), 1];
+        self.launch((module_of(op.table.dtype), "embed"), grid, threads_for(units, 128), 0, arguments)
+    }
+
+    pub fn matmul(&mut self, op: &Matmul) -> Result<()> {
+        let mut input = Input { norm: self.rms(op.norm.as_ref())?, ..self.input(self.layout.view(op.x), 1, 1) };
+        let output = Output { residual: self.layout.view(op.residual), scale: op.scale, ..plain(self.out) };
+        let parts: Vec<Part> = op.parts.iter().map(part).collect();
+        if let Some(glu) = op.glu {
+            return self.gated(&parts, glu, &mut input, &mut Routing::default(), output);
+        }
+        let mut column = 0;
+        for parts in parts.chunk_by(|a, b| a.0.dtype == b.0.dtype) {
+            let output = Output { out: output.out.skip(column), residual: output.residual.skip(column), ..output };
+            self.product(Stack { parts, paired: false }, &mut input, &mut Routing::default(), output)?;
+            column += parts.iter().map(|part| part.0.rows).sum::<usize>();
+        }
+        Ok(())
+    }
+
+    pub fn route(&mut self, op: &Route) -> Result<()> {
+        let arguments =
+            arguments![self.layout.view(op.logits), self.resources.vector(op.expert_scale.as_ref())?, self.out];
+        self.launch((EXPERTS, "route"), [self.rows, 1, 1], 32, 0, arguments)
+    }
+
+    pub fn experts(&mut self, op: &Experts) -> Result<()> {
+        let (top_k, route) = (op.top_k(), self.layout.view(op.route));
+        let choices = self.max_rows * top_k;
+        let mut routing = Routing { route, experts: op.down.weight.matrices.len(), ..Routing::default() };
+        let bundles = routing.max_bundles(choices, SKINNY_TOKENS);
+        routing.bundles = self.resources.scratch(Scratch::Bundles, bundles * size_of::<Bundle>())?;
+        routing.order = self.resources.scratch(Scratch::Order, 4 * choices)?;
+        let mut by_choice =
+            |kind, width| self.resources.scratch(kind, 4 * choices * width).map(|at| params::View::dense(at, width));
+        let hidden = by_choice(Scratch::Hidden, op.up.weight.rows)?;
+        let results = by_choice(Scratch::ExpertResults, op.down.weight.rows)?;
+
+        let mut input = self.input(self.layout.view(op.x), 1, top_k);
+        self.gated(&[part(&op.gate), part(&op.up)], op.glu, &mut input, &mut routing, plain(hidden))?;
+        let down = Stack { parts: &[part(&op.down)], paired: false };
+        self.product(down, &mut self.input(hidden, top_k, 1), &mut routing, plain(results))?;
+        self.fill("mix_experts", arguments![self.out, results, route, self.layout.view(op.residual), op.scale])
+    }
+
+    /// `each` rows of `x` for every row of the op.
+    fn input(&self, x: params::View, each: usize, share: usize) -> Input {
+        let (rows, max_rows) = (self.rows * each, self.max_rows * each);
+        Input { x, norm: params::Rms::default(), rows, max_rows, share, prepared_as_f32: None }
+    }
+
+    fn gated(
+        &mut self,
+        parts: &[Part],
+        glu: Glu,
+        input: &mut Input,
+        routing: &mut Routing,
+        output: Output,
+    ) -> Result<()> {
+        let paired = parts[0].0.dtype == parts[1].0.dtype;
+        if !paired {
+            self.product(Stack { parts: &parts[..1], paired }, input, routing, plain(output.out))?;
+        }
+        let rest = Stack { parts: &parts[usize::from(!paired)..], paired };
+        self.product(rest, input, routing, Output { glu: glu.into(), ..output })
+    }
+
+    fn product(&mut self, stack: Stack, input: &mut Input, routing: &mut Routing, output: Output) -> Result<()> {
+        let (dtype, matrix) = (stack.parts[0].0.dtype, self.resources.matrix(stack)?);
+        let (steps, tokens, as_f32) = (matrix.steps as usize, input.rows * input.share, dtype == DType::F32);
+        let row_bytes = steps * SLAB_COLUMNS * if as_f32 { 4 } else { 2 };
+        let x = self.resources.scratch(Scratch::Prepared, input.max_rows * row_bytes)?;
+        let factors = self.resources.scratch(Scratch::Factors, 4 * input.max_rows)?;
+
+        // With so few choices that they seldom share an expert, nothing is gained by sorting them.
+        let alone = self.rows == 1 || 2 * tokens <= routing.experts;
+        let staged_bytes = steps * 4 * 16 * if dtype.is_float() { 9 } else { 3 };
+        if alone && staged_bytes + 32 * MATVEC_ITEMS <= MAX_SHARED {
+            let (blocks, threads, sums_bytes) = self.matvec_shape(dtype, &matrix, tokens);
+            let arguments = arguments![matrix, input.x, input.norm, output, routing.route, input.share as u32];
+            return self.launch(
+                (module_of(dtype), "matvec"),
+                [blocks, tokens, 1],
+                threads,
+                staged_bytes + sums_bytes,
+                arguments,
+            );
+        }
+
+        if input.prepared_as_f32.replace(as_f32) != Some(as_f32) {
+            let arguments = arguments![input.x, input.norm, x, factors, matrix.steps, u32::from(as_f32)];
+            let threads = (32 * steps).min(if input.rows > self.card().multiprocessors { 256 } else { 1024 });
+            self.launch((ROWS, "prepare"), [input.rows, 1, 1], threads, 0, arguments)?;
+        }
+        let row_tiles = (matrix.groups as usize).div_ceil(4);
+        let use_gemm = !as_f32 && self.gemm_pays(tokens, routing.experts, row_tiles, steps);
+        let token_tiles = self.bundle(routing, tokens, if use_gemm { GEMM_TOKENS } else { SKINNY_TOKENS })?;
+        let Routing { bundles, order, .. } = *routing;
+        let batch = Batch { x, factors, bundles, order, tokens: tokens as u32, share: input.share as u32 };
+        let (arguments, multiprocessors) = (arguments![matrix, batch, output], self.card().multiprocessors);
+        if use_gemm {
+            // Larger blocks read the activations less often, but there must be about one for each multiprocessor.
+            let warps = if 10 * token_tiles * (row_tiles / 8) >= 9 * multiprocessors { 8 } else { 4 };
+            let shared = GEMM_STAGES_BYTES.max(warps * GEMM_TOKENS * TOKEN_SUMS_BYTES);
+            self.launch(
+                (module_of(dtype), "gemm"),
+                [token_tiles, row_tiles.div_ceil(warps), 1],
+                32 * warps,
+                shared,
+                arguments,
+            )
+        } else {
+            // About 16 warps for each multiprocessor, each with an equal share of the columns.
+            let most = (16 * multiprocessors).div_ceil(token_tiles * row_tiles).next_power_of_two().clamp(4, 16);
+            let warps = steps.div_ceil(steps.div_ceil(most));
+            let shared = warps * SKINNY_TOKENS * TOKEN_SUMS_BYTES;
+            self.launch((module_of(dtype), "skinny"), [token_tiles, row_tiles, 1], 32 * warps, shared, arguments)
+        }
+    }
+
+    /// The blocks for each token, their threads, and the shared memory for their sums.
+    fn matvec_shape(&self, dtype: DType, matrix: &Matrix, tokens: usize) -> (usize, usize, usize) {
+        let depth = match Format::of(dtype).record {
+            ..=24 => 4,
+            25..=34 => 2,
+            _ => 1,
+        };
+        // A gate's group and its up projection's stay together.
+        let (units, items_each) =
+            ((matrix.groups >> matrix.paired) as usize, matrix.steps.div_ceil(depth) << matrix.paired);
+        let wave = (self.card().multiprocessors / tokens).max(1);
+        let blocks = units.div_ceil(MATVEC_ITEMS / items_each as usize).next_multiple_of(wave).min(units);
+        let items = units.div_ceil(blocks) * items_each as usize;
+        // Enough warps to stage the row in a few turns, too.
+        let warps = items.max(matrix.steps as usize / 2).min(32);
+        (blocks, 32 * warps, 32 * items)
+    }
+
+    /// `gemm` wastes tensor-core work on a part-filled tile, and cannot divide long rows among idle multiprocessors.
+    fn gemm_pays(&self, tokens: usize, experts: usize, row_tiles: usize, steps: usize) -> bool {
+        if experts > 0 {
+            return 4 * tokens >= 3 * SKINNY_TOKENS * experts;
+        }
+        let warps = tokens.div_ceil(GEMM_TOKENS) * row_tiles;
+        tokens > 2 * SKINNY_TOKENS && (steps <= 8 || warps >= 2 * self.card().multiprocessors)
+    }
+
+    /// Cuts the tokens into bundles of `size`, and returns how many blocks that may take.
+    fn bundle(&mut self, routing: &mut Routing, tokens: usize, size: usize) -> Result<usize> {
+        if routing.experts == 0 {
+            return Ok(tokens.div_ceil(size));
+        }
+        let capacity = routing.max_bundles(tokens, size);
+        if routing.bundled.replace(size) != Some(size) {
+            let Routing { route, order, bundles, experts, .. } = *routing;
+            let arguments = arguments![route, order, bundles, tokens as u32, size as u32, capacity as u32];
+            self.launch((EXPERTS, "bundle_choices"), [1; 3], threads_for(experts.max(tokens), 1024), 0, arguments)?;
+        }
+        Ok(capacity)
+    }
+}
+
+fn plain(out: params::View) -> Output {
+    Output { out, scale: 1.0, ..Output::default() }
+}

@@ -1,0 +1,110 @@
+//! The cache's pools. A page is in its portable form, except that each head's Q8_0 codes come before its scales, so
+//! that they can be loaded in aligned pieces.
+
+use super::driver::{Memory, Stream};
+use super::params::{Cells, States};
+use crate::backend::Limits;
+use crate::error::{Result, ensure};
+use crate::program::{CacheSpec, CacheType, PAGE_CELLS, PageId};
+use crate::quant::DType;
+
+const BLOCK_BYTES: usize = DType::Q8_0.block_bytes();
+
+pub struct Pools {
+    spec: CacheSpec,
+    types: CacheType,
+    /// Each group's pool and the size of its pages.
+    pools: Vec<(Memory, usize)>,
+}
+
+impl Pools {
+    pub fn new(stream: &Stream, spec: &CacheSpec, limits: &Limits) -> Result<Self> {
+        let pool = |(group, &pages): (usize, &usize)| {
+            let page_bytes = spec.page_bytes(group, limits.cache_type);
+            let memory = Memory::new(&stream.context, pages.saturating_mul(page_bytes))?;
+            // A saved page includes its unused cells, which must not show what the memory held before.
+            stream.fill(&memory, 0)?;
+            Ok((memory, page_bytes))
+        };
+        let pools = limits.pages.iter().enumerate().map(pool).collect::<Result<_>>()?;
+        Ok(Self { spec: spec.clone(), types: limits.cache_type, pools })
+    }
+
+    /// A layer's keys and values.
+    pub fn cells(&self, layer: usize) -> [Cells; 2] {
+        let (own, ranges) = (self.spec.layers[layer], self.spec.layer_bytes(layer, self.types));
+        let (memory, page_bytes) = &self.pools[own.group];
+        [(0, self.types.k), (1, self.types.v)].map(|(half, dtype)| Cells {
+            first: memory.address + ranges[half].start as u64,
+            page_bytes: *page_bytes as u64,
+            head_bytes: (ranges[half].len() / own.kv_heads) as u32,
+            quantised: (dtype == DType::Q8_0).into(),
+        })
+    }
+
+    pub fn states(&self, state: usize) -> States {
+        let group = self.spec.recurrent_group().expect("a program with states has a recurrent group");
+        let (memory, page_bytes) = &self.pools[group];
+        States {
+            first: memory.address + 4 * self.spec.state_floats(state).start as u64,
+            page_floats: *page_bytes as u64 / 4,
+        }
+    }
+
+    pub fn address(&self, group: usize, page: PageId) -> Result<u64> {
+        let (memory, page_bytes) = &self.pools[group];
+        ensure!(page.index() * page_bytes < memory.bytes, "page {} is outside the pool of group {group}", page.0);
+        Ok(memory.address + (page.index() * page_bytes) as u64)
+    }
+
+    pub fn copy(&self, stream: &Stream, group: usize, from: PageId, to: PageId) -> Result<()> {
+        if from == to {
+            return Ok(());
+        }
+        stream.copy(self.address(group, to)?, self.address(group, from)?, self.pools[group].1)
+    }
+
+    pub fn read(&self, stream: &Stream, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
+        for (&page, out) in pages.iter().zip(out.chunks_exact_mut(self.pools[group].1)) {
+            stream.download(out, self.address(group, page)?)?;
+            self.reorder(group, out, |head, blocks| {
+                let (codes, scales) = head.split_at(head.len() / BLOCK_BYTES * 32);
+                scales
+                    .chunks(2)
+                    .zip(codes.chunks(32))
+                    .for_each(|(scale, codes)| blocks.extend(scale.iter().chain(codes)));
+            });
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, stream: &Stream, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
+        for (&page, data) in pages.iter().zip(data.chunks_exact(self.pools[group].1)) {
+            let mut data = std::borrow::Cow::Borrowed(data);
+            if self.types != CacheType::F16 {
+                self.reorder(group, data.to_mut(), |blocks, head| {
+                    for part in [2..BLOCK_BYTES, 0..2] {
+                        blocks.chunks(BLOCK_BYTES).for_each(|block| head.extend(&block[part.clone()]));
+                    }
+                });
+            }
+            stream.upload(self.address(group, page)?, &data)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces each head's Q8_0 cells in a page with what `convert` makes of them.
+    fn reorder(&self, group: usize, page: &mut [u8], convert: impl Fn(&[u8], &mut Vec<u8>)) {
+        let mut converted = Vec::new();
+        for (index, layer) in self.spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
+            let halves = self.spec.layer_bytes(index, self.types).into_iter().zip([self.types.k, self.types.v]);
+            for (range, dtype) in halves.filter(|half| half.1 == DType::Q8_0) {
+                for head in page[range].chunks_exact_mut(PAGE_CELLS * dtype.row_bytes(layer.head_dim)) {
+                    converted.clear();
+                    convert(head, &mut converted);
+                    head.copy_from_slice(&converted);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What a program's kernels read and scribble on: matrices, vectors and scratch memory. Each is put on the device when
+//! it is first asked for, and loading a program asks for them all.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+
+use super::driver::{Memory, Stream};
+use super::params::Matrix;
+use super::repack::{Format, GROUP_ROWS, SLAB_COLUMNS};
+use crate::error::Result;
+use crate::program::{Vector, Weight};
+use crate::quant::{DType, codebook};
+
+/// How much of a matrix is repacked on the host at a time.
+const UPLOAD_BYTES: usize = 16 << 20;
+
+/// Memory that lasts for one op.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Scratch {
+    Prepared,
+    Factors,
+    Bundles,
+    Order,
+    Hidden,
+    ExpertResults,
+    Partials,
+    ChunkKeys,
+    ChunkMixing,
+}
+
+/// A weight with its bias.
+pub type Part<'a> = (&'a Weight, Option<&'a Vector>);
+
+/// Parts of one type as one matrix: one below the other, or if `paired`, 8 rows of each by turns.
+#[derive(Clone, Copy)]
+pub struct Stack<'a> {
+    pub parts: &'a [Part<'a>],
+    pub paired: bool,
+}
+
+impl Stack<'_> {
+    fn outputs(&self) -> usize {
+        self.parts.iter().map(|part| part.0.rows).sum::<usize>() >> usize::from(self.paired)
+    }
+
+    fn groups(&self) -> usize {
+        self.outputs().div_ceil(GROUP_ROWS) << usize::from(self.paired)
+    }
+
+    /// The part and the row that a packed row holds, unless it is padding.
+    fn source(&self, mut row: usize) -> Option<(Part<'_>, usize)> {
+        if self.paired {
+            let own = row / (2 * GROUP_ROWS) * GROUP_ROWS + row % GROUP_ROWS;
+            return (own < self.outputs()).then(|| (self.parts[row / GROUP_ROWS % 2], own));
+        }
+        self.parts.iter().find_map(|&part| {
+            let own = row;
+            row = row.wrapping_sub(part.0.rows);
+            (own < part.0.rows).then_some((part, own))
+        })
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    /// By address, which the program that holds the vector keeps from being reused.
+    Vector(usize),
+    Slabs(Vec<String>, bool),
+    Bias(Vec<String>, bool),
+    Grid(DType),
+    Scratch(Scratch),
+}
+
+pub struct Resources {
+    pub stream: Stream,
+    memory: HashMap<Key, Memory>,
+}
+
+impl Resources {
+    pub fn new(stream: Stream) -> Self {
+        Self { stream, memory: HashMap::new() }
+    }
+
+    fn get(&mut self, key: Key, bytes: usize, fill: impl FnOnce(&Stream, u64) -> Result<()>) -> Result<u64> {
+        if bytes == 0 {
+            return Ok(0);
+        }
+        if let Some(memory) = self.memory.get(&key).filter(|memory| memory.bytes >= bytes) {
+            return Ok(memory.address);
+        }
+        self.memory.remove(&key);
+        let memory = Memory::new(&self.stream.context, bytes)?;
+        fill(&self.stream, memory.address)?;
+        Ok(self.memory.entry(key).or_insert(memory).address)
+    }
+
+    /// `bytes` is the most that the op needs in any step, so that nothing moves once the program is loaded.
+    pub fn scratch(&mut self, kind: Scratch, bytes: usize) -> Result<u64> {
+        self.get(Key::Scratch(kind), bytes, |_, _| Ok(()))
+    }
+
+    pub fn poison_scratch(&self) -> Result<()> {
+        let mut scratch = self.memory.iter().filter(|(key, _)| matches!(key, Key::Scratch(_)));
+        scratch.try_for_each(|(_, memory)| self.stream.fill(memory, 0xFF))
+    }
+
+    pub fn vector<'a>(&mut self, vector: impl Into<Option<&'a Vector>>) -> Result<u64> {
+        let Some(vector) = vector.into() else { return Ok(0) };
+        let bytes = bytemuck::cast_slice(vector);
+        self.get(Key::Vector(vector.as_ptr() as usize), bytes.len(), |stream, to| stream.upload(to, bytes))
+    }
+
+    pub fn matrix(&mut self, stack: Stack) -> Result<Matrix> {
+        let &Weight { dtype, cols, ref matrices, .. } = stack.parts[0].0;
+        let names: Vec<String> = stack.parts.iter().map(|part| part.0.name.clone()).collect();
+        let (groups, (slab_bytes, header_bytes)) =
+            (matrices.len() * stack.groups(), Format::of(dtype).group_bytes(cols));
+        let key = Key::Slabs(names.clone(), stack.paired);
+        let slabs = self.get(key, groups * (slab_bytes + header_bytes), |stream, to| upload(stream, to, stack))?;
+
+        let biased_rows = if stack.parts.iter().any(|part| part.1.is_some()) { groups * GROUP_ROWS } else { 0 };
+        let bias = self.get(Key::Bias(names, stack.paired), 4 * biased_rows, |stream, to| {
+            let rows = stack.groups() * GROUP_ROWS;
+            let bias =
+                |at: usize| stack.source(at % rows).and_then(|((w, bias), row)| Some(bias?[at / rows * w.rows + row]));
+            stream.upload(
+                to,
+                bytemuck::cast_slice(&(0..biased_rows).map(|at| bias(at).unwrap_or(0.0)).collect::<Vec<f32>>()),
+            )
+        })?;
+        let grid = bytemuck::cast_slice(grid(dtype));
+        Ok(Matrix {
+            slabs,
+            headers: slabs + (groups * slab_bytes) as u64,
+            grid: self.get(Key::Grid(dtype), grid.len(), |stream, to| stream.upload(to, grid))?,
+            bias,
+            values: if dtype == DType::MXFP4 { codebook::MXFP4_VALUES } else { codebook::IQ4_VALUES },
+            groups: stack.groups() as u32,
+            steps: cols.div_ceil(SLAB_COLUMNS) as u32,
+            outputs: stack.outputs() as u32,
+            paired: stack.paired.into(),
+        })
+    }
+}
+
+fn grid(dtype: DType) -> &'static [i8] {
+    match dtype {
+        DType::IQ1_S | DType::IQ1_M => codebook::IQ1_GRID.as_flattened(),
+        DType::IQ2_XXS => codebook::IQ2_XXS_GRID.as_flattened(),
+        DType::IQ2_XS => codebook::IQ2_XS_GRID.as_flattened(),
+        DType::IQ2_S => codebook::IQ2_S_GRID.as_flattened(),
+        DType::IQ3_XXS => codebook::IQ3_XXS_GRID.as_flattened(),
+        DType::IQ3_S => codebook::IQ3_S_GRID.as_flattened(),
+        _ => &[],
+    }
+}
+
+/// Repacks every expert's groups, and writes all their slabs, then all their headers.
+fn upload(stream: &Stream, to: u64, stack: Stack) -> Result<()> {
+    let first = stack.parts[0].0;
+    let (format, each) = (Format::of(first.dtype), stack.groups());
+    let (groups, (slab_bytes, header_bytes)) = (first.matrices.len() * each, format.group_bytes(first.cols));
+    let at_once = UPLOAD_BYTES.div_ceil(slab_bytes);
+    for start in (0..groups).step_by(at_once) {
+        let count = at_once.min(groups - start);
+        // Chunks cannot be empty, so a type without headers gets a byte for each group, which is never sent.
+        let (mut slabs, mut headers) = (vec![0; count * slab_bytes], vec![0; count * header_bytes.max(1)]);
+        let places = slabs.par_chunks_mut(slab_bytes).zip(headers.par_chunks_mut(header_bytes.max(1)));
+        places.zip(start..start + count).for_each(|((slabs, headers), group)| {
+            for index in 0..GROUP_ROWS {
+                if let Some(((weight, _), row)) = stack.source(group % each * GROUP_ROWS + index) {
+                    format.pack_row(weight.row(group / each, row), index, slabs, headers);
+                }
+            }
+        });
+        stream.upload(to + (start * slab_bytes) as u64, &slabs)?;
+        stream.upload(to + (groups * slab_bytes + start * header_bytes) as u64, &headers[..count * header_bytes])?;
+    }
+    stack.parts.iter().flat_map(|part| &part.0.matrices).for_each(|bytes| bytes.release());
+    Ok(())
+}

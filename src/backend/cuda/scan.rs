@@ -1,0 +1,80 @@
+//! Launches for kernels/conv.cu and kernels/scan.cu.
+
+use super::driver::module;
+use super::lower::{Lowering, threads_for};
+use super::params::{self, arguments};
+use super::resources::Scratch;
+use super::step::{WIDE_ROWS, max_wide_tiles};
+use crate::error::Result;
+use crate::program::{Conv, Scan, ScanKind};
+
+const CHUNK: usize = 32;
+/// The size of the kernel's `Mixing`.
+const MIXING_BYTES: usize = 4 * CHUNK * (2 * (CHUNK + 8) + 3);
+
+impl Lowering<'_> {
+    pub fn conv(&mut self, op: &Conv) -> Result<()> {
+        let (layout, shape) = (self.layout, self.shape);
+        let (weight, bias) = (self.resources.vector(&op.weight)?, self.resources.vector(&op.bias)?);
+        let (tiles, states) = (layout.word(shape.narrow_at()), layout.pools.states(op.state));
+        let arguments = arguments![layout.view(op.x), weight, bias, tiles, states, self.out, op.taps as u32];
+        let grid = [shape.narrow.count + shape.wide.count, op.x.width.div_ceil(128), 1];
+        self.launch((module!("conv"), "conv"), grid, threads_for(op.x.width, 128), 0, arguments)
+    }
+
+    pub fn scan(&mut self, op: &Scan) -> Result<()> {
+        let (layout, shape) = (self.layout, self.shape);
+        let (module, padded) = match op.state_dim {
+            ..=16 => (module!("scan_16"), 32),
+            17..=64 => (module!("scan_64"), 64),
+            65..=128 => (module!("scan_128"), 128),
+            _ => (module!("scan_256"), 256),
+        };
+        let (kind, skip, extra, eps) = match &op.kind {
+            ScanKind::Mamba { skip, gate } => (0, Some(skip), Some(*gate), 0.0),
+            ScanKind::Mamba2 { skip } => (1, Some(skip), None, 0.0),
+            ScanKind::DeltaNet { beta, eps } => (2, None, Some(*beta), *eps),
+        };
+        let [x, b, c, dt] = [op.x, op.b, op.c, op.dt].map(|view| layout.view(view));
+        let scan = params::Scan {
+            x,
+            b,
+            c,
+            dt,
+            extra: layout.view(extra),
+            out: self.out,
+            dt_bias: self.resources.vector(&op.dt_bias)?,
+            a: self.resources.vector(&op.a)?,
+            skip: self.resources.vector(skip)?,
+            tiles: layout.word(shape.narrow_at()),
+            states: layout.pools.states(op.state),
+            kind,
+            heads: op.heads as u32,
+            head_dim: op.head_dim as u32,
+            state_dim: op.state_dim as u32,
+            groups: op.groups as u32,
+            tiled_groups: op.tiled_groups.into(),
+            eps,
+            unused: 0,
+        };
+        let chunked = !matches!(op.kind, ScanKind::Mamba { .. });
+        let by_rows = shape.narrow.count + if chunked { 0 } else { shape.wide.count };
+        self.launch((module, "scan_rows"), [by_rows, op.x.width.div_ceil(16), 1], 256, 0, arguments![scan])?;
+        if !chunked {
+            return Ok(());
+        }
+
+        let (keys_bytes, chunks) = (4 * 2 * CHUNK * (padded + 8), |tiles: usize| tiles * WIDE_ROWS / CHUNK);
+        let most = chunks(max_wide_tiles(&layout.limits));
+        let keys = self.resources.scratch(Scratch::ChunkKeys, most * op.groups * keys_bytes)?;
+        let mixing = self.resources.scratch(Scratch::ChunkMixing, most * op.heads * MIXING_BYTES)?;
+        let arguments = arguments![params::Scan { tiles: layout.word(shape.wide_at()), ..scan }, keys, mixing];
+        let stage = keys_bytes + MIXING_BYTES;
+        self.launch((module, "plan_chunks"), [chunks(shape.wide.count), op.heads, 1], 128, stage, arguments.clone())?;
+        // A block's warps share each chunk's copy, so blocks are as large as leaves about one for each multiprocessor.
+        let lines = op.head_dim.div_ceil(16);
+        let warps = lines.min(if op.heads * lines.div_ceil(4) >= self.card().multiprocessors { 4 } else { 2 });
+        let (grid, stages) = ([shape.wide.count, op.heads, lines.div_ceil(warps)], if padded <= 128 { 2 } else { 1 });
+        self.launch((module, "scan_chunks"), grid, 32 * warps, stages * stage, arguments)
+    }
+}
