@@ -31,6 +31,8 @@ impl Traffic {
 pub struct Counts {
     /// By the allocation's address, and whether it is written.
     pub traffic: BTreeMap<(u64, bool), Traffic>,
+    /// PTX instructions, each counted once for a warp.
+    pub instructions: u64,
     pub shared_requests: u64,
     /// Passes through the banks beyond the least that accesses of that width need.
     pub bank_conflicts: u64,
@@ -77,7 +79,8 @@ impl Counts {
 /// The members of a JSON object.
 impl Display for Counts {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { shared_requests, bank_conflicts, mma, traffic } = self;
+        let Self { instructions, shared_requests, bank_conflicts, mma, traffic } = self;
+        write!(out, r#""instructions":{instructions},"#)?;
         write!(
             out,
             r#""shared_requests":{shared_requests},"bank_conflicts":{bank_conflicts},"mma":{mma},"traffic":["#

@@ -12,6 +12,7 @@ pub struct Shared {
     written: Vec<u32>,
     read: Vec<u32>,
     now: u32,
+    last_write: u32,
     block_synced: u32,
     warp_synced: [u32; 32],
     /// The warp that is running.
@@ -22,7 +23,16 @@ impl Shared {
     pub fn new(bytes: usize) -> Self {
         let stamps = vec![0; bytes.div_ceil(4)];
         let (written, read) = (stamps.clone(), stamps);
-        Self { bytes: vec![0; bytes], written, read, now: 0, block_synced: 0, warp_synced: [0; 32], warp: 0 }
+        Self {
+            bytes: vec![0; bytes],
+            written,
+            read,
+            now: 0,
+            last_write: 0,
+            block_synced: 0,
+            warp_synced: [0; 32],
+            warp: 0,
+        }
     }
 
     pub fn start_block(&mut self) {
@@ -80,15 +90,23 @@ impl Shared {
         Ok(())
     }
 
-    /// Accesses of less than a word are not checked, since neighbours may fairly share the word.
+    /// Records a read of `N` bytes by each lane in `mask`, whose addresses have been checked, and says where the bytes
+    /// are. The other lanes get the first one's. Less than a word is never a race: neighbours may fairly share the word.
     #[inline(always)]
-    pub fn load<const N: usize>(&mut self, address: u32, lane: usize) -> Result<[u8; N], Fault> {
-        let (address, word, stamp) = (address as usize, address as usize / 4, self.stamp(lane));
-        self.ordered(&self.written[word..][..N / 4], lane, "reads what was written")?;
-        self.read[word..][..N / 4].fill(stamp);
-        let mut value = [0; N];
-        value.copy_from_slice(&self.bytes[address..][..N]);
-        Ok(value)
+    pub fn load<const N: usize>(&mut self, addresses: &Row, mask: u32) -> Result<[*const u8; 32], Fault> {
+        let (first, stamp) = (addresses[mask.trailing_zeros() as usize % 32], self.stamp(0));
+        let mut pointers = [self.bytes[first as usize..][..N].as_ptr(); 32];
+        if self.last_write >= self.block_synced {
+            for lane in lanes(mask) {
+                self.ordered(&self.written[addresses[lane] as usize / 4..][..N / 4], lane, "reads what was written")?;
+            }
+        }
+        for lane in (0..32).filter(|lane| mask & (1 << lane) != 0) {
+            let address = addresses[lane] as usize;
+            self.read[address / 4..address / 4 + N / 4].fill(stamp + lane as u32);
+            pointers[lane] = self.bytes[address..address + N].as_ptr();
+        }
+        Ok(pointers)
     }
 
     #[inline(always)]
@@ -97,6 +115,7 @@ impl Shared {
         self.ordered(&self.written[word..][..N / 4], lane, "overwrites what was written")?;
         self.ordered(&self.read[word..][..N.div_ceil(4)], lane, "overwrites what was read")?;
         self.written[word..][..N.div_ceil(4)].fill(stamp);
+        self.last_write = stamp;
         self.bytes[address..][..N].copy_from_slice(&value);
         Ok(())
     }

@@ -125,6 +125,9 @@ pub fn run(machine: &mut Machine, kernel: &Kernel, at: &mut usize) -> Result<boo
     let (mut active, mut meeting, mut turns) = (ALL_LANES, usize::MAX, 0);
     loop {
         let instruction = &kernel.code[*at];
+        if let Some(counts) = &mut machine.counts {
+            counts.instructions += 1;
+        }
         let mut mask = active;
         if instruction.guard != ZERO {
             mask &= machine.ballot(instruction.guard) ^ if instruction.negated { ALL_LANES } else { 0 };

@@ -58,38 +58,41 @@ fn load<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
     instruction: &Instruction,
     mask: u32,
 ) -> Result<(), Fault> {
-    let (count, mut values) = (BYTES / ITEM, [[0_u8; BYTES]; 32]);
-    if SPACE == GLOBAL {
+    let count = BYTES / ITEM;
+    let pointers = if SPACE == GLOBAL {
         let pointers = global_pointers(machine, instruction, count, mask, (BYTES, false))?;
-        for lane in 0..32 {
-            // SAFETY: `locate` returns a pointer to that many bytes for every lane.
-            values[lane] = unsafe { pointers[lane].cast::<[u8; BYTES]>().read() };
-        }
-        values.as_flattened_mut().iter_mut().for_each(|byte| *byte = !*byte);
-    } else if SPACE == SHARED {
-        let addresses = shared_addresses(machine, instruction.slots[count], instruction.immediate, mask, BYTES)?;
-        for lane in lanes(mask) {
-            values[lane] = machine.shared.load(addresses[lane], lane)?;
-        }
+        each_lane(|lane| pointers[lane].cast_const())
     } else {
-        let bases = machine.get(instruction.slots[count]);
-        let parameter = |lane: usize| {
-            let address = bases[lane].wrapping_add_signed(instruction.immediate) as usize;
-            match machine.parameters.get(address..).and_then(<[u8]>::first_chunk) {
-                Some(bytes) if address.is_multiple_of(BYTES) => Ok::<[u8; BYTES], Fault>(*bytes),
-                _ => fault!("{BYTES} bytes at {address} are misaligned or out of bounds of the parameters"),
-            }
-        };
-        if bases.iter().fold(0, |differ, base| differ | (base ^ bases[0])) == 0 {
-            values = [parameter(0)?; 32];
-        } else {
-            for lane in lanes(mask) {
-                values[lane] = parameter(lane)?;
-            }
-        }
-    }
+        let addresses = shared_addresses(machine, instruction.slots[count], instruction.immediate, mask, BYTES)?;
+        machine.shared.load::<BYTES>(&addresses, mask)?
+    };
+    let inverted = if SPACE == GLOBAL { u32::MAX >> (32 - 8 * ITEM) } else { 0 };
     for index in 0..count {
-        machine.set(instruction.slots[index], mask, &each_lane(|lane| item::<ITEM>(&values[lane], index)));
+        // SAFETY: either way, every lane's pointer is to `BYTES` bytes.
+        let bytes = |lane: usize| unsafe { pointers[lane].add(index * ITEM).cast::<[u8; ITEM]>().read() };
+        machine.set(instruction.slots[index], mask, &each_lane(|lane| item::<ITEM>(&bytes(lane), 0) ^ inverted));
+    }
+    Ok(())
+}
+
+/// As `load`. All lanes must read the same parameter.
+#[inline(always)]
+fn load_parameter<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
+    machine: &mut Machine,
+    instruction: &Instruction,
+    mask: u32,
+) -> Result<(), Fault> {
+    let bases = machine.get(instruction.slots[BYTES / ITEM]);
+    let base = bases[mask.trailing_zeros() as usize % 32];
+    if (0..32).fold(0, |differ, lane| differ | (u32::from(bases[lane] != base) << lane)) & mask != 0 {
+        fault!("lanes that read different parameters are not modelled");
+    }
+    let address = base.wrapping_add_signed(instruction.immediate) as usize;
+    let Some(bytes) = machine.parameters.get(address..address + BYTES).filter(|_| address.is_multiple_of(BYTES)) else {
+        fault!("{BYTES} bytes at {address} are misaligned or out of bounds of the parameters")
+    };
+    for index in 0..BYTES / ITEM {
+        machine.set(instruction.slots[index], mask, &[item::<ITEM>(bytes, index); 32]);
     }
     Ok(())
 }
@@ -173,7 +176,7 @@ fn access<'a>(
     let run: Handler = match (parts[0], space) {
         ("ld", GLOBAL) => by_shape!(load, GLOBAL, shape),
         ("ld", SHARED) => by_shape!(load, SHARED, shape),
-        ("ld", PARAM) => by_shape!(load, PARAM, shape),
+        ("ld", PARAM) => by_shape!(load_parameter, PARAM, shape),
         ("st", GLOBAL) => by_shape!(store, GLOBAL, shape),
         ("st", SHARED) => by_shape!(store, SHARED, shape),
         _ => return Ok(false),

@@ -74,11 +74,10 @@ fn load_matrices<const TRANSPOSED: bool>(machine: &mut Machine, instruction: &In
     let count = usize::from(instruction.targets);
     let givers = ALL_LANES >> (32 - 8 * count);
     let addresses = shared_addresses(machine, instruction.slots[count], instruction.immediate, givers, 16)?;
+    let pointers = machine.shared.load::<16>(&addresses, givers)?;
     for matrix in 0..count {
-        let mut rows = [[0; 16]; 8];
-        for (lane, row) in (8 * matrix..).zip(&mut rows) {
-            *row = machine.shared.load(addresses[lane], lane)?;
-        }
+        // SAFETY: `load` gives every lane a pointer to 16 bytes.
+        let rows: [[u8; 16]; 8] = std::array::from_fn(|row| unsafe { *pointers[8 * matrix + row].cast() });
         let result = each_lane(|lane| match (TRANSPOSED, lane / 4, lane % 4) {
             (false, _, _) => item::<4>(rows.as_flattened(), lane),
             (true, g, t) => item::<2>(&rows[2 * t], g) | (item::<2>(&rows[2 * t + 1], g) << 16),
