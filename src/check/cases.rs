@@ -28,6 +28,8 @@ pub struct Case {
     pub(super) steps: Vec<Vec<usize>>,
     pub(super) cache_type: CacheType,
     pub(super) first_position: u32,
+    /// Whether every second span is bidirectional.
+    pub(super) bidirectional: bool,
     build: Box<dyn Fn(&mut Random) -> OpKind + Send + Sync>,
 }
 
@@ -45,6 +47,7 @@ impl Case {
             steps,
             cache_type: CacheType::F16,
             first_position: 0,
+            bidirectional: false,
             build: Box::new(build),
         }
     }
@@ -188,6 +191,10 @@ fn elementwise() -> Vec<Case> {
         glu("gelu", Glu::Gelu),
         glu("clamped", CLAMPED),
         case("gated add", Box::new(|r| Elementwise::GatedAdd { base: r.inset(75), x: r.input(75), gate: r.inset(1) })),
+        case(
+            "concat of an input",
+            Box::new(|r| Elementwise::Concat { left: r.inset(9), right: r.ops.push(OpKind::Input(131)) }),
+        ),
         case("soft cap", Box::new(move |r| Elementwise::SoftCap { x: wide(r), cap: 2.0 })),
     ]
 }
@@ -266,6 +273,8 @@ fn attention() -> Vec<Case> {
         attend("many heads", SHORT, Heads::new(20, 1, 64)),
         attend("long", LONG, Heads::new(2, 1, 64)),
         attend("long window, sinks", LONG, Heads { window: Some(270), extras: true, ..Heads::new(1, 1, 64) }),
+        Case { bidirectional: true, ..attend("bidirectional", RAGGED, Heads { window: Some(40), ..base }) },
+        Case { bidirectional: true, ..attend("bidirectional", LONG, Heads::new(1, 1, 80)) },
         quantised(DType::Q8_0, DType::Q8_0),
         quantised(DType::Q8_0, DType::F16),
         quantised(DType::F16, DType::Q8_0),

@@ -61,6 +61,8 @@ impl Case {
                 sequences.extend(&mut step, sequence, &tokens, rows);
             }
             step.positions.iter_mut().for_each(|position| *position += self.first_position);
+            step.spans.iter_mut().step_by(2).for_each(|span| span.bidirectional = self.bidirectional);
+            step.inputs = (0..step.tokens.len() * program.input_width()).map(|_| rng.f32() - 0.5).collect();
             if step.outputs.len() > 8 {
                 step.outputs.retain(|row| row % 11 != 5);
             }

@@ -16,6 +16,8 @@ impl Builder {
     pub fn push(&mut self, kind: OpKind) -> View {
         let width = match &kind {
             OpKind::Embed(op) => op.table.cols,
+            OpKind::Input(width) => *width,
+            OpKind::Elementwise(Elementwise::Concat { left, right }) => left.width + right.width,
             OpKind::Matmul(op) if op.glu.is_some() => op.parts[0].weight.rows,
             OpKind::Matmul(op) => op.parts.iter().map(|part| part.weight.rows).sum(),
             OpKind::RopeStore(op) => op.heads * self.cache.layers[op.layer].head_dim,
@@ -24,7 +26,7 @@ impl Builder {
             same_width => same_width.inputs()[0].width,
         };
         let rows = match &kind {
-            OpKind::Embed(_) => Rows::All,
+            OpKind::Embed(_) | OpKind::Input(_) => Rows::All,
             OpKind::GatherRows(_) => Rows::Outputs,
             other => self.buffers[other.inputs()[0].buffer.0].rows,
         };

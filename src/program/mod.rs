@@ -41,6 +41,11 @@ impl Program {
         self.buffer(self.output).width
     }
 
+    /// The length of a row of [`Step::inputs`]; zero if the program takes none.
+    pub fn input_width(&self) -> usize {
+        self.ops.iter().find_map(|op| if let OpKind::Input(width) = op.kind { Some(width) } else { None }).unwrap_or(0)
+    }
+
     /// The rows that `op` runs on. With no such rows in a step, it is skipped.
     pub fn rows(&self, op: &Op) -> Rows {
         self.buffer(op.out).rows

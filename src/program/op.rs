@@ -12,6 +12,8 @@ pub struct Op {
 #[derive(Clone)]
 pub enum OpKind {
     Embed(Embed),
+    /// Rows of this many floats from `Step::inputs`. A program has at most one such op.
+    Input(usize),
     Norm(Norm),
     Matmul(Matmul),
     RopeStore(RopeStore),
@@ -137,7 +139,8 @@ pub struct Store {
 }
 
 /// Causal attention over a layer's cells. The row in cell `c` sees cells `0..=c`, or in a window group the last
-/// `window` of those. Head `h` reads KV head `h / (heads / kv_heads)`. Every other cell may hold NaN.
+/// `window` of those; in a bidirectional span also the rest of the span. Head `h` reads KV head
+/// `h / (heads / kv_heads)`. Every other cell may hold NaN.
 #[derive(Clone)]
 pub struct Attend {
     /// `[heads][head_dim]`, like the output.
@@ -262,6 +265,11 @@ pub enum Elementwise {
         x: View,
         gate: View,
     },
+    /// `left` and `right` side by side.
+    Concat {
+        left: View,
+        right: View,
+    },
     /// `cap * tanh(x / cap)`
     SoftCap {
         x: View,
@@ -273,6 +281,7 @@ impl OpKind {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed(_) => "embed",
+            Self::Input(_) => "input",
             Self::Norm(_) => "norm",
             Self::Matmul(_) => "matmul",
             Self::RopeStore(_) => "rope_store",
@@ -302,7 +311,7 @@ impl OpKind {
 
     pub(super) fn inputs_mut(&mut self) -> Vec<&mut View> {
         let views = match self {
-            Self::Embed(_) => vec![],
+            Self::Embed(_) | Self::Input(_) => vec![],
             Self::Norm(op) => vec![Some(&mut op.x), op.gate.as_mut().map(|gate| &mut gate.1), op.residual.as_mut()],
             Self::Matmul(op) => vec![Some(&mut op.x), op.residual.as_mut()],
             Self::RopeStore(op) => {
@@ -322,6 +331,7 @@ impl OpKind {
             Self::Experts(op) => vec![Some(&mut op.x), Some(&mut op.route), op.residual.as_mut()],
             Self::GatherRows(x) | Self::Elementwise(Elementwise::SoftCap { x, .. }) => vec![Some(x)],
             Self::Elementwise(Elementwise::Glu { gate, up, .. }) => vec![Some(gate), Some(up)],
+            Self::Elementwise(Elementwise::Concat { left, right }) => vec![Some(left), Some(right)],
             Self::Elementwise(Elementwise::GatedAdd { base, x, gate }) => vec![Some(base), Some(x), Some(gate)],
         };
         views.into_iter().flatten().collect()

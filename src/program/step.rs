@@ -18,6 +18,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The rows whose logits are wanted, ascending; perhaps none.
     pub outputs: Vec<u32>,
+    /// `[rows][width]` for the program's input op, if it has one: image data, or another device's results.
+    pub inputs: Vec<f32>,
 }
 
 impl Step {
@@ -41,7 +43,7 @@ impl Step {
         self.tokens.extend(tokens);
         self.positions.extend((start..start + tokens.len()).map(|cell| cell as u32));
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, start, tables, state });
+        self.spans.push(Span { rows, start, tables, state, bidirectional: false });
     }
 }
 
@@ -55,9 +57,16 @@ pub struct Span {
     pub tables: Vec<PageTable>,
     /// Present when the program has a recurrent group.
     pub state: Option<StateSlots>,
+    /// Its rows attend to each other both ways, as an image's do.
+    pub bidirectional: bool,
 }
 
 impl Span {
+    /// One past the last cell that the row in `cell` attends to.
+    pub fn visible_end(&self, cell: usize) -> usize {
+        if self.bidirectional { self.start + self.rows.len() } else { cell + 1 }
+    }
+
     /// Each row with its cell.
     pub fn cells(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         self.rows.clone().zip(self.start..)

@@ -109,7 +109,7 @@ impl<S: Simd> Attention<'_, S> {
             for kv_head in 0..self.layer.shape.kv_heads {
                 for (row, cell) in span.cells().step_by(tile) {
                     let rows = row..span.rows.end.min(row + tile);
-                    let cells = self.layer.group.first_visible(cell)..cell + rows.len();
+                    let cells = self.layer.group.first_visible(cell)..span.visible_end(cell + rows.len() - 1);
                     let task = Task { span: index, kv_head, rows, cells: cells.clone(), partial: None };
                     let share = cells.len().div_ceil(MAX_SPLITS).next_multiple_of(2 * STRIDE);
                     if span.rows.len() > SPLIT_ROWS || cells.len() <= share {
@@ -167,7 +167,7 @@ impl<S: Simd> Attention<'_, S> {
                 scores.chunks_exact_mut(STRIDE).zip(states.chunks_exact_mut(state_len)).enumerate()
             {
                 let cell = span.start + task.rows.start + query / ratio - span.rows.start;
-                let [from, to] = [layer.group.first_visible(cell), cell + 1];
+                let [from, to] = [layer.group.first_visible(cell), span.visible_end(cell)];
                 let visible = from.clamp(start, end) - start..to.clamp(start, end) - start;
                 self.weigh(&mut scores[..(end - start).next_multiple_of(S::LANES)], visible, state);
             }

@@ -21,6 +21,10 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
                     let (base, x, share) = (of(base), of(x), math::gated(s, s.splat(1.0), s.splat(of(gate)[0])));
                     update!(s, out, |i, _| s.fma(s.load_some(&x[i..]), share, s.load_some(&base[i..])));
                 }
+                Elementwise::Concat { left, right } => {
+                    out[..left.width].copy_from_slice(of(left));
+                    out[left.width..].copy_from_slice(of(right));
+                }
                 Elementwise::SoftCap { x, cap } => {
                     let x = of(x);
                     update!(s, out, |i, _| math::soft_cap(s, s.load_some(&x[i..]), cap));
@@ -33,4 +37,9 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
 pub fn gather_rows<S: Simd>(cx: Context<S>, x: View, out: Output) {
     let (x, outputs) = (cx.input(x), &cx.step.outputs);
     cx.each_row(out, |row, out, _| out.copy_from_slice(x.row(outputs[row] as usize)));
+}
+
+pub fn input<S: Simd>(cx: Context<S>, out: Output) {
+    let inputs = &cx.step.inputs;
+    cx.each_row(out, |row, out, _| out.copy_from_slice(&inputs[row * out.len()..][..out.len()]));
 }

@@ -81,6 +81,7 @@ impl<S: Simd> Backend for Loaded<S> {
                 match &op.kind {
                     _ if cx.rows == 0 => {}
                     OpKind::Embed(op) => matmul::embed(cx, op, out),
+                    OpKind::Input(_) => elementwise::input(cx, out),
                     OpKind::Norm(op) => norm::run(cx, op, out),
                     OpKind::Matmul(op) => matmul::run(cx, op, batch, out),
                     OpKind::RopeStore(op) => rope_store::run(cx, op, pools.layer(op.layer), &mut self.angles, out),

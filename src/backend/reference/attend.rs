@@ -19,7 +19,7 @@ pub fn run(op: &Attend, all: &Activations, span: &Span, pools: &mut Pools) -> Ve
 
     let mut out = Vec::new();
     for (row, cell) in span.cells() {
-        let visible = group.first_visible(cell) - first..cell + 1 - first;
+        let visible = group.first_visible(cell) - first..span.visible_end(cell) - first;
         for head in 0..op.heads {
             let (keys, values) = &cached[head / (op.heads / kv_heads)];
             let q = &all.row(op.q, row)[head * head_dim..][..head_dim];

@@ -31,6 +31,7 @@ pub fn run(op: &Elementwise, all: &Activations, row: usize) -> Vec<f32> {
         Elementwise::GatedAdd { base, x, gate } => {
             all.add(all.row(x, row).to_vec(), sigmoid(all.row(gate, row)[0]), Some(base), row)
         }
+        Elementwise::Concat { left, right } => [all.row(left, row), all.row(right, row)].concat(),
         Elementwise::SoftCap { x, cap } => all.row(x, row).iter().map(|&x| soft_cap(x, cap)).collect(),
     }
 }

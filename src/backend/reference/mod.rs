@@ -130,6 +130,7 @@ impl Backend for Loaded {
             let spans = step.spans.iter();
             let out: Vec<Vec<f32>> = match &op.kind {
                 OpKind::Embed(op) => step.tokens.iter().map(|&token| matmul::embed(op, token)).collect(),
+                OpKind::Input(_) => vec![step.inputs.clone()],
                 OpKind::Norm(op) => rows.map(|row| norm::run(op, &x, row)).collect(),
                 OpKind::Matmul(op) => matmul::run(op, &x, rows.len()),
                 OpKind::RopeStore(op) => rope_store::run(op, &x, step, pools)?,
