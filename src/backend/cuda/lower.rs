@@ -73,6 +73,9 @@ impl Lowering<'_> {
         let (layout, out) = (self.layout, self.out);
         match op {
             OpKind::Embed(op) => self.embed(op),
+            OpKind::Input(_) | OpKind::Elementwise(Elementwise::Concat { .. }) => {
+                crate::error::bail!("CUDA has no kernel for {} yet", op.name())
+            }
             OpKind::Norm(op) => self.norm(op),
             OpKind::Matmul(op) => self.matmul(op),
             OpKind::RopeStore(op) => self.rope_store(op),
