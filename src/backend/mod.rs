@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod reference;
 pub mod select;
 pub mod sequences;
+mod wgpu;
 
 use crate::error::Result;
 use crate::program::{CacheSpec, CacheType, PageId, Program, Step};

@@ -41,7 +41,7 @@ impl DeviceId {
 
             Self::Cuda(index) => Ok(Box::new(super::cuda::Cuda::open(index)?)),
 
-            Self::Wgpu(_) => bail!("this build has no wgpu backend"),
+            Self::Wgpu(index) => Ok(Box::new(super::wgpu::Wgpu::open(index)?)),
 
             Self::Reference => Ok(Box::new(reference::Reference::new())),
         }
@@ -55,5 +55,5 @@ pub fn cuda_devices() -> Result<Vec<DeviceInfo>> {
 
 /// The wgpu adapters, best first, or why there are none.
 pub fn wgpu_devices() -> Result<Vec<DeviceInfo>> {
-    bail!("this build has no wgpu backend")
+    super::wgpu::devices()
 }

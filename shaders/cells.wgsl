@@ -1,0 +1,19 @@
+// The layout of a page of `p.kv_heads` heads: K then V, each [head][cell]. A cell is DIM f16 values, or DIM int8 codes
+// followed by a word with an f16 scale for each 32.
+
+const K_WORDS = select(DIM / 2, DIM / 4 + DIM / 32, K_INT8);
+const V_WORDS = select(DIM / 2, DIM / 4 + DIM / 32, V_INT8);
+
+fn key_at(page: u32, head: u32, cell: u32) -> u32 {
+    return page * p.kv_heads * PAGE_CELLS * (K_WORDS + V_WORDS) + (head * PAGE_CELLS + cell % PAGE_CELLS) * K_WORDS;
+}
+
+fn value_at(page: u32, head: u32, cell: u32) -> u32 {
+    return key_at(page, p.kv_heads, 0) + (head * PAGE_CELLS + cell % PAGE_CELLS) * V_WORDS;
+}
+
+// Values 4i to 4i + 3 of a cell.
+fn cached(cell: u32, i: u32, int8: bool) -> vec4<f32> {
+    if int8 { return vec4<f32>(unpack4xI8(pool[cell + i])) * unpack2x16float(pool[cell + DIM / 4 + i / 8]).x; }
+    return vec4(unpack2x16float(pool[cell + 2 * i]), unpack2x16float(pool[cell + 2 * i + 1]));
+}

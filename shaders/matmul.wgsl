@@ -1,0 +1,57 @@
+// out = residual + scale * y, with y = weight * norm(x) + bias, or with GLU y = glu(that of a, that of b).
+// This is what matvec.wgsl and gemm.wgsl share. Without GLU, a and b are two runs of rows that may differ in type.
+//
+// A *slot* is a row of the output. For experts it is one choice of one token, and the weights hold `p.experts`
+// matrices from `p.first_expert` on. The norm's factor is applied to the finished sums, so x is read only once.
+
+fn slot_count() -> u32 {
+    return step[p.row_count] * p.top_k;
+}
+
+var<private> squares: f32;
+
+// Chunk `index` of a slot's input, times the norm's weights. It adds to `squares`.
+fn activations(slot: u32, index: u32) -> Values {
+    var values: Values;
+    let first = at(p.x, slot / p.slots_per_input) + 32 * index;
+    for (var i = 0u; i < 8; i++) {
+        var four = arena4(first + 4 * i);
+        if RAGGED {
+            four = select(vec4(0.0), four, vec4(32 * index + 4 * i) + vec4(0u, 1u, 2u, 3u) < vec4(p.cols));
+        }
+        if p.norm != NONE {
+            squares += dot(four, four);
+            four *= vector4(p.norm + 32 * index + 4 * i);
+        }
+        values[i] = four;
+    }
+    return values;
+}
+
+fn norm_factor(all_squares: f32) -> f32 {
+    return select(inverseSqrt(all_squares / f32(p.cols) + p.eps), 1.0, p.norm == NONE);
+}
+
+fn biased(sum: f32, bias: u32, row: u32) -> f32 {
+    if bias == NONE { return sum; }
+    return sum + vectors[bias + row];
+}
+
+fn write(slot: u32, column: u32, y: f32) {
+    var result = p.scale * y;
+    if p.residual.x != NONE { result += arena[at(p.residual, slot) + p.first_column + column]; }
+    arena[at(p.out, slot) + p.first_column + column] = result;
+}
+
+fn write_glu(slot: u32, expert: u32, row: u32, gate: f32, up: f32) {
+    let i = expert * p.rows_a + row;
+    if row < p.rows_a { write(slot, row, glu(p.glu, p.alpha, p.limit, biased(gate, p.bias_a, i), biased(up, p.bias_b, i))); }
+}
+
+fn write_plain(slot: u32, expert: u32, in_b: bool, row: u32, sum: f32) {
+    if in_b {
+        if row < p.rows_b { write(slot, p.rows_a + row, biased(sum, p.bias_b, row)); }
+    } else if row < p.rows_a {
+        write(slot, row, biased(sum, p.bias_a, expert * p.rows_a + row));
+    }
+}

@@ -1,0 +1,58 @@
+// The product for a few slots, which is bound by reading the weights. A workgroup takes one slot and eight weight rows.
+// Its threads stride over the chunks, so neighbours read neighbouring words, and each keeps its activations in
+// registers for all eight rows. The slot varies fastest over the grid, so further slots find the weights in cache.
+
+fn four_rows_a(base: u32, first: u32, index: u32) -> vec4<f32> {
+    var sums: vec4<f32>;
+    for (var i = 0u; i < 4; i++) { sums[i] = product_a(base + min(first + i, p.rows_a - 1), index); }
+    return sums;
+}
+
+fn four_rows_b(base: u32, first: u32, index: u32) -> vec4<f32> {
+    var sums: vec4<f32>;
+    for (var i = 0u; i < 4; i++) { sums[i] = product_b(base + min(first + i, p.rows_b - 1), index); }
+    return sums;
+}
+
+@compute @workgroup_size(LANES)
+fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
+    let slot = id.x;
+    var expert = 0u;
+    if p.route.x != NONE {
+        expert = u32(arena[at(p.route, slot / p.top_k) + slot % p.top_k]) - p.first_expert;
+        if expert >= p.experts { return; }
+    }
+    let base = expert * p.rows_a;
+    let groups_a = (p.rows_a + 7) / 8;
+    let in_b = PAIR && !GLU && id.y >= groups_a;
+    let row = select(8 * (id.y - select(0u, groups_a, in_b)), 4 * id.y, GLU);
+
+    var first = vec4(0.0);
+    var second = vec4(0.0);
+    for (var index = t.lane; 32 * index < p.cols; index += LANES) {
+        take_activations(activations(slot, index));
+        if GLU {
+            first += four_rows_a(base, row, index);
+            second += four_rows_b(base, row, index);
+        } else if in_b {
+            first += four_rows_b(base, row, index);
+            second += four_rows_b(base, row + 4, index);
+        } else {
+            first += four_rows_a(base, row, index);
+            second += four_rows_a(base, row + 4, index);
+        }
+    }
+    stash_sum(t, 0, first);
+    stash_sum(t, 1, second);
+    stash_sum(t, 2, vec4(squares));
+    workgroupBarrier();
+
+    if t.lane >= select(8u, 4u, GLU) { return; }
+    let factor = norm_factor(total(t, 2).x);
+    let sum = factor * total(t, t.lane / 4)[t.lane % 4];
+    if GLU {
+        write_glu(slot, expert, row + t.lane, sum, factor * total(t, 1)[t.lane]);
+    } else {
+        write_plain(slot, expert, in_b, row + t.lane, sum);
+    }
+}

@@ -1,0 +1,100 @@
+//! The ops that write and read keys and values. Each part of a layer's cache has its own dispatches.
+
+use super::dispatch::{Compiler, Params, shader};
+use super::pools::Shard;
+use crate::program::{Attend, BufferId, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
+use crate::quant::DType;
+
+const MAX_SPLITS: usize = 32;
+/// A step of more rows fills the device without splitting.
+const SPLIT_ROWS: usize = 16;
+const LEAST_SPLIT_CELLS: usize = 256;
+/// The queries of a workgroup.
+const QUERIES: usize = 8;
+
+/// Into how many parts a span's cells are divided.
+pub fn splits(step: &Step, span: &Span, group: Group) -> usize {
+    let cells = span.start + span.rows.len() - group.first_visible(span.start);
+    if step.tokens.len() > SPLIT_ROWS { 1 } else { cells.div_ceil(LEAST_SPLIT_CELLS).min(MAX_SPLITS) }
+}
+
+/// The floats of partial results that an op needs.
+pub fn scratch(op: &Attend, max_rows: usize) -> usize {
+    max_rows.min(SPLIT_ROWS) * MAX_SPLITS * (op.q.width + 2 * op.heads)
+}
+
+impl Compiler<'_> {
+    /// What shaders/cells.wgsl needs.
+    fn cells(&self, out: BufferId, layer: KvLayer, shard: &Shard) -> Params {
+        self.params(out)
+            .pool(&shard.buffer)
+            .int("group", layer.group)
+            .int("first_kv_head", shard.heads.start)
+            .int("kv_heads", shard.heads.len())
+            .size("DIM", layer.head_dim)
+            .flag("K_INT8", self.limits.cache_type.k == DType::Q8_0)
+            .flag("V_INT8", self.limits.cache_type.v == DType::Q8_0)
+    }
+
+    pub fn rope_store(&mut self, op: &RopeStore, out: BufferId) {
+        let (layer, store) = (self.program.cache.layers[op.layer], op.store.as_ref());
+        let ratio = op.heads / layer.kv_heads;
+        for shard in self.pools.layer(op.layer) {
+            let heads = ratio * shard.heads.len();
+            let mut params = self
+                .cells(out, layer, shard)
+                .view("q", self.place(op.q))
+                .view("k", self.places(store.map(|store| store.k)))
+                .view("v", self.places(store.map(|store| store.v)))
+                .int("q_stride", op.q_stride)
+                .int("first_head", ratio * shard.heads.start)
+                .int("heads", heads)
+                .vector("frequencies", Some(&op.rope.frequencies))
+                .int("pairs", op.rope.frequencies.len())
+                .int("adjacent", usize::from(op.rope.pairing == Pairing::Adjacent))
+                .float("magnitude", op.rope.magnitude);
+            let norms: [Option<&Rms>; 3] = [
+                op.q_norm.as_ref(),
+                store.and_then(|store| store.k_norm.as_ref()),
+                store.and_then(|store| store.v_norm.as_ref()),
+            ];
+            for (name, norm) in ["q", "k", "v"].into_iter().zip(norms) {
+                params = params.vector(&format!("{name}_norm"), norm.map(|norm| &*norm.weight));
+                params = params.float(&format!("{name}_eps"), norm.map_or(1.0, |norm| norm.eps));
+            }
+            let all = heads + store.map_or(0, |_| 2 * shard.heads.len());
+            let source = [shader!("cells"), shader!("rope_store")];
+            self.add(&self.bind(params), "main", &source, move |step| [all, step.tokens.len(), 1]);
+        }
+    }
+
+    pub fn attend(&mut self, op: &Attend, out: BufferId) {
+        let layer = self.program.cache.layers[op.layer];
+        let (group, ratio, (gate, gate_stride)) =
+            (self.program.cache.groups[layer.group], op.heads / layer.kv_heads, op.gate.unzip());
+        let most_splits = move |step: &Step| step.spans.iter().map(|span| splits(step, span, group)).max().unwrap_or(0);
+        for shard in self.pools.layer(op.layer) {
+            let params = self
+                .cells(out, layer, shard)
+                .view("q", self.place(op.q))
+                .view("gate", self.places(gate))
+                .int("gate_stride", gate_stride.unwrap_or(0))
+                .int("heads", op.heads)
+                .int("ratio", ratio)
+                .int("window", if let Group::Window(window) = group { window } else { usize::MAX })
+                .int("partials", self.scratch())
+                .vector("sinks", op.sinks.as_deref())
+                .float("scale", op.scale)
+                .float("cap", op.soft_cap.unwrap_or(0.0))
+                .size("MAX_SPLITS", MAX_SPLITS);
+            let (bound, source, kv_heads) =
+                (self.bind(params), [shader!("cells"), shader!("attend")], shard.heads.len());
+            self.add(&bound, "main", &source, move |step| {
+                let longest = step.spans.iter().map(|span| span.rows.len()).max().unwrap_or(0);
+                [(longest * ratio).div_ceil(QUERIES), step.spans.len() * kv_heads, most_splits(step)]
+            });
+            let grid = move |step: &Step| [kv_heads * ratio, step.tokens.len(), usize::from(most_splits(step) > 1)];
+            self.add(&bound, "merge", &source, grid);
+        }
+    }
+}

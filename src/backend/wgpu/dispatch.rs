@@ -1,0 +1,195 @@
+//! Turns ops into dispatches at load time. A step then only picks each one's grid.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use super::gpu::Gpu;
+use super::pools::Pools;
+use super::weights::Run;
+use crate::backend::Limits;
+use crate::program::{BufferId, Glu, Plan, Program, Rows, Step, View};
+
+/// The text of a file in shaders/.
+macro_rules! shader {
+    ($name:literal) => {
+        include_str!(concat!("../../../shaders/", $name, ".wgsl"))
+    };
+}
+pub(super) use shader;
+
+/// The threads of most workgroups.
+pub const LANES: usize = 64;
+pub const NONE: u32 = u32::MAX;
+
+/// A view as shaders take it: its first float in the arena, and its row stride.
+pub type Place = [usize; 2];
+
+/// One kernel's parameters. The shader's `struct Params` is written from the same calls, so the two cannot disagree.
+#[derive(Clone, Default)]
+pub struct Params {
+    fields: String,
+    constants: String,
+    words: Vec<u32>,
+    vectors: Vec<f32>,
+    pub weights: [Option<wgpu::Buffer>; 2],
+    pool: Option<wgpu::Buffer>,
+}
+
+impl Params {
+    fn field(mut self, name: &str, kind: &str, words: &[u32]) -> Self {
+        self.words.resize(self.words.len().next_multiple_of(words.len()), 0);
+        self.words.extend(words);
+        let _ = write!(self.fields, "{name}: {kind}, ");
+        self
+    }
+
+    pub fn int(self, name: &str, value: usize) -> Self {
+        self.field(name, "u32", &[u32::try_from(value).unwrap_or(NONE)])
+    }
+
+    pub fn float(self, name: &str, value: f32) -> Self {
+        self.field(name, "f32", &[value.to_bits()])
+    }
+
+    pub fn view(self, name: &str, place: impl Into<Option<Place>>) -> Self {
+        self.field(name, "vec2<u32>", &place.into().map_or([NONE, 0], |place| place.map(|value| value as u32)))
+    }
+
+    /// Zeros follow it up to a whole chunk of 32.
+    pub fn vector(mut self, name: &str, values: Option<&[f32]>) -> Self {
+        let start = values.map_or(usize::MAX, |_| self.vectors.len());
+        self.vectors.extend(values.unwrap_or_default());
+        self.vectors.resize(self.vectors.len().next_multiple_of(32), 0.0);
+        self.int(name, start)
+    }
+
+    pub fn glu(self, glu: Option<Glu>) -> Self {
+        let (kind, alpha, limit) = match glu {
+            Some(Glu::Silu) | None => (0, 0.0, 0.0),
+            Some(Glu::Gelu) => (1, 0.0, 0.0),
+            Some(Glu::Clamped { alpha, limit }) => (2, alpha, limit),
+        };
+        self.int("glu", kind).float("alpha", alpha).float("limit", limit)
+    }
+
+    /// Where the step's header has the number of such rows.
+    pub fn row_count(self, rows: Rows) -> Self {
+        self.int("row_count", usize::from(rows == Rows::Outputs))
+    }
+
+    /// Each different value of a size or flag is another pipeline.
+    pub fn size(mut self, name: &str, value: usize) -> Self {
+        let _ = writeln!(self.constants, "const {name} = {value}u;");
+        self
+    }
+
+    pub fn flag(mut self, name: &str, value: bool) -> Self {
+        let _ = writeln!(self.constants, "const {name} = {value};");
+        self
+    }
+
+    pub fn pool(self, pool: &wgpu::Buffer) -> Self {
+        Self { pool: Some(pool.clone()), ..self }
+    }
+}
+
+/// Parameters on the device, which several kernels may share.
+pub struct Bound {
+    header: String,
+    bindings: wgpu::BindGroup,
+}
+
+/// The workgroups for a step; with a zero, the dispatch is left out.
+type Grid = Box<dyn Fn(&Step) -> [usize; 3] + Send>;
+
+pub struct Dispatch {
+    pub pipeline: wgpu::ComputePipeline,
+    pub bindings: wgpu::BindGroup,
+    pub grid: Grid,
+}
+
+pub struct Compiler<'a> {
+    pub gpu: &'a Gpu,
+    pub program: &'a Program,
+    pub limits: &'a Limits,
+    pub plan: &'a Plan,
+    pub pools: &'a Pools,
+    pub step: &'a wgpu::Buffer,
+    pub arena: &'a wgpu::Buffer,
+    /// They stand in for a weight and a pool where a kernel has none.
+    pub unused: [wgpu::Buffer; 2],
+    /// By the names of the weights in them, so that a tied embedding is uploaded once.
+    pub uploads: HashMap<Vec<String>, Vec<Run>>,
+    pub dispatches: Vec<Dispatch>,
+}
+
+impl Compiler<'_> {
+    pub fn place(&self, view: View) -> Place {
+        [self.plan.offset(view.buffer) + view.offset, self.program.buffer(view.buffer).width]
+    }
+
+    pub fn places(&self, view: Option<View>) -> Option<Place> {
+        view.map(|view| self.place(view))
+    }
+
+    /// Parameters that start with the op's output.
+    pub fn params(&self, out: BufferId) -> Params {
+        Params::default().view("out", self.place(View { buffer: out, offset: 0, width: 0 }))
+    }
+
+    /// Where an op's own temporary floats start in the arena.
+    pub fn scratch(&self) -> usize {
+        self.plan.floats
+    }
+
+    pub fn bind(&self, params: Params) -> Bound {
+        let Params { fields, constants, words, vectors, weights: [a, b], pool } = params;
+        let [no_weight, no_pool] = self.unused.clone();
+        let buffers = [
+            self.gpu.upload(&words),
+            self.step.clone(),
+            self.arena.clone(),
+            if vectors.is_empty() { no_weight.clone() } else { self.gpu.upload(bytemuck::cast_slice(&vectors)) },
+            a.unwrap_or(no_weight.clone()),
+            b.unwrap_or(no_weight),
+            pool.unwrap_or(no_pool),
+        ];
+        let entries = buffers
+            .iter()
+            .zip(0..)
+            .map(|(buffer, binding)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() });
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: &self.gpu.layout, entries: &entries.collect::<Vec<_>>() };
+        Bound {
+            header: format!("struct Params {{ {fields} }}\n{constants}"),
+            bindings: self.gpu.device.create_bind_group(&descriptor),
+        }
+    }
+
+    /// Adds a dispatch of `entry` in these pieces of source.
+    pub fn add(
+        &mut self,
+        bound: &Bound,
+        entry: &'static str,
+        pieces: &[&str],
+        grid: impl Fn(&Step) -> [usize; 3] + Send + 'static,
+    ) {
+        let variants = self.gpu.variants;
+        let reduce = if variants.subgroups { shader!("reduce_subgroups") } else { shader!("reduce_shared") };
+        let shared = [
+            if variants.f16 { "enable f16;" } else { "" },
+            &bound.header,
+            shader!("common"),
+            reduce,
+            shader!("reduce"),
+        ];
+        let pipeline = self.gpu.pipeline(entry, [&shared, pieces].concat().join("\n"));
+        self.dispatches.push(Dispatch { pipeline, bindings: bound.bindings.clone(), grid: Box::new(grid) });
+    }
+
+    /// Adds a kernel with a thread for each value of `out`.
+    pub fn add_by_value(&mut self, params: Params, source: &str, out: BufferId) {
+        let crate::program::Buffer { rows, width } = *self.program.buffer(out);
+        self.add(&self.bind(params), "main", &[source], move |step| [width.div_ceil(LANES), step.count(rows), 1]);
+    }
+}

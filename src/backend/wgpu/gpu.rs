@@ -1,0 +1,193 @@
+//! An opened adapter: its buffers, its compiled pipelines and its errors.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use wgpu::{BufferUsages, Features};
+
+use crate::error::{Context, Error, Result, bail};
+
+/// Which optional features the shaders use. Each has a fallback.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Variants {
+    pub subgroups: bool,
+    pub f16: bool,
+    pub packed_dot: bool,
+}
+
+impl FromStr for Variants {
+    type Err = Error;
+
+    fn from_str(list: &str) -> Result<Self> {
+        let mut variants = Self::default();
+        for name in list.split(',').map(str::trim) {
+            match name {
+                "subgroups" => variants.subgroups = true,
+                "f16" => variants.f16 = true,
+                "packed-dot" => variants.packed_dot = true,
+                "none" | "" => {}
+                _ => bail!("SEGNO_WGPU_VARIANTS has {name:?}: use subgroups, f16, packed-dot or none"),
+            }
+        }
+        Ok(variants)
+    }
+}
+
+impl fmt::Display for Variants {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let all = [(self.subgroups, "subgroups"), (self.f16, "f16"), (self.packed_dot, "packed-dot")];
+        let used: Vec<_> = all.iter().filter(|(used, _)| *used).map(|(_, name)| *name).collect();
+        if used.is_empty() { write!(f, "plain shaders") } else { write!(f, "{}", used.join(" ")) }
+    }
+}
+
+pub struct Gpu {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub variants: Variants,
+    /// The most in one binding of weights or cache.
+    pub binding_bytes: u64,
+    /// The bindings of shaders/common.wgsl, which every kernel has.
+    pub layout: wgpu::BindGroupLayout,
+    /// By entry point and source.
+    pipelines: Mutex<HashMap<(&'static str, String), wgpu::ComputePipeline>>,
+    /// wgpu reports failures later, through a callback. The first is the cause of the rest.
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+impl Gpu {
+    pub fn open(adapter: &wgpu::Adapter, wanted: Option<Variants>, binding_bytes: u64) -> Result<Self> {
+        // Apple's GPUs have no integer dot product, and imitating one is slower than multiplying floats.
+        let packed_dot = adapter.get_info().backend != wgpu::Backend::Metal;
+        let wanted = wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot });
+        let features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16);
+        let subgroups = wanted.subgroups && features.contains(Features::SUBGROUP);
+        let variants = Variants { subgroups, f16: wanted.f16 && features.contains(Features::SHADER_F16), ..wanted };
+
+        let limits = adapter.limits();
+        // Shaders index words with 32 bits.
+        let binding_bytes =
+            binding_bytes.min(limits.max_storage_buffer_binding_size).min(limits.max_buffer_size).min(1 << 31);
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: features,
+            required_limits: limits,
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let (device, queue) =
+            pollster::block_on(adapter.request_device(&descriptor)).context(|| "cannot open the device")?;
+
+        let failure = Arc::<Mutex<Option<String>>>::default();
+        let note = {
+            let failure = failure.clone();
+            move |message: String| drop(failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(message))
+        };
+        let lost = note.clone();
+        device.set_device_lost_callback(move |_, message| lost(format!("the device is lost: {message}")));
+        device.on_uncaptured_error(Arc::new(move |error| match error {
+            wgpu::Error::OutOfMemory { .. } => {
+                note("the device is out of memory: use a shorter context (-c) or a smaller quantisation".into());
+            }
+            other => note(other.to_string().split_whitespace().collect::<Vec<_>>().join(" ")),
+        }));
+
+        let entry = |binding: u32| {
+            let ty = match binding {
+                0 => wgpu::BufferBindingType::Uniform,
+                _ => wgpu::BufferBindingType::Storage { read_only: ![2, 6].contains(&binding) },
+            };
+            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+            wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
+        };
+        let entries: Vec<_> = (0..7).map(entry).collect();
+        let layout =
+            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        Ok(Self { device, queue, variants, binding_bytes, layout, pipelines: Mutex::default(), failure })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).take();
+        failure.map_or(Ok(()), |message| Err(Error::system(format_args!("wgpu: {message}"))))
+    }
+
+    /// Waits for all that is queued.
+    pub fn finish(&self) -> Result<()> {
+        self.queue.submit([]);
+        let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
+        self.check()?;
+        polled.map(drop).map_err(|error| Error::system(format_args!("wgpu: {error}")))
+    }
+
+    fn create(&self, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
+        let size = bytes.next_multiple_of(16).max(16) as u64;
+        self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+    }
+
+    pub fn buffer(&self, bytes: usize) -> wgpu::Buffer {
+        self.create(
+            bytes,
+            BufferUsages::STORAGE | BufferUsages::UNIFORM | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
+        )
+    }
+
+    /// A buffer that the host can [`Self::read`].
+    pub fn staging(&self, bytes: usize) -> wgpu::Buffer {
+        self.create(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+    }
+
+    pub fn upload(&self, words: &[u32]) -> wgpu::Buffer {
+        let buffer = self.buffer(size_of_val(words));
+        self.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+        buffer
+    }
+
+    pub fn encoder(&self) -> wgpu::CommandEncoder {
+        self.device.create_command_encoder(&Default::default())
+    }
+
+    /// Waits for all that is submitted, and shows the start of a staging buffer.
+    pub fn read(&self, staging: &wgpu::Buffer, bytes: usize, take: impl FnOnce(&[u8])) -> Result<()> {
+        let failed =
+            |error: &dyn fmt::Display| Error::system(format_args!("wgpu: cannot read from the device: {error}"));
+        let (done, outcome) = mpsc::channel();
+        let range = ..bytes.next_multiple_of(16).max(16) as u64;
+        staging.map_async(wgpu::MapMode::Read, range, move |mapped| drop(done.send(mapped)));
+        let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
+        self.check()?;
+        polled.map_err(|error| failed(&error))?;
+        outcome.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
+        take(&staging.get_mapped_range(range).map_err(|error| failed(&error))?[..bytes]);
+        staging.unmap();
+        Ok(())
+    }
+
+    pub fn pipeline(&self, entry: &'static str, source: String) -> wgpu::ComputePipeline {
+        let compile = |(entry, source): &(&str, String)| {
+            let shader = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
+            let checks =
+                wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+            // SAFETY: every loop in shaders/ counts up to a bound, and accesses stay checked.
+            let module = unsafe { self.device.create_shader_module_trusted(shader, checks) };
+            let layout = wgpu::PipelineLayoutDescriptor {
+                label: None,
+                bind_group_layouts: &[Some(&self.layout)],
+                immediate_size: 0,
+            };
+            self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: None,
+                layout: Some(&self.device.create_pipeline_layout(&layout)),
+                module: &module,
+                entry_point: Some(entry),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    zero_initialize_workgroup_memory: false,
+                },
+                cache: None,
+            })
+        };
+        let mut pipelines = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
+        pipelines.entry((entry, source)).or_insert_with_key(compile).clone()
+    }
+}

@@ -1,0 +1,205 @@
+//! The ops that read weights: embedding, dense products and experts.
+
+use std::ops::Range;
+
+use super::dispatch::{Compiler, LANES, Params, Place, shader};
+use super::weights::{self, Run, rows_per_run};
+use crate::error::Result;
+use crate::program::{BufferId, Embed, Experts, Glu, Linear, Matmul, Rms, Rows, Step};
+use crate::quant::DType;
+
+/// Up to this many rows, reading the weights once for each beats decoding them into tiles.
+const MATVEC_ROWS: usize = 4;
+const TILE: usize = 64;
+
+/// All of a product but its weights.
+#[derive(Clone, Copy)]
+struct Product<'a> {
+    x: Place,
+    out: Place,
+    rows: Rows,
+    norm: Option<&'a Rms>,
+    glu: Option<Glu>,
+    scale: f32,
+    residual: Option<Place>,
+    routing: Option<Routing>,
+}
+
+#[derive(Clone, Copy)]
+struct Routing {
+    route: Place,
+    top_k: usize,
+    experts: usize,
+    /// How many slots read one row of the input.
+    slots_per_input: usize,
+    order: usize,
+    tiles: usize,
+}
+
+/// A run with the bias of its rows.
+type Biased = (Run, Option<Vec<f32>>);
+
+fn most_tiles(slots: usize, experts: usize) -> usize {
+    slots / TILE + experts.min(slots)
+}
+
+/// The floats of hidden values, results, order and tiles that an experts op needs for so many rows.
+pub fn experts_scratch(op: &Experts, rows: usize) -> [usize; 4] {
+    let slots = rows * op.top_k();
+    [
+        slots * op.gate.weight.rows,
+        slots * op.down.weight.rows,
+        slots,
+        1 + 3 * most_tiles(slots, op.gate.weight.matrices.len()),
+    ]
+}
+
+impl Compiler<'_> {
+    pub fn embed(&mut self, op: &Embed, out: BufferId) -> Result<()> {
+        let cols = op.table.cols;
+        for run in self.upload(&[&op.table], rows_per_run(self.gpu, &op.table))? {
+            let params =
+                self.params(out).int("first_row", run.rows.start).int("rows", run.rows.len()).float("scale", op.scale);
+            let (params, source) = weights::read(self.gpu, params, [&run, &run], cols);
+            let grid = move |step: &Step| [cols.div_ceil(32 * LANES), step.tokens.len(), 1];
+            self.add(&self.bind(params), "main", &[&source, shader!("embed")], grid);
+        }
+        Ok(())
+    }
+
+    /// Parts of one type, in runs of `each` rows.
+    fn runs(&mut self, parts: &[&Linear], each: usize) -> Result<Vec<Biased>> {
+        let zeros = |part: &Linear| vec![0.0; part.weight.rows * part.weight.matrices.len()];
+        let all = || parts.iter().flat_map(|part| part.bias.as_deref().map_or_else(|| zeros(part), <[f32]>::to_vec));
+        let bias: Option<Vec<f32>> = parts.iter().any(|part| part.bias.is_some()).then(|| all().collect());
+        let runs = self.upload(&parts.iter().map(|part| &part.weight).collect::<Vec<_>>(), each)?;
+        Ok(runs.into_iter().map(|run| (run.clone(), bias.as_ref().map(|bias| bias[run.rows].to_vec()))).collect())
+    }
+
+    /// Gate and up, cut at the same rows.
+    fn pairs(&mut self, gate: &Linear, up: &Linear) -> Result<Vec<(Biased, Biased)>> {
+        let each = rows_per_run(self.gpu, &gate.weight).min(rows_per_run(self.gpu, &up.weight));
+        Ok(self.runs(&[gate], each)?.into_iter().zip(self.runs(&[up], each)?).collect())
+    }
+
+    pub fn matmul(&mut self, op: &Matmul, out: BufferId) -> Result<()> {
+        let Matmul { x, glu, scale, residual, .. } = *op;
+        let (rows, out) = (self.program.buffer(out).rows, [self.plan.offset(out), self.program.buffer(out).width]);
+        let (norm, residual) = (op.norm.as_ref(), self.places(residual));
+        let product = Product { x: self.place(x), out, rows, norm, glu, scale, residual, routing: None };
+        if glu.is_some() {
+            for (gate, up) in self.pairs(&op.parts[0], &op.parts[1])? {
+                self.product(product, &gate, Some(&up), x.width, gate.0.rows.start, 0..1);
+            }
+            return Ok(());
+        }
+        let mut runs = Vec::new();
+        for parts in op.parts.iter().collect::<Vec<_>>().chunk_by(|a, b| a.weight.dtype == b.weight.dtype) {
+            runs.extend(self.runs(parts, rows_per_run(self.gpu, &parts[0].weight))?);
+        }
+        let mut column = 0;
+        for pair in runs.chunks(2) {
+            self.product(product, &pair[0], pair.get(1), x.width, column, 0..1);
+            column += pair.iter().map(|(run, _)| run.rows.len()).sum::<usize>();
+        }
+        Ok(())
+    }
+
+    pub fn experts(&mut self, op: &Experts, out: BufferId) -> Result<()> {
+        let (rows, top_k, experts) = (self.program.buffer(out).rows, op.top_k(), op.gate.weight.matrices.len());
+        let mut next = self.scratch();
+        let [hidden, results, order, tiles] = experts_scratch(op, self.limits.max_rows).map(|floats| {
+            next += floats;
+            next - floats
+        });
+        let (route, hidden, results) =
+            (self.place(op.route), [hidden, op.gate.weight.rows], [results, op.down.weight.rows]);
+        let routing = Routing { route, top_k, experts, slots_per_input: top_k, order, tiles };
+
+        let params = Params::default().view("route", route).int("top_k", top_k).int("experts", experts);
+        let bound = self.bind(params.int("order", order).int("tiles", tiles).row_count(rows));
+        self.add(&bound, "main", &[shader!("group")], move |step| [usize::from(step.count(rows) > MATVEC_ROWS), 1, 1]);
+
+        let which = |run: &Run, each: usize| run.rows.start / each..run.rows.end / each;
+        let (x, glu) = (self.place(op.x), Some(op.glu));
+        let up = Product { x, out: hidden, rows, norm: None, glu, scale: 1.0, residual: None, routing: Some(routing) };
+        for (gate, second) in self.pairs(&op.gate, &op.up)? {
+            self.product(up, &gate, Some(&second), op.x.width, 0, which(&gate.0, hidden[1]));
+        }
+        let down = Product {
+            x: hidden,
+            out: results,
+            glu: None,
+            routing: Some(Routing { slots_per_input: 1, ..routing }),
+            ..up
+        };
+        for run in self.runs(&[&op.down], rows_per_run(self.gpu, &op.down.weight))? {
+            self.product(down, &run, None, hidden[1], 0, which(&run.0, results[1]));
+        }
+
+        let params =
+            self.params(out).view("route", route).view("slots", results).view("residual", self.places(op.residual));
+        self.add_by_value(params.int("top_k", top_k).float("scale", op.scale), shader!("experts"), out);
+        Ok(())
+    }
+
+    /// Adds both forms of one product, of which a step runs one. The runs hold the matrices of `experts`.
+    fn product(
+        &mut self,
+        product: Product,
+        a: &Biased,
+        b: Option<&Biased>,
+        cols: usize,
+        column: usize,
+        experts: Range<usize>,
+    ) {
+        let Product { rows, norm, glu, routing, .. } = product;
+        let [rows_a, rows_b] = [Some(a), b].map(|run| run.map_or(0, |(run, _)| run.rows.len() / experts.len()));
+        let top_k = routing.map_or(1, |routing| routing.top_k);
+        let params = Params::default()
+            .view("x", product.x)
+            .view("out", product.out)
+            .view("residual", product.residual)
+            .view("route", routing.map(|routing| routing.route))
+            .row_count(rows)
+            .int("first_column", column)
+            .int("rows_a", rows_a)
+            .int("rows_b", rows_b)
+            .int("top_k", top_k)
+            .int("slots_per_input", routing.map_or(1, |routing| routing.slots_per_input))
+            .int("order", routing.map_or(0, |routing| routing.order))
+            .int("tiles", routing.map_or(0, |routing| routing.tiles))
+            .int("first_expert", experts.start)
+            .int("experts", experts.len())
+            .vector("norm", norm.map(|norm| &*norm.weight))
+            .float("eps", norm.map_or(1.0, |norm| norm.eps))
+            .vector("bias_a", a.1.as_deref())
+            .vector("bias_b", b.and_then(|(_, bias)| bias.as_deref()))
+            .float("scale", product.scale)
+            .glu(glu)
+            .flag("GLU", glu.is_some())
+            .flag("PAIR", b.is_some())
+            .flag("RAGGED", !cols.is_multiple_of(32));
+        let runs = [&a.0, &b.unwrap_or(a).0];
+        let (params, source) = weights::read(self.gpu, params, runs, cols);
+        let bound = self.bind(params);
+        let groups = move |each: usize| match glu {
+            Some(_) => rows_a.div_ceil(each / 2),
+            None => rows_a.div_ceil(each) + rows_b.div_ceil(each),
+        };
+
+        let few = move |step: &Step| step.count(rows) <= MATVEC_ROWS;
+        let grid = move |step: &Step| [step.count(rows) * top_k, groups(8), usize::from(few(step))];
+        self.add(&bound, "main", &[&source, shader!("matmul"), shader!("matvec")], grid);
+
+        if [self.limits.max_rows, self.limits.max_outputs][usize::from(rows == Rows::Outputs)] <= MATVEC_ROWS {
+            return;
+        }
+        let narrow = self.gpu.variants.f16 && runs.iter().all(|run| ![DType::F32, DType::BF16].contains(&run.dtype));
+        let stored = if narrow { "alias Stored = f16;" } else { "alias Stored = f32;" };
+        let tiles =
+            move |slots: usize| routing.map_or(slots.div_ceil(TILE), |routing| most_tiles(slots, routing.experts));
+        let grid = move |step: &Step| [tiles(step.count(rows) * top_k), groups(TILE), usize::from(!few(step))];
+        self.add(&bound, "main", &[stored, &source, shader!("matmul"), shader!("gemm")], grid);
+    }
+}

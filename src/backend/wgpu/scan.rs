@@ -1,0 +1,62 @@
+//! The ops that carry recurrent state.
+
+use super::dispatch::{Compiler, LANES, shader};
+use crate::program::{BufferId, Conv, Scan, ScanKind, Step};
+
+/// A chunk's keys and queries take 16 KiB of workgroup memory at most.
+fn chunk_rows(state_dim: usize) -> usize {
+    if state_dim <= 128 { 16 } else { 8 }
+}
+
+impl Compiler<'_> {
+    pub fn conv(&mut self, op: &Conv, out: BufferId) {
+        let params = self.params(out).pool(&self.pools.state(op.state)[0].buffer).view("x", self.place(op.x));
+        let params = params.vector("weight", Some(&op.weight)).vector("bias", Some(&op.bias)).size("TAPS", op.taps);
+        let groups = op.x.width.div_ceil(LANES);
+        self.add(&self.bind(params), "main", &[shader!("conv")], move |step| [groups, step.spans.len(), 1]);
+    }
+
+    pub fn scan(&mut self, op: &Scan, out: BufferId) {
+        let (skip, own, eps) = match &op.kind {
+            ScanKind::Mamba { skip, gate } => (Some(&**skip), Some(*gate), 0.0),
+            ScanKind::Mamba2 { skip } => (Some(&**skip), None, 0.0),
+            ScanKind::DeltaNet { beta, eps } => (None, Some(*beta), *eps),
+        };
+        for shard in self.pools.state(op.state) {
+            let heads = shard.heads.len();
+            let params = self
+                .params(out)
+                .pool(&shard.buffer)
+                .view("x", self.place(op.x))
+                .view("b", self.place(op.b))
+                .view("c", self.place(op.c))
+                .view("dt", self.place(op.dt))
+                .view("own", self.places(own))
+                .vector("dt_bias", Some(&op.dt_bias))
+                .vector("a", Some(&op.a))
+                .vector("skip", skip)
+                .float("eps", eps)
+                .int("first_head", shard.heads.start)
+                .int("heads", heads)
+                .int("head_dim", op.head_dim)
+                .int("groups", op.groups)
+                .int("heads_per_group", op.heads / op.groups)
+                .int("tiled", usize::from(op.tiled_groups))
+                .size("N", op.state_dim)
+                .flag("DELTA", skip.is_none());
+            let bound = self.bind(params);
+            let chunked = |rows: usize| format!("const CHUNK = {rows}u;\n{}", shader!("scan"));
+            if let ScanKind::Mamba { .. } = op.kind {
+                self.add(&bound, "mamba", &[&chunked(1)], move |step| [heads.div_ceil(LANES), step.spans.len(), 1]);
+                continue;
+            }
+            let groups = op.head_dim.div_ceil(LANES);
+            for (rows, for_decode) in [(1, true), (chunk_rows(op.state_dim), false)] {
+                let spans = move |step: &Step| {
+                    step.spans.len() * usize::from(for_decode == (step.tokens.len() == step.spans.len()))
+                };
+                self.add(&bound, "main", &[&chunked(rows)], move |step| [groups, heads, spans(step)]);
+            }
+        }
+    }
+}

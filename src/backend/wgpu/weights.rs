@@ -1,0 +1,137 @@
+//! Weights on the device: their layout, which shaders/source.wgsl describes, and the shader text that reads them.
+
+use std::ops::Range;
+
+use super::dispatch::{Compiler, Params, shader};
+use super::gpu::Gpu;
+use crate::error::Result;
+use crate::program::Weight;
+use crate::quant::{DType, codebook};
+
+/// A dispatch has at most 65,535 workgroups along an axis. One takes four rows of each of two runs, or eight of one.
+const MOST_ROWS: usize = 4 * 65_532;
+/// Rows are repacked and sent in batches of about this size, so that the host holds little at a time.
+const BATCH_BYTES: usize = 32 << 20;
+
+/// Rows of one type in one buffer.
+#[derive(Clone)]
+pub struct Run {
+    pub dtype: DType,
+    pub buffer: wgpu::Buffer,
+    /// Counted through the weights that were uploaded together, expert after expert.
+    pub rows: Range<usize>,
+}
+
+/// The bytes of a block that do not fill a word. They are its scale.
+fn odd_bytes(dtype: DType) -> Range<usize> {
+    let size = dtype.block_bytes();
+    match dtype {
+        DType::F32 | DType::F16 | DType::BF16 => 0..0,
+        DType::Q3_K | DType::Q6_K | DType::TQ1_0 | DType::TQ2_0 => size - 2..size,
+        _ => 0..size % 4,
+    }
+}
+
+fn row_bytes(dtype: DType, cols: usize) -> usize {
+    dtype.row_bytes(cols.next_multiple_of(32)).next_multiple_of(16)
+}
+
+fn table(dtype: DType) -> Vec<i8> {
+    match dtype {
+        DType::IQ4_NL | DType::IQ4_XS => codebook::IQ4_VALUES.to_vec(),
+        DType::MXFP4 => codebook::MXFP4_VALUES.to_vec(),
+        DType::IQ1_S | DType::IQ1_M => [1, -1]
+            .iter()
+            .flat_map(|shift| codebook::IQ1_GRID.as_flattened().iter().map(move |q| 8 * q + shift))
+            .collect(),
+        DType::IQ2_XXS => codebook::IQ2_XXS_GRID.concat(),
+        DType::IQ2_XS => codebook::IQ2_XS_GRID.concat(),
+        DType::IQ2_S => codebook::IQ2_S_GRID.concat(),
+        DType::IQ3_XXS => codebook::IQ3_XXS_GRID.concat(),
+        DType::IQ3_S => codebook::IQ3_S_GRID.concat(),
+        _ => Vec::new(),
+    }
+}
+
+fn repack(dtype: DType, row: &[u8], out: &mut Vec<u8>) {
+    let odd = odd_bytes(dtype);
+    if odd.is_empty() {
+        return out.extend(row);
+    }
+    let body = if odd.start == 0 { odd.end..dtype.block_bytes() } else { 0..odd.start };
+    for part in [body, odd] {
+        row.chunks(dtype.block_bytes()).for_each(|block| out.extend_from_slice(&block[part.clone()]));
+    }
+}
+
+/// The most rows of a weight that one binding takes, in whole matrices if it has several.
+pub fn rows_per_run(gpu: &Gpu, weight: &Weight) -> usize {
+    let fitting =
+        (gpu.binding_bytes as usize).saturating_sub(table(weight.dtype).len()) / row_bytes(weight.dtype, weight.cols);
+    if weight.matrices.len() > 1 { (fitting / weight.rows).max(1) * weight.rows } else { fitting.clamp(1, MOST_ROWS) }
+}
+
+impl Compiler<'_> {
+    /// Uploads weights of one type and width one after another, in runs of `each` rows.
+    pub fn upload(&mut self, weights: &[&Weight], each: usize) -> Result<Vec<Run>> {
+        let key: Vec<_> = weights.iter().map(|weight| weight.name.clone()).chain([each.to_string()]).collect();
+        if let Some(runs) = self.uploads.get(&key) {
+            return Ok(runs.clone());
+        }
+        let Weight { dtype, cols, .. } = *weights[0];
+        let (stride, total) =
+            (row_bytes(dtype, cols), weights.iter().map(|weight| weight.rows * weight.matrices.len()).sum());
+        let matrices = || weights.iter().flat_map(|weight| &weight.matrices);
+        let mut rows = matrices().flat_map(|matrix| matrix.chunks(dtype.row_bytes(cols)));
+        let mut runs = Vec::new();
+        for first in (0..total).step_by(each) {
+            let (count, mut batch) = (each.min(total - first), bytemuck::cast_vec::<i8, u8>(table(dtype)));
+            let (buffer, mut sent) = (self.gpu.buffer(batch.len() + count * stride), 0);
+            for (index, row) in rows.by_ref().take(count).enumerate() {
+                let end = batch.len() + stride;
+                repack(dtype, row, &mut batch);
+                batch.resize(end, 0);
+                if end >= BATCH_BYTES || index + 1 == count {
+                    self.gpu.queue.write_buffer(&buffer, sent, &batch);
+                    self.gpu.finish()?;
+                    sent += end as u64;
+                    batch.clear();
+                }
+            }
+            runs.push(Run { dtype, buffer, rows: first..first + count });
+        }
+        matrices().for_each(|matrix| matrix.release());
+        self.uploads.insert(key, runs.clone());
+        Ok(runs)
+    }
+}
+
+/// Binds two runs as `a` and `b`, and gives the shader text that reads them.
+pub fn read(gpu: &Gpu, mut params: Params, runs: [&Run; 2], cols: usize) -> (Params, String) {
+    let dot = if gpu.variants.packed_dot { shader!("dot_packed") } else { shader!("dot_floats") };
+    let mut source = [shader!("weights"), dot].concat();
+    for (Run { dtype, .. }, suffix) in runs.into_iter().zip(["_a", "_b"]) {
+        let kind = if dtype.is_float() { shader!("source_floats") } else { shader!("source_blocks") };
+        source += &[shader!("source"), kind, decoder(*dtype)].concat().replace("_X", suffix);
+        params = params
+            .int(&format!("row_words{suffix}"), row_bytes(*dtype, cols) / 4)
+            .size(&format!("TABLE{suffix}"), table(*dtype).len() / 4)
+            .size(&format!("BODY{suffix}"), dtype.block_bytes() / 4)
+            .size(&format!("ODD{suffix}"), odd_bytes(*dtype).len())
+            .size(&format!("CHUNKS{suffix}"), dtype.block_len() / 32);
+    }
+    params.weights = runs.map(|run| Some(run.buffer.clone()));
+    (params.int("cols", cols), source)
+}
+
+fn decoder(dtype: DType) -> &'static str {
+    macro_rules! files {
+        ($($name:ident)+) => {
+            match dtype {
+                DType::MXFP4 => decoder(DType::IQ4_NL),
+                $(DType::$name => include_str!(concat!("../../../shaders/blocks/", stringify!($name), ".wgsl")),)+
+            }
+        };
+    }
+    files!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0)
+}
