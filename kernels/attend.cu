@@ -60,7 +60,7 @@ INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first,
         _Pragma("unroll 4") for (u32 at = threadIdx.x; at < PAGE_CELLS * PIECES; at += blockDim.x) {
             u32 cell = at / PIECES, column = first + at % PIECES * 8;
             bool real = is_real(cell, column);
-            copy_async(to + at + cell, page + (real ? 2 * (cell * dim + column) : 0), real);
+            copy_async(shared_address(to) + 16 * (at + cell), page + (real ? 2 * (cell * dim + column) : 0), real);
         }
         return;
     }
@@ -95,7 +95,7 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
     if (first_query >= end_query || first_column >= a.dim) return;
 
     u32 low_cell = a.first_visible(tile.first_cell + first_query / a.ratio);
-    u32 high_cell = tile.first_cell + (end_query - 1) / a.ratio;
+    u32 high_cell = max(tile.first_cell + (end_query - 1) / a.ratio, tile.common_cell);
     u32 pages = high_cell / PAGE_CELLS + 1 - low_cell / PAGE_CELLS;
     auto start_of = [&](u32 split) { return low_cell / PAGE_CELLS + split * pages / a.splits; };
     u32 begin = start_of(blockIdx.z), end = start_of(blockIdx.z + 1), table = __ldg(a.words + tile.tables + a.group);
@@ -149,10 +149,11 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
             uint2 weights[2][2];
             UNROLL for (u32 h = 0; h < 2; h++) {
                 // Unsigned, so that a later cell is as far away as one behind the window.
-                u32 distance = cells[h] - (page * PAGE_CELLS + 2 * t);
+                u32 last = max(cells[h], tile.common_cell), reach = a.window + last - cells[h];
+                u32 distance = last - (page * PAGE_CELLS + 2 * t);
                 float s[8], highest = most[h];
                 UNROLL for (u32 i = 0; i < 8; i++) {
-                    bool visible = distance - (i / 2 * 8 + i % 2) < a.window;
+                    bool visible = distance - (i / 2 * 8 + i % 2) < reach;
                     s[i] = visible ? scores[i / 2][2 * h + i % 2] * to_base_2 : -infinity();
                     highest = fmaxf(highest, s[i]);
                 }

@@ -39,6 +39,8 @@ struct Rms {
 struct Tile {
     u32 first_row, rows;
     u32 first_cell;
+    // Every row sees at least as far as this cell: a bidirectional span's last, and otherwise 0.
+    u32 common_cell;
     u32 rows_before, span_rows;
     u32 state_from, state_to;
     // Where the step's words list the span's page table for each group.
@@ -139,10 +141,16 @@ INLINE T warp_sum(T value) {
     return value;
 }
 
+// Unlike fmaxf, it keeps a NaN, which rounding to an integer would otherwise hide.
+INLINE float larger(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
 template <u32 LANES = 32>
 INLINE float warp_max(float value) {
     UNROLL for (u32 distance = 1; distance < LANES; distance *= 2)
-        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+        value = larger(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
 }
 
@@ -160,13 +168,19 @@ INLINE float4 read_four(const float* values, u32 at, u32 count) {
     return {one(0), one(1), one(2), one(3)};
 }
 
-// Four of a row's elements times the norm's weights. The caller applies the RMS, which `squares` gathers, later.
-INLINE float4 read_weighted(const View& x, u32 row, const Rms& norm, u32 at, float& squares) {
-    float4 v = read_four(x.row(row), at, x.width);
-    if (!norm.weight) return v;
-    squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-    float4 w = read_four(norm.weight, at, x.width);
-    return {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
-}
+// Four of a row's elements with the norm's weights for them.
+struct Four {
+    float4 values, weights;
 
-INLINE float largest(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+    INLINE Four(const float* row, u32 width, const Rms& norm, u32 at)
+        : values(read_four(row, at, width)), weights(norm.weight ? read_four(norm.weight, at, width) : float4{1, 1, 1, 1}) {}
+
+    // The caller applies the RMS, which `squares` gathers, later.
+    INLINE float4 weighted(float& squares) const {
+        const float4 &v = values, &w = weights;
+        squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+        return {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
+    }
+};
+
+INLINE float largest(float4 v) { return larger(larger(fabsf(v.x), fabsf(v.y)), larger(fabsf(v.z), fabsf(v.w))); }

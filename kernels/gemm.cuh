@@ -41,13 +41,19 @@ constexpr u32 TILE_STRIDE = 36;
 
 template <class Unit>
 struct Gemm {
-    static INLINE void load(Unit (&units)[4], const Matrix& m, u32 expert, u32 first_group, u32 step) {
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            u32 slab = m.slab(expert, min(first_group + i, m.groups - 1), step);
-            units[i].load(m, slab, lane_id());
-            units[i].load_header(m, slab, lane_id());
+    // A warp's four groups of rows. Those beyond the matrix repeat its last.
+    struct Rows {
+        typename Unit::Source source;
+        u32 first_slabs[4];
+
+        INLINE Rows(const Matrix& m, u32 expert, u32 first_group) : source(m, lane_id()) {
+            UNROLL for (u32 i = 0; i < 4; i++) first_slabs[i] = m.slab(expert, min(first_group + i, m.groups - 1), 0);
         }
-    }
+
+        INLINE void load(Unit (&units)[4], u32 step) const {
+            UNROLL for (u32 i = 0; i < 4; i++) units[i].load(source, first_slabs[i] + step);
+        }
+    };
 
     // One slab's columns, for TILES tiles of 8 tokens, of which the second half only if `full`.
     template <u32 TILES, class Read>
@@ -80,7 +86,7 @@ struct Gemm {
         ROLLED for (u32 item = warp_id(); item < groups * m.steps; item += blockDim.x / 32) {
             u32 group = item % groups, step = item / groups;
             Unit unit;
-            unit.load(m, m.slab(bundle.expert, 4 * blockIdx.y + group, step), lane);
+            unit.load({m, lane}, m.slab(bundle.expert, 4 * blockIdx.y + group, step));
             ROLLED for (u32 token = 0; token < bundle.count; token++) {
                 u64 row = __shfl_sync(ALL_LANES, own_row, token);
                 auto x = reinterpret_cast<const float4*>(batch.x) + (row * m.steps + step) * 32 + lane % 4;
@@ -107,10 +113,11 @@ struct Gemm {
             const uint4* x[2];
             UNROLL for (u32 tile = 0; tile < 2; tile++)
                 x[tile] = batch.x + u64(batch.token(bundle, 8 * tile + lane / 4) / batch.share) * m.steps * 16 + lane % 4;
+            Rows rows(m, bundle.expert, 4 * blockIdx.y);
             float sums[2][2][4] = {};
             ROLLED for (u32 step = warp_id(); step < m.steps; step += warps) {
                 Unit units[4];
-                load(units, m, bundle.expert, 4 * blockIdx.y, step);
+                rows.load(units, step);
                 // The first tile's activations travel with the weights, not after them.
                 uint4 early[4];
                 UNROLL for (u32 piece = 0; piece < 4; piece++) early[piece] = __ldg(x[0] + 16 * step + 4 * piece);
@@ -140,28 +147,32 @@ struct Gemm {
 
     static INLINE void gemm(const Matrix& m, const Batch& batch, const Output& o) {
         constexpr u32 TOKENS = 64, STAGES = 3, STAGE_PIECES = TOKENS * 16;
-        __shared__ u32 tokens[TOKENS], rows[TOKENS];
+        __shared__ u32 tokens[TOKENS];
         __shared__ float factors[TOKENS];
         Bundle bundle = batch.bundle(TOKENS);
         if (bundle.count == 0) return;
         u32 lane = lane_id(), first_group = 4 * (blockIdx.y * (blockDim.x / 32) + warp_id());
         bool working = first_group < m.groups;
         Unit units[4];
-        load(units, m, bundle.expert, first_group, 0);
+        Rows rows(m, bundle.expert, first_group);
+        rows.load(units, 0);
         if (threadIdx.x < TOKENS) {
             u32 token = tokens[threadIdx.x] = batch.token(bundle, threadIdx.x);
-            u32 row = rows[threadIdx.x] = token / batch.share;
-            factors[threadIdx.x] = __ldg(batch.factors + row);
+            factors[threadIdx.x] = __ldg(batch.factors + token / batch.share);
         }
-        __syncthreads();
 
-        // Odd tokens swap their pieces 4 apart, so that the two tokens of a quarter warp use different banks.
+        // A thread copies the same piece of up to 8 tokens. Odd tokens swap their pieces 4 apart, so that the two
+        // tokens that a quarter of a warp reads are in different banks.
+        u32 own_token = threadIdx.x / 16, token_stride = blockDim.x / 16, sources[8];
+        u32 own_place = shared_address(dynamic_shared + (threadIdx.x ^ own_token % 2 * 4));
+        __syncthreads();
+        UNROLL for (u32 i = 0; i < 8; i++)
+            sources[i] = tokens[(own_token + i * token_stride) % TOKENS] / batch.share * m.steps * 16 + threadIdx.x % 16;
         auto fetch = [&](u32 step) {
-            u32 piece = threadIdx.x % 16;
-            uint4* stage = dynamic_shared + step % STAGES * STAGE_PIECES;
-            if (step < m.steps) {
-                _Pragma("unroll 2") for (u32 at = threadIdx.x / 16; at < bundle.count; at += blockDim.x / 16)
-                    copy_async(stage + 16 * at + (piece ^ at % 2 * 4), batch.x + (u64(rows[at]) * m.steps + step) * 16 + piece);
+            u32 to = own_place + step % STAGES * STAGE_PIECES * 16, count = step < m.steps ? bundle.count : 0;
+            UNROLL for (u32 i = 0; i < 8; i++) {
+                if (own_token + i * token_stride >= count) break;
+                copy_async(to + i * blockDim.x * 16, batch.x + (sources[i] + 16 * step));
             }
             commit_copies();
         };
@@ -170,7 +181,7 @@ struct Gemm {
         float sums[8][2][4] = {};
         ROLLED for (u32 step = 0; step < m.steps; step++) {
             Unit next[4];
-            load(next, m, bundle.expert, first_group, min(step + 1, m.steps - 1));
+            rows.load(next, min(step + 1, m.steps - 1));
             await_copies<STAGES - 2>();
             __syncthreads();
             fetch(step + STAGES - 1);

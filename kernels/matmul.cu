@@ -33,10 +33,8 @@
 KERNEL(128) embed(Matrix table, const u32* tokens, View out, float scale) {
     u32 token = tokens[blockIdx.x], index = blockIdx.y * blockDim.x + threadIdx.x;
     if (32 * index >= out.width) return;
-    u32 slab = table.slab(0, token / 8, index / 4), lane = token % 8 * 4 + index % 4;
     TYPE unit;
-    unit.load(table, slab, lane);
-    unit.load_header(table, slab, lane);
+    unit.load({table, token % 8 * 4 + index % 4}, table.slab(0, token / 8, index / 4));
     float* to = out.row(blockIdx.x) + 32 * index;
     UNROLL for (u32 j = 0; j < 8; j++) {
         float4 four = four_floats(unit, table, j);
@@ -46,8 +44,8 @@ KERNEL(128) embed(Matrix table, const u32* tokens, View out, float scale) {
     }
 }
 
-KERNEL(1024) matvec(Matrix m, View x, Rms norm, Output o, View route, u32 share) {
-    Matvec<TYPE>::run(m, x, norm, o, route, share);
+KERNEL(1024) matvec(Matrix m, View x, Rms norm, Output o, View route, Division division) {
+    Matvec<TYPE>::run(m, x, norm, o, route, division);
 }
 
 KERNEL(512) skinny(Matrix m, Batch batch, Output o) { Gemm<TYPE>::skinny(m, batch, o); }

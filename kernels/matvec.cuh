@@ -8,6 +8,15 @@
 #pragma once
 #include "product.cuh"
 
+// How the work is divided. The host does the divisions, which would delay every warp's first load.
+struct Division {
+    // A block takes `each` groups, or pairs of groups, and the first `longer` blocks one more.
+    u32 each, longer;
+    // Items in a group, and 2^16 / chunks rounded up.
+    u32 chunks, inverse_chunks;
+    u32 share, unused;
+};
+
 template <class Unit>
 struct Matvec {
     static constexpr u32 DEPTH = Unit::BYTES <= 24 ? 4 : Unit::BYTES <= 34 ? 2 : 1;
@@ -16,28 +25,21 @@ struct Matvec {
     // four neighbouring units in different banks.
     static constexpr u32 PIECES = Unit::FLOAT ? 9 : 3;
 
-    // Returns this thread's part of the sum of squares.
-    static INLINE float stage(const View& x, u32 row, const Rms& norm, u32 steps, uint4* staged) {
-        float squares = 0.0f;
-        ROLLED for (u32 at = 4 * threadIdx.x; at < steps * SLAB_COLUMNS; at += 4 * blockDim.x) {
-            float4 v = read_weighted(x, row, norm, at, squares);
-            uint4* unit = staged + at / 32 * PIECES;
-            if constexpr (Unit::FLOAT) {
-                reinterpret_cast<float4*>(unit)[lane_id() % 8] = v;
-            } else {
-                float scale = fmaxf(warp_max<8>(largest(v)), 1e-30f) * (1.0f / 127), inverse = fast_reciprocal(scale);
-                auto code = [&](float value) { return u32(__float2int_rn(value * inverse)); };
-                u32 low = pick_bytes(code(v.x), code(v.y), 0x40), high = pick_bytes(code(v.z), code(v.w), 0x40);
-                u32 codes = pick_bytes(low, high, 0x5410);
-                float own = scale * float(warp_sum<4>(dot4<true>(codes, 0x01010101, 0)));
-                float other = __shfl_xor_sync(ALL_LANES, own, 4);
-                // Rounding would turn a NaN into 0 and hide it.
-                float poison = warp_sum<8>((v.x + v.y + v.z + v.w) * 0.0f);
-                reinterpret_cast<u32*>(unit)[lane_id() % 8] = codes;
-                if (lane_id() % 8 == 0) reinterpret_cast<float4*>(unit)[2] = {scale + poison, own, other, own + other};
-            }
+    // Stages this thread's four activations. Eight neighbouring lanes have a unit's.
+    static INLINE void stage(float4 v, uint4* unit) {
+        if constexpr (Unit::FLOAT) {
+            reinterpret_cast<float4*>(unit)[lane_id() % 8] = v;
+        } else {
+            float scale = larger(warp_max<8>(largest(v)), 1e-30f) * (1.0f / 127), inverse = fast_reciprocal(scale);
+            // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+            auto code = [&](float value) { return __float_as_uint(fmaf(value, inverse, 12582912.0f)); };
+            u32 low = pick_bytes(code(v.x), code(v.y), 0x40), high = pick_bytes(code(v.z), code(v.w), 0x40);
+            u32 codes = pick_bytes(low, high, 0x5410);
+            float own = scale * float(warp_sum<4>(dot4<true>(codes, 0x01010101, 0)));
+            float other = __shfl_xor_sync(ALL_LANES, own, 4);
+            reinterpret_cast<u32*>(unit)[lane_id() % 8] = codes;
+            if (lane_id() % 8 == 0) reinterpret_cast<float4*>(unit)[2] = {scale, own, other, own + other};
         }
-        return squares;
     }
 
     template <bool SIGNED>
@@ -71,30 +73,46 @@ struct Matvec {
         return sum;
     }
 
-    static INLINE void run(const Matrix& m, const View& x, const Rms& norm, const Output& o, const View& route, u32 share) {
+    static INLINE void run(const Matrix& m, const View& x, const Rms& norm, const Output& o, const View& route, const Division& d) {
         __shared__ float squares_by_warp[32];
-        u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y, top_k = route.width / 2;
-        u32 expert = route.data ? u32(int(route.read(token / top_k, token % top_k))) : 0;
-        auto start_of = [&](u32 block) { return block * (m.groups >> m.paired) / gridDim.x << m.paired; };
-        u32 first = start_of(blockIdx.x), groups = start_of(blockIdx.x + 1) - first;
-        u32 chunks = (m.steps + DEPTH - 1) / DEPTH;
+        u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y, expert = 0, chunks = d.chunks;
+        const float* row = x.row(token);
+        if (route.data) {
+            u32 top_k = route.width / 2;
+            expert = int(route.read(token / top_k, token % top_k));
+            row = x.row(token / d.share);
+        }
+        u32 first = blockIdx.x * d.each + min(blockIdx.x, d.longer) << m.paired;
+        u32 groups = d.each + (blockIdx.x < d.longer) << m.paired;
         // The sums are [chunk][group][8].
         float* sums = reinterpret_cast<float*>(dynamic_shared + m.steps * 4 * PIECES);
 
-        u32 group = warp_id() / chunks, chunk = warp_id() % chunks;
-        u32 group_stride = warps / chunks, chunk_stride = warps % chunks;
+        u32 group = warp_id() * d.inverse_chunks >> 16, chunk = warp_id() - group * chunks;
+        u32 group_stride = warps * d.inverse_chunks >> 16, chunk_stride = warps - group_stride * chunks;
+        typename Unit::Source source(m, lane);
         Unit units[DEPTH];
         auto load = [&] {
             u32 slab = m.slab(expert, first + group, chunk * DEPTH);
             UNROLL for (u32 i = 0; i < DEPTH; i++) {
                 if (group >= groups || chunk * DEPTH + i >= m.steps) break;
-                units[i].load(m, slab + i, lane);
-                if (i % 2 == 0) units[i].load_header(m, slab + i, lane);
+                units[i].load(source, slab, i);
             }
         };
+
+        // The first activations are asked for ahead of the weights, so that they do not queue behind them.
+        float squares = 0.0f;
+        u32 at = 4 * threadIdx.x;
+        Four four(row, x.width, norm, at);
         load();
-        float squares = stage(x, token / share, norm, m.steps, dynamic_shared);
-        squares = warp_sum(across_warps(warp_sum(squares), squares_by_warp));
+        while (at < m.steps * SLAB_COLUMNS) {
+            float4 values = four.weighted(squares);
+            uint4* unit = dynamic_shared + at / 32 * PIECES;
+            at += 4 * blockDim.x;
+            if (at < m.steps * SLAB_COLUMNS) four = Four(row, x.width, norm, at);
+            stage(values, unit);
+        }
+        if (norm.weight) squares = warp_sum(squares);
+        squares = across_warps(squares, squares_by_warp);
 
         while (group < groups) {
             const uint4* staged = dynamic_shared + (chunk * DEPTH * 4 + lane % 4) * PIECES;
@@ -113,9 +131,10 @@ struct Matvec {
         }
         __syncthreads();
 
-        float factor = norm.weight ? inverse_rms(squares, x.width, norm.eps) : 1.0f;
-        u32 end = min((first + groups) * 8 >> m.paired, m.outputs);
-        ROLLED for (u32 index = (first * 8 >> m.paired) + threadIdx.x; index < end; index += blockDim.x) {
+        u32 begin = first * 8 >> m.paired, end = min((first + groups) * 8 >> m.paired, m.outputs);
+        if (begin + 32 * warp_id() >= end) return;
+        float factor = norm.weight ? inverse_rms(warp_sum(squares), x.width, norm.eps) : 1.0f;
+        ROLLED for (u32 index = begin + threadIdx.x; index < end; index += blockDim.x) {
             Column column(m, expert, index);
             Prior prior = column.prior(m, o, token);
             float sum = 0.0f, up_sum = 0.0f;

@@ -46,9 +46,9 @@ INLINE uint4 load_matrices_transposed(u32 row) {
 }
 
 // Starts a copy of 16 bytes from global to shared memory, or of zeros if not `real`.
-INLINE void copy_async(uint4* to, const void* from, bool real = true) {
+INLINE void copy_async(u32 to, const void* from, bool real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+                 :: "r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -25,13 +25,13 @@ KERNEL(1024) prepare(View x, Rms norm, uint4* prepared, float* factors, u32 step
     u32 row = blockIdx.x;
     float squares = 0.0f, most = 1e-30f;
     for (u32 at = 4 * threadIdx.x; at < x.width; at += 4 * blockDim.x)
-        most = fmaxf(most, largest(read_weighted(x, row, norm, at, squares)));
+        most = fmaxf(most, largest(Four(x.row(row), x.width, norm, at).weighted(squares)));
     squares = warp_sum(across_warps(warp_sum(squares), squares_by_warp));
     most = warp_max(across_warps(warp_max(most), most_by_warp));
     float shrink = keep_f32 ? 1.0f : most * (1.0f / 16384), grow = 1.0f / shrink;
     if (threadIdx.x == 0) factors[row] = shrink * (norm.weight ? inverse_rms(squares, x.width, norm.eps) : 1.0f);
     ROLLED for (u32 at = 4 * threadIdx.x; at < 128 * steps; at += 4 * blockDim.x) {
-        float4 v = read_weighted(x, row, norm, at, squares);
+        float4 v = Four(x.row(row), x.width, norm, at).weighted(squares);
         u64 slab = u64(row) * steps + at / 128;
         u32 unit = at / 32 % 4, four = at / 4 % 8;
         if (keep_f32) {
@@ -60,6 +60,12 @@ KERNEL(256) gated_unit(View out, View gate, View up, Glu glu) {
 
 KERNEL(256) gated_add(View out, View base, View x, View gate) {
     fill(out, [&](u32 row, u32 column) { return base.read(row, column) + x.read(row, column) * sigmoid(gate.read(row, 0)); });
+}
+
+KERNEL(256) concatenate(View out, View left, View right) {
+    fill(out, [&](u32 row, u32 column) {
+        return column < left.width ? left.read(row, column) : right.read(row, column - left.width);
+    });
 }
 
 KERNEL(256) cap_softly(View out, View x, float cap) {

@@ -116,7 +116,7 @@ INLINE void copy_out(T* to, const T& from) {
 template <class T>
 INLINE void copy_in(T& to, const T* from) {
     _Pragma("unroll 4") for (u32 at = threadIdx.x; at < sizeof(T) / 16; at += blockDim.x)
-        copy_async(reinterpret_cast<uint4*>(&to) + at, reinterpret_cast<const uint4*>(from) + at);
+        copy_async(shared_address(&to) + 16 * at, reinterpret_cast<const uint4*>(from) + at);
 }
 
 // Block x is half a tile and y a head. Rows beyond the end get k = q = 0 and no decay, so they change nothing.

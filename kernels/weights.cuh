@@ -52,19 +52,33 @@ struct Record {
 
     u32 words[SIZE / 4], two, one, header;
 
-    INLINE void load(const Matrix& m, u32 slab, u32 lane) {
-        const u8* start = m.slabs + u64(slab) * (32 * SIZE);
-        UNROLL for (u32 at = 0; at + 16 <= SIZE; at += 16) stream<16>(start + 32 * at + 16 * lane, words + at / 4);
-        stream<SIZE & 8>(start + 32 * (SIZE & ~15) + 8 * lane, words + (SIZE & ~15) / 4);
-        stream<SIZE & 4>(start + 32 * (SIZE & ~7) + 4 * lane, words + (SIZE & ~7) / 4);
-        stream<SIZE & 2>(start + 32 * (SIZE & ~3) + 2 * lane, &two);
-        stream<SIZE & 1>(start + 32 * (SIZE & ~1) + lane, &one);
-    }
+    // Where one lane's pieces of slab 0 are. Hiding how they were made keeps the compiler from making them again for
+    // every load, which then takes one instruction for its address.
+    struct Source {
+        const u8 *sixteen, *eight, *four, *two, *one, *header;
 
-    // Slabs 2i and 2i + 1 have the same headers.
-    INLINE void load_header(const Matrix& m, u32 slab, u32 lane) {
+        INLINE Source(const Matrix& m, u32 lane) {
+            auto opaque = [](const u8* pointer) {
+                asm("" : "+l"(pointer));
+                return pointer;
+            };
+            auto piece = [&](u32 size) { return opaque(m.slabs + (32 * (SIZE & ~(2 * size - 1)) + size * lane)); };
+            sixteen = opaque(m.slabs + 16 * lane), eight = piece(8), four = piece(4), two = piece(2), one = piece(1);
+            header = opaque(m.headers + lane / 4 * HEADER);
+        }
+    };
+
+    // Slab `slab + ahead`. Slabs 2i and 2i + 1 have the same headers, so where `ahead` is not 0, `slab` must be even in
+    // a type that has them, and an odd `ahead` leaves the header to be copied from the slab before.
+    INLINE void load(const Source& from, u32 slab, u32 ahead = 0) {
+        auto of = [&](const u8* piece) { return piece + u64(slab) * (32 * SIZE) + ahead * (32 * SIZE); };
+        UNROLL for (u32 at = 0; at + 16 <= SIZE; at += 16) stream<16>(of(from.sixteen) + 32 * at, words + at / 4);
+        stream<SIZE & 8>(of(from.eight), words + (SIZE & ~15) / 4);
+        stream<SIZE & 4>(of(from.four), words + (SIZE & ~7) / 4);
+        stream<SIZE & 2>(of(from.two), &two);
+        stream<SIZE & 1>(of(from.one), &one);
         header = 0;
-        stream<HEADER>(m.headers + u64(slab / 2) * (8 * HEADER) + lane / 4 * HEADER, &header);
+        if (ahead % 2 == 0) stream<HEADER>(from.header + u64(slab / 2) * (8 * HEADER) + ahead * (4 * HEADER), &header);
     }
 
     INLINE float min(u32) const { return 0.0f; }

@@ -68,6 +68,7 @@ pub fn all() -> Vec<Case> {
     let families = [fused_matmuls, norms, elementwise, attention, convolutions, scans, routes];
     cases.extend(families.into_iter().flat_map(|family| family()));
     cases.push(experts(DType::Q4_0, 512, 10));
+    cases.push(Case { steps: vec![vec![150]], ..experts(DType::Q8_0, 3, 2) });
     cases
 }
 
@@ -149,17 +150,20 @@ fn fused_matmuls() -> Vec<Case> {
     {
         cases.push(Case::new(format!("matmul glu {gate} {up}"), tolerance(gate), ROWS, move |r| {
             let parts = [gate, up].map(|dtype| r.linear(dtype, 1, 83, 256, glu == CLAMPED)).into();
-            OpKind::Matmul(Matmul { norm: Some(r.rms(256)), glu: Some(glu), ..plain(r.input(256), parts) })
+            let (norm, residual) = (Some(r.rms(256)), (gate != up).then(|| r.inset(83)));
+            OpKind::Matmul(Matmul { norm, residual, glu: Some(glu), ..plain(r.input(256), parts) })
         }));
     }
-    let shapes: [(_, _, _, &[&[usize]]); 4] = [
+    let shapes: [(_, _, _, &[&[usize]]); 6] = [
+        (F16, 9, 20_000, &[&[1]]),
+        (Q4_0, 15_400, 32, &[&[66]]),
         (Q4_K, 20, 14_336, &[&[1], &[18]]),
         (MXFP4, 20, 2880, &[&[1], &[18]]),
         (Q8_0, 262_144, 32, &[&[1]]),
         (Q4_0, 290, 64, &[&[150, 131]]),
     ];
     for (dtype, rows, cols, steps) in shapes {
-        cases.push(Case::new(format!("matmul {dtype} {rows}x{cols}"), INT8, steps, move |r| {
+        cases.push(Case::new(format!("matmul {dtype} {rows}x{cols}"), tolerance(dtype), steps, move |r| {
             OpKind::Matmul(plain(r.input(cols), vec![r.linear(dtype, 1, rows, cols, false)]))
         }));
     }
@@ -275,6 +279,11 @@ fn attention() -> Vec<Case> {
         attend("long window, sinks", LONG, Heads { window: Some(270), extras: true, ..Heads::new(1, 1, 64) }),
         Case { bidirectional: true, ..attend("bidirectional", RAGGED, Heads { window: Some(40), ..base }) },
         Case { bidirectional: true, ..attend("bidirectional", LONG, Heads::new(1, 1, 80)) },
+        Case {
+            cache_type: CacheType { k: DType::Q8_0, v: DType::Q8_0 },
+            tolerance: INT8,
+            ..attend("cache Q8_0, drafts", &[&[130], &[8, 7]], Heads::new(5, 1, 160))
+        },
         quantised(DType::Q8_0, DType::Q8_0),
         quantised(DType::Q8_0, DType::F16),
         quantised(DType::F16, DType::Q8_0),

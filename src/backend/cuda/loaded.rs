@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::driver::{Context, Graph, Launch, Memory, Pinned, Stream};
+use super::driver::{Graph, Memory, Pinned, Stream};
 use super::lower::{Layout, Lowering};
 use super::pools::Pools;
-use super::resources::Resources;
+use super::resources::{Queue, Resources, Scratch};
 use super::step::{self, Shape};
 use crate::backend::{Backend, Limits, Ticket};
 use crate::error::{Result, ensure};
@@ -16,11 +16,10 @@ use crate::program::{OpKind, PageId, Plan, Program, Step};
 const MAX_GRAPHS: usize = 64;
 
 pub struct Loaded {
-    /// First, so that its stream is waited for before anything is freed.
     resources: Resources,
     layout: Layout,
     graphs: HashMap<Shape, Graph>,
-    /// The least number of rows that an embedding has.
+    /// The least number of rows that any embedding has.
     tokens: usize,
     words: Vec<u32>,
     pinned_words: Pinned,
@@ -30,48 +29,41 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(context: &Arc<Context>, program: &Program, limits: &Limits) -> Result<Self> {
-        context.bind()?;
-        let stream = Stream::new(context)?;
+    pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits) -> Result<Self> {
+        let (_turn, context) = (queue.take_turn()?, &queue.stream.context);
+        let mut resources = Resources::new(queue.clone());
         let (plan, words) = (Plan::new(program, limits.max_rows, limits.max_outputs), step::max_words(limits));
+        let input = program.ops.iter().find(|op| matches!(op.kind, OpKind::Input(_)));
+        let input_address = resources.scratch(Scratch::Input, 4 * limits.max_rows * program.input_width())?;
         let layout = Layout {
             program: program.clone(),
             limits: limits.clone(),
-            pools: Pools::new(&stream, &program.cache, limits)?,
-            arena: Memory::new(context, 4 * plan.floats)?,
+            pools: Pools::new(&queue.stream, &program.cache, limits)?,
+            arena: resources.scratch(Scratch::Arena, 4 * plan.floats)?,
+            input: input.map(|op| (op.out, input_address)),
             plan,
             words: Memory::new(context, 4 * words)?,
         };
+        Lowering::run(&layout, &mut resources, Shape::first_token(program.cache.groups.len()))?;
+        queue.stream.wait()?;
         let tables = program.ops.iter().filter(|op| matches!(op.kind, OpKind::Embed(_)));
-        let mut loaded = Self {
-            resources: Resources::new(stream),
+        Ok(Self {
+            resources,
             layout,
             graphs: HashMap::new(),
-            tokens: tables.map(|op| op.kind.weights()[0].rows).min().unwrap_or(0),
+            tokens: tables.map(|op| op.kind.weights()[0].rows).min().unwrap_or(usize::MAX),
             words: Vec::with_capacity(words),
             pinned_words: Pinned::new(context, words)?,
             logits: Pinned::new(context, limits.max_outputs * program.output_width())?,
             pending: 0,
-        };
-        loaded.lower(Shape::first_token(program.cache.groups.len()))?;
-        loaded.resources.stream.wait()?;
-        Ok(loaded)
-    }
-
-    fn lower(&mut self, shape: Shape) -> Result<Vec<Launch>> {
-        Lowering::run(&self.layout, &mut self.resources, shape)
-    }
-
-    /// The stream, ready for use on this thread.
-    fn stream(&self) -> Result<&Stream> {
-        self.resources.stream.context.bind()?;
-        Ok(&self.resources.stream)
+        })
     }
 
     /// A kernel that strays would end the context, and with it every sequence.
     fn validate(&self, step: &Step) -> Result<()> {
         let Layout { limits, pools, program, .. } = &self.layout;
         let fits = (1..=limits.max_rows).contains(&step.tokens.len())
+            && step.inputs.len() == step.tokens.len() * program.input_width()
             && step.outputs.len() <= limits.max_outputs
             && step.spans.len() <= limits.max_spans
             && step.spans.iter().all(|span| span.start + span.rows.len() <= limits.max_cells);
@@ -91,64 +83,79 @@ impl Loaded {
         Ok(())
     }
 
-    /// Lowers a step's launches, and gives back what puts them and the copy of the logits on the stream.
-    fn work(&mut self, shape: Shape) -> Result<(&Stream, impl FnOnce() -> Result<()>)> {
-        let launches = self.lower(shape)?;
-        let (stream, logits) = (&self.resources.stream, &mut self.logits.words()[..self.pending]);
+    /// Checks a step and sends what its kernels read.
+    fn upload(&mut self, step: &Step) -> Result<Shape> {
+        self.validate(step)?;
+        let (Layout { program, limits, words, input, .. }, stream) = (&self.layout, &self.resources.queue.stream);
+        if limits.poison {
+            self.resources.poison_scratch()?;
+        }
+        let shape = Shape::of(step, program.cache.groups.len());
+        shape.encode(step, &program.cache.groups, &mut self.words);
+        let pinned = &mut self.pinned_words.words()[..self.words.len()];
+        pinned.copy_from_slice(&self.words);
+        stream.upload(words.address, bytemuck::cast_slice(pinned))?;
+        if let Some((_, address)) = input {
+            stream.upload(*address, bytemuck::cast_slice(&step.inputs))?;
+        }
+        self.pending = shape.outputs * program.output_width();
+        Ok(shape)
+    }
+
+    /// Lowers a step, and gives back what puts its launches and the copy of the logits on the stream.
+    fn work(&mut self, shape: Shape) -> Result<impl FnOnce() -> Result<()>> {
+        let launches = Lowering::run(&self.layout, &mut self.resources, shape)?;
+        let (stream, logits) = (&self.resources.queue.stream, &mut self.logits.words()[..self.pending]);
         let from = self.layout.buffer(self.layout.program.output).data;
-        Ok((stream, move || {
+        Ok(move || {
             launches.iter().try_for_each(|launch| stream.launch(launch))?;
             stream.download(bytemuck::cast_slice_mut(logits), from)
-        }))
+        })
     }
 }
 
 impl Backend for Loaded {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        self.stream()?;
-        self.validate(step)?;
-        let Layout { program, limits, arena, words, .. } = &self.layout;
-        let shape = Shape::of(step, program.cache.groups.len());
-        shape.encode(step, &program.cache.groups, &mut self.words);
-        let pinned = &mut self.pinned_words.words()[..self.words.len()];
-        pinned.copy_from_slice(&self.words);
-        self.resources.stream.upload(words.address, bytemuck::cast_slice(pinned))?;
-        self.pending = shape.outputs * program.output_width();
-        if limits.poison {
-            self.resources.stream.fill(arena, 0xFF)?;
-            self.resources.poison_scratch()?;
-        }
-
+        let queue = self.resources.queue.clone();
+        let _turn = queue.take_turn()?;
+        let shape = self.upload(step)?;
         // Prefill shapes seldom recur, and their kernels are long enough to hide the launches.
         if shape.wide.count > 0 {
-            self.work(shape)?.1()?;
+            self.work(shape)?()?;
             return Ok(Ticket);
         }
         if !self.graphs.contains_key(&shape) {
             if self.graphs.len() == MAX_GRAPHS {
                 self.graphs.clear();
             }
-            let graph = self.work(shape).and_then(|(stream, work)| stream.capture(work))?;
+            let graph = queue.stream.capture(self.work(shape)?)?;
             self.graphs.insert(shape, graph);
         }
-        self.resources.stream.replay(&self.graphs[&shape])?;
+        queue.stream.replay(&self.graphs[&shape])?;
         Ok(Ticket)
     }
 
     fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
-        self.stream()?.wait()?;
+        self.resources.queue.with(Stream::wait)?;
         Ok(bytemuck::cast_slice_mut(&mut self.logits.words()[..self.pending]))
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
-        self.layout.pools.copy(self.stream()?, group, from, to)
+        self.resources.queue.with(|stream| self.layout.pools.copy(stream, group, from, to))
     }
 
     fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
-        self.layout.pools.read(self.stream()?, group, pages, out)
+        self.resources.queue.with(|stream| self.layout.pools.read(stream, group, pages, out))
     }
 
     fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
-        self.layout.pools.write(self.stream()?, group, pages, data)
+        self.resources.queue.with(|stream| self.layout.pools.write(stream, group, pages, data))
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // Nothing may be freed under a step in flight. After a failure none is.
+        let _ = self.resources.queue.with(Stream::wait);
     }
 }

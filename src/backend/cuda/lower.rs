@@ -17,13 +17,19 @@ pub struct Layout {
     pub limits: Limits,
     pub pools: Pools,
     pub plan: Plan,
-    pub arena: Memory,
+    pub arena: u64,
+    /// The input op's buffer and its address. It is apart, since it is filled before earlier ops have run.
+    pub input: Option<(BufferId, u64)>,
     pub words: Memory,
 }
 
 impl Layout {
     pub fn buffer(&self, id: BufferId) -> params::View {
-        params::View::dense(self.arena.address + 4 * self.plan.offset(id) as u64, self.program.buffer(id).width)
+        let address = match self.input {
+            Some((input, address)) if input == id => address,
+            _ => self.arena + 4 * self.plan.offset(id) as u64,
+        };
+        params::View::dense(address, self.program.buffer(id).width)
     }
 
     pub fn view(&self, view: impl Into<Option<View>>) -> params::View {
@@ -73,9 +79,8 @@ impl Lowering<'_> {
         let (layout, out) = (self.layout, self.out);
         match op {
             OpKind::Embed(op) => self.embed(op),
-            OpKind::Input(_) | OpKind::Elementwise(Elementwise::Concat { .. }) => {
-                crate::error::bail!("CUDA has no kernel for {} yet", op.name())
-            }
+            // The host writes it where it is read.
+            OpKind::Input(_) => Ok(()),
             OpKind::Norm(op) => self.norm(op),
             OpKind::Matmul(op) => self.matmul(op),
             OpKind::RopeStore(op) => self.rope_store(op),
@@ -93,6 +98,9 @@ impl Lowering<'_> {
             &OpKind::Elementwise(Elementwise::GatedAdd { base, x, gate }) => {
                 self.fill("gated_add", arguments![out, layout.view(base), layout.view(x), layout.view(gate)])
             }
+            &OpKind::Elementwise(Elementwise::Concat { left, right }) => {
+                self.fill("concatenate", arguments![out, layout.view(left), layout.view(right)])
+            }
             &OpKind::Elementwise(Elementwise::SoftCap { x, cap }) => {
                 self.fill("cap_softly", arguments![out, layout.view(x), cap])
             }
@@ -100,7 +108,7 @@ impl Lowering<'_> {
     }
 
     pub fn card(&self) -> &Card {
-        &self.resources.stream.context.card
+        &self.resources.queue.stream.context.card
     }
 
     /// Adds a launch, unless its grid is empty. Even then the kernel is compiled, so that loading meets any failure.
@@ -112,7 +120,7 @@ impl Lowering<'_> {
         shared: usize,
         arguments: Vec<u8>,
     ) -> Result<()> {
-        let launch = self.resources.stream.context.prepare(kernel, grid, threads, shared, arguments)?;
+        let launch = self.resources.queue.stream.context.prepare(kernel, grid, threads, shared, arguments)?;
         self.launches.extend((!grid.contains(&0)).then_some(launch));
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use super::driver::{MAX_SHARED, Module, module};
 use super::lower::{Lowering, ROWS, threads_for};
-use super::params::{self, Batch, Bundle, Matrix, Output, arguments};
+use super::params::{self, Batch, Bundle, Division, Matrix, Output, arguments};
 use super::repack::{Format, SLAB_COLUMNS};
 use super::resources::{Part, Scratch, Stack};
 use crate::error::Result;
@@ -144,17 +144,8 @@ impl Lowering<'_> {
 
         // With so few choices that they seldom share an expert, nothing is gained by sorting them.
         let alone = self.rows == 1 || 2 * tokens <= routing.experts;
-        let staged_bytes = steps * 4 * 16 * if dtype.is_float() { 9 } else { 3 };
-        if alone && staged_bytes + 32 * MATVEC_ITEMS <= MAX_SHARED {
-            let (blocks, threads, sums_bytes) = self.matvec_shape(dtype, &matrix, tokens);
-            let arguments = arguments![matrix, input.x, input.norm, output, routing.route, input.share as u32];
-            return self.launch(
-                (module_of(dtype), "matvec"),
-                [blocks, tokens, 1],
-                threads,
-                staged_bytes + sums_bytes,
-                arguments,
-            );
+        if alone && staged_bytes(dtype, steps) + 32 * MATVEC_ITEMS <= MAX_SHARED {
+            return self.matvec(dtype, matrix, input, routing.route, output);
         }
 
         if input.prepared_as_f32.replace(as_f32) != Some(as_f32) {
@@ -167,43 +158,53 @@ impl Lowering<'_> {
         let token_tiles = self.bundle(routing, tokens, if use_gemm { GEMM_TOKENS } else { SKINNY_TOKENS })?;
         let Routing { bundles, order, .. } = *routing;
         let batch = Batch { x, factors, bundles, order, tokens: tokens as u32, share: input.share as u32 };
-        let (arguments, multiprocessors) = (arguments![matrix, batch, output], self.card().multiprocessors);
-        if use_gemm {
+        let multiprocessors = self.card().multiprocessors;
+        let (kernel, blocks, warps, shared) = if use_gemm {
             // Larger blocks read the activations less often, but there must be about one for each multiprocessor.
             let warps = if 10 * token_tiles * (row_tiles / 8) >= 9 * multiprocessors { 8 } else { 4 };
-            let shared = GEMM_STAGES_BYTES.max(warps * GEMM_TOKENS * TOKEN_SUMS_BYTES);
-            self.launch(
-                (module_of(dtype), "gemm"),
-                [token_tiles, row_tiles.div_ceil(warps), 1],
-                32 * warps,
-                shared,
-                arguments,
-            )
+            ("gemm", row_tiles.div_ceil(warps), warps, GEMM_STAGES_BYTES.max(warps * GEMM_TOKENS * TOKEN_SUMS_BYTES))
         } else {
             // About 16 warps for each multiprocessor, each with an equal share of the columns.
             let most = (16 * multiprocessors).div_ceil(token_tiles * row_tiles).next_power_of_two().clamp(4, 16);
             let warps = steps.div_ceil(steps.div_ceil(most));
-            let shared = warps * SKINNY_TOKENS * TOKEN_SUMS_BYTES;
-            self.launch((module_of(dtype), "skinny"), [token_tiles, row_tiles, 1], 32 * warps, shared, arguments)
-        }
+            ("skinny", row_tiles, warps, warps * SKINNY_TOKENS * TOKEN_SUMS_BYTES)
+        };
+        let arguments = arguments![matrix, batch, output];
+        self.launch((module_of(dtype), kernel), [token_tiles, blocks, 1], 32 * warps, shared, arguments)
     }
 
-    /// The blocks for each token, their threads, and the shared memory for their sums.
-    fn matvec_shape(&self, dtype: DType, matrix: &Matrix, tokens: usize) -> (usize, usize, usize) {
+    fn matvec(
+        &mut self,
+        dtype: DType,
+        matrix: Matrix,
+        input: &Input,
+        route: params::View,
+        output: Output,
+    ) -> Result<()> {
+        // Slabs in an item, as in the kernel.
         let depth = match Format::of(dtype).record {
             ..=24 => 4,
             25..=34 => 2,
             _ => 1,
         };
+        let (steps, tokens, chunks) = (matrix.steps as usize, input.rows * input.share, matrix.steps.div_ceil(depth));
         // A gate's group and its up projection's stay together.
-        let (units, items_each) =
-            ((matrix.groups >> matrix.paired) as usize, matrix.steps.div_ceil(depth) << matrix.paired);
+        let (units, items_each) = ((matrix.groups >> matrix.paired) as usize, (chunks << matrix.paired) as usize);
         let wave = (self.card().multiprocessors / tokens).max(1);
-        let blocks = units.div_ceil(MATVEC_ITEMS / items_each as usize).next_multiple_of(wave).min(units);
-        let items = units.div_ceil(blocks) * items_each as usize;
+        let blocks = units.div_ceil(MATVEC_ITEMS / items_each).next_multiple_of(wave).min(units);
+        let items = units.div_ceil(blocks) * items_each;
+        let division = Division {
+            each: (units / blocks) as u32,
+            longer: (units % blocks) as u32,
+            chunks,
+            inverse_chunks: (1_u32 << 16).div_ceil(chunks),
+            share: input.share as u32,
+            unused: 0,
+        };
         // Enough warps to stage the row in a few turns, too.
-        let warps = items.max(matrix.steps as usize / 2).min(32);
-        (blocks, 32 * warps, 32 * items)
+        let (warps, shared) = (items.max(steps / 2).min(32), staged_bytes(dtype, steps) + 32 * items);
+        let arguments = arguments![matrix, input.x, input.norm, output, route, division];
+        self.launch((module_of(dtype), "matvec"), [blocks, tokens, 1], 32 * warps, shared, arguments)
     }
 
     /// `gemm` wastes tensor-core work on a part-filled tile, and cannot divide long rows among idle multiprocessors.
@@ -228,6 +229,11 @@ impl Lowering<'_> {
         }
         Ok(capacity)
     }
+}
+
+/// Shared memory for `matvec`'s row of activations.
+fn staged_bytes(dtype: DType, steps: usize) -> usize {
+    steps * 4 * 16 * if dtype.is_float() { 9 } else { 3 }
 }
 
 fn plain(out: params::View) -> Output {

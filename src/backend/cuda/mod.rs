@@ -22,11 +22,12 @@ use std::sync::Arc;
 use super::{Backend, Device, DeviceInfo, Limits};
 use crate::error::Result;
 use crate::program::Program;
-use driver::{Card, Context};
+use driver::{Card, Context, Stream};
+use resources::Queue;
 
 pub struct Cuda {
     info: DeviceInfo,
-    context: Arc<Context>,
+    queue: Arc<Queue>,
 }
 
 fn describe(index: usize, card: &Card) -> DeviceInfo {
@@ -41,8 +42,8 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 
 impl Cuda {
     pub fn open(index: usize) -> Result<Self> {
-        let context = Context::new(index)?;
-        Ok(Self { info: describe(index, &context.card), context: Arc::new(context) })
+        let context = Arc::new(Context::new(index)?);
+        Ok(Self { info: describe(index, &context.card), queue: Arc::new(Queue::new(Stream::new(&context)?)) })
     }
 }
 
@@ -52,10 +53,10 @@ impl Device for Cuda {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        self.context.free_memory().ok()
+        self.queue.stream.context.free_memory().ok()
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(loaded::Loaded::new(&self.context, program, limits)?))
+        Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits)?))
     }
 }

@@ -16,7 +16,7 @@ structs! {
     Rms { weight: u64, eps: f32, unused: u32 }
     Glu { linear: f32, cubic: f32, limit: f32, shift: f32 }
     Tile {
-        first_row: u32, rows: u32, first_cell: u32, rows_before: u32, span_rows: u32,
+        first_row: u32, rows: u32, first_cell: u32, common_cell: u32, rows_before: u32, span_rows: u32,
         state_from: u32, state_to: u32, tables: u32
     }
     States { first: u64, page_floats: u64 }
@@ -26,6 +26,7 @@ structs! {
         groups: u32, steps: u32, outputs: u32, paired: u32
     }
     Output { out: View, residual: View, glu: Glu, scale: f32, unused: u32 }
+    Division { each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, unused: u32 }
     Bundle { expert: u32, first: u32, count: u32 }
     Batch { x: u64, factors: u64, bundles: u64, order: u64, tokens: u32, share: u32 }
     Heads { from: View, norm: Rms, count: u32, stride: u32 }

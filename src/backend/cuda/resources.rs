@@ -2,6 +2,7 @@
 //! it is first asked for, and loading a program asks for them all.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rayon::prelude::*;
 
@@ -15,9 +16,11 @@ use crate::quant::{DType, codebook};
 /// How much of a matrix is repacked on the host at a time.
 const UPLOAD_BYTES: usize = 16 << 20;
 
-/// Memory that lasts for one op.
+/// Memory whose contents last for one step at most.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Scratch {
+    Arena,
+    Input,
     Prepared,
     Factors,
     Bundles,
@@ -69,40 +72,73 @@ enum Key {
     Slabs(Vec<String>, bool),
     Bias(Vec<String>, bool),
     Grid(DType),
-    Scratch(Scratch),
+}
+
+/// A device's one stream. Its programs take turns on it, a whole step each, so they can share their scratch memory.
+pub struct Queue {
+    pub stream: Stream,
+    /// The largest allocation of each kind that any program holds.
+    scratch: Mutex<HashMap<Scratch, Weak<Memory>>>,
+    turn: Mutex<()>,
+}
+
+impl Queue {
+    pub fn new(stream: Stream) -> Self {
+        Self { stream, scratch: Mutex::default(), turn: Mutex::default() }
+    }
+
+    /// Gives this thread the stream, with its context current, until the guard is dropped.
+    pub fn take_turn(&self) -> Result<MutexGuard<'_, ()>> {
+        self.stream.context.bind()?;
+        Ok(self.turn.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn with(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+        let _turn = self.take_turn()?;
+        work(&self.stream)
+    }
 }
 
 pub struct Resources {
-    pub stream: Stream,
-    memory: HashMap<Key, Memory>,
+    pub queue: Arc<Queue>,
+    constants: HashMap<Key, Memory>,
+    scratch: HashMap<Scratch, Arc<Memory>>,
 }
 
 impl Resources {
-    pub fn new(stream: Stream) -> Self {
-        Self { stream, memory: HashMap::new() }
+    pub fn new(queue: Arc<Queue>) -> Self {
+        Self { queue, constants: HashMap::new(), scratch: HashMap::new() }
     }
 
     fn get(&mut self, key: Key, bytes: usize, fill: impl FnOnce(&Stream, u64) -> Result<()>) -> Result<u64> {
         if bytes == 0 {
             return Ok(0);
         }
-        if let Some(memory) = self.memory.get(&key).filter(|memory| memory.bytes >= bytes) {
+        if let Some(memory) = self.constants.get(&key) {
             return Ok(memory.address);
         }
-        self.memory.remove(&key);
-        let memory = Memory::new(&self.stream.context, bytes)?;
-        fill(&self.stream, memory.address)?;
-        Ok(self.memory.entry(key).or_insert(memory).address)
+        let memory = Memory::new(&self.queue.stream.context, bytes)?;
+        fill(&self.queue.stream, memory.address)?;
+        Ok(self.constants.entry(key).or_insert(memory).address)
     }
 
     /// `bytes` is the most that the op needs in any step, so that nothing moves once the program is loaded.
     pub fn scratch(&mut self, kind: Scratch, bytes: usize) -> Result<u64> {
-        self.get(Key::Scratch(kind), bytes, |_, _| Ok(()))
+        if let Some(memory) = self.scratch.get(&kind).filter(|memory| memory.bytes >= bytes) {
+            return Ok(memory.address);
+        }
+        self.scratch.remove(&kind);
+        let mut shared = self.queue.scratch.lock().unwrap_or_else(PoisonError::into_inner);
+        let memory = match shared.get(&kind).and_then(Weak::upgrade).filter(|memory| memory.bytes >= bytes) {
+            Some(memory) => memory,
+            None => Arc::new(Memory::new(&self.queue.stream.context, bytes)?),
+        };
+        shared.insert(kind, Arc::downgrade(&memory));
+        Ok(self.scratch.entry(kind).or_insert(memory).address)
     }
 
     pub fn poison_scratch(&self) -> Result<()> {
-        let mut scratch = self.memory.iter().filter(|(key, _)| matches!(key, Key::Scratch(_)));
-        scratch.try_for_each(|(_, memory)| self.stream.fill(memory, 0xFF))
+        self.scratch.values().try_for_each(|memory| self.queue.stream.fill(memory, 0xFF))
     }
 
     pub fn vector<'a>(&mut self, vector: impl Into<Option<&'a Vector>>) -> Result<u64> {

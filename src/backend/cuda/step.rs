@@ -111,6 +111,7 @@ impl Shape {
                         first_row: (span.rows.start + before) as u32,
                         rows: WIDE_ROWS.min(span.rows.len() - before) as u32,
                         first_cell: (span.start + before) as u32,
+                        common_cell: span.visible_end(0) as u32 - 1,
                         rows_before: before as u32,
                         span_rows: span.rows.len() as u32,
                         state_from: span.state.and_then(|slots| slots.from).map_or(NO_STATE, |page| page.0),

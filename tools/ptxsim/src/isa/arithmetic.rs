@@ -177,6 +177,7 @@ fn float(name: &str) -> Option<Operation> {
         "abs" => op!(f32 = |a: f32| a.abs()),
         "min" => op!(f32 = |a: f32, b: f32| a.min(b)),
         "max" => op!(f32 = |a: f32, b: f32| a.max(b)),
+        "max.NaN" => op!(f32 = |a: f32, b: f32| if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }),
         "copysign" => op!(f32 = |a: f32, b: f32| b.copysign(a)),
         "rcp.approx.ftz" => op!(f32 = |a: f32| rough(flush(a).recip())),
         "rsqrt.approx.ftz" => op!(f32 = |a: f32| rough(flush(a).sqrt().recip())),
