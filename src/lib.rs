@@ -13,6 +13,7 @@ mod program;
 mod quant;
 mod sample;
 mod sched;
+mod server;
 #[cfg(test)]
 mod testing;
 mod text;

@@ -4,10 +4,13 @@ mod bench;
 mod check;
 mod convert;
 mod engine;
+mod flags;
 mod inspect;
 mod model;
 mod perplexity;
+mod rope;
 mod run;
+mod serve;
 mod spelling;
 
 use std::io::Write;
@@ -15,6 +18,8 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 
 use crate::error::{Context, Error, Result};
 
@@ -28,6 +33,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Answer over HTTP, as llama-server does
+    Serve(Box<serve::Args>),
     /// Chat in the terminal, or answer one message
     Run(run::Args),
     /// Measure a model's perplexity on a text
@@ -52,16 +59,15 @@ pub fn main() -> ExitCode {
             return if asked { ExitCode::SUCCESS } else { ExitCode::FAILURE };
         }
     };
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
-    log.log_internal_errors(false).init();
-    let result = match cli.command {
+    let result = start_log(&cli.command).and_then(|()| match cli.command {
+        Command::Serve(args) => serve::run(*args),
         Command::Run(args) => run::run(args),
         Command::Perplexity(args) => perplexity::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Inspect(args) => inspect::run(args),
-    };
+    });
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -69,6 +75,17 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn start_log(command: &Command) -> Result<()> {
+    let (level, file) = if let Command::Serve(args) = command { args.log()? } else { (LevelFilter::INFO, None) };
+    let writer = match file {
+        Some(file) => BoxMakeWriter::new(std::io::stderr.and(file)),
+        None => BoxMakeWriter::new(std::io::stderr),
+    };
+    let log = tracing_subscriber::fmt().with_writer(writer).with_max_level(level).with_target(false).without_time();
+    log.log_internal_errors(false).init();
+    Ok(())
 }
 
 /// Prints a line of a command's result. Unlike `println!`, it does not panic when the reader has left.
@@ -79,13 +96,6 @@ fn say(line: impl std::fmt::Display) -> Result<()> {
 /// A text file as editors save it: UTF-8 or, after a byte order mark, UTF-16, with either kind of line end.
 fn read_text(path: &std::path::Path) -> Result<String> {
     let bytes = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match &bytes[..] {
-        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
+    let text = crate::server::decode_text(&bytes);
     Ok(text.context(|| format!("{} is not UTF-8 text: save it as UTF-8", path.display()))?.replace("\r\n", "\n"))
 }

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use super::rope::RopeArgs;
 use crate::backend::Device;
 use crate::engine::device::{self, Choice};
 use crate::error::{Context, Result, bail};
@@ -30,7 +31,7 @@ pub struct ModelArgs {
     #[arg(long, env = "LLAMA_ARG_OFFLINE", value_parser = clap::builder::BoolishValueParser::new())]
     offline: bool,
     /// Replace a metadata value; TYPE is int, float, bool or str
-    #[arg(long, value_name = "KEY=TYPE:VALUE")]
+    #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',')]
     override_kv: Vec<String>,
     /// auto, cpu, cuda[:N], wgpu[:N] or reference
     #[arg(long, visible_alias = "dev", env = "LLAMA_ARG_DEVICE", default_value = "auto")]
@@ -50,6 +51,8 @@ pub struct ModelArgs {
     /// How cached values are stored: f16 or q8_0
     #[arg(long, visible_alias = "ctv", env = "LLAMA_ARG_CACHE_TYPE_V", default_value = "f16", value_parser = cache_type)]
     cache_type_v: DType,
+    #[command(flatten)]
+    rope: RopeArgs,
 }
 
 fn cache_type(name: &str) -> Result<DType> {
@@ -74,6 +77,7 @@ impl ModelArgs {
     pub fn open(&self, path: &std::path::Path) -> Result<Gguf> {
         let mut gguf = Gguf::open(path)?;
         self.override_kv.iter().try_for_each(|setting| gguf.set_override(setting))?;
+        self.rope.apply(&mut gguf)?;
         Ok(gguf)
     }
 
@@ -83,6 +87,14 @@ impl ModelArgs {
 
     pub fn open_device(&self, program: &Program) -> Result<Box<dyn Device>> {
         device::choose(self.device, self.threads(), program)
+    }
+
+    pub fn repository(&self) -> Option<&str> {
+        self.hf_repo.as_deref()
+    }
+
+    pub fn batch_size(&self) -> usize {
+        self.batch_size.get()
     }
 
     pub fn step_rows(&self) -> usize {

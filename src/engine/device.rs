@@ -58,6 +58,19 @@ pub fn choose(choice: Choice, threads: Option<usize>, program: &Program) -> Resu
     Ok(announce(cpu, &format!("since no GPU can be used ({})", reasons.join("; "))))
 }
 
+/// A line for each device, and for each kind of which there is none.
+pub fn list() -> Vec<String> {
+    let cpu = DeviceId::Cpu.open(None).map(|cpu| vec![cpu.info().clone()]);
+    let lines = |(kind, found): (&str, Result<Vec<DeviceInfo>>)| match found {
+        Ok(devices) => devices.iter().map(|info| format!("{}: {}", info.id, info.description)).collect(),
+        Err(error) => vec![format!("no {kind} device: {error}")],
+    };
+    [("CUDA", select::cuda_devices()), ("wgpu", select::wgpu_devices()), ("CPU", cpu)]
+        .into_iter()
+        .flat_map(lines)
+        .collect()
+}
+
 fn open_tested(id: DeviceId, threads: Option<usize>, program: &Program) -> Result<Box<dyn Device>> {
     let device = id.open(threads)?;
     ensure_fits(&*device, weight_bytes(program), "use a smaller quantisation")?;

@@ -18,6 +18,7 @@ pub struct Generation {
     max_tokens: usize,
     cache_prompt: bool,
     show_special: bool,
+    shown: Vec<Token>,
     shift: Option<Shift>,
     /// Taken when the request is over, so that nothing follows its last event.
     sink: Option<Box<dyn FnMut(Event) + Send>>,
@@ -48,10 +49,11 @@ pub enum Next {
 
 impl Generation {
     pub fn new(request: Request, sink: Box<dyn FnMut(Event) + Send>, open: Arc<()>) -> Self {
-        let Request { prompt, samplers, max_tokens, stop, cache_prompt, show_special, shift, .. } = request;
+        let Request { prompt, samplers, max_tokens, stop, lines, cache_prompt, show_special, shown, shift, .. } =
+            request;
         let completion = |sampler| Completion {
             sampler,
-            stream: TextStream::new(&stop),
+            stream: TextStream::new(&stop).with_limits(lines),
             timings: Timings::default(),
             phase: Phase::Queued,
         };
@@ -63,6 +65,7 @@ impl Generation {
             max_tokens,
             cache_prompt,
             show_special,
+            shown,
             shift,
             sink: Some(sink),
             _open: open,
@@ -143,13 +146,13 @@ impl Generation {
         *phase = Phase::Generating(start);
         let sampled = sampler.sample(logits)?;
         let (token, ended) = (sampled.token, tokenizer.is_end_of_generation(sampled.token));
-        let text = stream.push(tokenizer.piece(token, self.show_special));
+        let text = stream.push(tokenizer.piece(token, self.show_special || self.shown.contains(&token)));
         (timings.generated, timings.generation_time) = (timings.generated + 1, start.elapsed());
 
         let next = match (stream.stopped(), self.shift) {
             _ if ended => Next::Finish(Finish::End),
             (Some(stop), _) => Next::Finish(Finish::Stop(stop.to_owned())),
-            _ if timings.generated >= self.max_tokens => Next::Finish(Finish::MaxTokens),
+            _ if timings.generated >= self.max_tokens || stream.is_cut() => Next::Finish(Finish::MaxTokens),
             _ if timings.cells + 1 < context => Next::Push(token),
             (None, None) => Next::Finish(Finish::ContextFull),
             (None, Some(Shift { keep, discard })) => {

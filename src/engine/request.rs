@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Token;
 use crate::error::Error;
-use crate::sample::{Sampled, Sampler};
+use crate::sample::{LineLimits, Sampled, Sampler};
 
 pub struct Request {
     pub prompt: Vec<Token>,
@@ -13,20 +13,35 @@ pub struct Request {
     /// Zero only fills the cache. The context is a limit too.
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
+    /// They end a completion as `max_tokens` does.
+    pub lines: LineLimits,
     /// The slot of the first completion; the request waits while it is busy.
     pub slot: Option<usize>,
     /// Whether the prompt may come from the cache.
     pub cache_prompt: bool,
     /// Whether control tokens show in the text.
     pub show_special: bool,
+    /// Control tokens that show in any case.
+    pub shown: Vec<Token>,
     /// What to do when the context is full, instead of stopping.
     pub shift: Option<Shift>,
 }
 
 impl Request {
     pub fn new(prompt: Vec<Token>, sampler: Sampler) -> Self {
-        let (max_tokens, stop, slot, show_special, shift) = Default::default();
-        Self { prompt, samplers: vec![sampler], max_tokens, stop, slot, cache_prompt: true, show_special, shift }
+        let (max_tokens, stop, lines, slot, show_special, shown, shift) = Default::default();
+        Self {
+            prompt,
+            samplers: vec![sampler],
+            max_tokens,
+            stop,
+            lines,
+            slot,
+            cache_prompt: true,
+            show_special,
+            shown,
+            shift,
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::gbnf;
 use crate::{
     Token,
     error::{Context, Error, Result, bail, ensure},
-    text::Tokenizer,
+    text::{Tokenizer, chat::Grammar},
 };
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -27,6 +27,8 @@ pub enum Constraint {
     Regex(String),
     /// llguidance's Lark. Control tokens match only as `<name>` or `<[id]>`; user-defined ones as text or `<[id]>`.
     Lark(String),
+    /// A chat reply, with what its answer must match.
+    Reply(Grammar, Option<Box<Constraint>>),
 }
 
 impl Constraint {
@@ -35,6 +37,7 @@ impl Constraint {
             Self::Gbnf(_) | Self::Lark(_) => "grammar",
             Self::JsonSchema(_) => "json_schema",
             Self::Regex(_) => "regex",
+            Self::Reply(_, answer) => answer.as_ref().map_or("tools", |answer| answer.field()),
         }
     }
 
@@ -42,6 +45,9 @@ impl Constraint {
         let size = match self {
             Self::Gbnf(source) | Self::Regex(source) | Self::Lark(source) => source.len(),
             Self::JsonSchema(schema) => schema.to_string().len(),
+            Self::Reply(reply, _) => {
+                reply.schemas.iter().fold(reply.lark.len(), |sum, part| sum + part.to_string().len())
+            }
         };
         ensure!(size <= MAX_SOURCE_BYTES, "it has {size} bytes, and the limit is {MAX_SOURCE_BYTES}");
         Ok(match self {
@@ -51,6 +57,17 @@ impl Constraint {
             Self::Gbnf(source) | Self::Lark(source) => TopLevelGrammar::from_lark(source.clone()),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
             Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
+            Self::Reply(Grammar { lark, schemas }, answer) => {
+                let schemas =
+                    schemas.iter().enumerate().map(|(i, part)| (format!("schema{i}"), Self::JsonSchema(part.clone())));
+                let mut whole = TopLevelGrammar::from_lark(lark.clone());
+                for (name, part) in schemas.chain(answer.as_deref().map(|answer| ("answer".into(), answer.clone()))) {
+                    let mut part = part.grammar(tokenizer)?.grammars;
+                    part[0].name = Some(name);
+                    whole.grammars.extend(part);
+                }
+                whole
+            }
         })
     }
 }
@@ -62,9 +79,36 @@ fn with_options(schema: &Value) -> Result<Value> {
         Value::Bool(true) => json!({}),
         _ => bail!("it must be an object"),
     };
+    if !schema.to_string().contains("\"allOf\":") {
+        close_objects(&mut schema);
+    }
     schema["x-guidance"] =
         json!({"lenient": true, "coerce_one_of": true, "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}"});
     Ok(schema)
+}
+
+/// Allows only the listed properties where a schema is silent about others, or a model invents keys without end.
+/// Schemas that are merged with others stay open, since each lists only some.
+fn close_objects(schema: &mut Value) {
+    let Value::Object(map) = schema else { return };
+    if let Some(Value::Object(listed)) = map.get("properties") {
+        if ["anyOf", "oneOf", "$ref"].iter().any(|key| map.contains_key(*key)) {
+            return;
+        }
+        let mut required = map.get("required").and_then(Value::as_array).into_iter().flatten();
+        let lists_all = required.all(|key| key.as_str().is_some_and(|key| listed.contains_key(key)));
+        if lists_all && !map.contains_key("minProperties") {
+            map.entry("additionalProperties").or_insert(false.into());
+        }
+    }
+    for (key, value) in map {
+        match (key.as_str(), value) {
+            ("properties" | "$defs" | "definitions", Value::Object(map)) => map.values_mut().for_each(close_objects),
+            ("anyOf" | "oneOf" | "prefixItems", Value::Array(items)) => items.iter_mut().for_each(close_objects),
+            ("items" | "additionalProperties", value) => close_objects(value),
+            _ => {}
+        }
+    }
 }
 
 /// A constraint, and how far the output has come in it.

@@ -1,5 +1,6 @@
 //! From logits to a token, and from tokens to streamed text.
 
+mod budget;
 mod candidates;
 mod constraint;
 mod feedback;
@@ -15,17 +16,18 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+pub use self::{
+    budget::Budget,
+    constraint::Constraint,
+    params::{Params, Stage},
+    stream::{LineLimits, TextStream},
+};
 use self::{
     candidates::{Candidate, Candidates},
     constraint::Progress,
     feedback::Feedback,
     params::{Biased, RANDOM_SEED},
     repetition::History,
-};
-pub use self::{
-    constraint::Constraint,
-    params::{Params, Stage},
-    stream::TextStream,
 };
 use crate::{
     Token,
@@ -57,6 +59,7 @@ pub struct Sampler {
     history: History,
     feedback: Feedback,
     progress: Option<Progress>,
+    budget: Option<Budget>,
     /// How many tokens were accepted. With the seed it fixes every random draw, however steps are batched or redone.
     position: u64,
     list: Vec<Candidate>,
@@ -101,10 +104,15 @@ impl Sampler {
             tokenizer: tokenizer.clone(),
             params,
             biases,
+            budget: None,
             position: 0,
             list: Vec::new(),
             raw: Vec::new(),
         })
+    }
+
+    pub fn with_budget(self, budget: Option<Budget>) -> Self {
+        Self { budget, ..self }
     }
 
     /// Picks the next token and accepts it. `logits` is used as scratch space.
@@ -115,6 +123,11 @@ impl Sampler {
         if wants_raw || self.progress.is_some() {
             self.raw.clear();
             self.raw.extend_from_slice(logits);
+        }
+        if let Some(token) = self.budget.as_mut().and_then(Budget::force) {
+            let certain = (self.params.n_probs > 0).then(|| Probs { chosen: 1.0, top: vec![(token, 1.0)] });
+            let probs = if wants_raw { Some(self.log_probabilities(token)) } else { certain };
+            return self.accept(token).map(|()| Sampled { token, probs });
         }
         let (mut sampled, mut feedback) = self.pick(logits, 0)?;
         // Checking one token is far cheaper than masking them all, and the model's own choice usually passes.
@@ -138,6 +151,9 @@ impl Sampler {
     /// Takes a token that was not sampled, such as a forced end of thinking, as the next one.
     pub fn accept(&mut self, token: Token) -> Result<()> {
         self.position += 1;
+        if let Some(budget) = &mut self.budget {
+            budget.accept(self.tokenizer.piece(token, true));
+        }
         self.history.push(token, &self.params, &self.tokenizer);
         self.progress.as_mut().map_or(Ok(()), |progress| progress.accept(token))
     }

@@ -78,6 +78,13 @@ params! {
 }
 
 impl Params {
+    /// The settings of one of a request's completions, which must not all draw alike.
+    pub fn for_completion(&self, index: usize) -> Self {
+        let seed =
+            if self.seed == RANDOM_SEED { RANDOM_SEED } else { self.seed.wrapping_add(index as u32) % RANDOM_SEED };
+        Self { seed, ..self.clone() }
+    }
+
     /// Clamps what llama-server clamps, and refuses what has no meaning.
     pub(super) fn normalized(mut self) -> Result<Self> {
         for chance in [&mut self.top_p, &mut self.min_p, &mut self.xtc_probability, &mut self.xtc_threshold] {

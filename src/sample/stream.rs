@@ -1,7 +1,23 @@
 //! Token bytes in, text out: whole characters only, and nothing that may turn out to be a stop string.
 
+use std::time::{Duration, Instant};
+
+/// Where code completion ends early.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct LineLimits {
+    /// The text ends before a line that is indented by less, the first and blank ones aside.
+    pub indent: usize,
+    /// The text ends with the first line end after this time.
+    pub time: Option<Duration>,
+}
+
 #[derive(Debug, Default)]
 pub struct TextStream {
+    limits: LineLimits,
+    started: Option<Instant>,
+    /// The indentation of a new line that is blank so far.
+    indent: Option<usize>,
+    is_cut: bool,
     stops: Vec<String>,
     /// The start of a character.
     partial: Vec<u8>,
@@ -16,12 +32,22 @@ impl TextStream {
         Self { stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(), ..Self::default() }
     }
 
+    pub fn with_limits(self, limits: LineLimits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Whether a [`LineLimits`] has ended the text.
+    pub fn is_cut(&self) -> bool {
+        self.is_cut
+    }
+
     /// Takes a token's bytes and returns the text that is now certain. After a stop string it returns nothing more.
     pub fn push(&mut self, bytes: &[u8]) -> String {
-        if self.stopped.is_some() {
+        if self.stopped.is_some() || self.is_cut {
             return String::new();
         }
-        self.decode(bytes);
+        let kept = if self.limits == LineLimits::default() { bytes.len() } else { self.within_limits(bytes) };
+        self.decode(&bytes[..kept]);
         let matches = self.stops.iter().enumerate().filter_map(|(i, stop)| Some((self.held.find(stop)?, i)));
         if let Some((at, stop)) = matches.min() {
             self.stopped = Some(stop);
@@ -45,6 +71,25 @@ impl TextStream {
             self.held.push(char::REPLACEMENT_CHARACTER);
         }
         std::mem::take(&mut self.held)
+    }
+
+    /// How many of the bytes belong to the text.
+    fn within_limits(&mut self, bytes: &[u8]) -> usize {
+        let elapsed = self.started.get_or_insert_with(Instant::now).elapsed();
+        let late = self.limits.time.is_some_and(|time| elapsed > time);
+        for (at, byte) in bytes.iter().enumerate() {
+            match (byte, self.indent) {
+                (b'\n', _) if !late => self.indent = Some(0),
+                (b' ' | b'\t', Some(indent)) => self.indent = Some(indent + 1),
+                (b'\r', _) => {}
+                (_, indent) if *byte == b'\n' || indent.is_some_and(|indent| indent < self.limits.indent) => {
+                    self.is_cut = true;
+                    return at + usize::from(*byte == b'\n');
+                }
+                _ => self.indent = None,
+            }
+        }
+        bytes.len()
     }
 
     fn decode(&mut self, bytes: &[u8]) {
@@ -94,6 +139,20 @@ mod tests {
     #[test]
     fn held_text_is_flushed_if_the_stop_never_completes() {
         assert_eq!(run(&["END"], &[b"xE", b"Nd", b"EN"]), (["x", "ENd", "", "EN"].map(String::from).into(), None));
+    }
+
+    #[test]
+    fn text_ends_at_a_shallow_line_or_a_late_line_end() {
+        let cut = |limits, pieces: &[&str]| {
+            let mut stream = TextStream::default().with_limits(limits);
+            stream.started = Instant::now().checked_sub(Duration::from_secs(1));
+            (pieces.iter().map(|piece| stream.push(piece.as_bytes())).collect::<String>(), stream.is_cut())
+        };
+        let indented = LineLimits { indent: 2, time: None };
+        assert_eq!(cut(indented, &["a\n ", " b\r\n\r\n\t\tc", "\n d", "e"]), ("a\n  b\r\n\r\n\t\tc\n ".into(), true));
+        let timed = |seconds| LineLimits { indent: 0, time: Some(Duration::from_secs(seconds)) };
+        assert_eq!(cut(timed(0), &["a", "b\nc", "d"]), ("ab\n".into(), true));
+        assert_eq!(cut(timed(3600), &["a", "b\nc"]), ("ab\nc".into(), false));
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Text to tokens and back, and chats to prompts.
 
+pub mod chat;
 mod template;
 mod tokenizer;
 
-pub use template::{Chat, ChatTemplate};
+pub use template::{Chat, ChatTemplate, Prompt};
 pub use tokenizer::{TokenKind, Tokenizer, fallback_byte, rule_for_patterns};

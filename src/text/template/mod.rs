@@ -1,5 +1,6 @@
 //! Chat templates: from messages to a prompt.
 
+mod named;
 mod python;
 mod shield;
 #[cfg(test)]
@@ -18,9 +19,6 @@ use crate::{
     gguf::Gguf,
 };
 
-const CHATML: &str = "{% for message in messages %}\
-    {{ '<|im_start|>' + message.role + '\\n' + (message.content or '') + '<|im_end|>\\n' }}{% endfor %}\
-    {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
 const DEFAULT: &str = "chat template";
 const TOOL_USE: &str = "tool-use template";
 
@@ -68,13 +66,17 @@ impl ChatTemplate {
         Self::compile(&source.unwrap_or_default(), tool_use, tokenizer)
     }
 
-    /// `source` is Jinja, or the name `chatml`.
+    /// `source` is Jinja, or the name of a well-known format such as `chatml`.
     pub fn new(source: &str, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
         Self::compile(source, None, tokenizer)
     }
 
     fn compile(source: &str, tool_use_source: Option<String>, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
-        let source = if matches!(source.trim(), "" | "chatml") { CHATML } else { source };
+        let name = if source.trim().is_empty() { "chatml" } else { source.trim() };
+        let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let unknown = || format!("no chat template is named {name}: give a Jinja file, or one of {}", named::names());
+        let known = is_name.then(|| named::source(name).context(unknown)).transpose()?;
+        let source = known.as_deref().unwrap_or(source);
         let mut environment = python::environment().context(|| "cannot set up Jinja")?;
         for (name, source) in [(DEFAULT, source)].into_iter().chain(tool_use_source.as_deref().map(|s| (TOOL_USE, s))) {
             let added = environment.add_template_owned(name, python::prepare(source));

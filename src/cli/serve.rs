@@ -1,0 +1,188 @@
+//! `segno serve`.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use serde_json::{Map, Value};
+use tracing::level_filters::LevelFilter;
+
+use super::engine::{EngineArgs, Started};
+use super::flags::{Flags, switch};
+use super::read_text;
+use crate::engine::{Options, SlotFolder};
+use crate::error::{Context, Result, ensure};
+use crate::gguf::Gguf;
+use crate::server::{self, Access, Card, Config, Engines, Features, Listener, Service, Settings};
+use crate::text::{ChatTemplate, chat::ChatFormat};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Addresses to listen on, or Unix sockets if they end with .sock
+    #[arg(long, env = "LLAMA_ARG_HOST", default_value = "127.0.0.1", value_delimiter = ',')]
+    host: Vec<String>,
+    /// 0 takes a free port
+    #[arg(long, env = "LLAMA_ARG_PORT", default_value_t = 8080)]
+    port: u16,
+    /// What every route's path starts with
+    #[arg(long, env = "LLAMA_ARG_API_PREFIX", default_value = "", hide_default_value = true, value_name = "PATH")]
+    api_prefix: String,
+    /// Keys, one of which a client must send
+    #[arg(long, env = "LLAMA_API_KEY", hide_env_values = true, value_delimiter = ',', value_name = "KEY,...")]
+    api_key: Vec<String>,
+    /// A file with a key on each line
+    #[arg(long, env = "LLAMA_ARG_API_KEY_FILE", value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// The web pages that may call: a list of origins, * for any, or localhost for none
+    #[arg(long, env = "LLAMA_ARG_CORS_ORIGINS", default_value = "*", value_name = "ORIGIN,...")]
+    cors_origins: String,
+    /// The methods that pages may use
+    #[arg(long, env = "LLAMA_ARG_CORS_METHODS", default_value = "GET, POST, DELETE, OPTIONS", value_name = "LIST")]
+    cors_methods: String,
+    /// The headers that pages may send
+    #[arg(long, env = "LLAMA_ARG_CORS_HEADERS", default_value = "*", value_name = "LIST")]
+    cors_headers: String,
+    /// The longest wait for a client to send its request
+    #[arg(long, visible_alias = "to", env = "LLAMA_ARG_TIMEOUT", default_value_t = 3600, value_name = "SECONDS")]
+    timeout: u32,
+    /// The model's names in the API
+    #[arg(short, long, env = "LLAMA_ARG_ALIAS", value_delimiter = ',', value_name = "NAME,...")]
+    alias: Vec<String>,
+    /// The model's tags in /models
+    #[arg(long, env = "LLAMA_ARG_TAGS", value_delimiter = ',', value_name = "TAG,...")]
+    tags: Vec<String>,
+    /// The folder in which slots are saved
+    #[arg(long, env = "LLAMA_ARG_SLOT_SAVE_PATH", value_name = "DIR")]
+    slot_save_path: Option<PathBuf>,
+    /// A Jinja template, or the name of a format such as chatml
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", value_name = "JINJA")]
+    chat_template: Option<String>,
+    /// A file with a Jinja template
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_FILE", value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Write the log to this file too
+    #[arg(long, env = "LLAMA_ARG_LOG_FILE", value_name = "FILE")]
+    log_file: Option<PathBuf>,
+    /// 0 logs nothing, 1 errors, 2 warnings too, and 3 every request
+    #[arg(long, visible_alias = "lv", alias = "log-verbosity", env = "LLAMA_ARG_LOG_VERBOSITY", default_value_t = 3)]
+    verbosity: u32,
+    /// Log nothing
+    #[arg(long, value_parser = switch)]
+    log_disable: bool,
+    /// Print the devices and exit
+    #[arg(long)]
+    list_devices: bool,
+    #[command(flatten)]
+    engine: EngineArgs,
+    // Last, because it leaves out the flags that are declared before it.
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl Args {
+    /// How much is logged, and the file that gets a copy.
+    pub fn log(&self) -> Result<(LevelFilter, Option<std::fs::File>)> {
+        let levels = [LevelFilter::OFF, LevelFilter::ERROR, LevelFilter::WARN, LevelFilter::INFO];
+        let level = levels[if self.log_disable { 0 } else { self.verbosity.min(3) as usize }];
+        let create =
+            |path: &PathBuf| std::fs::File::create(path).context(|| format!("cannot write {}", path.display()));
+        Ok((level, self.log_file.as_ref().map(create).transpose()?))
+    }
+
+    fn access(&self) -> Result<Access> {
+        let mut keys = names(&self.api_key);
+        if let Some(path) = &self.api_key_file {
+            let text = read_text(path)?;
+            let listed: Vec<_> =
+                text.lines().map(str::trim).filter(|key| !key.is_empty() && !key.starts_with('#')).collect();
+            ensure!(!listed.is_empty(), "{} holds no key: write one on each line", path.display());
+            keys.extend(listed.into_iter().map(String::from));
+        }
+        let credentials = self.flags.is_on("cors-credentials");
+        Access::new(&keys, &self.cors_origins, &self.cors_methods, &self.cors_headers, credentials)
+    }
+}
+
+/// Sorted, as llama-server has them.
+fn names(listed: &[String]) -> Vec<String> {
+    let names = listed.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+    names.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if args.list_devices {
+        return crate::engine::device::list().into_iter().try_for_each(super::say);
+    }
+    args.flags.check()?;
+    let defaults = args.flags.request_defaults()?;
+    let template = args.chat_template_file.as_deref().map(read_text).transpose()?.or(args.chat_template.clone());
+    let is_on = |name| args.flags.is_on(name);
+    let features = Features {
+        slots: is_on("slots"),
+        metrics: is_on("metrics"),
+        props: is_on("props"),
+        slot_folder: args.slot_save_path.as_deref().map(SlotFolder::open).transpose()?,
+        context_shift: is_on("context-shift"),
+        show_special: is_on("special"),
+        prefill_assistant: is_on("prefill-assistant"),
+        parse_replies: !is_on("skip-chat-parsing"),
+        suffix_first: is_on("spm-infill"),
+        infill_window: args.engine.model.batch_size(),
+    };
+    let prefix = args.api_prefix.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect();
+    let timeout = Duration::from_secs(if args.timeout == 0 { u32::MAX } else { args.timeout }.into());
+    let config = Config { access: args.access()?, prefix, timeout };
+    let listeners: Vec<_> =
+        args.host.iter().map(|host| Listener::bind(host.trim(), args.port)).collect::<Result<_>>()?;
+    if let Some(exposed) = listeners.iter().find(|listener| !listener.is_local() && !config.access.has_keys()) {
+        tracing::warn!("anyone who can reach {exposed} can use this server: set --api-key");
+    }
+    server::serve(listeners, config, move || {
+        let started =
+            args.engine.start(&Options { slot_files: features.slot_folder.is_some(), ..args.engine.options() })?;
+        let card = card(&args, &started)?;
+        let Started { gguf, tokenizer, engine, .. } = started;
+        let template = match &template {
+            Some(source) => ChatTemplate::new(source, &tokenizer)?,
+            None => ChatTemplate::from_gguf(&gguf, &tokenizer)?,
+        };
+        let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
+        let (chat, defaults) = (ChatFormat::new(template), advised.overridden(&defaults)?);
+        Ok(Service { engines: Engines::new(vec![engine]), tokenizer, chat, card, defaults, features })
+    })
+}
+
+/// The sampling that the model's makers advise, as a request's fields.
+fn advised_sampling(gguf: &Gguf) -> Value {
+    let renamed = [("temp", "temperature"), ("penalty_last_n", "repeat_last_n"), ("penalty_repeat", "repeat_penalty")];
+    let same =
+        ["top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"];
+    let read = |(key, field): (&str, &str)| {
+        let key = format!("general.sampling.{key}");
+        let number = gguf.opt::<f32>(&key).ok().flatten().or(gguf.opt::<i32>(&key).ok().flatten().map(|n| n as f32))?;
+        Some((field.to_owned(), number.into()))
+    };
+    renamed.into_iter().chain(same.map(|key| (key, key))).filter_map(read).collect::<Map<_, _>>().into()
+}
+
+fn card(args: &Args, Started { path, gguf, model, .. }: &Started) -> Result<Card> {
+    let mut counts = HashMap::<String, u64>::new();
+    for tensor in gguf.tensors() {
+        *counts.entry(tensor.dtype.to_string()).or_default() += tensor.dims.iter().product::<usize>() as u64;
+    }
+    let aliases = names(&args.alias);
+    let source = args.engine.model.repository().map_or_else(|| path.to_string_lossy().into_owned(), String::from);
+    Ok(Card {
+        name: aliases.first().cloned().unwrap_or(source),
+        aliases,
+        tags: names(&args.tags),
+        path: path.clone(),
+        parameters: counts.values().sum(),
+        weight_type: counts.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default().0,
+        is_byte_level: gguf.req::<String>("tokenizer.ggml.model")? != "llama",
+        trained_context: model.trained_context,
+        width: gguf.opt::<u32>(&format!("{}.embedding_length", model.architecture))?.unwrap_or(0) as usize,
+        bytes: gguf.tensors().iter().map(|tensor| tensor.data.len() as u64).sum(),
+        loaded: SystemTime::now(),
+    })
+}

@@ -1,0 +1,131 @@
+//! A message, and the events that build it.
+
+use std::mem::discriminant;
+
+use serde_json::{Value, json};
+
+use crate::engine::Finish;
+use crate::server::failure::{Envelope, Failure};
+use crate::server::random_id;
+use crate::server::run::{Choice, Run, Step, Update, Usage};
+use crate::server::stream::{Frames, Render};
+use crate::text::chat::Part;
+
+/// Clients drop thinking that has no signature. Nothing here checks one.
+const SIGNATURE: &str = "c2Vnbm8=";
+
+pub struct Blocks {
+    id: String,
+    /// How many blocks are closed.
+    index: usize,
+    /// The first part of the open block.
+    open: Option<Part>,
+}
+
+fn block(part: &Part) -> Value {
+    match part {
+        Part::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
+        Part::Text(text) => json!({"type": "text", "text": text}),
+        Part::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}),
+    }
+}
+
+fn usage(run: &Run) -> Value {
+    let Usage { prompt, cached, generated } = run.usage();
+    json!({
+        "input_tokens": prompt - cached, "cache_read_input_tokens": cached, "cache_creation_input_tokens": 0,
+        "output_tokens": generated,
+    })
+}
+
+/// `stop_reason` and `stop_sequence`.
+fn stop(choice: &Choice) -> (Option<&'static str>, Option<&str>) {
+    match &choice.finish {
+        None => (None, None),
+        Some(Finish::MaxTokens | Finish::ContextFull) => (Some("max_tokens"), None),
+        Some(_) if choice.has_calls() => (Some("tool_use"), None),
+        Some(Finish::Stop(word)) => (Some("stop_sequence"), Some(word)),
+        Some(Finish::End) => (Some("end_turn"), None),
+    }
+}
+
+impl Blocks {
+    pub fn new() -> Self {
+        Self { id: random_id("msg_"), index: 0, open: None }
+    }
+
+    fn delta(&self, delta: Value, out: &mut Frames) {
+        out.event(&json!({"type": "content_block_delta", "index": self.index, "delta": delta}));
+    }
+
+    fn add(&mut self, part: Part, out: &mut Frames) {
+        let (empty, delta) = match &part {
+            Part::Reasoning(text) => (
+                json!({"type": "thinking", "thinking": "", "signature": ""}),
+                json!({"type": "thinking_delta", "thinking": text}),
+            ),
+            Part::Text(text) => (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text})),
+            Part::Call(call) => (
+                json!({"type": "tool_use", "id": call.id, "name": call.name, "input": {}}),
+                json!({"type": "input_json_delta", "partial_json": call.arguments_text()}),
+            ),
+        };
+        if self.open.as_ref().map(discriminant) != Some(discriminant(&part)) {
+            self.close(out);
+            out.event(&json!({"type": "content_block_start", "index": self.index, "content_block": empty}));
+        }
+        self.delta(delta, out);
+        if let Part::Call(_) = self.open.get_or_insert(part) {
+            self.close(out);
+        }
+    }
+
+    fn close(&mut self, out: &mut Frames) {
+        let Some(part) = self.open.take() else { return };
+        if let Part::Reasoning(_) = part {
+            self.delta(json!({"type": "signature_delta", "signature": SIGNATURE}), out);
+        }
+        out.event(&json!({"type": "content_block_stop", "index": self.index}));
+        self.index += 1;
+    }
+}
+
+impl Render for Blocks {
+    fn whole(&mut self, run: &Run) -> Value {
+        let choice = &run.choices[0];
+        let (reason, sequence) = stop(choice);
+        json!({
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "content": choice.parts.iter().map(block).collect::<Value>(),
+            "model": run.service.card.name,
+            "stop_reason": reason,
+            "stop_sequence": sequence,
+            "usage": usage(run),
+            "id_slot": choice.timings.slot,
+        })
+    }
+
+    fn update(&mut self, run: &Run, Update { step, parts, .. }: Update, out: &mut Frames) {
+        if step == Step::Started {
+            out.event(&json!({"type": "message_start", "message": self.whole(run)}));
+        }
+        parts.into_iter().for_each(|part| self.add(part, out));
+        if step == Step::Done {
+            self.close(out);
+            let (reason, sequence) = stop(&run.choices[0]);
+            let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
+            out.event(&json!({"type": "message_delta", "delta": delta, "usage": usage(run)}));
+            out.event(&json!({"type": "message_stop"}));
+        }
+    }
+
+    fn ping(&mut self, out: &mut Frames) {
+        out.event(&json!({"type": "ping"}));
+    }
+
+    fn fail(&mut self, failure: &Failure, out: &mut Frames) {
+        out.event(&failure.body(Envelope::Anthropic));
+    }
+}

@@ -1,0 +1,44 @@
+//! `/infill`: code between a prefix and a suffix, in the repository-level layout of Qwen2.5-Coder's report.
+
+use super::{completion, tokens::sequence};
+use crate::error::{Error, ErrorKind, Result};
+use crate::server::routes::{Call, Reply};
+
+pub fn infill(call: &Call) -> Result<Reply> {
+    let (body, settings, service) = (call.body(), call.settings()?, &call.service);
+    let (tokenizer, fim) = (&service.tokenizer, service.tokenizer.fim());
+    let (Some(before), Some(after), Some(middle)) = (fim.prefix, fim.suffix, fim.middle) else {
+        return Err(Error::new(ErrorKind::Unsupported, "this model has no fill-in-the-middle tokens"));
+    };
+    let encode = |text: &str| tokenizer.encode(text, false, false);
+    let required = |name| match body.get(name) {
+        field if field.is_null() => Err(field.invalid("is required")),
+        field => sequence(&field, tokenizer, false, false),
+    };
+    let (prefix, suffix) = (required("input_prefix")?, required("input_suffix")?);
+    let line = encode(body.get("prompt").text()?);
+
+    let mut extra = fim.repository.map_or(Vec::new(), |token| [vec![token], encode("myproject\n")].concat());
+    let heading = |name: &str| fim.file_separator.map(|token| [vec![token], encode(&format!("{name}\n"))].concat());
+    for chunk in body.get("input_extra").items()? {
+        let name = chunk.get("filename").opt()?.unwrap_or("tmp");
+        extra.extend(heading(name).unwrap_or_else(|| encode("\n\n--- snippet ---\n\n")));
+        extra.extend(encode(chunk.get("text").req()?));
+    }
+    extra.extend(heading("filename").unwrap_or_default());
+
+    // Three quarters of the window are for what precedes the cursor, and other files get what the context has left.
+    let context = service.engines.context();
+    let window = service.features.infill_window.min(context * 3 / 4);
+    let prefix = &prefix[prefix.len().saturating_sub(window / 4 * 3)..];
+    let suffix = &suffix[..suffix.len().min((window / 4).saturating_sub(line.len() + 2))];
+    let reserved = settings.max_tokens.unwrap_or(0).saturating_mul(2).saturating_add(window + 8);
+    let extra = &extra[extra.len().saturating_sub(context.saturating_sub(reserved))..];
+
+    let mut halves = [[&[before], prefix, &line].concat(), [&[after], suffix].concat()];
+    if service.features.suffix_first {
+        halves.reverse();
+    }
+    let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
+    completion::start(call, settings, vec![[extra, bos.as_slice(), &halves.concat(), &[middle]].concat()])
+}

@@ -1,0 +1,98 @@
+//! `/props` and `/models`.
+
+use serde_json::{Value, json};
+
+use super::{report, require};
+use crate::Token;
+use crate::error::Result;
+use crate::server::routes::{Call, Reply};
+use crate::server::stream::Frames;
+use crate::server::{BUILD, Service, unix_time};
+
+pub fn props(call: &Call) -> Result<Reply> {
+    let Service { engines, tokenizer, chat, card, defaults, features } = &*call.service;
+    let spelling = |token: Option<Token>| tokenizer.decode(token.as_slice(), true);
+    let (source, for_tools, able) = (chat.template.source(false), chat.template.source(true), &chat.abilities);
+    let mut props = json!({
+        "default_generation_settings": {"params": report::public_settings(defaults), "n_ctx": engines.context()},
+        "total_slots": engines.slots(),
+        "model_alias": card.name,
+        "model_ftype": card.weight_type,
+        "model_path": card.path.to_string_lossy(),
+        "modalities": {"vision": false, "video": false, "audio": false},
+        "media_marker": "<__media__>",
+        "endpoint_slots": features.slots,
+        "endpoint_props": features.props,
+        "endpoint_metrics": features.metrics,
+        "ui": false,
+        "ui_settings": {},
+        "chat_template": source,
+        // Tools work with any template, through the generic form if need be.
+        "chat_template_caps": {
+            "supports_tools": true,
+            "supports_tool_calls": true,
+            "supports_parallel_tool_calls": true,
+            "supports_object_arguments": true,
+            "supports_system_role": able.leading_system,
+            "supports_string_content": able.string_content,
+            "supports_typed_content": able.typed_content,
+            "supports_preserve_reasoning": able.keeps_reasoning,
+        },
+        "bos_token": spelling(tokenizer.bos()),
+        "eos_token": spelling(tokenizer.eos()),
+        "build_info": BUILD,
+        "is_sleeping": false,
+        "cors_proxy_enabled": false,
+    });
+    if for_tools != source {
+        props["chat_template_tool_use"] = for_tools.into();
+    }
+    Ok(Reply::Json(props))
+}
+
+/// llama-server has no property to set either.
+pub fn set_props(call: &Call) -> Result<Reply> {
+    require(call.service.features.props, "--props").map(|()| Reply::Json(json!({"success": true})))
+}
+
+fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
+    json!({
+        "id": card.name,
+        "aliases": card.aliases,
+        "tags": card.tags,
+        "object": "model",
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "created": unix_time(card.loaded),
+        "owned_by": "segno",
+        "meta": {
+            "vocab_type": if card.is_byte_level { 2 } else { 1 },
+            "n_vocab": tokenizer.vocab_size(),
+            "n_ctx": engines.context(),
+            "n_ctx_train": card.trained_context,
+            "n_embd": card.width,
+            "n_params": card.parameters,
+            "size": card.bytes,
+            "ftype": card.weight_type,
+        },
+    })
+}
+
+pub fn models(call: &Call) -> Result<Reply> {
+    let name = &call.service.card.name;
+    let details = json!({
+        "parent_model": "", "format": "gguf", "family": "", "families": [""], "parameter_size": "",
+        "quantization_level": "",
+    });
+    let for_ollama = json!({
+        "name": name, "model": name, "modified_at": "", "size": "", "digest": "", "type": "model", "description": "",
+        "tags": [""], "capabilities": ["completion"], "parameters": "", "details": details,
+    });
+    Ok(Reply::Json(json!({"models": [for_ollama], "object": "list", "data": [model(&call.service)]})))
+}
+
+/// The one model is loaded and stays so, which leaves one event to tell.
+pub fn model_events(call: &Call) -> Result<Reply> {
+    let (mut frames, data) = (Frames::default(), json!({"status": "loaded", "info": model(&call.service)}));
+    frames.data(&json!({"model": call.service.card.name, "event": "status_change", "data": data}));
+    Ok(Reply::Events(frames))
+}

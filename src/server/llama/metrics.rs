@@ -1,0 +1,60 @@
+//! `/metrics`, in Prometheus's text format and under llama-server's names.
+
+use std::fmt::Write;
+
+use http_body_util::Full;
+
+use super::{report::ratio, require};
+use crate::engine::Status;
+use crate::error::Result;
+use crate::server::routes::{Call, Reply, response};
+use crate::server::unix_time;
+
+pub fn metrics(call: &Call) -> Result<Reply> {
+    require(call.service.features.metrics, "--metrics")?;
+    let statuses = call.service.engines.statuses();
+    let sum = |of: fn(&Status) -> f64| statuses.iter().map(of).sum::<f64>();
+    let (prompt, prompt_time) =
+        (sum(|s| s.counters.prompt_tokens as f64), sum(|s| s.counters.prompt_time.as_secs_f64()));
+    let generated = sum(|s| s.counters.generated_tokens as f64);
+    let generation_time = sum(|s| s.counters.generation_time.as_secs_f64());
+    let (steps, sequences) = (sum(|s| s.counters.steps as f64), sum(|s| s.counters.sequences_in_steps as f64));
+    let longest = statuses.iter().map(|status| status.counters.longest_sequence).max().unwrap_or(0);
+    let busy = sum(|s| s.slots.iter().filter(|slot| slot.running.is_some()).count() as f64);
+
+    let counters = [
+        ("llamacpp:prompt_tokens_total", "Prompt tokens computed", prompt),
+        ("llamacpp:prompt_tokens_cached_total", "Prompt tokens reused", sum(|s| s.counters.cached_tokens as f64)),
+        ("llamacpp:prompt_seconds_total", "Time spent on prompts", prompt_time),
+        ("llamacpp:tokens_predicted_total", "Tokens generated", generated),
+        ("llamacpp:tokens_predicted_seconds_total", "Time spent generating", generation_time),
+        ("llamacpp:n_decode_total", "Steps run", steps),
+        ("llamacpp:n_tokens_max", "The longest sequence", longest as f64),
+        ("llamacpp:spec_decode_num_draft_tokens_total", "Tokens drafted", 0.0),
+        ("llamacpp:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted", 0.0),
+        ("llamacpp:spec_decode_num_drafts_total", "Drafts checked", 0.0),
+        ("segno:preemptions_total", "Sequences paused for lack of memory", sum(|s| s.counters.preemptions as f64)),
+    ];
+    let gauges = [
+        ("llamacpp:prompt_tokens_seconds", "Prompt tokens a second, since the start", ratio(prompt, prompt_time)),
+        (
+            "llamacpp:predicted_tokens_seconds",
+            "Generated tokens a second, since the start",
+            ratio(generated, generation_time),
+        ),
+        ("llamacpp:requests_processing", "Busy slots", busy),
+        ("llamacpp:requests_deferred", "Requests that wait for a slot", sum(|s| s.queued as f64)),
+        ("llamacpp:n_busy_slots_per_decode", "Sequences in the average step", ratio(sequences, steps)),
+        ("segno:cache_ram_bytes", "Cached state in RAM", sum(|s| s.usage.ram_bytes as f64)),
+        ("segno:cache_disk_bytes", "Cached state on disk", sum(|s| s.usage.disk_bytes as f64)),
+    ];
+    let mut text = String::new();
+    for (kind, metrics) in [("counter", &counters[..]), ("gauge", &gauges)] {
+        for (name, help, value) in metrics {
+            let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
+        }
+    }
+    let mut response = response("text/plain; version=0.0.4", Full::from(text));
+    response.headers_mut().insert("process-start-time-unix", unix_time(call.service.card.loaded).into());
+    Ok(Reply::Raw(response))
+}

@@ -1,0 +1,84 @@
+//! `GET /slots` and `POST /slots/N`.
+
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+use super::{report, require};
+use crate::engine::SlotStatus;
+use crate::error::{Context, Error, ErrorKind, Result, bail};
+use crate::server::routes::{Call, Reply};
+
+pub fn list(call: &Call) -> Result<Reply> {
+    require(call.service.features.slots, "--slots")?;
+    let engines = &call.service.engines;
+    let slots: Vec<_> = engines.statuses().into_iter().flat_map(|status| status.slots).collect();
+    if call.parameter("fail_on_no_slot").is_some_and(|value| value != "0")
+        && slots.iter().all(|slot| slot.running.is_some())
+    {
+        return Err(Error::new(ErrorKind::Unavailable, "no slot available"));
+    }
+    let describe = |(id, slot): (usize, &SlotStatus)| {
+        let running = slot.running.map(|(_, timings)| timings);
+        let mut json =
+            json!({"id": id, "n_ctx": engines.context(), "speculative": false, "is_processing": running.is_some()});
+        let task = engines.task(id);
+        if task.is_some() || slot.tokens > 0 {
+            json["n_prompt_tokens"] = running.map_or(slot.tokens, |timings| timings.cells).into();
+        }
+        if let Some(task) = task {
+            let (timings, generated) =
+                (running.unwrap_or(task.timings), running.map_or(0, |timings| timings.generated));
+            let remaining = running.and(task.settings.max_tokens).map(|most| most.saturating_sub(generated));
+            let more = json!({
+                "id_task": task.id,
+                "n_prompt_tokens_processed": timings.computed,
+                "n_prompt_tokens_cache": timings.cached,
+                "params": report::public_settings(&task.settings),
+                "next_token": [{
+                    "has_next_token": running.is_some(),
+                    "has_new_line": running.is_some() && task.has_new_line,
+                    "n_remain": remaining.map_or(json!(-1), Value::from),
+                    "n_decoded": generated,
+                }],
+            });
+            report::merge(&mut json, more);
+        }
+        json
+    };
+    Ok(Reply::Json(slots.iter().enumerate().map(describe).collect()))
+}
+
+pub fn act(call: &Call) -> Result<Reply> {
+    let id: usize = call.path.rsplit('/').next().and_then(|id| id.parse().ok()).context(|| "Invalid slot ID")?;
+    let (engine, slot) = call.service.engines.locate(id)?;
+    let folder = &call.service.features.slot_folder;
+    let file = || {
+        require(folder.is_some(), "--slot-save-path")?;
+        let name: &str = call.body().get("filename").req()?;
+        Ok::<_, Error>((name, folder.as_ref().context(|| "no folder")?.file(name)?))
+    };
+    let start = Instant::now();
+    let elapsed = || start.elapsed().as_secs_f64() * 1e3;
+    Ok(Reply::Json(match call.parameter("action") {
+        Some("erase") => json!({"id_slot": id, "n_erased": engine.erase(slot)?}),
+        Some("save") => {
+            let (name, path) = file()?;
+            let saved = engine.save(slot, &path)?;
+            json!({
+                "id_slot": id, "filename": name, "n_saved": saved.tokens, "n_written": saved.bytes,
+                "timings": {"save_ms": elapsed()},
+            })
+        }
+        Some("restore") => {
+            let (name, path) = file()?;
+            let restored = engine.restore(slot, &path)?;
+            json!({
+                "id_slot": id, "filename": name, "n_restored": restored.tokens, "n_read": restored.bytes,
+                "recomputed": restored.recomputed, "n_damaged_checkpoints": restored.damaged_checkpoints,
+                "timings": {"restore_ms": elapsed()},
+            })
+        }
+        _ => bail!("Invalid action: it must be save, restore or erase"),
+    }))
+}

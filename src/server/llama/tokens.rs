@@ -1,0 +1,76 @@
+//! Prompts in all their forms, `/tokenize` and `/detokenize`.
+
+use serde_json::{Value, json};
+
+use crate::Token;
+use crate::error::Result;
+use crate::server::json::{Field, Read};
+use crate::server::routes::{Call, Reply};
+use crate::text::Tokenizer;
+
+/// Text, token ids, or an array of both. With `add_special`, BOS goes before a text that comes first.
+pub fn sequence(field: &Field, tokenizer: &Tokenizer, add_special: bool, parse_special: bool) -> Result<Vec<Token>> {
+    let items = match field.value {
+        Value::Array(items) => items,
+        Value::String(_) => std::slice::from_ref(field.value),
+        Value::Null => &[],
+        _ => return Err(field.unknown("a string, or an array of strings and token ids")),
+    };
+    let mut tokens = Vec::with_capacity(items.len());
+    for (index, item) in items.iter().enumerate() {
+        match item {
+            Value::String(text) => tokens.extend(tokenizer.encode(text, add_special && index == 0, parse_special)),
+            _ => tokens.push(id(field, index, item, tokenizer)?),
+        }
+    }
+    Ok(tokens)
+}
+
+fn id(field: &Field, index: usize, item: &Value, tokenizer: &Tokenizer) -> Result<Token> {
+    let size = tokenizer.vocab_size();
+    let stray = || field.invalid(format_args!("the item at index {index} is not a token id from 0 to {}", size - 1));
+    Token::read(item).filter(|token| (token.0 as usize) < size).ok_or_else(stray)
+}
+
+/// One prompt, or a batch: an array that holds no bare token id.
+pub fn prompts(field: &Field, tokenizer: &Tokenizer) -> Result<Vec<Vec<Token>>> {
+    let prompt = |field: Field| {
+        let media = field.get("multimodal_data");
+        if !media.is_null() && *media.value != json!([]) {
+            return Err(media.invalid("image input is not supported by this model"));
+        }
+        let field = if field.value.is_object() { field.get("prompt_string") } else { field };
+        let mut tokens = sequence(&field, tokenizer, true, true)?;
+        // Text that a chat template wrote may already start with BOS.
+        let is_text = field.value.is_string() || field.value[0].is_string();
+        if is_text && tokenizer.adds_bos() && tokens.get(1).copied() == tokenizer.bos() {
+            tokens.remove(0);
+        }
+        if tokens.is_empty() { Err(field.invalid("is required, and must not be empty")) } else { Ok(tokens) }
+    };
+    match field.value {
+        Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
+            field.items()?.map(prompt).collect()
+        }
+        _ => Ok(vec![prompt(field.clone())?]),
+    }
+}
+
+pub fn tokenize(call: &Call) -> Result<Reply> {
+    let (body, tokenizer) = (call.body(), &call.service.tokenizer);
+    let flag = |name, default| body.get(name).opt().map(|given| given.unwrap_or(default));
+    let tokens = sequence(&body.get("content"), tokenizer, flag("add_special", false)?, flag("parse_special", true)?)?;
+    let with_piece = |&token: &Token| {
+        let bytes = tokenizer.piece(token, true);
+        json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from)})
+    };
+    let tokens = if flag("with_pieces", false)? { tokens.iter().map(with_piece).collect() } else { json!(tokens) };
+    Ok(Reply::Json(json!({"tokens": tokens})))
+}
+
+pub fn detokenize(call: &Call) -> Result<Reply> {
+    let (field, tokenizer) = (call.body().get("tokens"), &call.service.tokenizer);
+    let items = field.opt::<&[Value]>()?.unwrap_or_default().iter().enumerate();
+    let tokens: Vec<_> = items.map(|(index, item)| id(&field, index, item, tokenizer)).collect::<Result<_>>()?;
+    Ok(Reply::Json(json!({"content": tokenizer.decode(&tokens, true)})))
+}

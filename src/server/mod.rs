@@ -1,0 +1,129 @@
+//! The HTTP server. Each dialect turns its request into [`settings::Settings`] and prompts, and renders one
+//! [`run::Run`].
+
+mod access;
+mod anthropic;
+mod chat;
+mod engines;
+mod failure;
+mod json;
+mod listen;
+mod llama;
+mod openai;
+mod routes;
+mod run;
+mod settings;
+mod stream;
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+pub use self::{access::Access, engines::Engines, json::decode_text, listen::Listener, settings::Settings};
+use crate::engine::SlotFolder;
+use crate::error::{Error, Result};
+use crate::text::{Tokenizer, chat::ChatFormat};
+
+/// Templates and schemas recurse as deeply as a request nests.
+const STACK_BYTES: usize = 16 << 20;
+/// The time in which streams tell their clients that the engine has stopped.
+const FAREWELL: Duration = Duration::from_millis(20);
+
+/// What is known before the model has loaded.
+pub struct Config {
+    pub access: Access,
+    /// What every path starts with.
+    pub prefix: String,
+    /// The longest wait for a client to send its request.
+    pub timeout: Duration,
+}
+
+/// What the routes serve.
+pub struct Service {
+    pub engines: Engines,
+    pub tokenizer: Arc<Tokenizer>,
+    pub chat: ChatFormat,
+    pub card: Card,
+    /// What a request gets for the fields that it leaves out.
+    pub defaults: Settings,
+    pub features: Features,
+}
+
+/// What the server says of its model.
+pub struct Card {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub tags: Vec<String>,
+    pub path: PathBuf,
+    /// The type in which most weights are stored.
+    pub weight_type: String,
+    pub is_byte_level: bool,
+    pub trained_context: usize,
+    pub width: usize,
+    pub parameters: u64,
+    pub bytes: u64,
+    pub loaded: SystemTime,
+}
+
+/// What flags switch on, and requests cannot.
+pub struct Features {
+    pub slots: bool,
+    pub metrics: bool,
+    pub props: bool,
+    pub slot_folder: Option<SlotFolder>,
+    pub context_shift: bool,
+    pub show_special: bool,
+    pub prefill_assistant: bool,
+    pub parse_replies: bool,
+    pub suffix_first: bool,
+    /// The most tokens around the cursor in `/infill`.
+    pub infill_window: usize,
+}
+
+struct Server {
+    config: Config,
+    service: OnceLock<Arc<Service>>,
+}
+
+/// Answers at once, with 503 until `load` is done, and returns after SIGTERM or SIGINT with the engines stopped.
+pub fn serve(
+    listeners: Vec<Listener>,
+    config: Config,
+    load: impl FnOnce() -> Result<Service> + Send + 'static,
+) -> Result<()> {
+    let failed = |error| Error::system(format_args!("cannot start the server: {error}"));
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build().map_err(failed)?;
+    let server = Arc::new(Server { config, service: OnceLock::new() });
+    let outcome = runtime.block_on(async {
+        let mut signals = listen::Signals::new().map_err(failed)?;
+        let addresses = listeners.iter().map(Listener::to_string).collect::<Vec<_>>().join(", ");
+        let _listening: Vec<_> =
+            listeners.into_iter().map(|listener| listener.start(&server)).collect::<Result<_>>()?;
+        let service = tokio::select! {
+            loaded = tokio::task::spawn_blocking(load) => Arc::new(loaded.map_err(Error::system)??),
+            () = signals.next() => return Ok(()),
+        };
+        server.service.get_or_init(|| service.clone());
+        tracing::info!("listening on {addresses}");
+        signals.next().await;
+        tokio::select! {
+            _ = tokio::task::spawn_blocking(move || service.engines.stop()) => tokio::time::sleep(FAREWELL).await,
+            () = signals.next() => tracing::warn!("stopped at once: the disk cache may lack the latest state"),
+        }
+        Ok(())
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+fn unix_time(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn random_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(32)).collect()
+}
+
+/// Clients of llama-server expect a `b` and a build number. There is none to give, so it is 0.
+const BUILD: &str = concat!("b0-segno-", env!("CARGO_PKG_VERSION"));

@@ -1,0 +1,75 @@
+//! `/v1/completions`.
+
+use serde_json::{Value, json};
+
+use super::{add_summary, envelope, finish_reason, usage};
+use crate::error::{Result, ensure};
+use crate::sample::Sampled;
+use crate::server::llama::{report, tokens};
+use crate::server::random_id;
+use crate::server::routes::{Call, Reply};
+use crate::server::run::{Plan, Run, Step, Update, text_of};
+use crate::server::stream::{Frames, Render};
+
+const OBJECT: &str = "text_completion";
+
+pub fn complete(call: &Call) -> Result<Reply> {
+    let (body, settings) = (call.body(), call.settings()?);
+    ensure!(body.get("echo").opt()? != Some(true), "echo: is not supported");
+    ensure!(body.get("suffix").text()?.is_empty(), "suffix: is not supported here; use /infill");
+    let best_of = body.get("best_of").opt::<usize>()?;
+    ensure!(best_of.is_none_or(|count| count <= settings.completions), "best_of: must not be above n");
+    let plan = Plan::raw(tokens::prompts(&body.get("prompt"), &call.service.tokenizer)?, &settings);
+    call.run(settings, plan, Completion { id: random_id("cmpl-") })
+}
+
+struct Completion {
+    id: String,
+}
+
+fn choice(run: &Run, index: usize, text: String, sampled: &[Sampled]) -> Value {
+    let finish_reason = finish_reason(&run.choices[index]);
+    let mut choice = json!({"text": text, "index": index, "logprobs": null, "finish_reason": finish_reason});
+    // llama-server's form under `content`, and beside it OpenAI's.
+    if let Some(Value::Array(entries)) = report::probabilities(run, sampled).filter(|_| !sampled.is_empty()) {
+        let column = |key: &str| entries.iter().map(|entry| entry[key].clone()).collect::<Value>();
+        let pair = |top: &Value| (top["token"].as_str().unwrap_or_default().to_owned(), top["logprob"].clone());
+        let tops = |entry: &Value| entry["top_logprobs"].as_array().into_iter().flatten().map(pair).collect::<Value>();
+        let tops: Value = entries.iter().map(tops).collect();
+        choice["logprobs"] =
+            json!({"tokens": column("token"), "token_logprobs": column("logprob"), "top_logprobs": tops});
+        choice["logprobs"]["content"] = entries.into();
+    }
+    choice
+}
+
+impl Render for Completion {
+    fn whole(&mut self, run: &Run) -> Value {
+        let choices =
+            run.choices.iter().enumerate().map(|(index, done)| choice(run, index, done.text(), &done.sampled));
+        let mut reply = envelope(run, &self.id, OBJECT, 0, choices.collect());
+        reply["usage"] = usage(run);
+        add_summary(&mut reply, run, 0);
+        reply
+    }
+
+    fn update(&mut self, run: &Run, Update { index, step, parts }: Update, out: &mut Frames) {
+        let sampled = &run.choices[index].sampled;
+        let sampled = match step {
+            Step::Token => &sampled[sampled.len() - 1..],
+            _ if step == Step::Done || report::shows_progress(run, step) => &[],
+            _ => return,
+        };
+        let mut chunk =
+            envelope(run, &self.id, OBJECT, index, vec![choice(run, index, text_of(&parts), sampled)].into());
+        report::add_telemetry(&mut chunk, run, index, step);
+        if step == Step::Done {
+            chunk["usage"] = usage(run);
+            add_summary(&mut chunk, run, index);
+        }
+        out.data(&chunk);
+        if run.is_done() {
+            out.done();
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! `/v1/responses`.
+
+mod reply;
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+
+use self::reply::Response;
+use super::token_count;
+use crate::error::{ErrorKind, Result, ensure};
+use crate::server::chat;
+use crate::server::json::Field;
+use crate::server::routes::{Call, Reply};
+use crate::server::stream::{Frames, Render};
+use crate::text::chat::{self as text, Conversation, Message, Role, Tool};
+
+/// How the client knows a tool that the model sees as a plain function.
+struct Origin {
+    namespace: Option<String>,
+    name: String,
+    /// It takes free text, which the model gives as the argument `input`.
+    is_custom: bool,
+}
+
+/// By the names that the model sees.
+type Origins = HashMap<String, Origin>;
+
+pub fn respond(call: &Call) -> Result<Reply> {
+    let (settings, (conversation, origins)) = (call.settings()?, conversation(call)?);
+    ensure!(settings.completions == 1, "n: must be 1 on this route");
+    let (is_streamed, plan) = (settings.stream, chat::plan(&call.service, conversation, &settings)?);
+    match call.run(settings, plan, Response::new(call, origins)) {
+        // Codex compacts its history only when it reads this in the stream.
+        Err(error) if is_streamed && matches!(error.kind(), ErrorKind::ContextExceeded { .. }) => {
+            let (mut response, mut frames) = (Response::new(call, Origins::new()), Frames::default());
+            response.open(&mut frames);
+            response.fail(&error.into(), &mut frames);
+            Ok(Reply::Events(frames))
+        }
+        reply => reply,
+    }
+}
+
+pub fn count_tokens(call: &Call) -> Result<Reply> {
+    chat::count_tokens(&call.service, conversation(call)?.0, &call.settings()?).map(token_count)
+}
+
+fn conversation(call: &Call) -> Result<(Conversation, Origins)> {
+    let body = call.body();
+    for stored in ["previous_response_id", "conversation"] {
+        ensure!(body.get(stored).is_null(), "{stored}: nothing is stored here; send the whole history as input");
+    }
+    let instructions = Some(body.get("instructions").text()?).filter(|text| !text.is_empty());
+    let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
+    let (mut tools, mut origins) = (Vec::new(), Origins::new());
+    add_tools(&body.get("tools"), None, &mut tools, &mut origins)?;
+    let input = body.get("input");
+    match input.value {
+        Value::String(text) => messages.push(Message::new(Role::User, text)),
+        Value::Array(_) => {
+            for item in input.items()? {
+                match item.get("type").text()? {
+                    "additional_tools" => add_tools(&item.get("tools"), None, &mut tools, &mut origins)?,
+                    _ => add_item(&item, &mut messages)?,
+                }
+            }
+        }
+        _ => return Err(input.invalid("is required, and must be a string or an array of items")),
+    }
+    let conversation = Conversation {
+        messages,
+        tools,
+        choice: chat::tool_choice(&body.get("tool_choice"))?,
+        single_call: body.get("parallel_tool_calls").opt()? == Some(false),
+        runs_of_a_role: true,
+        ..Conversation::default()
+    };
+    Ok((conversation, origins))
+}
+
+/// The name under which the model sees a tool. `functions` is the namespace of those that have none.
+fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace.filter(|namespace| !["", "functions"].contains(namespace)) {
+        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
+        None => name.into(),
+    }
+}
+
+fn add_tools(list: &Field, namespace: Option<&str>, tools: &mut Vec<Tool>, origins: &mut Origins) -> Result<()> {
+    for field in list.items()? {
+        let kind: &str = field.get("type").req()?;
+        match kind {
+            "namespace" => add_tools(&field.get("tools"), Some(field.get("name").req()?), tools, origins)?,
+            "function" | "custom" => {
+                let (mut tool, is_custom) = (chat::tool(&field)?, kind == "custom");
+                if is_custom {
+                    let description = match field.get("format").get("definition").text()? {
+                        "" => "The tool's whole input, as plain text".into(),
+                        grammar => format!("The tool's whole input, as plain text in this grammar:\n{grammar}"),
+                    };
+                    let input = json!({"type": "string", "description": description});
+                    tool.parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
+                }
+                let flat = flat_name(namespace, &tool.name);
+                let name = std::mem::replace(&mut tool.name, flat.clone());
+                origins.insert(flat, Origin { namespace: namespace.map(String::from), name, is_custom });
+                tools.push(tool);
+            }
+            // The rest, such as web_search, run on OpenAI's servers.
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The assistant's turn that the next item of a reply belongs to.
+fn turn(messages: &mut Vec<Message>) -> &mut Message {
+    let open = messages.pop_if(|last| last.role == Role::Assistant);
+    messages.push(open.unwrap_or_else(|| Message::new(Role::Assistant, "")));
+    let last = messages.len() - 1;
+    &mut messages[last]
+}
+
+fn extend(text: &mut String, more: &str) {
+    text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
+}
+
+fn add_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
+    let kind = item.get("type");
+    let name = || Ok::<_, crate::Error>(flat_name(item.get("namespace").opt()?, item.get("name").req()?));
+    match kind.text()? {
+        "" | "message" => {
+            let role = chat::role(&item.get("role"))?;
+            let content = chat::content(&item.get("content"), role)?;
+            match role {
+                Role::Assistant => extend(&mut turn(messages).content, &content),
+                _ => messages.push(Message::new(role, content)),
+            }
+        }
+        "reasoning" => {
+            let mut reasoning = chat::content(&item.get("content"), Role::Assistant)?;
+            if reasoning.is_empty() {
+                reasoning = chat::content(&item.get("summary"), Role::Assistant)?;
+            }
+            if !reasoning.is_empty() {
+                extend(&mut turn(messages).reasoning, &reasoning);
+            }
+        }
+        "function_call" => {
+            turn(messages).calls.push(chat::call(&item.get("call_id"), name()?, &item.get("arguments"))?)
+        }
+        "custom_tool_call" => {
+            let arguments = Map::from_iter([("input".into(), item.get("input").text()?.into())]);
+            turn(messages).calls.push(text::Call { id: item.get("call_id").req()?, name: name()?, arguments });
+        }
+        "function_call_output" | "custom_tool_call_output" => {
+            let result = Message::new(Role::Tool, chat::content(&item.get("output"), Role::Tool)?);
+            messages.push(Message { call_id: item.get("call_id").req()?, ..result });
+        }
+        "item_reference" => return Err(kind.invalid("nothing is stored here; send the item itself")),
+        // The traces of hosted tools, in a history that began elsewhere.
+        other if other.ends_with("_call") || other.ends_with("_output") || other == "compaction" => {}
+        other => return Err(kind.invalid(format_args!("{other:.40} is not a kind of item"))),
+    }
+    Ok(())
+}
