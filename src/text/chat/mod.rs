@@ -7,6 +7,8 @@ mod grammar;
 mod history;
 mod parser;
 #[cfg(test)]
+mod published;
+#[cfg(test)]
 mod tests;
 
 use std::sync::Arc;

@@ -1,0 +1,84 @@
+//! Flags, variables, and the ways in which a start fails.
+
+use serde_json::json;
+
+use crate::support::{Server, fixture, ptxsim, refusal, segno};
+
+#[test]
+fn bad_model_files_are_refused_in_one_line() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), std::fs::read(fixture("llama.gguf")).unwrap());
+    std::fs::write(folder.path().join("cut.gguf"), &model[..model.len() / 2]).unwrap();
+    std::fs::write(folder.path().join("page.gguf"), "<!doctype html><html>Not found</html>").unwrap();
+    for (name, words) in [("none.gguf", "none.gguf"), ("cut.gguf", "download"), ("page.gguf", "not a GGUF")] {
+        let line = refusal(segno(&["-m", name, "--port", "0"]).current_dir(&folder));
+        assert!(line.contains(words), "{line}");
+    }
+}
+
+#[test]
+fn bad_flags_are_refused_by_name() {
+    for (flags, words) in [
+        (&["--override-kv", "general.architecture=str:bert"][..], "bert"),
+        (&["--device", "tpu"], "tpu"),
+        (&["--device", "CUDA63"], "CUDA"),
+        (&["--lora", "adapter.gguf"], "--lora is not supported"),
+        (&["--embeddings"], "--embeddings is not supported"),
+        (&["--temp", "warm"], "--temp"),
+        (&["--slot-save-path", "no such folder"], "--slot-save-path"),
+        (&["--chat-template", "{% if %}"], "not valid Jinja"),
+        (&["-np", "0"], "-np"),
+    ] {
+        let line = refusal(segno(&["-m", &fixture("llama.gguf"), "--port", "0"]).args(flags));
+        assert!(line.contains(words), "{line}");
+    }
+}
+
+#[test]
+fn a_model_too_big_for_the_device_is_refused_with_the_sizes() {
+    let mut command = segno(&["-m", &fixture("llama.gguf"), "--port", "0", "--device", "cuda", "-c", "1000000"]);
+    let line = refusal(command.env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_MEMORY_MB", "64"));
+    assert!(line.contains("MiB") && line.contains("-c"), "{line}");
+}
+
+#[test]
+fn a_port_in_use_is_named_with_the_remedy() {
+    let holder = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = holder.local_addr().unwrap().port().to_string();
+    let line = refusal(&mut segno(&["-m", &fixture("llama.gguf"), "--port", &port]));
+    assert!(line.contains(&format!("port {port}")) && line.contains("--port"), "{line}");
+}
+
+#[test]
+fn devices_are_listed_without_a_model() {
+    let output = segno(&["--list-devices"]).env("LD_LIBRARY_PATH", ptxsim()).output().unwrap();
+    let listed = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success());
+    assert!(["cuda:0: ", "cpu: "].iter().all(|name| listed.lines().any(|line| line.starts_with(name))), "{listed}");
+}
+
+#[test]
+fn a_llama_server_command_line_works_unchanged() {
+    let line = "-dev none -c 1024 -np 2 -fa on --mlock --no-jinja -a tiny --temp 0.25 --top_k 7 -n 3 -s 5 -ctk q8_0";
+    let mut command = segno(&line.split(' ').collect::<Vec<_>>());
+    command.env("LLAMA_ARG_MODEL", fixture("llama.gguf")).env("LLAMA_ARG_ENDPOINT_METRICS", "1");
+    let server = Server::spawn(command.env("LLAMA_ARG_TOP_K", "9")).unwrap();
+    let props = server.get("/props").ok();
+    let defaults = &props["default_generation_settings"];
+    assert_eq!(
+        json!([props["total_slots"], props["model_alias"], defaults["n_ctx"], props["endpoint_metrics"]]),
+        json!([2, "tiny", 512, true])
+    );
+    assert_eq!(json!([defaults["params"]["temperature"], defaults["params"]["top_k"]]), json!([0.25, 7]));
+    assert_eq!(server.ok("/completion", &json!({"prompt": "a", "ignore_eos": true}))["tokens_predicted"], 3);
+    let log = server.log();
+    let warnings: Vec<_> = log.lines().filter(|line| line.contains("no effect")).collect();
+    assert!(matches!(warnings[..], [line] if line.contains("--flash-attn") && line.contains("--mlock")), "{log}");
+}
+
+#[test]
+fn auto_says_which_device_it_took_and_why() {
+    let mut command = segno(&["-m", &fixture("llama.gguf"), "-c", "256"]);
+    let server = Server::spawn(command.env("LD_LIBRARY_PATH", ptxsim())).unwrap();
+    assert!(server.log().contains("device: cuda:0") && server.log().contains("self-test"), "{}", server.log());
+    assert_eq!(server.get("/health").ok(), json!({"status": "ok"}));
+}

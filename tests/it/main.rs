@@ -1,0 +1,12 @@
+//! Tests that run the built binary. They share one executable, because linking is slow.
+
+mod access;
+mod anthropic;
+mod chat;
+mod command_line;
+mod completion;
+mod python;
+mod real_model;
+mod responses;
+mod slots;
+mod support;

@@ -1,0 +1,48 @@
+//! SmolLM2, fetched with `-hf`, on each backend.
+
+use serde_json::json;
+
+use crate::support::{Server, ptxsim, segno, skip};
+
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+fn start(device: &str) -> Option<Server> {
+    let mut command = segno(&["serve", "-hf", MODEL, "--device", device, "-c", "256", "-np", "1", "-ub", "64"]);
+    if device == "cuda" {
+        command.env("LD_LIBRARY_PATH", ptxsim());
+    }
+    match Server::spawn(&mut command) {
+        Ok(server) => Some(server),
+        // The device is announced once it is open and the model is at hand.
+        Err(log) if log.contains("device: ") => panic!("{log}"),
+        Err(log) => {
+            skip(log);
+            None
+        }
+    }
+}
+
+fn ask_for_the_capital(device: &str) {
+    let Some(server) = start(device) else { return };
+    let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
+    let reply = server.ok("/v1/chat/completions", &json!({"messages": messages, "temperature": 0, "max_tokens": 8}));
+    assert!(reply["choices"][0]["message"]["content"].as_str().unwrap().contains("Paris"), "{reply}");
+    assert_eq!(reply["model"], MODEL);
+}
+
+#[test]
+fn cpu_names_the_capital_of_france() {
+    ask_for_the_capital("cpu");
+}
+
+#[test]
+fn wgpu_names_the_capital_of_france() {
+    ask_for_the_capital("wgpu");
+}
+
+#[test]
+fn simulated_cuda_names_the_capital_of_france() {
+    let Some(server) = start("cuda") else { return };
+    let reply = server.ok("/completion", &json!({"prompt": "France's capital is", "temperature": 0, "n_predict": 2}));
+    assert!(reply["content"].as_str().unwrap().contains("Paris"), "{reply}");
+}

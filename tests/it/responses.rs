@@ -1,0 +1,69 @@
+//! OpenAI's Responses, as Codex uses them.
+
+use serde_json::{Value, json};
+
+use crate::chat::weather;
+use crate::support::{Server, script, with};
+
+const PATH: &str = "/v1/responses";
+
+fn message(role: &str, text: &str) -> Value {
+    json!({"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]})
+}
+
+#[test]
+fn calls_come_back_in_their_kind_and_namespace_and_are_accepted_as_history() {
+    let server = Server::start("llama", &[]);
+    let tools = json!([
+        {"type": "namespace", "name": "sky", "tools": [{"type": "function", "name": "weather", "parameters": weather()}]},
+        {"type": "custom", "name": "patch"},
+        {"type": "web_search"},
+    ]);
+    let written = "<think>Hm</think>So\n\
+        <tool_call>\n{\"name\": \"sky__weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>\n\
+        <tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"+a\"}}\n</tool_call>";
+    let request = json!({"input": [message("user", "Hi")], "tools": tools, "store": false, "grammar": script(written)});
+    let frames = server.stream(PATH, &request);
+    assert!(frames.iter().enumerate().all(|(index, frame)| frame["sequence_number"] == index));
+    let of_kind = |kind| frames.iter().filter(move |frame| frame["type"] == format!("response.{kind}"));
+    let items: Vec<_> = of_kind("output_item.done").map(|frame| frame["item"].clone()).collect();
+    assert!(of_kind("output_item.added").map(|frame| &frame["item"]["id"]).eq(items.iter().map(|item| &item["id"])));
+    let [reasoning, text, function, custom] = &items[..] else { panic!("{items:?}") };
+    assert_eq!([&reasoning["content"][0]["text"], &text["content"][0]["text"]], ["Hm", "So"]);
+    let fields = |item: &Value, keys: [&str; 3]| keys.map(|key| item[key].clone());
+    assert_eq!(fields(function, ["namespace", "name", "arguments"]), ["sky", "weather", r#"{"city":"Oslo"}"#]);
+    assert_eq!(fields(custom, ["type", "name", "input"]), ["custom_tool_call", "patch", "+a"]);
+    let (first, last) = (&frames[0], &frames[frames.len() - 1]);
+    assert_eq!([&first["type"], &last["type"]], ["response.created", "response.completed"]);
+    assert_eq!(json!([last["response"]["id"], last["response"]["output"]]), json!([first["response"]["id"], items]));
+
+    let output = |kind, call: &Value| json!({"type": kind, "call_id": call["call_id"], "output": "Done"});
+    let outputs = vec![output("function_call_output", function), output("custom_tool_call_output", custom)];
+    let input = [vec![message("user", "Hi")], items.clone(), outputs].concat();
+    let next = server.ok(PATH, &with(&request, json!({"input": input})));
+    assert_eq!(next["usage"]["input_tokens_details"]["cached_tokens"], last["response"]["usage"]["input_tokens"]);
+}
+
+#[test]
+fn only_the_leading_developer_messages_are_merged() {
+    let template = "{% if messages | length == 3 and messages[0].content == 'A\n\nB' %}\
+        {{ raise_exception(messages | map(attribute='content') | join('|')) }}{% endif %}\
+        {% for m in messages %}{{ m.content }}{% endfor %}";
+    let input = [("developer", "A"), ("developer", "B"), ("user", "C"), ("developer", "D")];
+    let request = json!({"input": input.map(|(role, text)| message(role, text))});
+    Server::start("llama", &["--chat-template", template]).refuses(PATH, &request, "A\n\nB|C|D");
+}
+
+#[test]
+fn limits_are_told_as_codex_expects() {
+    let server = Server::start("llama", &["-c", "64"]);
+    let last = |request| server.stream(PATH, &request).pop().unwrap();
+    let cut = last(json!({"input": "Hi", "max_output_tokens": 2, "ignore_eos": true}));
+    assert_eq!(
+        [&cut["type"], &cut["response"]["incomplete_details"]["reason"]],
+        ["response.incomplete", "max_output_tokens"]
+    );
+    let long = last(json!({"input": "Hi ".repeat(64)}));
+    assert_eq!([&long["type"], &long["response"]["error"]["code"]], ["response.failed", "context_length_exceeded"]);
+    server.refuses(PATH, &json!({"input": "Hi", "previous_response_id": "resp_1"}), "previous_response_id");
+}

@@ -1,0 +1,110 @@
+//! Slots, their files, and the disk tier across restarts.
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, tokens, with};
+
+fn start(model: &str, folder: &tempfile::TempDir) -> Server {
+    Server::start(model, &["-c", "1024", "--slot-save-path", folder.path().to_str().unwrap()])
+}
+
+fn act(server: &Server, slot: usize, action: &str, name: &str) -> Value {
+    server.ok(&format!("/slots/{slot}?action={action}"), &json!({"filename": name}))
+}
+
+/// `cache_n`, and the continuation with its probabilities.
+fn resume(server: &Server, prompt: &[u32], slot: usize) -> (Value, Value) {
+    let request = json!({"prompt": prompt, "id_slot": slot, "n_predict": 4, "temperature": 0, "n_probs": 2});
+    let reply = server.ok("/completion", &request);
+    (reply["timings"]["cache_n"].clone(), reply["completion_probabilities"].clone())
+}
+
+#[test]
+fn a_slot_restored_in_another_process_goes_on_as_the_live_one() {
+    for model in ["llama", "gemma3", "mamba2", "qwen35"] {
+        let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 150));
+        let first = start(model, &folder);
+        resume(&first, &prompt, 1);
+        let saved = act(&first, 1, "save", "état 1.bin");
+        let size = std::fs::metadata(folder.path().join("état 1.bin")).unwrap().len();
+        assert_eq!(json!([saved["n_saved"], saved["n_written"]]), json!([153, size]));
+        let live = resume(&first, &prompt, 1);
+        assert_eq!(live.0, 149, "{model}");
+
+        let second = start(model, &folder);
+        let restored = act(&second, 3, "restore", "état 1.bin");
+        assert_eq!(json!([restored["n_restored"], restored["n_read"], restored["id_slot"]]), json!([153, size, 3]));
+        assert_eq!(resume(&second, &prompt, 3), live, "{model}");
+        assert_eq!(act(&second, 3, "erase", "")["n_erased"], 153);
+        assert_eq!(resume(&second, &prompt, 3).0, 0, "{model}");
+    }
+}
+
+#[test]
+fn bad_names_and_files_are_refused_and_the_slot_keeps_what_it_held() {
+    let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 40));
+    act(&start("qwen3", &folder), 0, "save", "other");
+    let server = start("llama", &folder);
+    assert_eq!(
+        [&act(&server, 1, "save", "empty")["n_saved"], &act(&server, 2, "restore", "empty")["n_restored"]],
+        [0, 0]
+    );
+    resume(&server, &prompt, 0);
+    act(&server, 0, "save", "good");
+    let mut bytes = std::fs::read(folder.path().join("good")).unwrap();
+    let middle = bytes.len() / 2;
+    std::fs::write(folder.path().join("cut"), &bytes[..middle]).unwrap();
+    bytes[middle] ^= 1;
+    std::fs::write(folder.path().join("flipped"), bytes).unwrap();
+    for name in ["", "../a", "a\\b", "a\nb", "\u{FEFF}a", " a", "a ", "a.", &"a".repeat(256)] {
+        for action in ["save", "restore"] {
+            server.refuses(&format!("/slots/0?action={action}"), &json!({"filename": name}), "Invalid filename");
+        }
+    }
+    for (name, words) in [("none", "No such file"), ("cut", "cut"), ("flipped", "damaged"), ("other", "another model")]
+    {
+        server.refuses("/slots/0?action=restore", &json!({"filename": name}), words);
+    }
+    server.refuses("/slots/4?action=erase", &json!({}), "Invalid slot ID");
+    server.refuses("/slots/0?action=copy", &json!({}), "Invalid action");
+    assert_eq!(server.get("/slots").ok()[0]["n_prompt_tokens"], 43);
+    assert_eq!(resume(&server, &prompt, 0).0, 39);
+    assert_eq!(Server::start("llama", &[]).post("/slots/0?action=save", &json!({"filename": "a"})).status, 501);
+}
+
+#[test]
+fn a_file_of_llama_server_is_restored_by_computing_its_tokens() {
+    let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 40));
+    let words = [&[u32::from_le_bytes(*b"qsgg"), 2, 39], &prompt[..39], &[0; 8]].concat();
+    std::fs::write(folder.path().join("a"), words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>())
+        .unwrap();
+    let server = start("qwen35", &folder);
+    let restored = act(&server, 0, "restore", "a");
+    assert_eq!(json!([restored["n_restored"], restored["recomputed"]]), json!([39, true]));
+    assert_eq!(resume(&server, &prompt, 0).0, 39);
+}
+
+#[test]
+fn sigterm_leaves_the_cache_on_disk_for_the_next_start() {
+    let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 150));
+    let start = || Server::start("qwen35", &["-c", "1024", "--cache-disk", folder.path().to_str().unwrap()]);
+    let first = start();
+    resume(&first, &prompt, 0);
+    let live = resume(&first, &prompt, 0);
+    assert!(first.terminate().success());
+    assert_eq!(resume(&start(), &prompt, 0), live);
+}
+
+#[test]
+fn simultaneous_groups_pinned_to_one_slot_all_finish() {
+    let server = Server::start("qwen35", &["-c", "1024", "--metrics"]);
+    let request = json!({"prompt": tokens(1, 50), "id_slot": 0, "n_cmpl": 3, "n_predict": 4, "ignore_eos": true});
+    let run = || {
+        let replies = server.ok("/completion", &with(&request, json!({"temperature": 2})));
+        assert_eq!([0, 1, 2].map(|index| replies[index]["tokens_predicted"].clone()), [4; 3]);
+        assert_eq!(replies[0]["id_slot"], 0);
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(run))));
+    assert_eq!(server.metric("llamacpp:prompt_tokens_total"), 50.0 + 3.0);
+    assert!(server.get("/slots").ok().as_array().unwrap().iter().all(|slot| slot["is_processing"] == false));
+}
