@@ -14,6 +14,7 @@ mod quant;
 mod sample;
 mod sched;
 mod server;
+mod synth;
 #[cfg(test)]
 mod testing;
 mod text;

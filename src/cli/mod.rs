@@ -12,6 +12,7 @@ mod rope;
 mod run;
 mod serve;
 mod spelling;
+mod synth;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -43,6 +44,8 @@ enum Command {
     Bench(bench::Args),
     /// Test a device's kernels against the reference
     Check(check::Args),
+    /// Write a GGUF file of random weights at a real model's shapes, for benchmarks
+    Synth(synth::Args),
     /// Convert a folder of llama safetensors to a GGUF file
     Convert(convert::Args),
     /// Print a GGUF file's metadata and tensors
@@ -65,6 +68,7 @@ pub fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
+        Command::Synth(args) => synth::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Inspect(args) => inspect::run(args),
     });

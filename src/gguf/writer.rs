@@ -1,7 +1,9 @@
 //! Writes a GGUF version 3 file without holding its tensors in memory.
 
 use std::collections::VecDeque;
-use std::io::{self, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
 
 use super::parse::tensor_bytes;
 use super::value::Wire;
@@ -40,6 +42,19 @@ impl Writer {
         let bytes = tensor_bytes(name, dtype, dims)?;
         self.tensors.push(Declared { name: name.into(), dtype, dims: dims.into(), bytes });
         Ok(())
+    }
+
+    /// Writes a file whose data comes from `fill`. It appears under its name only once it is complete.
+    pub fn save(self, path: &Path, fill: impl FnOnce(&mut DataWriter<BufWriter<File>>) -> Result<()>) -> Result<()> {
+        ensure!(!path.exists() || path.is_file(), "{} is not a plain file: name one with -o", path.display());
+        let partial = path.with_added_extension(format!("{}.part", std::process::id()));
+        let failed = |cause| Error::system(format_args!("cannot write {}: {cause}", path.display()));
+        let write = || {
+            let mut data = self.start(BufWriter::new(File::create(&partial).map_err(failed)?))?;
+            fill(&mut data)?;
+            data.finish()?.get_ref().sync_all().and_then(|()| fs::rename(&partial, path)).map_err(failed)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&partial)))
     }
 
     /// Writes the header.

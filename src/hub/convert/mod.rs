@@ -7,18 +7,14 @@ pub(super) mod tests;
 mod vocab;
 mod weights;
 
-use std::{
-    fs::{self, File},
-    io::{BufWriter, ErrorKind},
-    path::Path,
-};
+use std::{fs, io::ErrorKind, path::Path};
 
 use serde_json::Value as Json;
 
 pub(super) use self::{config::Config, weights::shards};
 use self::{vocab::Vocab, weights::Checkpoint};
 use crate::{
-    error::{Context, Error, Result, ensure},
+    error::{Context, Result},
     gguf::Writer,
     quant::DType,
 };
@@ -69,7 +65,6 @@ impl FileType {
 
 /// Writes the model in `folder` to `output`, which appears only once it is complete.
 pub fn convert(folder: &Path, name: &str, file_type: FileType, output: &Path) -> Result<()> {
-    ensure!(!output.exists() || output.is_file(), "{} is not a plain file: name one with -o", output.display());
     let config = Config::read(folder)?;
     let checkpoint = Checkpoint::open(folder)?;
     let tensors = checkpoint.plan(&config, file_type)?;
@@ -90,19 +85,14 @@ pub fn convert(folder: &Path, name: &str, file_type: FileType, output: &Path) ->
         writer.declare("rope_freqs.weight", DType::F32, &[divisors.len()])?;
     }
 
-    let partial = output.with_added_extension(format!("{}.part", std::process::id()));
-    let failed = |cause| Error::system(format_args!("cannot write {}: {cause}", output.display()));
-    let write = || {
-        let mut data = writer.start(BufWriter::new(File::create(&partial).map_err(failed)?))?;
+    writer.save(output, |data| {
         let bar = super::progress_bar(format!("converting {name}"), tensors.iter().map(|t| t.source_bytes()).sum());
         for tensor in &tensors {
             tensor.encode(|bytes| data.write(bytes))?;
             bar.inc(tensor.source_bytes());
         }
-        data.write(&divisors.iter().flatten().flat_map(|divisor| divisor.to_le_bytes()).collect::<Vec<_>>())?;
-        data.finish()?.get_ref().sync_all().and_then(|()| fs::rename(&partial, output)).map_err(failed)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&partial)))
+        data.write(&divisors.iter().flatten().flat_map(|divisor| divisor.to_le_bytes()).collect::<Vec<_>>())
+    })
 }
 
 /// The bytes of a file that may be absent.

@@ -1,0 +1,310 @@
+//! GGUF files with a real model's shapes and quant mix but random weights, for benchmarks without a network.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::error::{Context, Error, Result, ensure};
+use crate::gguf::Writer;
+use crate::quant::{self, DType};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Preset {
+    #[value(name = "llama-3.2-1b")]
+    Llama32_1b,
+    #[value(name = "llama-2-7b")]
+    Llama2_7b,
+    #[value(name = "llama-3-8b")]
+    Llama3_8b,
+    #[value(name = "gemma-3-4b")]
+    Gemma3_4b,
+    #[value(name = "qwen3.5-9b")]
+    Qwen35_9b,
+    #[value(name = "qwen3-30b-a3b")]
+    Qwen3_30bA3b,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    architecture: &'static str,
+    pub layers: usize,
+    pub vocabulary: usize,
+    width: usize,
+    /// The width of the feed-forward block, or of one expert.
+    hidden: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    tied: bool,
+}
+
+/// Qwen3.5's DeltaNet layers: heads of K, heads of V, and their size.
+const DELTA_NET: (usize, usize, usize) = (16, 32, 128);
+/// Qwen3's experts, and how many a token uses.
+const EXPERTS: (usize, usize) = (128, 8);
+/// The unknown token, the start and the end of text, and the bytes.
+const FIXED_TOKENS: usize = 3 + 256;
+/// Weights are cut from this many random values of each type. The factor is a prime, so that rows seldom repeat.
+const POOL_VALUES: usize = 16_381 * 256;
+const WEIGHT_RMS: f32 = 0.02;
+
+impl Preset {
+    pub fn shape(self) -> Shape {
+        let (architecture, sizes, tied) = match self {
+            Self::Llama32_1b => ("llama", [16, 128_256, 2048, 8192, 32, 8, 64], true),
+            Self::Llama2_7b => ("llama", [32, 32_000, 4096, 11_008, 32, 32, 128], false),
+            Self::Llama3_8b => ("llama", [32, 128_256, 4096, 14_336, 32, 8, 128], false),
+            Self::Gemma3_4b => ("gemma3", [34, 262_144, 2560, 10_240, 8, 4, 256], true),
+            Self::Qwen35_9b => ("qwen35", [32, 248_320, 4096, 12_288, 16, 4, 256], false),
+            Self::Qwen3_30bA3b => ("qwen3moe", [48, 151_936, 2048, 768, 32, 4, 128], false),
+        };
+        let [layers, vocabulary, width, hidden, heads, kv_heads, head_dim] = sizes;
+        Shape { architecture, layers, vocabulary, width, hidden, heads, kv_heads, head_dim, tied }
+    }
+}
+
+/// Which type each matrix has.
+#[derive(Debug, Clone, Copy)]
+pub struct Mix {
+    base: DType,
+    /// As in Q4_K_M, about half the layers have V and the down projection in Q6_K.
+    medium: bool,
+}
+
+impl FromStr for Mix {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let upper = name.to_ascii_uppercase();
+        let medium = ["Q4_K_M", "Q5_K_M"].contains(&upper.as_str());
+        let base = DType::ALL.iter().find(|dtype| dtype.name() == if medium { &upper[..4] } else { &upper });
+        let base =
+            base.context(|| format!("unknown type {name:?}: use q4_k_m, q5_k_m or a tensor type such as q4_0"))?;
+        Ok(Self { base: *base, medium })
+    }
+}
+
+impl Mix {
+    fn output(self) -> DType {
+        if self.base.row_bytes(256) < DType::Q6_K.row_bytes(256) { DType::Q6_K } else { self.base }
+    }
+
+    fn sensitive(self, layer: usize, layers: usize) -> DType {
+        let more_bits = layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+        if self.medium && more_bits { DType::Q6_K } else { self.base }
+    }
+}
+
+enum Fill {
+    Random(DType),
+    Constant(f32),
+}
+
+#[derive(Default)]
+struct Tensors {
+    /// Put before each name.
+    prefix: String,
+    list: Vec<(String, Fill, Vec<usize>)>,
+}
+
+impl Tensors {
+    fn matrix(&mut self, name: &str, dtype: DType, dims: &[usize]) {
+        self.list.push((format!("{}{name}.weight", self.prefix), Fill::Random(dtype), dims.into()));
+    }
+
+    fn constant(&mut self, name: &str, value: f32, dims: &[usize]) {
+        self.list.push((format!("{}{name}", self.prefix), Fill::Constant(value), dims.into()));
+    }
+
+    fn norms(&mut self, names: &[&str], width: usize) {
+        names.iter().for_each(|name| self.constant(&format!("{name}.weight"), 1.0, &[width]));
+    }
+}
+
+impl Shape {
+    fn tensors(&self, mix: Mix) -> Tensors {
+        let (mut t, dims) = (Tensors::default(), [self.width, self.vocabulary]);
+        t.matrix("token_embd", if self.tied { mix.output() } else { mix.base }, &dims);
+        t.norms(&["output_norm"], self.width);
+        if !self.tied {
+            t.matrix("output", mix.output(), &dims);
+        }
+        for layer in 0..self.layers {
+            t.prefix = format!("blk.{layer}.");
+            let types = (mix.base, mix.sensitive(layer, self.layers));
+            let norms: &[&str] = match self.architecture {
+                "gemma3" => &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"],
+                "qwen35" => &["attn_norm", "post_attention_norm"],
+                _ => &["attn_norm", "ffn_norm"],
+            };
+            t.norms(norms, self.width);
+            match self.architecture {
+                "qwen35" if layer % 4 != 3 => self.delta_net(&mut t, mix.base),
+                _ => self.attention(&mut t, types),
+            }
+            self.feed_forward(&mut t, types);
+        }
+        t
+    }
+
+    fn attention(&self, t: &mut Tensors, (base, sensitive): (DType, DType)) {
+        let (q, kv) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        t.matrix("attn_q", base, &[self.width, if self.architecture == "qwen35" { 2 * q } else { q }]);
+        t.matrix("attn_k", base, &[self.width, kv]);
+        t.matrix("attn_v", sensitive, &[self.width, kv]);
+        t.matrix("attn_output", base, &[q, self.width]);
+        if self.architecture != "llama" {
+            t.norms(&["attn_q_norm", "attn_k_norm"], self.head_dim);
+        }
+    }
+
+    fn delta_net(&self, t: &mut Tensors, base: DType) {
+        let (k_heads, heads, size) = DELTA_NET;
+        let (inner, channels) = (heads * size, (2 * k_heads + heads) * size);
+        for (name, rows) in [("attn_qkv", channels), ("attn_gate", inner), ("ssm_alpha", heads), ("ssm_beta", heads)] {
+            t.matrix(name, base, &[self.width, rows]);
+        }
+        t.matrix("ssm_out", base, &[inner, self.width]);
+        t.constant("ssm_conv1d.weight", 0.25, &[4, channels]);
+        t.constant("ssm_a", -0.1, &[heads]);
+        t.constant("ssm_dt.bias", 0.0, &[heads]);
+        t.norms(&["ssm_norm"], size);
+    }
+
+    fn feed_forward(&self, t: &mut Tensors, (base, sensitive): (DType, DType)) {
+        let (suffix, stack) = if self.architecture == "qwen3moe" { ("_exps", &[EXPERTS.0][..]) } else { ("", &[][..]) };
+        if !stack.is_empty() {
+            t.matrix("ffn_gate_inp", DType::F32, &[self.width, EXPERTS.0]);
+        }
+        let (up, down) = ([self.width, self.hidden], [self.hidden, self.width]);
+        for (name, dtype, dims) in [("gate", base, up), ("up", base, up), ("down", sensitive, down)] {
+            t.matrix(&format!("ffn_{name}{suffix}"), dtype, &[&dims, stack].concat());
+        }
+    }
+
+    fn describe(&self, writer: &mut Writer) {
+        let key = |name: &str| format!("{}.{name}", self.architecture);
+        writer.set("general.architecture", self.architecture);
+        writer.set("general.name", "random weights");
+        writer.set(&key("attention.layer_norm_rms_epsilon"), 1e-5_f32);
+        writer.set(&key("rope.freq_base"), 5e5_f32);
+        let common = [
+            ("block_count", self.layers),
+            ("context_length", 131_072),
+            ("embedding_length", self.width),
+            ("feed_forward_length", self.hidden),
+            ("attention.head_count", self.heads),
+            ("attention.head_count_kv", self.kv_heads),
+            ("attention.key_length", self.head_dim),
+            ("attention.value_length", self.head_dim),
+        ];
+        let own: &[(&str, usize)] = match self.architecture {
+            "gemma3" => &[("attention.sliding_window", 1024)],
+            "qwen3moe" => &[
+                ("expert_count", EXPERTS.0),
+                ("expert_used_count", EXPERTS.1),
+                ("expert_feed_forward_length", self.hidden),
+            ],
+            "qwen35" => {
+                writer.set(&key("rope.dimension_sections"), vec![11, 11, 10, 0_i32]);
+                &[
+                    ("rope.dimension_count", 64),
+                    ("full_attention_interval", 4),
+                    ("ssm.conv_kernel", 4),
+                    ("ssm.group_count", DELTA_NET.0),
+                    ("ssm.time_step_rank", DELTA_NET.1),
+                    ("ssm.state_size", DELTA_NET.2),
+                    ("ssm.inner_size", DELTA_NET.1 * DELTA_NET.2),
+                ]
+            }
+            _ => &[],
+        };
+        common.iter().chain(own).for_each(|&(name, value)| writer.set(&key(name), value as u32));
+        self.describe_tokenizer(writer);
+    }
+
+    /// SentencePiece: the fixed tokens, then numbers.
+    fn describe_tokenizer(&self, writer: &mut Writer) {
+        let token = |id: usize| match id {
+            0 => ("<unk>".to_owned(), 2),
+            1 | 2 => (["<s>", "</s>"][id - 1].to_owned(), 3),
+            3..FIXED_TOKENS => (format!("<0x{:02X}>", id - 3), 6),
+            _ => (format!("▁{}", id - FIXED_TOKENS), 1),
+        };
+        let (texts, kinds): (Vec<String>, Vec<i32>) = (0..self.vocabulary).map(token).unzip();
+        writer.set("tokenizer.ggml.model", "llama");
+        writer.set("tokenizer.ggml.tokens", texts);
+        writer.set("tokenizer.ggml.token_type", kinds);
+        writer.set("tokenizer.ggml.scores", vec![0.0_f32; self.vocabulary]);
+        writer.set("tokenizer.ggml.bos_token_id", 1_u32);
+        writer.set("tokenizer.ggml.eos_token_id", 2_u32);
+    }
+
+    pub fn write(&self, mix: Mix, path: &Path) -> Result<()> {
+        ensure!((1..=1024).contains(&self.layers), "--layers must be from 1 to 1024");
+        ensure!(
+            (FIXED_TOKENS..=1 << 20).contains(&self.vocabulary),
+            "--vocabulary must be from {FIXED_TOKENS} to 1048576"
+        );
+        let (mut writer, tensors) = (Writer::new(), self.tensors(mix).list);
+        self.describe(&mut writer);
+        for (name, fill, dims) in &tensors {
+            writer.declare(name, if let Fill::Random(dtype) = fill { *dtype } else { DType::F32 }, dims)?;
+        }
+        let (mut rng, mut pools) = (fastrand::Rng::with_seed(0), HashMap::new());
+        writer.save(path, |data| {
+            for (_, fill, dims) in &tensors {
+                let count = dims.iter().product();
+                match *fill {
+                    Fill::Constant(value) => data.write(bytemuck::cast_slice(&vec![value; count]))?,
+                    Fill::Random(dtype) => {
+                        let pool = pools
+                            .entry(dtype)
+                            .or_insert_with(|| quant::random(dtype, POOL_VALUES, WEIGHT_RMS, &mut rng));
+                        let (mut left, mut from) =
+                            (dtype.row_bytes(count), dtype.row_bytes(256 * rng.usize(..POOL_VALUES / 256)));
+                        while left > 0 {
+                            let piece = &pool[from..pool.len().min(from + left)];
+                            data.write(piece)?;
+                            (left, from) = (left - piece.len(), 0);
+                        }
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+    use crate::gguf::Gguf;
+    use crate::models::Model;
+
+    #[test]
+    fn presets_have_their_models_parameter_counts() {
+        for (preset, billions) in Preset::value_variants().iter().zip([1.24, 6.74, 8.03, 3.88, 8.95, 30.53]) {
+            let tensors = preset.shape().tensors("f16".parse().unwrap()).list;
+            let count: usize = tensors.iter().map(|tensor| tensor.2.iter().product::<usize>()).sum();
+            assert!((count as f64 / 1e9 - billions).abs() < 0.01, "{preset:?} has {count}");
+        }
+    }
+
+    #[test]
+    fn every_preset_loads_with_its_tokenizer() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("random.gguf");
+        for preset in Preset::value_variants() {
+            let shape = Shape { layers: 4, vocabulary: 300, width: 256, hidden: 256, ..preset.shape() };
+            shape.write("Q4_K_M".parse().unwrap(), &path).unwrap();
+            let gguf = Gguf::open(&path).unwrap();
+            let program = Model::new(&gguf).unwrap().program;
+            let types: Vec<DType> = program.weights().iter().map(|weight| weight.dtype).collect();
+            assert!(types.contains(&DType::Q4_K) && types.contains(&DType::Q6_K), "{preset:?}");
+            assert_eq!(crate::text::Tokenizer::new(&gguf).unwrap().vocab_size(), program.output_width());
+        }
+    }
+}
