@@ -304,7 +304,7 @@ mod tests {
             let program = Model::new(&gguf).unwrap().program;
             let types: Vec<DType> = program.weights().iter().map(|weight| weight.dtype).collect();
             assert!(types.contains(&DType::Q4_K) && types.contains(&DType::Q6_K), "{preset:?}");
-            assert_eq!(crate::text::Tokenizer::new(&gguf).unwrap().vocab_size(), program.output_width());
+            assert_eq!(crate::text::Tokenizer::from_gguf(&gguf).unwrap().vocab_size(), program.output_width());
         }
     }
 }
