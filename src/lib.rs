@@ -18,6 +18,7 @@ mod synth;
 #[cfg(test)]
 mod testing;
 mod text;
+mod vision;
 
 #[doc(hidden)]
 pub use cli::main;
@@ -27,3 +28,16 @@ pub use error::{Error, ErrorKind, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(transparent)]
 pub struct Token(pub u32);
+
+impl Token {
+    const MEDIA: u32 = 1 << 31;
+
+    /// One cell of an image, named by a word of the image's hash. It is never `u32::MAX`, which files use as a mark.
+    pub(crate) fn media(hash: u32) -> Self {
+        Self((hash | Self::MEDIA).min(u32::MAX - 1))
+    }
+
+    pub(crate) fn is_media(self) -> bool {
+        self.0 >= Self::MEDIA
+    }
+}

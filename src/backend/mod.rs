@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod reference;
 pub mod select;
 pub mod sequences;
+pub mod split;
 mod wgpu;
 
 use crate::error::Result;
@@ -26,6 +27,11 @@ pub trait Device: Send {
 
     /// The bytes that a program and its pools can still take, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
+
+    /// Whether the programs on it use the same memory for their activations.
+    fn shares_scratch(&self) -> bool {
+        false
+    }
 
     /// Uploads the weights and allocates everything that a step within `limits` needs.
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>>;

@@ -90,15 +90,24 @@ impl Cache {
     /// Takes note that the step has computed all of `tokens`, publishes what is worth it, and lets go of window pages
     /// that have fallen behind. A recurrent sequence's only checkpoint can be at the end of `tokens`.
     pub fn advance(&mut self, hold: &mut Hold, tokens: &[Token], slot: SlotId, checkpoints: &[(usize, Mark)]) {
-        let rows = tokens.len() - std::mem::replace(&mut hold.cells, tokens.len());
+        let fills_a_page = hold.cells / PAGE_CELLS < tokens.len() / PAGE_CELLS;
+        if fills_a_page || !checkpoints.is_empty() {
+            self.publish(hold, tokens, slot, checkpoints);
+        }
+        self.settle(hold, tokens.len());
+    }
+
+    /// Takes note that a hold has `cells`, without publishing them, and lets go of every page that it needs no more.
+    pub fn settle(&mut self, hold: &mut Hold, cells: usize) {
+        hold.cells = cells;
         if let Some((group, state)) = self.recurrent_group().zip(hold.previous_state.take()) {
             self.store.release(group, state);
         }
-        if rows > 1 || hold.cells.is_multiple_of(PAGE_CELLS) || !checkpoints.is_empty() {
-            self.publish(hold, tokens, slot, checkpoints);
-        }
         for (group, table) in hold.tables.iter_mut().enumerate() {
-            let behind = self.group(group).first_visible(hold.cells) / PAGE_CELLS - table.first;
+            // Rejected drafts may have had pages of their own.
+            let reached = (cells.div_ceil(PAGE_CELLS) - table.first).min(table.pages.len());
+            table.pages.drain(reached..).for_each(|page| self.store.release(group, page));
+            let behind = self.group(group).first_visible(cells) / PAGE_CELLS - table.first;
             table.pages.drain(..behind).for_each(|page| self.store.release(group, page));
             table.first += behind;
         }
@@ -135,8 +144,13 @@ impl Cache {
 
     /// A second hold on the same cells.
     pub fn fork(&mut self, hold: &Hold) -> Hold {
+        Hold { owns_tail: false, ..self.trial(hold) }
+    }
+
+    /// As [`Self::fork`], for a hold that does not grow until this one is released, so they can share a last page.
+    pub fn trial(&mut self, hold: &Hold) -> Hold {
         hold.pages(self.recurrent_group()).for_each(|(group, page)| self.store.hold(group, page));
-        Hold { owns_tail: false, ..hold.clone() }
+        hold.clone()
     }
 
     /// Leaves a sequence's cells in the tree, with a checkpoint at their end.

@@ -16,7 +16,7 @@ mod tree;
 use std::collections::{HashSet, VecDeque};
 
 pub use hold::Hold;
-pub use resume::{Load, Progress, Resume};
+pub use resume::{Load, Progress, Resume, splits_image};
 pub use snapshot::{Index, IndexNode, Piece, Snapshot};
 use store::Store;
 pub use store::{BlobId, Place, Tier};

@@ -44,6 +44,11 @@ pub enum Progress {
     Lost,
 }
 
+/// An image's cells attend to each other, so they are computed in one step and nothing resumes among them.
+pub fn splits_image(tokens: &[Token], position: usize) -> bool {
+    tokens.get(position.saturating_sub(1)..=position).is_some_and(|pair| pair.iter().all(|token| token.is_media()))
+}
+
 impl Load {
     pub fn cells(&self) -> usize {
         self.hold.cells
@@ -64,8 +69,9 @@ impl Cache {
         let mut runs = vec![0; self.config.pools.len()];
         let mut best = (0, 0);
         for (index, &id) in path.iter().enumerate().take_while(|(_, id)| self.tree[**id].start < limit) {
-            let (node, mut usable) = (&self.tree[id], true);
+            let node = &self.tree[id];
             let position = node.end().min(limit);
+            let mut usable = !splits_image(tokens, position);
             for (group, kind) in self.groups() {
                 let (present, first) = (self.blob(id, group).is_some(), kind.first_visible(position));
                 usable &= match kind {

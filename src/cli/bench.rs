@@ -98,8 +98,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let sequences = Sequences::new(&program.cache, 1, deepest + longest, 0);
     let rows = args.model.step_rows().min(deepest.max(longest));
-    let device = args.model.open_device(&program)?;
-    let backend = device::load(&*device, &program, &sequences.limits(rows, 1, args.model.cache_type()))?;
+    let device = args.model.open_devices(&program)?;
+    let backend = device::load(&device, &program, &sequences.limits(rows, 1, args.model.cache_type()))?;
     let vocabulary = program.output_width() as u32;
     let mut runner = Runner { backend, sequences, vocabulary, rng: fastrand::Rng::with_seed(0) };
 
@@ -119,7 +119,7 @@ pub fn run(args: Args) -> Result<()> {
             let squares: f64 = samples_ts.iter().map(|rate| (rate - avg_ts).powi(2)).sum();
             let stddev_ts = (squares / (samples_ts.len() - 1).max(1) as f64).sqrt();
             let model_filename = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let device = device.info().id.clone();
+            let device = device.main().info().id.clone();
             let row = Row { model_filename, device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, samples_ts };
             match args.output {
                 Format::Md => say(row.markdown())?,

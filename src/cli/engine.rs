@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use clap::builder::BoolishValueParser;
 
+use super::companions::CompanionArgs;
 use super::model::ModelArgs;
-use crate::engine::{Engine, Options};
+use crate::engine::{Companions, Engine, Options, Source};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::models::Model;
@@ -53,6 +54,8 @@ pub struct EngineArgs {
     slot_prompt_similarity: f32,
     #[command(flatten)]
     pub model: ModelArgs,
+    #[command(flatten)]
+    companions: CompanionArgs,
 }
 
 /// A running engine, with the file that it came from.
@@ -78,6 +81,8 @@ impl EngineArgs {
             disk_bytes: self.cache_disk_size << 20,
             swa_full: self.swa_full,
             similarity: self.slot_prompt_similarity,
+            drafts: self.companions.drafts(),
+            draft_cache_type: self.companions.draft_cache_type(),
             ..defaults
         }
     }
@@ -86,10 +91,18 @@ impl EngineArgs {
     pub fn start(&self, options: &Options) -> Result<Started> {
         let path = self.model.path()?;
         let gguf = self.model.open(&path)?;
-        let model = Model::new(&gguf)?;
+        let projector =
+            self.companions.projector_path(&self.model, &gguf)?.map(|path| Gguf::open(&path)).transpose()?;
+        let model = if projector.is_some() { Model::with_images(&gguf)? } else { Model::new(&gguf)? };
+        let open_draft = |path: PathBuf| Gguf::open(&path).and_then(|gguf| Ok((Model::new(&gguf)?, gguf)));
+        let draft = self.companions.draft_path(&self.model)?.map(open_draft).transpose();
+        let draft = draft.map_err(|error| error.during("cannot use the draft model"))?;
         let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf)?);
-        let device = self.model.open_device(&model.program)?;
-        let engine = Engine::start(&gguf, &model, tokenizer.clone(), &*device, options)?;
+        let devices = self.model.open_devices(&model.program)?;
+        let draft = draft.as_ref().map(|(model, gguf)| Source { gguf, model });
+        let (target, companions) =
+            (Source { gguf: &gguf, model: &model }, Companions { draft, projector: projector.as_ref() });
+        let engine = Engine::start(target, companions, tokenizer.clone(), &devices, options)?;
         Ok(Started { path, gguf, model, tokenizer, engine })
     }
 }

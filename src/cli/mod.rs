@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod companions;
 mod convert;
 mod engine;
 mod flags;

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use super::rope::RopeArgs;
-use crate::backend::Device;
 use crate::engine::device::{self, Choice};
+use crate::engine::{Devices, Wishes};
 use crate::error::{Context, Result, bail};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
@@ -33,9 +33,22 @@ pub struct ModelArgs {
     /// Replace a metadata value; TYPE is int, float, bool or str
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',')]
     override_kv: Vec<String>,
-    /// auto, cpu, cuda[:N], wgpu[:N] or reference
+    /// auto, or a list of cpu, cuda[:N], wgpu[:N] and reference
     #[arg(long, visible_alias = "dev", env = "LLAMA_ARG_DEVICE", default_value = "auto")]
     pub device: Choice,
+    /// How many of the last layers, the head among them, run on the GPUs: a number, all, or auto for as many as fit
+    #[arg(long, visible_alias = "ngl", alias = "gpu-layers", env = "LLAMA_ARG_N_GPU_LAYERS", value_name = "N")]
+    #[arg(default_value = "auto", allow_negative_numbers = true, value_parser = gpu_layers)]
+    n_gpu_layers: std::option::Option<usize>,
+    /// Each device's share of the layers, such as 3,1 [default: by free memory]
+    #[arg(long, visible_alias = "ts", env = "LLAMA_ARG_TENSOR_SPLIT", value_name = "N,...", value_parser = shares)]
+    tensor_split: Option<Shares>,
+    /// Keep all experts in RAM
+    #[arg(long, visible_alias = "cmoe", env = "LLAMA_ARG_CPU_MOE", value_parser = clap::builder::BoolishValueParser::new())]
+    cpu_moe: bool,
+    /// Keep the experts of the first N layers in RAM
+    #[arg(long, visible_alias = "ncmoe", env = "LLAMA_ARG_N_CPU_MOE", value_name = "N")]
+    n_cpu_moe: Option<usize>,
     /// CPU threads; 0 or -1 means one for each core
     #[arg(short, long, env = "LLAMA_ARG_THREADS", default_value_t = -1, allow_negative_numbers = true)]
     threads: i32,
@@ -55,7 +68,22 @@ pub struct ModelArgs {
     rope: RopeArgs,
 }
 
-fn cache_type(name: &str) -> Result<DType> {
+type Shares = Vec<f32>;
+
+/// As in llama.cpp, -1 means auto and -2 all.
+fn gpu_layers(text: &str) -> Result<Option<usize>> {
+    match text {
+        "auto" | "-1" => Ok(None),
+        "all" | "-2" => Ok(Some(usize::MAX)),
+        number => number.parse().ok().map(Some).context(|| "write a number, all or auto"),
+    }
+}
+
+fn shares(text: &str) -> Result<Shares> {
+    text.split([',', '/']).map(|share| share.trim().parse().ok().context(|| "write shares such as 3,1")).collect()
+}
+
+pub fn cache_type(name: &str) -> Result<DType> {
     match name.to_ascii_lowercase().as_str() {
         "f16" => Ok(DType::F16),
         "q8_0" => Ok(DType::Q8_0),
@@ -64,14 +92,18 @@ fn cache_type(name: &str) -> Result<DType> {
 }
 
 impl ModelArgs {
+    pub fn hub(&self) -> Result<Hub> {
+        let mut hub = Hub::from_env(self.offline)?;
+        hub.token = self.hf_token.clone().or(hub.token);
+        Ok(hub)
+    }
+
     pub fn path(&self) -> Result<PathBuf> {
         let Some(spec) = &self.hf_repo else {
             return self.model.clone().context(|| "no model is named: give -m FILE or -hf REPO");
         };
-        let mut hub = Hub::from_env(self.offline)?;
-        hub.token = self.hf_token.clone().or(hub.token);
         let repo = spec.split_once(':').map_or(spec.as_str(), |(repo, _)| repo);
-        hub.resolve(&self.hf_file.as_ref().map_or(spec.clone(), |file| format!("{repo}:{file}")))
+        self.hub()?.resolve(&self.hf_file.as_ref().map_or(spec.clone(), |file| format!("{repo}:{file}")))
     }
 
     pub fn open(&self, path: &std::path::Path) -> Result<Gguf> {
@@ -85,8 +117,13 @@ impl ModelArgs {
         usize::try_from(self.threads).ok().filter(|&threads| threads > 0)
     }
 
-    pub fn open_device(&self, program: &Program) -> Result<Box<dyn Device>> {
-        device::choose(self.device, self.threads(), program)
+    pub fn open_devices(&self, program: &Program) -> Result<Devices> {
+        let wishes = Wishes {
+            gpu_layers: self.n_gpu_layers,
+            shares: self.tensor_split.clone().unwrap_or_default(),
+            cpu_experts: self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe),
+        };
+        device::choose(&self.device, wishes, self.threads(), program)
     }
 
     pub fn repository(&self) -> Option<&str> {

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use super::device::footprint;
-use crate::backend::{Device, Limits};
+use super::draft::{DraftOptions, MAX_DRAFT};
+use super::placement::Devices;
+use crate::backend::Limits;
 use crate::cache::{self, Owners, PoolConfig};
 use crate::error::{Result, ensure};
 use crate::models::Model;
@@ -21,6 +23,8 @@ const SPARE_BYTES: u64 = 256 * MIB;
 const CHECKPOINTS_PER_SLOT: u64 = 32;
 /// A context that is fitted to memory is not halved below this.
 const LEAST_FITTED_CONTEXT: usize = 4096;
+/// Experts leave for the host rather than have the context halved below this, which a coding agent needs.
+const CONTEXT_BEFORE_EXPERTS: usize = 32_768;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -40,6 +44,8 @@ pub struct Options {
     pub slot_files: bool,
     /// The share of a prompt that a slot must hold to be chosen for it.
     pub similarity: f32,
+    pub drafts: DraftOptions,
+    pub draft_cache_type: CacheType,
 }
 
 impl Default for Options {
@@ -56,6 +62,8 @@ impl Default for Options {
             swa_full: false,
             slot_files: false,
             similarity: 0.1,
+            drafts: DraftOptions::default(),
+            draft_cache_type: CacheType::F16,
         }
     }
 }
@@ -66,39 +74,60 @@ pub struct Budget {
     pub sched: sched::Config,
 }
 
-pub fn plan(model: &Model, device: &dyn Device, options: &Options) -> Result<Budget> {
-    let Options { slots, swa_full, .. } = *options;
-    ensure!((1..=MAX_SLOTS).contains(&slots), "-np is {slots}: it must be from 1 to {MAX_SLOTS}");
-    let limits = match options.context {
-        Some(context) => limits(model, options, context)?,
-        None => fit(model, device, options)?,
-    };
-    if limits.max_cells > model.trained_context {
-        tracing::warn!("the context is longer than the {} tokens that the model knows", model.trained_context);
-    }
+/// The models that share a context, and the cells of one image.
+pub struct Workload<'a> {
+    pub target: &'a Model,
+    pub draft: Option<&'a Model>,
+    pub image_rows: usize,
+}
 
+/// The target's budget and the draft model's.
+pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Budget, Option<Budget>)> {
+    let (slots, trained) = (options.slots, work.target.trained_context);
+    ensure!((1..=MAX_SLOTS).contains(&slots), "-np is {slots}: it must be from 1 to {MAX_SLOTS}");
+    let longest = options.drafts.longest(work.draft.is_some());
+    ensure!(longest <= MAX_DRAFT, "--spec-draft-n-max is {longest}: the limit is {MAX_DRAFT}");
+    let context = options.context.map_or_else(|| fit(work, devices, options), Ok)?;
+    let (target, draft) = work.limits(options, context)?;
+    if target.max_cells > trained {
+        tracing::warn!("the context is longer than the {trained} tokens that the model knows");
+    }
+    // The tiers are divided so that both models keep about the same tokens.
+    let pool_bytes = |model: &Model, limits: &Limits| limits.pool_bytes(&model.program.cache) as f64;
+    let draft = work.draft.zip(draft);
+    let draft_bytes = draft.as_ref().map_or(0.0, |(model, limits)| pool_bytes(model, limits));
+    let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target));
+    let draft = draft.map(|(model, limits)| budget(model, limits, options, share));
+    Ok((budget(work.target, target, options, 1.0 - share), draft))
+}
+
+/// `share` is the model's part of the RAM and disk tiers.
+fn budget(model: &Model, limits: Limits, options: &Options, share: f64) -> Budget {
+    let Options { slots, swa_full, .. } = *options;
+    let part = |bytes: u64| (bytes as f64 * share) as u64;
     let spec = &model.program.cache;
     let pool = |(index, &group): (usize, &Group)| PoolConfig {
         group,
         pages: limits.pages[index],
-        page_bytes: spec.page_bytes(index, options.cache_type) as u64,
+        page_bytes: spec.page_bytes(index, limits.cache_type) as u64,
     };
     let pools: Vec<_> = spec.groups.iter().enumerate().map(pool).collect();
     let default_ram = crate::backend::cpu::host::free_memory().map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4));
     let checkpoint: u64 = pools.iter().map(|pool| checkpoint_pages(pool.group) as u64 * pool.page_bytes).sum();
     let ram_bytes = match options.ram_bytes {
         Some(0) => default_ram.min(slots as u64 * CHECKPOINTS_PER_SLOT * checkpoint),
-        given => given.unwrap_or(default_ram),
+        given => part(given.unwrap_or(default_ram)),
     };
-    let disk_bytes = if options.disk.is_some() { options.disk_bytes } else { 0 };
+    let disk_bytes = if options.disk.is_some() { part(options.disk_bytes) } else { 0 };
     let sched = sched::Config {
         slots,
         step_rows: limits.max_rows,
+        draft_rows: limits.max_outputs - slots,
         transfer_bytes: super::tiers::TRANSFER_BYTES,
         slots_only: options.ram_bytes == Some(0) && disk_bytes == 0,
         similarity: options.similarity,
     };
-    Ok(Budget { limits, cache: cache::Config { pools, ram_bytes, disk_bytes, swa_full }, sched })
+    Budget { limits, cache: cache::Config { pools, ram_bytes, disk_bytes, swa_full }, sched }
 }
 
 fn checkpoint_pages(group: Group) -> usize {
@@ -110,37 +139,52 @@ fn checkpoint_pages(group: Group) -> usize {
 }
 
 /// The longest context, halving from the model's own, that leaves a share of the free memory alone.
-fn fit(model: &Model, device: &dyn Device, options: &Options) -> Result<Limits> {
-    // On the host the RAM tier and other programs need room too.
-    let tenths = if device.info().id == "cpu" { 7 } else { 9 };
-    let room = device.free_memory().map_or(u64::MAX, |free| free / 10 * tenths);
-    let mut context = model.trained_context.min(MAX_CONTEXT);
-    loop {
-        let limits = limits(model, options, context)?;
-        if footprint(&model.program, &limits) <= room || context / 2 < LEAST_FITTED_CONTEXT {
-            if context < model.trained_context {
-                tracing::info!(
-                    "the context is cut from {} to {context} tokens to fit in memory",
-                    model.trained_context
-                );
-            }
-            return Ok(limits);
+fn fit(work: &Workload, devices: &Devices, options: &Options) -> Result<usize> {
+    let trained = work.target.trained_context;
+    let mut context = trained.min(MAX_CONTEXT);
+    while context / 2 >= LEAST_FITTED_CONTEXT {
+        let (target, draft) = work.limits(options, context)?;
+        let more = work.draft.zip(draft).map_or(0, |(model, limits)| footprint(&model.program, &limits));
+        if devices.holds(&work.target.program, &target, more, context / 2 < CONTEXT_BEFORE_EXPERTS) {
+            break;
         }
         context /= 2;
     }
+    if context < trained {
+        tracing::info!("the context is cut from {trained} to {context} tokens to fit in memory");
+    }
+    Ok(context)
 }
 
-fn limits(model: &Model, options: &Options, context: usize) -> Result<Limits> {
+impl Workload<'_> {
+    fn limits(&self, options: &Options, context: usize) -> Result<(Limits, Option<Limits>)> {
+        let slots = options.slots;
+        ensure!(context <= MAX_CONTEXT, "-c is {context}: the limit is {MAX_CONTEXT}");
+        let max_cells = if options.unified { context } else { context / slots };
+        ensure!(max_cells >= 2, "-c {context} leaves a sequence {max_cells} tokens: raise -c or lower -np");
+        let max_rows = options.step_rows.min(context).max(slots + self.image_rows);
+        let longest = options.drafts.longest(self.draft.is_some());
+        // Each output row is as long as the vocabulary, so a step checks only two full drafts' worth.
+        let max_outputs = max_rows.min(slots + longest * slots.min(2));
+        let (max_spans, cache_type) = (slots, options.cache_type);
+        let shape = Limits { max_rows, max_spans, max_outputs, max_cells, pages: vec![], cache_type, poison: false };
+        let draft = |model: &Model| {
+            let shape = Limits { max_outputs: slots, cache_type: options.draft_cache_type, ..shape.clone() };
+            // A draft grows while its sequence keeps the window before it.
+            with_pools(model, shape, options, context, slots * longest.next_multiple_of(PAGE_CELLS))
+        };
+        let draft = self.draft.map(draft);
+        Ok((with_pools(self.target, shape, options, context, 0), draft))
+    }
+}
+
+fn with_pools(model: &Model, shape: Limits, options: &Options, context: usize, more_rows: usize) -> Limits {
     let (slots, spec) = (options.slots, &model.program.cache);
-    ensure!(context <= MAX_CONTEXT, "-c is {context}: the limit is {MAX_CONTEXT}");
-    let max_cells = if options.unified { context } else { context / slots };
-    ensure!(max_cells >= 2, "-c {context} leaves a sequence {max_cells} tokens: raise -c or lower -np");
-    let max_rows = options.step_rows.min(context).max(slots);
     // Each sequence may have a last page that is partly filled, and a copy of it.
     let whole = context.div_ceil(PAGE_CELLS) + 2 * slots;
     let pages = |(index, &group): (usize, &Group)| {
-        let least = min_pages(group, slots, max_rows, max_cells);
-        let spare = (SPARE_BYTES / spec.page_bytes(index, options.cache_type) as u64) as usize;
+        let least = min_pages(group, slots, shape.max_rows + more_rows, shape.max_cells);
+        let spare = (SPARE_BYTES / spec.page_bytes(index, shape.cache_type) as u64) as usize;
         match group {
             Group::Full => whole,
             Group::Window(_) if options.swa_full => whole.max(least),
@@ -148,7 +192,5 @@ fn limits(model: &Model, options: &Options, context: usize) -> Result<Limits> {
             Group::Recurrent => least + spare.min(8 * slots),
         }
     };
-    let pages = spec.groups.iter().enumerate().map(pages).collect();
-    let cache_type = options.cache_type;
-    Ok(Limits { max_rows, max_spans: slots, max_outputs: slots, max_cells, pages, cache_type, poison: false })
+    Limits { pages: spec.groups.iter().enumerate().map(pages).collect(), ..shape }
 }

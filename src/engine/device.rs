@@ -1,7 +1,8 @@
-//! Chooses the device for a model, and loads the model if it fits.
+//! Chooses the devices for a model, and loads the model if it fits.
 
 use std::str::FromStr;
 
+use super::placement::{Devices, Wishes};
 use crate::backend::select::{self, DeviceId};
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::check;
@@ -9,32 +10,51 @@ use crate::error::{Error, Result, ensure};
 use crate::program::{Plan, Program};
 
 /// What `--device` says.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub enum Choice {
     #[default]
     Auto,
-    Named(DeviceId),
+    /// At least one.
+    Named(Vec<DeviceId>),
 }
 
 impl FromStr for Choice {
     type Err = Error;
 
-    fn from_str(name: &str) -> Result<Self> {
-        if name.eq_ignore_ascii_case("auto") { Ok(Self::Auto) } else { name.parse().map(Self::Named) }
+    fn from_str(names: &str) -> Result<Self> {
+        if names.eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        let ids: Vec<DeviceId> = names.split(',').map(str::parse).collect::<Result<_>>()?;
+        ensure!((1..ids.len()).all(|index| !ids[..index].contains(&ids[index])), "a device is listed twice");
+        Ok(Self::Named(ids))
     }
 }
 
-/// A named device opens or fails. `auto` takes the first of CUDA, a hardware wgpu adapter and the CPU that holds the
-/// weights and passes a self-test of the kernels that `program` needs.
-pub fn choose(choice: Choice, threads: Option<usize>, program: &Program) -> Result<Box<dyn Device>> {
-    let announce = |device: Box<dyn Device>, why: &str| {
-        tracing::info!("device: {} ({}), {why}", device.info().id, device.info().description);
-        device
+/// A named device opens or fails. `auto` takes the first of CUDA, hardware wgpu adapters and the CPU that passes a
+/// self-test of the kernels that `program` needs.
+pub fn choose(choice: &Choice, wishes: Wishes, threads: Option<usize>, program: &Program) -> Result<Devices> {
+    let (found, why) = match choice {
+        Choice::Named(ids) => (ids.iter().map(|id| id.open(threads)).collect::<Result<_>>()?, "as named".into()),
+        Choice::Auto if wishes.gpu_layers == Some(0) => (vec![DeviceId::Cpu.open(threads)?], "since -ngl is 0".into()),
+        Choice::Auto => match find_gpus(&wishes, program) {
+            Ok(gpus) => (gpus, "a GPU that passes the self-test".into()),
+            Err(reasons) => {
+                let cpu = open_tested(DeviceId::Cpu, threads, program)?;
+                (vec![cpu], format!("since no GPU can be used ({reasons})"))
+            }
+        },
     };
-    if let Choice::Named(id) = choice {
-        return Ok(announce(id.open(threads)?, "as named"));
+    for device in &found {
+        tracing::info!("device: {} ({}), {why}", device.info().id, device.info().description);
     }
-    let mut reasons = Vec::new();
+    Devices::new(found, || DeviceId::Cpu.open(threads), wishes)
+}
+
+/// GPUs of one kind: as many as `-ts` has shares, or else until the weights take at most half of their memory, since
+/// one card is faster than two that take turns.
+fn find_gpus(wishes: &Wishes, program: &Program) -> std::result::Result<Vec<Box<dyn Device>>, String> {
+    let (mut found, mut reasons) = (Vec::<Box<dyn Device>>::new(), Vec::new());
     type Family = (&'static str, fn() -> Result<Vec<DeviceInfo>>);
     for (family, list) in [("CUDA", select::cuda_devices), ("wgpu", select::wgpu_devices)] as [Family; 2] {
         let devices = list().map(|devices| devices.into_iter().filter(|info| info.hardware).collect::<Vec<_>>());
@@ -44,18 +64,23 @@ pub fn choose(choice: Choice, threads: Option<usize>, program: &Program) -> Resu
             Ok(_) => {}
         }
         for info in devices.unwrap_or_default() {
-            match info.id.parse().and_then(|id| open_tested(id, threads, program)) {
-                Ok(device) => return Ok(announce(device, "the first GPU to pass the self-test")),
+            match info.id.parse().and_then(|id| open_tested(id, None, program)) {
+                Ok(device) => found.push(device),
                 Err(error) => {
                     tracing::warn!("passing over {} ({}): {error}", info.id, info.description);
                     reasons.push(format!("{} was passed over", info.id));
                 }
             }
+            let free = found.iter().map(|device| device.free_memory().unwrap_or(u64::MAX)).fold(0, u64::saturating_add);
+            if found.len() >= wishes.shares.len().max(1) && free / 2 >= weight_bytes(program) {
+                break;
+            }
+        }
+        if !found.is_empty() {
+            return Ok(found);
         }
     }
-    let cpu = DeviceId::Cpu.open(threads)?;
-    self_test(&*cpu, program)?;
-    Ok(announce(cpu, &format!("since no GPU can be used ({})", reasons.join("; "))))
+    Err(reasons.join("; "))
 }
 
 /// A line for each device, and for each kind of which there is none.
@@ -73,33 +98,23 @@ pub fn list() -> Vec<String> {
 
 fn open_tested(id: DeviceId, threads: Option<usize>, program: &Program) -> Result<Box<dyn Device>> {
     let device = id.open(threads)?;
-    ensure_fits(&*device, weight_bytes(program), "use a smaller quantisation")?;
-    self_test(&*device, program)?;
-    Ok(device)
-}
-
-fn self_test(device: &dyn Device, program: &Program) -> Result<()> {
     for case in check::quick(program) {
-        case.run(device, 1).map_err(|error| error.during(format_args!("the self-test failed in {}", case.name)))?;
+        case.run(&*device, 1).map_err(|error| error.during(format_args!("the self-test failed in {}", case.name)))?;
     }
-    Ok(())
+    Ok(device)
 }
 
 pub fn weight_bytes(program: &Program) -> u64 {
     program.weights().iter().map(|weight| weight.bytes() as u64).sum()
 }
 
-/// The memory that a loaded program takes when its pools are full.
-pub fn footprint(program: &Program, limits: &Limits) -> u64 {
-    let activations = Plan::new(program, limits.max_rows, limits.max_outputs).floats * size_of::<f32>();
-    weight_bytes(program) + activations as u64 + limits.pool_bytes(&program.cache)
+pub fn activation_bytes(program: &Program, limits: &Limits) -> u64 {
+    (Plan::new(program, limits.max_rows, limits.max_outputs).floats * size_of::<f32>()) as u64
 }
 
-fn ensure_fits(device: &dyn Device, bytes: u64, remedy: &str) -> Result<()> {
-    let free = device.free_memory().unwrap_or(u64::MAX);
-    let (id, needed, free_mib) = (&device.info().id, bytes.div_ceil(1 << 20), free >> 20);
-    ensure!(bytes <= free, "the model needs {needed} MiB and {id} has {free_mib} MiB free: {remedy}");
-    Ok(())
+/// The memory that a loaded program takes when its pools are full.
+pub fn footprint(program: &Program, limits: &Limits) -> u64 {
+    weight_bytes(program) + activation_bytes(program, limits) + limits.pool_bytes(&program.cache)
 }
 
 pub fn load(device: &dyn Device, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
@@ -107,6 +122,9 @@ pub fn load(device: &dyn Device, program: &Program, limits: &Limits) -> Result<B
         let odd = program.cache.layers.iter().find(|layer| layer.head_dim % dtype.block_len() != 0);
         ensure!(odd.is_none(), "a {dtype} cache needs head sizes that are multiples of {}: use f16", dtype.block_len());
     }
-    ensure_fits(device, footprint(program, limits), "use a shorter context (-c) or a smaller quantisation")?;
+    let (bytes, free) = (footprint(program, limits), device.free_memory().unwrap_or(u64::MAX));
+    let (id, needed, remedy) =
+        (&device.info().id, bytes.div_ceil(1 << 20), "use a shorter context (-c) or a smaller quantisation");
+    ensure!(bytes <= free, "the model needs {needed} MiB and {id} has {} MiB free: {remedy}", free >> 20);
     device.load(program, limits)
 }

@@ -4,17 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Counters, Event, Finish, Request, Shift, Timings};
+use super::draft::Pace;
+use super::{Counters, Event, Finish, Image, Request, Shift, Timings};
 use crate::Token;
 use crate::cache::Tier;
 use crate::error::{Error, Result};
 use crate::sample::{Sampler, TextStream};
-use crate::sched::{Admission, SequenceId, SlotReason};
+use crate::sched::{Admission, RequestId, SequenceId, SlotReason};
 use crate::text::Tokenizer;
 
 pub struct Generation {
     completions: Vec<Completion>,
     prompt_tokens: usize,
+    /// Kept to the end, since a preempted sequence may have to compute them again.
+    images: Vec<Image>,
     max_tokens: usize,
     cache_prompt: bool,
     show_special: bool,
@@ -30,13 +33,15 @@ struct Completion {
     stream: TextStream,
     timings: Timings,
     phase: Phase,
+    pace: Pace,
 }
 
-#[derive(Clone, Copy)]
 enum Phase {
     Queued,
     Prefilling(Instant),
     Generating(Instant),
+    /// It is over, but a rejected draft has cost it the state after its last tokens, which the cache should have.
+    Settling(Finish),
     Done,
 }
 
@@ -49,13 +54,15 @@ pub enum Next {
 
 impl Generation {
     pub fn new(request: Request, sink: Box<dyn FnMut(Event) + Send>, open: Arc<()>) -> Self {
-        let Request { prompt, samplers, max_tokens, stop, lines, cache_prompt, show_special, shown, shift, .. } =
-            request;
+        let Request {
+            prompt, images, samplers, max_tokens, stop, lines, cache_prompt, show_special, shown, shift, ..
+        } = request;
         let completion = |sampler| Completion {
             sampler,
             stream: TextStream::new(&stop).with_limits(lines),
             timings: Timings::default(),
             phase: Phase::Queued,
+            pace: Pace::default(),
         };
         let completions = samplers.into_iter().map(completion).collect();
         let (prompt_tokens, max_tokens) = (prompt.len(), max_tokens.unwrap_or(usize::MAX));
@@ -66,7 +73,9 @@ impl Generation {
             cache_prompt,
             show_special,
             shown,
-            shift,
+            // A shift could cut an image in two.
+            shift: shift.filter(|_| images.is_empty()),
+            images,
             sink: Some(sink),
             _open: open,
         }
@@ -88,6 +97,19 @@ impl Generation {
 
     pub fn has_forks(&self) -> bool {
         self.completions.len() > 1
+    }
+
+    pub fn images(&self) -> &[Image] {
+        &self.images
+    }
+
+    /// Each completion that is generating, with its pace and the most drafted tokens that it could use.
+    pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, Pace, usize)> {
+        let generating =
+            self.completions.iter().enumerate().filter(|(_, own)| matches!(own.phase, Phase::Generating(_)));
+        generating.map(move |(index, own)| {
+            (SequenceId { request, index }, own.pace, self.max_tokens - own.timings.generated - 1)
+        })
     }
 
     pub fn admit(&mut self, id: SequenceId, admission: Admission) {
@@ -137,11 +159,41 @@ impl Generation {
         }
     }
 
-    pub fn sample(&mut self, index: usize, logits: &mut [f32], tokenizer: &Tokenizer, context: usize) -> Result<Next> {
+    /// Samples from each row of `logits` for as long as the result is the next of `drafts`. Returns how many of them
+    /// were accepted, and what follows those.
+    pub fn read(
+        &mut self,
+        index: usize,
+        logits: &mut [f32],
+        drafts: &[Token],
+        tokenizer: &Tokenizer,
+        context: usize,
+    ) -> (usize, Result<Next>) {
+        if let Phase::Settling(finish) = &self.completions[index].phase {
+            return (0, Ok(Next::Finish(finish.clone())));
+        }
+        self.completions[index].timings.drafted += drafts.len();
+        let (width, mut accepted) = (logits.len() / (1 + drafts.len()), 0);
+        loop {
+            let next = self.sample(index, &mut logits[accepted * width..][..width], tokenizer, context);
+            let Completion { timings, pace, .. } = &mut self.completions[index];
+            if !matches!(next, Ok(Next::Push(token)) if drafts.get(accepted) == Some(&token)) {
+                pace.note(drafts.len(), accepted);
+                return (accepted, next);
+            }
+            (accepted, timings.accepted, timings.cells) = (accepted + 1, timings.accepted + 1, timings.cells + 1);
+        }
+    }
+
+    pub fn finish_after_next_step(&mut self, index: usize, finish: Finish) {
+        self.completions[index].phase = Phase::Settling(finish);
+    }
+
+    fn sample(&mut self, index: usize, logits: &mut [f32], tokenizer: &Tokenizer, context: usize) -> Result<Next> {
         if self.max_tokens == 0 {
             return Ok(Next::Finish(Finish::MaxTokens));
         }
-        let Completion { sampler, stream, timings, phase } = &mut self.completions[index];
+        let Completion { sampler, stream, timings, phase, .. } = &mut self.completions[index];
         let start = if let Phase::Generating(start) = *phase { start } else { Instant::now() };
         *phase = Phase::Generating(start);
         let sampled = sampler.sample(logits)?;

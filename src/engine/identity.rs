@@ -23,34 +23,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(gguf: &Gguf, model: &Model, types: CacheType) -> Self {
-        let mut hash = Xxh3::new();
-        let prefix = format!("{}.", model.architecture);
-        let mut settings: Vec<_> = gguf.metadata().filter(|(key, _)| key.starts_with(&prefix)).collect();
-        settings.sort_by_key(|(key, _)| *key);
-        for (key, _) in settings {
-            hash.update(key.as_bytes());
-            if let Ok(numbers) = gguf.req::<Vec<f32>>(key) {
-                numbers.iter().for_each(|number| hash.update(&number.to_le_bytes()));
-            } else if let Ok(flags) = gguf.req::<Vec<bool>>(key) {
-                flags.iter().for_each(|&flag| hash.update(&[flag.into()]));
-            } else if let Ok(texts) = gguf.req::<Vec<String>>(key) {
-                texts.iter().for_each(|text| hash.update(text.as_bytes()));
-            }
-        }
-        let mut tensors: Vec<_> = gguf.tensors().iter().collect();
-        tensors.sort_by_key(|tensor| &tensor.name);
-        for tensor in tensors {
-            let data = &tensor.data;
-            hash.update(tensor.name.as_bytes());
-            hash.update(&(data.len() as u64).to_le_bytes());
-            if data.len() <= WHOLE_BYTES {
-                hash.update(data);
-            } else {
-                data.chunks_exact(data.len() / SAMPLES).for_each(|run| hash.update(&run[..SAMPLE_BYTES]));
-            }
-            data.release();
-        }
-        Self { fingerprint: hash.digest128(), types, spec: model.program.cache.clone() }
+        Self { fingerprint: fingerprint(gguf, &model.architecture), types, spec: model.program.cache.clone() }
     }
 
     pub fn page_bytes(&self, group: usize) -> usize {
@@ -61,4 +34,35 @@ impl Identity {
     pub fn type_names(&self) -> String {
         format!("{}-{}", self.types.k, self.types.v).to_lowercase()
     }
+}
+
+pub fn fingerprint(gguf: &Gguf, architecture: &str) -> u128 {
+    let mut hash = Xxh3::new();
+    let prefix = format!("{architecture}.");
+    let mut settings: Vec<_> = gguf.metadata().filter(|(key, _)| key.starts_with(&prefix)).collect();
+    settings.sort_by_key(|(key, _)| *key);
+    for (key, _) in settings {
+        hash.update(key.as_bytes());
+        if let Ok(numbers) = gguf.req::<Vec<f32>>(key) {
+            numbers.iter().for_each(|number| hash.update(&number.to_le_bytes()));
+        } else if let Ok(flags) = gguf.req::<Vec<bool>>(key) {
+            flags.iter().for_each(|&flag| hash.update(&[flag.into()]));
+        } else if let Ok(texts) = gguf.req::<Vec<String>>(key) {
+            texts.iter().for_each(|text| hash.update(text.as_bytes()));
+        }
+    }
+    let mut tensors: Vec<_> = gguf.tensors().iter().collect();
+    tensors.sort_by_key(|tensor| &tensor.name);
+    for tensor in tensors {
+        let data = &tensor.data;
+        hash.update(tensor.name.as_bytes());
+        hash.update(&(data.len() as u64).to_le_bytes());
+        if data.len() <= WHOLE_BYTES {
+            hash.update(data);
+        } else {
+            data.chunks_exact(data.len() / SAMPLES).for_each(|run| hash.update(&run[..SAMPLE_BYTES]));
+        }
+        data.release();
+    }
+    hash.digest128()
 }

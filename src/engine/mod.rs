@@ -4,12 +4,17 @@ mod boundaries;
 mod budget;
 pub mod device;
 mod disk;
+mod draft;
 mod generation;
 mod identity;
+mod images;
+mod lane;
+mod placement;
 mod record;
 mod request;
 mod slot_file;
 mod slots;
+mod start;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -20,19 +25,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
-pub use budget::{MAX_SLOTS, Options};
+pub use budget::Options;
+pub use draft::DraftOptions;
 use identity::Identity;
+pub use images::Image;
+use images::ImageReader;
+pub use placement::{Devices, Wishes};
 pub use request::*;
-pub use slots::{Restored, Saved, SlotFolder};
+pub use slots::SlotFolder;
+pub use start::{Companions, Source};
 pub use status::{Counters, SlotStatus, Status};
 use worker::Worker;
 
-use crate::backend::Device;
-use crate::cache::{Cache, SlotId};
-use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::gguf::Gguf;
-use crate::models::Model;
-use crate::sched::{Job, RequestId, Scheduler};
+use crate::Token;
+use crate::cache::SlotId;
+use crate::error::{Context, Error, ErrorKind, Result, ensure};
+use crate::sched::{Job, RequestId};
 use crate::text::Tokenizer;
 
 /// The most requests that may be running or waiting. One more is refused at once.
@@ -50,41 +58,15 @@ pub struct Engine {
     open: Arc<()>,
     next_request: AtomicU64,
     tokenizer: Arc<Tokenizer>,
-    /// Known if state may be stored.
-    identity: Option<Identity>,
+    /// If state may be stored, the target's and then a draft model's.
+    identities: Vec<Identity>,
+    images: Option<ImageReader>,
     vocabulary: usize,
     context: usize,
     slots: usize,
 }
 
 impl Engine {
-    pub fn start(
-        gguf: &Gguf,
-        model: &Model,
-        tokenizer: Arc<Tokenizer>,
-        device: &dyn Device,
-        options: &Options,
-    ) -> Result<Self> {
-        let program = &model.program;
-        let budget::Budget { limits, cache, sched } = budget::plan(model, device, options)?;
-        let stores = options.slot_files || options.disk.is_some();
-        let identity = stores.then(|| Identity::new(gguf, model, options.cache_type));
-        let backend = device::load(device, program, &limits)?;
-
-        let (commands, inbox) = mpsc::channel();
-        let mut cache = Cache::new(cache, fastrand::u64(..1 << 62));
-        let disk = options.disk.as_deref().zip(identity.as_ref());
-        let disk = disk.map(|(folder, identity)| disk::Disk::open(folder, identity, &mut cache)).transpose()?;
-        let tiers = tiers::Tiers::new(backend, program.cache.clone(), options.cache_type, disk, commands.clone());
-        let (slots, context, vocabulary) = (sched.slots, limits.max_cells, program.output_width());
-        let worker = Worker::new(Scheduler::new(sched, cache), tiers, tokenizer.clone(), vocabulary, context);
-        let status = worker.status();
-        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || worker.run(&inbox));
-        let thread = thread.map_err(|error| Error::system(format_args!("cannot start a thread: {error}")))?;
-        let (thread, open, next_request) = (Mutex::new(Some(thread)), Arc::new(()), AtomicU64::new(0));
-        Ok(Self { commands, thread, status, open, next_request, tokenizer, identity, vocabulary, context, slots })
-    }
-
     /// The most tokens in one sequence, prompt and reply together.
     pub fn context(&self) -> usize {
         self.context
@@ -92,6 +74,16 @@ impl Engine {
 
     pub fn slots(&self) -> usize {
         self.slots
+    }
+
+    pub fn takes_images(&self) -> bool {
+        self.images.is_some()
+    }
+
+    /// Decodes an image for a request, on the caller's thread.
+    pub fn read_image(&self, bytes: &[u8]) -> Result<Image> {
+        let refusal = "image input is not supported: start the server with the model's projector (--mmproj)";
+        self.images.as_ref().context(|| refusal)?.read(bytes)
     }
 
     /// As of the last step. It never waits for the engine.
@@ -132,9 +124,13 @@ impl Engine {
             );
             return Err(Error::new(ErrorKind::ContextExceeded { prompt_tokens, context }, message));
         }
-        let stray = request.prompt.iter().enumerate().find(|(_, token)| token.0 as usize >= vocabulary);
-        if let Some((index, token)) = stray {
-            crate::error::bail!("token {} at index {index} is outside the vocabulary of {vocabulary}", token.0);
+        let mut index = 0;
+        for run in request.prompt.chunk_by(|a, b| a.is_media() && b.is_media()) {
+            let (Token(token), ends_prompt) = (run[0], index + run.len() == prompt_tokens);
+            let is_image = !ends_prompt && request.images.iter().any(|image| image.media() == run);
+            let known = is_image || (token as usize) < vocabulary;
+            ensure!(known, "token {token} at index {index} is outside the vocabulary of {vocabulary}");
+            index += run.len();
         }
         ensure!((1..=slots).contains(&completions), "{completions} completions need as many slots, and -np is {slots}");
         Ok(())

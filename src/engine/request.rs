@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use super::Image;
 use crate::Token;
 use crate::error::Error;
 use crate::sample::{LineLimits, Sampled, Sampler};
 
 pub struct Request {
     pub prompt: Vec<Token>,
+    /// Those whose tokens stand in the prompt.
+    pub images: Vec<Image>,
     /// One for each completion. The prompt is computed once for all of them.
     pub samplers: Vec<Sampler>,
     /// Zero only fills the cache. The context is a limit too.
@@ -32,6 +35,7 @@ impl Request {
         let (max_tokens, stop, lines, slot, show_special, shown, shift) = Default::default();
         Self {
             prompt,
+            images: Vec::new(),
             samplers: vec![sampler],
             max_tokens,
             stop,
@@ -99,6 +103,9 @@ pub struct Timings {
     pub prompt_time: Duration,
     pub generated: usize,
     pub generation_time: Duration,
+    /// Drafted tokens that were checked, and those among them that were right.
+    pub drafted: usize,
+    pub accepted: usize,
     /// The tokens that the slot holds.
     pub cells: usize,
     /// Whether the context has been shifted.

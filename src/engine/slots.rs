@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use super::identity::Identity;
+use super::lane::Role;
 use super::record::{Reader, Writer};
 use super::slot_file::{self, Contents};
 use super::tiers::{Page, TRANSFER_BYTES};
@@ -17,7 +18,7 @@ use crate::cache::{BlobId, SlotId, Snapshot};
 use crate::error::{Context, Error, ErrorKind, Result, bail, ensure};
 use crate::sample::{Params, Sampler};
 
-const DRAFT_PREFIX: &str = ".segno-partial-";
+const PARTIAL_PREFIX: &str = ".segno-partial-";
 const MAX_NAME_BYTES: usize = 255;
 
 /// The folder that `--slot-save-path` names.
@@ -28,7 +29,7 @@ impl SlotFolder {
     /// Deletes what saves that were killed have left. A save in progress keeps its file locked.
     pub fn open(path: &Path) -> Result<Self> {
         let entries = fs::read_dir(path).context(|| format!("cannot use --slot-save-path {}", path.display()))?;
-        for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)) {
+        for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX)) {
             if File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
                 let _ = fs::remove_file(entry.path());
             }
@@ -45,7 +46,7 @@ impl SlotFolder {
             None if name.len() > MAX_NAME_BYTES => format!("is longer than {MAX_NAME_BYTES} bytes"),
             None if name.trim() != name => "has a space at one end".into(),
             None if name.ends_with('.') => "ends with a dot".into(),
-            None if name.starts_with(DRAFT_PREFIX) => "is reserved".into(),
+            None if name.starts_with(PARTIAL_PREFIX) => "is reserved".into(),
             None => return Ok(self.0.join(name)),
         };
         bail!("Invalid filename: it {fault}")
@@ -84,26 +85,33 @@ impl Engine {
         answer.recv().map_err(|_| self.stopped())
     }
 
-    fn identity(&self) -> Result<&Identity> {
-        self.identity
-            .as_ref()
-            .ok_or_else(|| Error::new(ErrorKind::Unsupported, "start with --slot-save-path to save slots"))
+    fn identities(&self) -> Result<&[Identity]> {
+        let known = Some(&self.identities[..]).filter(|identities| !identities.is_empty());
+        known.ok_or_else(|| Error::new(ErrorKind::Unsupported, "start with --slot-save-path to save slots"))
     }
 
     /// Returns the number of tokens that the slot held.
     pub fn erase(&self, slot: usize) -> Result<usize> {
         let slot = self.slot(slot)?;
-        self.with_slot(slot, move |worker| worker.sched.erase(slot))
+        self.with_slot(slot, move |worker| worker.lanes().map(|lane| lane.sched.erase(slot)).collect::<Vec<_>>()[0])
     }
 
     /// An earlier file of this name stays whole unless the save succeeds.
     pub fn save(&self, slot: usize, path: &Path) -> Result<Saved> {
-        let (slot, identity) = (self.slot(slot)?, self.identity()?);
-        let snapshot = self.with_slot(slot, move |worker| worker.sched.save(slot))?;
-        let draft = path.with_file_name(format!("{DRAFT_PREFIX}{:016x}", fastrand::u64(..)));
-        let written = self.write(identity, &snapshot, &draft, path).inspect_err(|_| drop(fs::remove_file(&draft)));
-        let tokens = snapshot.tokens.len();
-        self.send(move |worker| worker.sched.cache.unpin(snapshot.pieces().map(|piece| piece.blob)))?;
+        let (slot, identities) = (self.slot(slot)?, self.identities()?);
+        let snapshots: Vec<_> = self.with_slot(slot, move |worker| {
+            let tokens = worker.target.sched.slots()[slot.0].tokens.clone();
+            worker.lanes().map(|lane| lane.sched.cache.snapshot(&tokens)).collect()
+        })?;
+        let partial = path.with_file_name(format!("{PARTIAL_PREFIX}{:016x}", fastrand::u64(..)));
+        let written =
+            self.write(identities, &snapshots, &partial, path).inspect_err(|_| drop(fs::remove_file(&partial)));
+        let tokens = snapshots[0].tokens.len();
+        self.send(move |worker| {
+            for (lane, snapshot) in worker.lanes().zip(snapshots) {
+                lane.sched.cache.unpin(snapshot.pieces().map(|piece| piece.blob));
+            }
+        })?;
         let bytes = written.map_err(|error| {
             let kind = if error.kind() == io::ErrorKind::IsADirectory { ErrorKind::Invalid } else { ErrorKind::System };
             Error::new(kind, format_args!("cannot save {}: {error}", name(path)))
@@ -111,19 +119,27 @@ impl Engine {
         Ok(Saved { tokens, bytes })
     }
 
-    fn write(&self, identity: &Identity, snapshot: &Snapshot<BlobId>, draft: &Path, path: &Path) -> io::Result<u64> {
-        let mut out = Writer::create(draft)?;
+    fn write(
+        &self,
+        identities: &[Identity],
+        snapshots: &[Snapshot<BlobId>],
+        partial: &Path,
+        path: &Path,
+    ) -> io::Result<u64> {
+        let mut out = Writer::create(partial)?;
         let _ = out.file().try_lock();
         // The engine reads the next batch of pages while this thread writes the last.
-        let (mut pieces, mut coming) = (snapshot.pieces(), VecDeque::<mpsc::Receiver<Option<Page>>>::new());
+        let sections = slot_file::sections(snapshots);
+        let mut pieces = sections.flat_map(|(model, _, pieces)| pieces.iter().map(move |&piece| (model, piece)));
+        let mut coming = VecDeque::<mpsc::Receiver<Option<Page>>>::new();
         let mut last_batch = 0;
         let next_page = || {
             while coming.len() <= last_batch {
                 let (mut bytes, mut batch) = (0, Vec::new());
-                while let Some(piece) = (bytes < TRANSFER_BYTES / 2).then(|| pieces.next()).flatten() {
+                while let Some((model, piece)) = (bytes < TRANSFER_BYTES / 2).then(|| pieces.next()).flatten() {
                     let (reply, answer) = mpsc::channel();
-                    bytes += identity.page_bytes(piece.group) as u64;
-                    batch.push((*piece, reply));
+                    bytes += identities[model].page_bytes(piece.group) as u64;
+                    batch.push((Role::ALL[model], piece, reply));
                     coming.push_back(answer);
                 }
                 if batch.is_empty() {
@@ -131,9 +147,10 @@ impl Engine {
                 }
                 last_batch = batch.len();
                 let export = move |worker: &mut Worker| {
-                    for (piece, reply) in batch {
-                        let place = worker.sched.cache.place(piece.blob);
-                        worker.tiers.export(piece.blob, piece.group, place, move |page| drop(reply.send(page)));
+                    for (role, piece, reply) in batch {
+                        let lane = worker.lane(role);
+                        let place = lane.sched.cache.place(piece.blob);
+                        lane.tiers.export(piece.blob, piece.group, place, move |page| drop(reply.send(page)));
                     }
                 };
                 self.send(export).map_err(io::Error::other)?;
@@ -141,11 +158,11 @@ impl Engine {
             let page = coming.pop_front().and_then(|answer| answer.recv().ok()?);
             page.ok_or_else(|| io::Error::other("part of the slot's state cannot be read"))
         };
-        slot_file::write(&mut out, identity, snapshot, next_page)?;
+        slot_file::write(&mut out, identities, snapshots, next_page)?;
         let bytes = out.written;
         let file = out.finish()?;
         file.sync_all()?;
-        fs::rename(draft, path)?;
+        fs::rename(partial, path)?;
         // Not every system can sync a folder.
         let _ = path.parent().map(|folder| File::open(folder)?.sync_all());
         Ok(bytes)
@@ -153,23 +170,38 @@ impl Engine {
 
     /// The slot keeps what it held unless the restore succeeds.
     pub fn restore(&self, slot: usize, path: &Path) -> Result<Restored> {
-        let (slot, identity) = (self.slot(slot)?, self.identity()?);
+        let (slot, identities) = (self.slot(slot)?, self.identities()?);
         let failed = || format!("cannot restore {}", name(path));
         let mut input = Reader::open(path).context(failed)?;
-        let contents = slot_file::read(&mut input, identity, self.context - 1).context(failed)?;
-        let (snapshot, damaged_checkpoints, recomputed) = match contents {
-            Contents::State(snapshot, damaged) => (snapshot, damaged, false),
-            Contents::Tokens(tokens) => (Snapshot { tokens, state: Vec::new(), checkpoints: Vec::new() }, 0, true),
+        let contents = slot_file::read(&mut input, identities, |tokens| self.admit(tokens).map_err(io::Error::other));
+        let (snapshots, damaged_checkpoints, recomputed) = match contents.context(failed)? {
+            Contents::State(snapshots, damaged) => (snapshots, damaged, false),
+            Contents::Tokens(tokens) => {
+                (vec![Snapshot { tokens, state: Vec::new(), checkpoints: Vec::new() }], 0, true)
+            }
         };
-        let known = snapshot.tokens.iter().all(|token| (token.0 as usize) < self.vocabulary);
-        ensure!(known, "{}: it has tokens outside this model's vocabulary", failed());
-        let tokens = snapshot.tokens.len();
+        let tokens = snapshots[0].tokens.len();
         if recomputed && tokens > 0 {
-            self.compute(slot, snapshot.tokens)?;
+            self.compute(slot, snapshots[0].tokens.clone())?;
         } else {
-            self.with_slot(slot, move |worker| worker.tiers.ram.extend(worker.sched.restore(slot, snapshot)))?;
+            self.with_slot(slot, move |worker| {
+                for (lane, snapshot) in worker.lanes().zip(snapshots) {
+                    lane.tiers.ram.extend(lane.sched.restore(slot, snapshot));
+                }
+            })?;
         }
         Ok(Restored { tokens, bytes: input.size, recomputed, damaged_checkpoints })
+    }
+
+    /// Whether a slot can hold a file's tokens.
+    fn admit(&self, tokens: &[Token]) -> Result<()> {
+        let (count, most) = (tokens.len(), self.context - 1);
+        ensure!(count <= most, "its {count} tokens are too many for a context that holds {most}: raise -c");
+        let (media, text): (Vec<Token>, Vec<Token>) = tokens.iter().partition(|token| token.is_media());
+        ensure!(media.is_empty() || self.takes_images(), "Cannot restore media tokens without an mmproj");
+        let known = text.iter().all(|token| (token.0 as usize) < self.vocabulary);
+        ensure!(known, "it has tokens outside this model's vocabulary");
+        Ok(())
     }
 
     fn compute(&self, slot: SlotId, tokens: Vec<Token>) -> Result<()> {

@@ -38,6 +38,10 @@ pub struct Counters {
     pub sequences_in_steps: u64,
     pub longest_sequence: usize,
     pub preemptions: u64,
+    pub drafts: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
+    pub encoded_images: u64,
 }
 
 impl Counters {
@@ -47,6 +51,8 @@ impl Counters {
         self.prompt_time += timings.prompt_time;
         self.generated_tokens += timings.generated as u64;
         self.generation_time += timings.generation_time;
+        self.drafted_tokens += timings.drafted as u64;
+        self.accepted_tokens += timings.accepted as u64;
         self.longest_sequence = self.longest_sequence.max(timings.cells);
     }
 }

@@ -3,10 +3,13 @@
 use std::fs;
 use std::path::Path;
 
+use super::device::Choice;
+use super::slots::Restored;
 use super::*;
-use crate::Token;
 use crate::backend::select::DeviceId;
 use crate::check::model::Recorded;
+use crate::gguf::Gguf;
+use crate::models::Model;
 use crate::program::CacheType;
 use crate::quant::DType;
 use crate::sample::{Params, Sampled, Sampler};
@@ -21,7 +24,8 @@ fn options() -> Options {
 fn start_on(device: DeviceId, path: &Path, options: &Options) -> Engine {
     let gguf = Gguf::open(path).unwrap();
     let (model, tokenizer) = (Model::new(&gguf).unwrap(), Arc::new(Tokenizer::from_gguf(&gguf).unwrap()));
-    Engine::start(&gguf, &model, tokenizer, &*device.open(Some(1)).unwrap(), options).unwrap()
+    let devices = device::choose(&Choice::Named(vec![device]), Wishes::default(), Some(1), &model.program).unwrap();
+    Engine::start(Source { gguf: &gguf, model: &model }, Companions::default(), tokenizer, &devices, options).unwrap()
 }
 
 fn start(name: &str, options: &Options) -> Engine {

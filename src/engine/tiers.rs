@@ -5,10 +5,12 @@ use std::sync::{Arc, mpsc};
 
 use super::Command;
 use super::disk::Disk;
+use super::lane::Role;
+use crate::Token;
 use crate::backend::Backend;
 use crate::cache::{Action, BlobId, Cache, Place};
 use crate::error::Result;
-use crate::program::{CacheSpec, CacheType, PageId};
+use crate::program::{CacheSpec, CacheType, PageId, Step};
 
 /// About how many bytes move for one purpose between two steps, so that running sequences hardly notice.
 pub const TRANSFER_BYTES: u64 = 16 << 20;
@@ -21,12 +23,13 @@ const MOST_BACKLOG_BYTES: u64 = 1 << 30;
 pub type Page = Arc<Vec<u8>>;
 
 pub struct Tiers {
-    pub backend: Box<dyn Backend>,
+    backend: Box<dyn Backend>,
     spec: CacheSpec,
     types: CacheType,
     pub ram: HashMap<BlobId, Page>,
     disk: Option<Disk>,
-    commands: mpsc::Sender<Command>,
+    /// Where to report what the disk has read.
+    owner: (Role, mpsc::Sender<Command>),
 }
 
 impl Tiers {
@@ -35,9 +38,15 @@ impl Tiers {
         spec: CacheSpec,
         types: CacheType,
         disk: Option<Disk>,
-        commands: mpsc::Sender<Command>,
+        owner: (Role, mpsc::Sender<Command>),
     ) -> Self {
-        Self { backend, spec, types, ram: HashMap::new(), disk, commands }
+        Self { backend, spec, types, ram: HashMap::new(), disk, owner }
+    }
+
+    /// A token that the model has no embedding for, an image's or a larger relative's, counts as its first.
+    pub fn run(&mut self, mut step: Step, vocabulary: usize) -> Result<&mut [f32]> {
+        step.tokens.iter_mut().filter(|token| token.0 as usize >= vocabulary).for_each(|token| *token = Token(0));
+        self.backend.run(&step)
     }
 
     fn read(&mut self, group: usize, page: PageId) -> Result<Page> {
@@ -68,11 +77,12 @@ impl Tiers {
                     }
                 }
                 Action::Fetch { blob, group } => {
-                    let commands = self.commands.clone();
+                    let (role, commands) = self.owner.clone();
                     self.export(blob, group, Some(Place::Disk), move |bytes| {
                         let _ = commands.send(Box::new(move |worker| {
-                            if worker.sched.cache.fetched(blob, bytes.is_some()) {
-                                worker.tiers.ram.extend(bytes.map(|bytes| (blob, bytes)));
+                            let lane = worker.lane(role);
+                            if lane.sched.cache.fetched(blob, bytes.is_some()) {
+                                lane.tiers.ram.extend(bytes.map(|bytes| (blob, bytes)));
                             }
                         }));
                     });

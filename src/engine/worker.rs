@@ -1,4 +1,4 @@
-//! The engine's thread: commands, then a step, then sampling, round and round.
+//! The engine's thread: commands, then drafts, then a step, then sampling, round and round.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,23 +6,25 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::draft::Drafter;
 use super::generation::{Generation, Next};
-use super::tiers::Tiers;
-use super::{Command, Counters, SlotStatus, Status};
+use super::images::Encoder;
+use super::lane::{Lane, Role};
+use super::{Command, Counters, Finish, SlotStatus, Status};
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
 use crate::program::Step;
-use crate::sched::{Job, Outcome, RequestId, Scheduler};
+use crate::sched::{Job, Outcome, RequestId, SequenceId};
 use crate::text::Tokenizer;
 
 /// How often an otherwise idle engine looks whether the disk can take more.
 const DISK_POLL: Duration = Duration::from_millis(2);
 
 pub struct Worker {
-    pub sched: Scheduler,
-    pub tiers: Tiers,
+    pub target: Lane,
+    drafter: Drafter,
+    encoder: Option<Encoder>,
     tokenizer: Arc<Tokenizer>,
-    vocabulary: usize,
     context: usize,
     requests: HashMap<RequestId, Generation>,
     /// Commands that wait for a slot to be idle.
@@ -35,13 +37,19 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(sched: Scheduler, tiers: Tiers, tokenizer: Arc<Tokenizer>, vocabulary: usize, context: usize) -> Self {
+    pub fn new(
+        target: Lane,
+        drafter: Drafter,
+        encoder: Option<Encoder>,
+        tokenizer: Arc<Tokenizer>,
+        context: usize,
+    ) -> Self {
         let (requests, deferred, counters, status, shared_logits) = Default::default();
         let worker = Self {
-            sched,
-            tiers,
+            target,
+            drafter,
+            encoder,
             tokenizer,
-            vocabulary,
             context,
             requests,
             deferred,
@@ -56,6 +64,15 @@ impl Worker {
 
     pub fn status(&self) -> Arc<Mutex<Status>> {
         self.status.clone()
+    }
+
+    /// In the order of [`Role::ALL`].
+    pub fn lanes(&mut self) -> impl Iterator<Item = &mut Lane> {
+        std::iter::once(&mut self.target).chain(&mut self.drafter.model)
+    }
+
+    pub fn lane(&mut self, role: Role) -> &mut Lane {
+        self.lanes().nth(role as usize).expect("only a loaded model is asked for")
     }
 
     pub fn run(mut self, inbox: &Receiver<Command>) {
@@ -74,28 +91,35 @@ impl Worker {
             let first = patience.map_or_else(|| inbox.recv().ok(), |limit| inbox.recv_timeout(limit).ok());
             for command in first.into_iter().chain(inbox.try_iter()) {
                 command(self);
-                self.run_deferred();
-                self.tiers.perform(&mut self.sched.cache)?;
+                self.run_deferred()?;
             }
-            let step = self.sched.plan();
-            self.tiers.perform(&mut self.sched.cache)?;
+            if self.drafter.is_on() {
+                let wanted = self.requests.iter().flat_map(|(&id, request)| request.draft_room(id));
+                self.drafter.propose(&mut self.target.sched, wanted)?;
+            }
+            let step = self.target.plan()?;
             self.note_admissions();
             self.show_status();
-            if let Some(step) = &step {
+            let busy = step.is_some() || self.target.sched.is_transferring();
+            if let Some(step) = step {
                 self.step(step)?;
-                self.run_deferred();
+                self.run_deferred()?;
             }
-            let writing = self.tiers.write_behind(&mut self.sched.cache)?;
-            let busy = step.is_some() || self.sched.is_transferring();
+            let writing = self.write_behind()?;
             patience = if busy { Some(Duration::ZERO) } else { writing.then_some(DISK_POLL) };
         }
         for id in self.requests.keys().copied().collect::<Vec<_>>() {
             self.abort(id, Some(super::stopping()));
         }
-        while self.tiers.write_behind(&mut self.sched.cache)? {
+        self.run_deferred()?;
+        while self.write_behind()? {
             std::thread::sleep(DISK_POLL);
         }
         Ok(())
+    }
+
+    fn write_behind(&mut self) -> Result<bool> {
+        self.lanes().try_fold(false, |more, lane| Ok(lane.write_behind()? || more))
     }
 
     pub fn stop(&mut self) {
@@ -104,7 +128,7 @@ impl Worker {
 
     pub fn submit(&mut self, job: Job, generation: Generation) {
         self.requests.insert(job.id, generation);
-        self.sched.submit(job);
+        self.target.sched.submit(job);
     }
 
     pub fn cancel(&mut self, id: RequestId) {
@@ -113,7 +137,7 @@ impl Worker {
 
     fn abort(&mut self, id: RequestId, error: Option<Error>) {
         if let Some(request) = self.requests.remove(&id) {
-            self.sched.cancel(id);
+            self.target.sched.cancel(id);
             request.abort(error, &mut self.counters);
         }
     }
@@ -123,78 +147,97 @@ impl Worker {
         self.deferred.push((slot, command));
     }
 
-    fn run_deferred(&mut self) {
-        while let Some(index) = self.deferred.iter().position(|(slot, _)| self.sched.slots()[slot.0].sequence.is_none())
-        {
+    /// Leaves no cache action undone.
+    fn run_deferred(&mut self) -> Result<()> {
+        self.drafter.follow(&self.target.sched);
+        loop {
+            self.lanes().try_for_each(Lane::perform)?;
+            let slots = self.target.sched.slots();
+            let Some(index) = self.deferred.iter().position(|(slot, _)| slots[slot.0].sequence.is_none()) else {
+                return Ok(());
+            };
             self.deferred.remove(index).1(self);
         }
     }
 
     fn note_admissions(&mut self) {
-        for (id, admission) in self.sched.take_admissions() {
+        for (id, admission) in self.target.sched.take_admissions() {
             self.requests.get_mut(&id.request).expect("an admitted request is open").admit(id, admission);
         }
     }
 
-    fn step(&mut self, step: &Step) -> Result<()> {
+    fn step(&mut self, mut step: Step) -> Result<()> {
         self.counters.steps += 1;
         self.counters.sequences_in_steps += step.spans.len() as u64;
-        let logits = match self.tiers.backend.run(step) {
+        let Lane { sched, tiers, vocabulary } = &mut self.target;
+        let image =
+            |media: &[_]| self.requests.values().flat_map(Generation::images).find(|image| image.media() == media);
+        let filled = self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image));
+        let logits = match filled.and_then(|()| tiers.run(step, *vocabulary)) {
             Ok(logits) => logits,
-            Err(error) => {
-                // If the device still answers, only this step's requests are lost.
-                self.tiers.probe().map_err(|_| error.clone())?;
-                tracing::error!("{error}");
-                self.sched.fail_step().into_iter().for_each(|id| self.abort(id, Some(Error::system(&error))));
-                return Ok(());
-            }
+            Err(error) => return self.fail_step(error),
         };
-        let outcomes = self.sched.complete();
-        for (id, admission) in self.sched.take_admissions() {
+        let outcomes = sched.complete();
+        for (id, admission) in sched.take_admissions() {
             self.requests.get_mut(&id.request).expect("a forked request is open").admit(id, admission);
         }
         let (mut finished, mut failed) = (Vec::new(), Vec::new());
-        for Outcome { id, cells, output } in outcomes {
+        for Outcome { id, cells, output, drafts } in outcomes {
             let request = self.requests.get_mut(&id.request).expect("a running request is open");
             request.advance(id.index, cells);
             let Some(output) = output else { continue };
-            let mut logits = &mut logits[output * self.vocabulary..][..self.vocabulary];
+            let mut logits = &mut logits[output * *vocabulary..][..(1 + drafts.len()) * *vocabulary];
             if request.has_forks() {
                 logits.clone_into(&mut self.shared_logits);
                 logits = &mut self.shared_logits;
             }
-            match request.sample(id.index, logits, &self.tokenizer, self.context) {
-                Ok(Next::Push(token)) => self.sched.push(id, token),
+            let (accepted, next) = request.read(id.index, logits, &drafts, &self.tokenizer, self.context);
+            self.counters.drafts += u64::from(!drafts.is_empty());
+            let computed = sched.verify(id, accepted);
+            match next {
+                Ok(Next::Push(token)) => sched.push(id, token),
                 Ok(Next::ShiftAndPush(removed, token)) => {
-                    self.sched.shift(id, removed);
-                    self.sched.push(id, token);
+                    sched.shift(id, removed);
+                    sched.push(id, token);
                 }
-                Ok(Next::Finish(finish)) => finished.push((id, finish)),
+                Ok(Next::Finish(finish)) if computed => finished.push((id, finish)),
+                Ok(Next::Finish(finish)) => request.finish_after_next_step(id.index, finish),
                 Err(error) => failed.push((id.request, error)),
             }
         }
         // The first completion goes last, which makes its slot the most recently used.
-        for (id, finish) in finished.into_iter().rev() {
-            self.sched.finish(id);
-            let open = "a finishing request is open";
-            let done = self.requests.get_mut(&id.request).expect(open).finish(id.index, finish, &mut self.counters);
-            // A client that has its reply finds the slot idle.
-            self.show_status();
-            self.requests.get_mut(&id.request).expect(open).report(done);
-            self.requests.retain(|_, request| !request.is_over());
-        }
+        finished.into_iter().rev().for_each(|(id, finish)| self.finish(id, finish));
         failed.into_iter().for_each(|(id, error)| self.abort(id, Some(error)));
         Ok(())
     }
 
+    /// If the device still answers, only this step's requests are lost.
+    fn fail_step(&mut self, error: Error) -> Result<()> {
+        self.target.tiers.probe().map_err(|_| error.clone())?;
+        tracing::error!("{error}");
+        self.target.sched.fail_step().into_iter().for_each(|id| self.abort(id, Some(Error::system(&error))));
+        Ok(())
+    }
+
+    fn finish(&mut self, id: SequenceId, finish: Finish) {
+        self.target.sched.finish(id);
+        let open = "a finishing request is open";
+        let done = self.requests.get_mut(&id.request).expect(open).finish(id.index, finish, &mut self.counters);
+        // A client that has its reply finds the slot idle.
+        self.show_status();
+        self.requests.get_mut(&id.request).expect(open).report(done);
+        self.requests.retain(|_, request| !request.is_over());
+    }
+
     pub fn show_status(&self) {
-        let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
+        let (sched, mut status) = (&self.target.sched, self.status.lock().unwrap_or_else(PoisonError::into_inner));
         status.slots.clear();
-        status.slots.extend(self.sched.slots().iter().map(|slot| SlotStatus {
+        status.slots.extend(sched.slots().iter().map(|slot| SlotStatus {
             tokens: slot.tokens.len(),
             running: slot.sequence.map(|id| (id.request.0, self.requests[&id.request].timings(id.index))),
         }));
-        (status.queued, status.usage) = (self.sched.queued(), self.sched.cache.usage());
-        status.counters = Counters { preemptions: self.sched.preemptions, ..self.counters };
+        (status.queued, status.usage) = (sched.queued(), sched.cache.usage());
+        let encoded_images = self.encoder.as_ref().map_or(0, |encoder| encoder.encoded);
+        status.counters = Counters { preemptions: sched.preemptions, encoded_images, ..self.counters };
     }
 }

@@ -25,6 +25,9 @@ use self::{
 };
 use crate::error::{Context, Error, ErrorKind, Result, bail};
 
+/// An empty file in the folder of a repository that has no projector.
+const NO_PROJECTOR: &str = ".no-projector";
+
 pub struct Hub {
     pub endpoint: String,
     pub token: Option<String>,
@@ -105,6 +108,30 @@ impl Hub {
             client.download(find(&entries, &shard)?, &folder)?;
         }
         convert_into(&folder, &spec, file_type, output)
+    }
+
+    /// A repository's image projector, if it has one. Like a model, the answer is asked for only once.
+    pub fn projector(&self, spec: &str) -> Result<Option<PathBuf>> {
+        let spec = Spec::parse(spec)?;
+        let (folder, mut files) = (self.cache.join(spec.repo), Vec::new());
+        list_files(&folder, "", &mut files);
+        let cached = select::projector(files.iter().map(String::as_str));
+        if cached.is_some() || self.offline || folder.join(NO_PROJECTOR).exists() {
+            return Ok(cached.map(|path| folder.join(path)));
+        }
+        let client = Client::new(self, spec.repo);
+        let entries = match client.list() {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                tracing::warn!("going on without a projector: {error}");
+                return Ok(None);
+            }
+            listed => listed?,
+        };
+        let _lock = lock(&folder)?;
+        let Some(path) = select::projector(entries.iter().map(|entry| entry.path.as_str())) else {
+            return File::create(folder.join(NO_PROJECTOR)).map(|_| None).map_err(Error::system);
+        };
+        client.download(find(&entries, path)?, &folder).map(|()| Some(folder.join(path)))
     }
 }
 

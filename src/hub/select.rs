@@ -49,6 +49,12 @@ pub fn models<'a>(paths: &[&'a str]) -> Vec<&'a str> {
     models
 }
 
+/// The image projector among `paths`: at F16 if there is a choice.
+pub fn projector<'a>(paths: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let all = paths.filter(|path| path.ends_with(".gguf") && path.to_lowercase().contains(COMPANIONS[0]));
+    all.min_by_key(|path| (!has_quant(path, "F16"), path.len(), *path))
+}
+
 /// The model with this quant, or the preferred one.
 pub fn choose<'a>(models: &[&'a str], quant: Option<&str>) -> Option<&'a str> {
     let with = |quant: &str| models.iter().copied().find(|path| has_quant(path, quant));

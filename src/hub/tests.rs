@@ -244,3 +244,18 @@ fn another_architecture_is_refused_before_its_weights_are_fetched() {
     hub.refuses("o/r", "\"t5\"");
     assert_eq!(hub.state().downloads.len(), 1);
 }
+
+#[test]
+fn projector_or_its_absence_is_asked_for_once() {
+    for (names, expected) in [
+        (&["m.gguf", "mmproj-BF16.gguf", "mmproj-model-f16.gguf"][..], Some("mmproj-model-f16.gguf")),
+        (&["m.gguf"], None),
+    ] {
+        let stand_in = StandIn::with(names);
+        let found = || stand_in.hub.projector("o/r:Q8_0").unwrap().map(|path| fs::read_to_string(path).unwrap());
+        assert_eq!(found(), expected.map(|name| name.repeat(100)));
+        let requests = stand_in.state().requests;
+        assert_eq!(found(), expected.map(|name| name.repeat(100)));
+        assert_eq!(stand_in.state().requests, requests);
+    }
+}

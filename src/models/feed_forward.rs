@@ -32,6 +32,7 @@ pub fn dense(net: &mut Net, suffix: &str, x: View, norm: Option<Rms>, glu: Glu, 
     net.join(&format!("ffn_down{suffix}"), hidden, join)
 }
 
+/// The experts must come next, so that the two stay together when a model is split over devices.
 pub fn route(net: &mut Net, x: View, norm: Option<Rms>) -> Result<View> {
     let (count, top_k) = (net.size("expert_count")?, net.size("expert_used_count")?);
     ensure!(

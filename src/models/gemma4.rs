@@ -61,8 +61,8 @@ fn add_experts(net: &mut Net, x: View, dense: View) -> Result<View> {
     let dense = net.norm("post_ffw_norm_1", dense, None, 1.0)?;
     let root = (net.width as f32).sqrt();
     let weight = net.vector("ffn_gate_inp.scale", net.width)?.iter().map(|scale| scale / root).collect();
+    let normalised = net.norm("pre_ffw_norm_2", x, None, 1.0)?;
     let route = feed_forward::route(net, x, Some(Rms { weight, eps: net.eps }))?;
-    let x = net.norm("pre_ffw_norm_2", x, None, 1.0)?;
-    let routed = feed_forward::experts(net, x, route, Glu::Gelu, Join::NONE)?;
+    let routed = feed_forward::experts(net, normalised, route, Glu::Gelu, Join::NONE)?;
     net.norm("post_ffw_norm_2", routed, Some(dense), 1.0)
 }

@@ -12,10 +12,12 @@ mod net;
 mod qwen_hybrid;
 mod recurrent;
 mod rope;
+mod siglip;
 #[cfg(test)]
 mod tests;
 
 use net::Net;
+pub use siglip::Projector;
 
 use crate::error::{Context, Result};
 use crate::gguf::Gguf;
@@ -26,6 +28,8 @@ pub struct Model {
     pub program: Program,
     /// The context length that the model was trained for.
     pub trained_context: usize,
+    /// The length of an embedding.
+    pub width: usize,
 }
 
 type Family = fn(&mut Net) -> Result<()>;
@@ -48,14 +52,34 @@ const FAMILIES: &[(&str, Family)] = &[
 
 impl Model {
     pub fn new(gguf: &Gguf) -> Result<Self> {
+        Self::build(gguf, false)
+    }
+
+    /// A model whose steps take an input for each row, made by [`Self::push_input`].
+    pub fn with_images(gguf: &Gguf) -> Result<Self> {
+        Self::build(gguf, true)
+    }
+
+    /// Adds a row's input: an image's embedding or zeros, and a gate that shuts or opens the token's own embedding.
+    pub fn push_input(inputs: &mut Vec<f32>, width: usize, image: Option<&[f32]>) {
+        // In f32 its sigmoid is exactly 1, and that of its negative vanishes beside any embedding.
+        const OPEN: f32 = 80.0;
+        match image {
+            Some(embedding) => inputs.extend(embedding.iter().chain(&[-OPEN])),
+            None => inputs.extend(std::iter::repeat_n(0.0, width).chain([OPEN])),
+        }
+    }
+
+    fn build(gguf: &Gguf, takes_images: bool) -> Result<Self> {
         let architecture: String = gguf.req("general.architecture")?;
         let (_, family) = FAMILIES.iter().find(|(name, _)| *name == architecture).context(|| {
             let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
             format!("unknown architecture {architecture:?}: use a model of {}", known.join(", "))
         })?;
         let mut net = Net::new(gguf, &architecture)?;
+        net.takes_images = takes_images;
         family(&mut net)?;
         let trained_context = net.size("context_length")?;
-        Ok(Self { program: net.ops.finish(), trained_context, architecture })
+        Ok(Self { width: net.width, program: net.ops.finish(), trained_context, architecture })
     }
 }

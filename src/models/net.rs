@@ -17,6 +17,10 @@ pub struct Net<'a> {
     pub layers: usize,
     /// Tensor names are looked up inside this layer.
     layer: Option<usize>,
+    /// What comes before a layer's number in its tensors' names.
+    layer_prefix: &'static str,
+    /// Whether a row's embedding may come from an image.
+    pub takes_images: bool,
 }
 
 /// A block's last product joins the residual stream as `residual + scale * y`.
@@ -36,9 +40,19 @@ impl Join {
 
 impl<'a> Net<'a> {
     pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Result<Self> {
-        let mut net = Self { gguf, architecture, ops: Builder::default(), width: 0, eps: 0.0, layers: 0, layer: None };
+        Self::open(gguf, architecture, "blk", "attention.layer_norm_rms_epsilon")
+    }
+
+    /// The image encoder in a projector's file.
+    pub fn vision(gguf: &'a Gguf) -> Result<Self> {
+        Self::open(gguf, "clip.vision", "v.blk", "attention.layer_norm_epsilon")
+    }
+
+    fn open(gguf: &'a Gguf, architecture: &'a str, layer_prefix: &'static str, eps_key: &str) -> Result<Self> {
+        let (ops, width, eps, layers, layer, takes_images) = Default::default();
+        let mut net = Self { gguf, architecture, ops, width, eps, layers, layer, layer_prefix, takes_images };
         net.width = net.size("embedding_length")?;
-        net.eps = net.req("attention.layer_norm_rms_epsilon")?;
+        net.eps = net.req(eps_key)?;
         // Draft heads are stored as extra layers at the end.
         let drafts = net.opt("nextn_predict_layers")?.unwrap_or(0);
         net.layers = net.size("block_count")?.saturating_sub(drafts);
@@ -54,10 +68,10 @@ impl<'a> Net<'a> {
         mut layer: impl FnMut(&mut Self, usize, View) -> Result<View>,
     ) -> Result<View> {
         for index in 0..self.layers {
-            self.layer = Some(index);
+            (self.layer, self.ops.layer) = (Some(index), index);
             x = layer(self, index, x)?;
         }
-        self.layer = None;
+        (self.layer, self.ops.layer) = (None, self.layers);
         Ok(x)
     }
 
@@ -102,11 +116,11 @@ impl<'a> Net<'a> {
         self.gguf.tensor(&self.full_name(name))
     }
 
-    fn full_name(&self, name: &str) -> String {
-        self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+    pub fn full_name(&self, name: &str) -> String {
+        self.layer.map_or_else(|| name.to_owned(), |layer| format!("{}.{layer}.{name}", self.layer_prefix))
     }
 
-    fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+    pub fn tensor(&self, name: &str) -> Result<&'a Tensor> {
         self.find(name).context(|| format!("tensor {} is missing: convert the model again", self.full_name(name)))
     }
 
@@ -168,7 +182,12 @@ impl<'a> Net<'a> {
         let table = self.linear(name, width, None)?.weight;
         let tokens = self.linear("token_embd", self.width, None)?.weight.rows;
         ensure!(table.rows == tokens, "tensor {} has {} rows for {tokens} tokens", table.name, table.rows);
-        Ok(self.ops.push(OpKind::Embed(Embed { table, scale })))
+        let x = self.ops.push(OpKind::Embed(Embed { table, scale }));
+        if !self.takes_images || name != "token_embd" {
+            return Ok(x);
+        }
+        let [base, gate] = self.ops.push(OpKind::Input(width + 1)).split([width, 1]);
+        Ok(self.ops.push(OpKind::Elementwise(Elementwise::GatedAdd { base, x, gate })))
     }
 
     /// The parts' products with `norm(x)`, side by side.
@@ -201,7 +220,7 @@ impl<'a> Net<'a> {
     }
 }
 
-fn floats(tensor: &Tensor, length: usize) -> Result<Vector> {
+pub fn floats(tensor: &Tensor, length: usize) -> Result<Vector> {
     let found: usize = tensor.dims.iter().product();
     let name = &tensor.name;
     ensure!(found == length, "tensor {name} has {found} values where the metadata implies {length}: convert it again");

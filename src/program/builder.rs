@@ -9,6 +9,8 @@ pub struct Builder {
     ops: Vec<Op>,
     buffers: Vec<Buffer>,
     cache: CacheSpec,
+    /// The layer of the ops that are added next.
+    pub layer: usize,
 }
 
 impl Builder {
@@ -32,7 +34,7 @@ impl Builder {
         };
         let out = BufferId(self.buffers.len());
         self.buffers.push(Buffer { rows, width });
-        self.ops.push(Op { kind, out });
+        self.ops.push(Op { kind, out, layer: self.layer });
         View { buffer: out, offset: 0, width }
     }
 
@@ -74,6 +76,7 @@ impl Builder {
         self.buffers.truncate(split);
         let mut moved: HashMap<BufferId, BufferId> = HashMap::new();
         for mut op in tail {
+            self.layer = op.layer;
             for view in op.kind.inputs_mut() {
                 view.buffer = *moved.entry(view.buffer).or_insert_with(|| self.gather(view.buffer));
             }

@@ -7,6 +7,7 @@ mod builder;
 mod cache;
 mod op;
 mod plan;
+mod stages;
 mod step;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub use builder::Builder;
 pub use cache::{CacheSpec, CacheType, Group, KvLayer, PAGE_CELLS, PageId};
 pub use op::*;
 pub use plan::Plan;
+pub use stages::Stage;
 pub use step::{PageTable, Span, StateSlots, Step};
 
 use crate::gguf::Bytes;

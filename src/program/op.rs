@@ -7,6 +7,8 @@ pub struct Op {
     pub kind: OpKind,
     /// The buffer that the op fills.
     pub out: BufferId,
+    /// The model's layer that it belongs to. The embedding counts with the first, and the head as one after the last.
+    pub layer: usize,
 }
 
 #[derive(Clone)]

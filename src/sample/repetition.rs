@@ -30,7 +30,9 @@ impl History {
             dry_window: window(params.dry_multiplier != 0.0, params.dry_penalty_last_n),
             ..Self::default()
         };
-        for &token in last(prompt, history.penalty_window.max(history.dry_window)) {
+        for &token in
+            last(prompt, history.penalty_window.max(history.dry_window)).iter().filter(|token| !token.is_media())
+        {
             history.push(token, params, tokenizer);
         }
         history

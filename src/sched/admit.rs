@@ -24,27 +24,22 @@ impl Scheduler {
             };
             let Job { id: request, prompt, boundaries, reuse, .. } = self.queue.remove(index).expect("it is queued");
             // A resend computes the last token again for its logits.
-            let stops: BTreeSet<_> = boundaries.into_iter().chain([prompt.len() - 1]).collect();
+            let mut stops: BTreeSet<_> = boundaries.into_iter().chain([prompt.len() - 1]).collect();
+            // A later prompt may have another image in the same place.
+            stops.extend((1..prompt.len()).filter(|&at| prompt[at].is_media() && !prompt[at - 1].is_media()));
             for (index, (slot, reason)) in slots.into_iter().enumerate() {
                 let id = SequenceId { request, index };
                 self.slots[slot.0].sequence = Some(id);
                 let admission = Some(Admission { slot, reason, matched: 0, reused: 0, tier: None });
                 let life = if index == 0 { Life::Waiting } else { Life::Unforked };
-                self.active.push(Sequence {
-                    id,
-                    slot,
-                    tokens: prompt.clone(),
-                    stops: stops.clone(),
-                    reuse,
-                    admission,
-                    life,
-                });
+                let sequence = Sequence::new(id, slot, prompt.clone(), stops.clone());
+                self.active.push(Sequence { reuse, admission, life, ..sequence });
             }
         }
     }
 
     /// The pages that sequences with pages still need for the tokens that they have.
-    fn promised_pages(&self) -> usize {
+    pub(super) fn promised_pages(&self) -> usize {
         let promised = |sequence: &Sequence| match &sequence.life {
             Life::Running(hold) => self.cache.pages_to_reach(hold, sequence.tokens.len()),
             Life::Loading(load) => self.cache.pages_to_load(load, sequence.tokens.len()),

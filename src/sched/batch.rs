@@ -1,7 +1,8 @@
 //! Fills a step with rows, and takes note of what it computed.
 
 use super::{Life, RequestId, Scheduler, Sequence, SequenceId};
-use crate::cache::Mark;
+use crate::Token;
+use crate::cache::{Mark, splits_image};
 use crate::program::{Group, PAGE_CELLS, Step};
 
 /// Tokens between the evenly spaced checkpoints.
@@ -21,27 +22,39 @@ pub fn min_pages(group: Group, slots: usize, step_rows: usize, max_cells: usize)
 }
 
 /// What a step did for one sequence.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Outcome {
     pub id: SequenceId,
     /// The tokens computed so far.
     pub cells: usize,
     /// Which of the step's outputs holds its logits, if it has computed all its tokens.
     pub output: Option<usize>,
+    /// The drafts that were checked. The logits after each are in the outputs that follow.
+    pub drafts: Vec<Token>,
 }
 
 impl Sequence {
     /// The checkpoints after `from`, up to `to`, in order.
-    fn checkpoints(&self, from: usize, to: usize) -> Vec<(usize, Mark)> {
+    pub(super) fn checkpoints(&self, from: usize, to: usize) -> Vec<(usize, Mark)> {
         let periodic = ((from + 1).next_multiple_of(CHECKPOINT_INTERVAL)..=to).step_by(CHECKPOINT_INTERVAL);
         let mut all: Vec<_> = self.stops.range(from + 1..=to).map(|&stop| (stop, Mark::Boundary)).collect();
         all.extend(periodic.map(|position| (position, Mark::Periodic)));
+        all.retain(|&(position, _)| !splits_image(&self.tokens, position));
         all.sort_unstable();
         all
     }
 
-    fn pending(&self) -> usize {
-        if let Life::Running(hold) = &self.life { self.tokens.len() - hold.cells() } else { 0 }
+    fn uncomputed(&self) -> &[Token] {
+        if let Life::Running(hold) = &self.life { &self.tokens[hold.cells()..] } else { &[] }
+    }
+
+    pub(super) fn pending(&self) -> usize {
+        self.uncomputed().len()
+    }
+
+    /// The cells of the image that is to be computed next; zero if text comes first.
+    fn image_rows(&self) -> usize {
+        self.uncomputed().iter().take_while(|token| token.is_media()).count()
     }
 }
 
@@ -51,7 +64,10 @@ impl Scheduler {
         self.assign_slots();
         self.start_sequences();
         let mut step = Step::default();
-        for (index, rows) in self.share_rows().into_iter().enumerate() {
+        let shares = self.share_rows();
+        let drafting = self.active.iter().filter(|sequence| !sequence.drafts.is_empty()).count();
+        let draft_rows = self.config.draft_rows.min(self.config.step_rows - shares.iter().sum::<usize>());
+        for (index, rows) in shares.into_iter().enumerate() {
             let (sequence, pending) = (&self.active[index], self.active[index].pending());
             let start = sequence.tokens.len() - pending;
             if rows == 0 || pending == 0 {
@@ -60,33 +76,44 @@ impl Scheduler {
             if !self.make_room(index, start + rows) {
                 continue;
             }
-            let Sequence { id, tokens, life: Life::Running(hold), .. } = &mut self.active[index] else { continue };
-            let (tables, state) = self.cache.extend(hold, rows);
-            step.push(&tokens[start..start + rows], start, tables, state, usize::from(rows == pending));
+            let drafted = self.fit_drafts(index, rows, draft_rows / drafting.max(1));
+            let Sequence { id, tokens, drafts, trial, life: Life::Running(hold), .. } = &mut self.active[index] else {
+                continue;
+            };
+            let (tables, state) = self.cache.extend(trial.as_mut().unwrap_or(hold), rows + drafted);
+            let outputs = usize::from(rows == pending) + drafted;
+            step.push(&[&tokens[start..start + rows], drafts].concat(), start, tables, state, outputs);
+            step.spans.last_mut().expect("it was just added").bidirectional = tokens[start].is_media();
             self.in_flight.push((*id, rows));
         }
         (!self.in_flight.is_empty()).then_some(step)
     }
 
-    /// Each active sequence's rows. Every decoding one has its row. Half of the rest goes to the shortest prompts, so
-    /// that a long one holds nobody up, and then the oldest come first.
+    /// Each active sequence's rows. Every decoding one has its row, and images come next, whole or not at all. Half of
+    /// the rest goes to the shortest prompts, so that a long one holds nobody up, and then the oldest come first.
     fn share_rows(&self) -> Vec<usize> {
         let mut rows: Vec<_> = self.active.iter().map(|sequence| usize::from(sequence.pending() == 1)).collect();
         let decoding: usize = rows.iter().sum();
         let mut spare = self.config.step_rows - decoding;
+        for (index, image) in self.active.iter().map(Sequence::image_rows).enumerate() {
+            if (1..=spare).contains(&image) {
+                (rows[index], spare) = (image, spare - image);
+            }
+        }
         if decoding > 0 {
             // Shorter chunks keep the others' tokens coming during a long prefill.
             spare = spare.min((self.config.step_rows / 4).max(64));
         }
         let chunk = |sequence: &Sequence| {
-            let pending = sequence.pending();
-            let (start, most) = (sequence.tokens.len() - pending, pending.min(self.config.step_rows));
+            let text = sequence.uncomputed().iter().take(self.config.step_rows).take_while(|token| !token.is_media());
+            let (start, most) = (sequence.tokens.len() - sequence.pending(), text.count());
             // A recurrent state exists only between steps.
             let stops =
                 self.cache.recurrent_group().filter(|_| most > 1).map(|_| sequence.checkpoints(start, start + most));
             stops.and_then(|stops| Some(stops.first()?.0 - start)).unwrap_or(most)
         };
-        let oldest_first: Vec<_> = (0..rows.len()).filter(|&index| self.active[index].pending() > 1).collect();
+        let prefills_text = |sequence: &Sequence| sequence.pending() > 1 && sequence.image_rows() == 0;
+        let oldest_first: Vec<_> = (0..rows.len()).filter(|&index| prefills_text(&self.active[index])).collect();
         let mut shortest_first = oldest_first.clone();
         shortest_first.sort_by_key(|&index| self.active[index].pending());
         for (order, kept) in [(shortest_first, spare.div_ceil(2)), (oldest_first, 0)] {
@@ -117,16 +144,19 @@ impl Scheduler {
 
     /// The step has run. A request whose prompt is done forks here, so several sequences may share an output.
     pub fn complete(&mut self) -> Vec<Outcome> {
-        let (mut outcomes, mut outputs) = (Vec::new(), 0..);
+        let (mut outcomes, mut outputs) = (Vec::new(), 0);
         for (id, rows) in std::mem::take(&mut self.in_flight) {
             let index = self.position(id);
             let sequence = &mut self.active[index];
             let cells = sequence.tokens.len() - sequence.pending() + rows;
             let checkpoints = sequence.checkpoints(cells - rows, cells);
             let Life::Running(hold) = &mut sequence.life else { unreachable!("a sequence in flight runs") };
-            self.cache.advance(hold, &sequence.tokens[..cells], sequence.slot, &checkpoints);
-            let output = if cells == sequence.tokens.len() { outputs.next() } else { None };
-            outcomes.push(Outcome { id, cells, output });
+            if sequence.trial.is_none() {
+                self.cache.advance(hold, &sequence.tokens[..cells], sequence.slot, &checkpoints);
+            }
+            let output = (cells == sequence.tokens.len()).then_some(outputs);
+            outputs += usize::from(output.is_some()) + sequence.drafts.len();
+            outcomes.push(Outcome { id, cells, output, drafts: sequence.drafts.clone() });
 
             let (parents, younger) = self.active.split_at_mut(index + 1);
             let Life::Running(hold) = &parents[index].life else { continue };
@@ -137,7 +167,7 @@ impl Scheduler {
                 self.cache.unpin(std::mem::take(&mut self.slots[child.slot.0].restored));
                 let whole = |admission| super::Admission { matched: cells, reused: cells, ..admission };
                 self.admissions.extend(child.admission.take().map(|admission| (child.id, whole(admission))));
-                outcomes.push(Outcome { id: child.id, cells, output });
+                outcomes.push(Outcome { id: child.id, cells, output, drafts: Vec::new() });
             }
         }
         outcomes

@@ -49,6 +49,8 @@ pub struct Fake {
     pub done: BTreeMap<RequestId, Open>,
     next_id: u64,
     pub rows_computed: usize,
+    /// Drafted tokens that were right, and those that were not.
+    pub verdicts: [usize; 2],
 }
 
 impl Fake {
@@ -62,7 +64,20 @@ impl Fake {
     pub fn with(config: Config, cache_config: cache::Config) -> Self {
         let sched = Scheduler::new(config, Cache::new(cache_config.clone(), 0));
         let (device, ram, disk, index, fetches, open, done, next_id, rows_computed) = Default::default();
-        Self { sched, cache_config, device, ram, disk, index, fetches, open, done, next_id, rows_computed }
+        Self {
+            sched,
+            cache_config,
+            device,
+            ram,
+            disk,
+            index,
+            fetches,
+            open,
+            done,
+            next_id,
+            rows_computed,
+            verdicts: [0; 2],
+        }
     }
 
     pub fn submit(&mut self, job: Job, length: usize) -> RequestId {
@@ -156,6 +171,21 @@ impl Fake {
         self.ram.extend(self.sched.restore(slot, snapshot));
     }
 
+    /// Gives every sequence that has begun its reply a draft, which may go wrong anywhere.
+    pub fn draft(&mut self, rng: &mut fastrand::Rng) {
+        for (&request, open) in &self.open {
+            for (index, reply) in open.replies.iter().enumerate().filter(|(_, reply)| !reply.is_empty()) {
+                let id = SequenceId { request, index };
+                if reply.len() < open.length && self.sched.draftable(id).is_some() {
+                    let mut drafts =
+                        lone_run(&open.prompt, index, rng.usize(reply.len()..open.length)).split_off(reply.len());
+                    drafts.iter_mut().filter(|_| rng.u8(..8) == 0).for_each(|token| token.0 += 1);
+                    self.sched.propose(id, drafts);
+                }
+            }
+        }
+    }
+
     /// Plans and runs one step, or makes it fail. Returns whether there was one.
     pub fn step(&mut self, fail: bool) -> bool {
         let step = self.sched.plan();
@@ -169,12 +199,17 @@ impl Fake {
             self.sched.fail_step().iter().for_each(|id| drop(self.open.remove(id).expect("a request ends once")));
             return true;
         }
-        for Outcome { id, output, .. } in self.sched.complete() {
+        for Outcome { id, output, drafts, .. } in self.sched.complete() {
             let Some(output) = output else { continue };
-            let (open, token) = (self.open.get_mut(&id.request).unwrap(), sample(outputs[output], id.index));
-            open.replies[id.index].push(token);
+            let open = self.open.get_mut(&id.request).unwrap();
+            let tokens: Vec<_> =
+                outputs[output..=output + drafts.len()].iter().map(|&hash| sample(hash, id.index)).collect();
+            let accepted = cache::common_prefix(&tokens, &drafts);
+            self.verdicts = [self.verdicts[0] + accepted, self.verdicts[1] + drafts.len() - accepted];
+            self.sched.verify(id, accepted);
+            open.replies[id.index].extend(&tokens[..=accepted]);
             if open.replies[id.index].len() < open.length {
-                self.sched.push(id, token);
+                self.sched.push(id, tokens[accepted]);
                 continue;
             }
             self.sched.finish(id);
@@ -193,8 +228,11 @@ impl Fake {
         let (mut reads, mut row_hashes) = (Vec::new(), Vec::new());
         for (span, (id, _)) in step.spans.iter().zip(&self.sched.in_flight) {
             let open = &self.open[&id.request];
-            let tokens = [&open.prompt[..], &open.replies[id.index]].concat();
+            let drafts = &self.sched.active[self.sched.position(*id)].drafts;
+            let tokens = [&open.prompt[..], &open.replies[id.index], drafts].concat();
             let end = span.start + span.rows.len();
+            assert!(tokens[span.start..end].iter().all(|token| token.is_media() == span.bidirectional));
+            assert!(!cache::splits_image(&tokens, span.start) && !cache::splits_image(&tokens, end), "a split image");
             assert_eq!(step.tokens[span.rows.clone()], tokens[span.start..end]);
             let mut hashes = Vec::new();
             tokens[..end].iter().for_each(|&token| hashes.push(chain(hashes.last().copied().unwrap_or(0), token)));

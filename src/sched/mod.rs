@@ -1,10 +1,11 @@
 //! Admission, batching and preemption. Like the cache it deals in integers only, so a simulation can drive it.
 //!
 //! The engine's loop is: [`Scheduler::plan`], carry out the cache's actions, run the step, [`Scheduler::complete`],
-//! and then [`Scheduler::push`] or [`Scheduler::finish`] each sequence that has logits.
+//! and then for each sequence that has logits [`Scheduler::verify`], and [`Scheduler::push`] or [`Scheduler::finish`].
 
 mod admit;
 mod batch;
+mod draft;
 #[cfg(test)]
 mod fake;
 mod slots;
@@ -13,7 +14,7 @@ mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
 
-pub use batch::{CHECKPOINT_INTERVAL, Outcome, min_pages};
+pub use batch::{Outcome, min_pages};
 pub use slots::{Slot, SlotReason};
 
 use crate::Token;
@@ -22,8 +23,10 @@ use crate::cache::{Cache, Hold, Load, SlotId, Tier};
 #[derive(Debug, Clone)]
 pub struct Config {
     pub slots: usize,
-    /// The most rows in a step; at least `slots`.
+    /// The most rows in a step; at least `slots` and one image.
     pub step_rows: usize,
+    /// The most drafted tokens in a step.
+    pub draft_rows: usize,
     /// The bytes that go to the device between two steps.
     pub transfer_bytes: u64,
     /// Keep nothing beyond what the slots hold.
@@ -77,6 +80,19 @@ struct Sequence {
     /// Kept until the sequence first runs, when it is reported.
     admission: Option<Admission>,
     life: Life,
+    /// Guesses at the tokens after `tokens`, for the next step to check.
+    drafts: Vec<Token>,
+    /// The hold on which guesses are computed.
+    trial: Option<Hold>,
+    /// How often `tokens` has lost a run, which a follower cannot tell from their number.
+    shifts: usize,
+}
+
+impl Sequence {
+    fn new(id: SequenceId, slot: SlotId, tokens: Vec<Token>, stops: BTreeSet<usize>) -> Self {
+        let (admission, drafts, trial, shifts) = Default::default();
+        Self { id, slot, tokens, stops, reuse: true, admission, life: Life::Waiting, drafts, trial, shifts }
+    }
 }
 
 enum Life {
@@ -146,6 +162,7 @@ impl Scheduler {
         self.suspend(index);
         self.active[index].tokens.drain(removed);
         self.active[index].stops.clear();
+        self.active[index].shifts += 1;
     }
 
     /// Ends a sequence. What it computed stays cached.
@@ -167,6 +184,8 @@ impl Scheduler {
     /// Takes a sequence's pages away, leaving its cells in the cache.
     fn suspend(&mut self, index: usize) {
         let sequence = &mut self.active[index];
+        sequence.drafts.clear();
+        sequence.trial.take().into_iter().for_each(|trial| self.cache.release(trial));
         match std::mem::replace(&mut sequence.life, Life::Waiting) {
             Life::Running(hold) => {
                 self.slots[sequence.slot.0].tokens = sequence.tokens[..hold.cells()].to_vec();

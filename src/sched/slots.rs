@@ -65,7 +65,7 @@ impl Scheduler {
     }
 
     /// An idle slot's contents, pinned until they are given to `Cache::unpin`.
-    pub fn save(&mut self, slot: SlotId) -> Snapshot<BlobId> {
+    pub(super) fn save(&mut self, slot: SlotId) -> Snapshot<BlobId> {
         self.cache.snapshot(&self.slots[slot.0].tokens)
     }
 

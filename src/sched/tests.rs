@@ -1,3 +1,4 @@
+use super::batch::CHECKPOINT_INTERVAL;
 use super::fake::{Fake, lone_run};
 use super::*;
 use crate::cache::{self, Mark, PoolConfig};
@@ -7,7 +8,7 @@ const KINDS: [&[Group]; 5] = [&[Full], &[Window(64), Full], &[Recurrent], &[Recu
 const HYBRID: &[Group] = &[Recurrent, Full];
 
 fn config() -> Config {
-    Config { slots: 4, step_rows: 128, transfer_bytes: 4, slots_only: false, similarity: 0.1 }
+    Config { slots: 4, step_rows: 128, draft_rows: 64, transfer_bytes: 4, slots_only: false, similarity: 0.1 }
 }
 
 fn text(seed: u64, length: usize) -> Vec<Token> {
@@ -47,9 +48,10 @@ fn simulate(seed: u64) -> Fake {
         [rng.usize(..6)]
     .to_vec();
     let (slots, max_cells) = (rng.usize(1..=5), [40, 130, 300, 1200][rng.usize(..4)]);
+    let (image_rows, drafts) = ([0, 0, 5, 36][rng.usize(..4)], rng.bool());
     let config = Config {
         slots,
-        step_rows: slots + rng.usize(..200),
+        step_rows: slots + image_rows + rng.usize(..200),
         transfer_bytes: rng.u64(1..6),
         slots_only: rng.u8(..5) == 0,
         ..config()
@@ -68,6 +70,9 @@ fn simulate(seed: u64) -> Fake {
     for _ in 0..400 {
         let slot = SlotId(rng.usize(..slots));
         let idle = fake.sched.slots()[slot.0].sequence.is_none();
+        if drafts {
+            fake.draft(&mut rng);
+        }
         match rng.u8(..100) {
             0..14 => {
                 let mut prompt: Vec<Token> = known[rng.usize(known.len().saturating_sub(6)..known.len())].clone();
@@ -76,7 +81,15 @@ fn simulate(seed: u64) -> Fake {
                 }
                 let more = [0, 1, 30, max_cells / 3][rng.usize(..4)] + usize::from(prompt.is_empty());
                 prompt.extend((0..more).map(|_| Token(rng.u32(..3))));
+                if image_rows > 0 && rng.u8(..3) == 0 {
+                    let image = std::iter::repeat_n(Token::media(rng.u32(..2)), image_rows);
+                    prompt.extend([Token(0)].into_iter().chain(image).chain([Token(0)]));
+                }
                 prompt.truncate(max_cells - 1);
+                // A prompt has its images whole, between delimiters.
+                let runs = prompt.chunk_by(|a, b| a.is_media() == b.is_media());
+                prompt = runs.filter(|run| !run[0].is_media() || run.len() == image_rows).flatten().copied().collect();
+                while prompt.pop_if(|token| token.is_media()).is_some() {}
                 let length = rng.usize(1..=(max_cells - prompt.len()).min(40));
                 known.push([&prompt[..], &lone_run(&prompt, 0, length)].concat());
                 let boundaries = (0..rng.u8(..4)).map(|_| rng.usize(..=prompt.len())).collect();
@@ -89,14 +102,14 @@ fn simulate(seed: u64) -> Fake {
             }
             17..20 if idle => files.extend(fake.save(slot)),
             20..23 if idle => rng.choice(&files).into_iter().for_each(|file| fake.restore(slot, file.clone())),
-            23 if idle => drop(fake.sched.erase(slot)),
+            23 if idle => _ = fake.sched.erase(slot),
             24 => drop(rng.choice(fake.disk.keys().copied().collect::<Vec<_>>()).map(|blob| fake.disk.remove(&blob))),
             25 if rng.u8(..3) == 0 => fake.restart(),
-            26 => drop(fake.step(true)),
+            26 => _ = fake.step(true),
             27 => fake.drain(),
             28..38 => fake.write_behind(rng.u64(1..30)),
             38..48 => fake.deliver_fetch(),
-            _ => drop(fake.step(false)),
+            _ => _ = fake.step(false),
         }
         fake.audit();
     }
@@ -110,13 +123,15 @@ fn simulate(seed: u64) -> Fake {
 #[test]
 fn random_traffic_on_tiny_pools_gives_what_lone_runs_give() {
     let seeds = std::env::var("SEGNO_TEST_SEEDS").map_or(250, |count| count.parse().unwrap());
-    let (mut preemptions, mut tiers) = (0, BTreeSet::new());
+    let (mut preemptions, mut tiers, mut mixed_verdicts) = (0, BTreeSet::new(), 0);
     for seed in 0..seeds {
         let fake = std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} fails"));
         preemptions += fake.sched.preemptions;
+        mixed_verdicts += fake.verdicts[0].min(fake.verdicts[1]);
         tiers.extend(fake.done.values().filter_map(|open| open.admission?.tier));
     }
     assert!(preemptions > 100 && tiers.len() == 3, "the traffic is too gentle: {preemptions} preemptions, {tiers:?}");
+    assert!(mixed_verdicts > 1000, "only {mixed_verdicts} drafts were accepted or rejected");
 }
 
 #[test]
@@ -146,7 +161,7 @@ fn recurrent_model_branches_at_a_boundary_and_then_at_the_branch_point() {
 fn simultaneous_requests_compute_a_shared_prefix_once() {
     for groups in KINDS {
         let mut fake = roomy(groups);
-        (0..4).for_each(|seed| drop(fake.submit(job(&[text(9, 777), text(seed, 10)].concat()), 1)));
+        (0..4).for_each(|seed| _ = fake.submit(job(&[text(9, 777), text(seed, 10)].concat()), 1));
         fake.drain();
         assert_eq!(fake.rows_computed, 777 + 4 * 10, "{groups:?}");
     }
@@ -155,7 +170,7 @@ fn simultaneous_requests_compute_a_shared_prefix_once() {
 #[test]
 fn groups_for_one_slot_all_finish_with_one_prefill() {
     let mut fake = roomy(HYBRID);
-    (0..5).for_each(|_| drop(fake.submit(Job { completions: 3, ..in_slot(&text(1, 100), 0) }, 4)));
+    (0..5).for_each(|_| _ = fake.submit(Job { completions: 3, ..in_slot(&text(1, 100), 0) }, 4));
     fake.drain();
     assert_eq!(fake.rows_computed, 100 + 4 + 5 * 3 * 3);
 }
@@ -199,7 +214,7 @@ fn conversation_returns_from_ram_and_from_disk_after_a_restart() {
     for groups in KINDS {
         let (mut fake, prompt) = (Fake::new(groups, config(), 400, 0, 500, 500), text(1, 300));
         fake.ask(job(&prompt));
-        (2..30).for_each(|seed| drop(fake.ask(job(&text(seed, 390)))));
+        (2..30).for_each(|seed| _ = fake.ask(job(&text(seed, 390))));
         let back = fake.ask(job(&next_turn(&prompt)));
         assert_eq!((back.reused, back.tier), (304, Some(Tier::Ram)), "{groups:?}");
         fake.write_behind(u64::MAX);
@@ -267,7 +282,7 @@ fn cancelled_prefill_stays_cached() {
     for groups in KINDS {
         let (mut fake, prompt) = (roomy(groups), text(1, 1000));
         let id = fake.submit(job(&prompt), 1);
-        (0..3).for_each(|_| drop(fake.step(false)));
+        (0..3).for_each(|_| _ = fake.step(false));
         fake.cancel(id);
         assert_eq!(fake.ask(job(&prompt)).reused, 3 * 128);
     }

@@ -2,13 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
+use super::images::Images;
 use super::json::Field;
 use super::run::Plan;
 use super::{Service, Settings};
 use crate::error::{Result, ensure};
 use crate::sample::{Budget, Constraint, Sampler};
-use crate::text::Prompt;
 use crate::text::chat::{Call, Conversation, Ending, Message, Parser, Role, Shape, Tool, ToolChoice};
+use crate::text::{Prompt, inserts};
 
 const MAX_TOOLS: usize = 1024;
 /// With more tools than this, one schema that cannot be compiled relaxes them all.
@@ -25,20 +26,26 @@ pub fn role(field: &Field) -> Result<Role> {
 }
 
 /// The texts of a string, or of an array of any dialect's parts.
-pub fn texts(content: &Field, role: Role) -> Result<Vec<String>> {
+pub fn texts(content: &Field, role: Role, images: &Images) -> Result<Vec<String>> {
     match content.value {
         Value::String(text) => Ok(vec![text.clone()]),
-        Value::Array(_) | Value::Null => content.items()?.map(|item| part(&item, role)).collect(),
+        Value::Array(_) | Value::Null => content.items()?.map(|item| part(&item, role, images)).collect(),
         _ => Err(content.unknown("a string or an array of parts")),
     }
 }
 
-pub fn content(content: &Field, role: Role) -> Result<String> {
-    Ok(texts(content, role)?.join("\n"))
+pub fn content(content: &Field, role: Role, images: &Images) -> Result<String> {
+    Ok(join(&texts(content, role, images)?))
+}
+
+/// A line break parts two texts. An image needs none.
+pub fn join(texts: &[String]) -> String {
+    let runs = texts.chunk_by(|a, b| !inserts::is_marker(a) && !inserts::is_marker(b));
+    runs.map(|run| run.join("\n")).collect()
 }
 
 /// The text of one part of a message.
-pub fn part(part: &Field, role: Role) -> Result<String> {
+pub fn part(part: &Field, role: Role, images: &Images) -> Result<String> {
     if let Value::String(text) = part.value {
         return Ok(text.clone());
     }
@@ -47,9 +54,10 @@ pub fn part(part: &Field, role: Role) -> Result<String> {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.get("text").req(),
         "refusal" => part.get("refusal").req(),
         "tool_reference" => Ok(format!("[tool: {}]", part.first(&["tool_name", "name"]).req::<&str>()?)),
-        "search_result" => content(&part.get("content"), role),
+        "search_result" => content(&part.get("content"), role, images),
         "document" if source.value["type"] == "text" => source.get("data").req(),
-        "document" if source.value["type"] == "content" => content(&source.get("content"), role),
+        "document" if source.value["type"] == "content" => content(&source.get("content"), role, images),
+        "image" | "image_url" | "input_image" if images.are_supported() => images.add_part(part),
         "image" | "image_url" | "input_image" => media(part, "image", role),
         "document" | "file" | "input_file" => media(part, "document", role),
         "input_audio" => media(part, "audio", role),
@@ -62,6 +70,7 @@ pub fn part(part: &Field, role: Role) -> Result<String> {
 fn media(part: &Field, kind: &str, role: Role) -> Result<String> {
     match role {
         Role::Tool => Ok(format!("[{kind} omitted: this model reads only text]")),
+        _ if kind == "image" => Err(part.invalid("image input is not supported: start the server with --mmproj")),
         _ => Err(part.invalid(format_args!("{kind} input is not supported by this model"))),
     }
 }

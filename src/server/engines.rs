@@ -26,6 +26,11 @@ impl Engines {
         Self { tasks: Mutex::new(vec![None; engines.iter().map(Engine::slots).sum()]), engines }
     }
 
+    /// For what is the same on all of them.
+    pub(super) fn first(&self) -> &Engine {
+        &self.engines[0]
+    }
+
     /// The most tokens in a sequence on any of them.
     pub(super) fn context(&self) -> usize {
         self.engines.iter().map(Engine::context).min().unwrap_or_default()

@@ -6,6 +6,7 @@ mod anthropic;
 mod chat;
 mod engines;
 mod failure;
+mod images;
 mod json;
 mod listen;
 mod llama;

@@ -13,6 +13,7 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
 use super::failure::{Envelope, Failure};
+use super::images::Images;
 use super::json::{self, Field};
 use super::run::{Plan, Run};
 use super::stream::{EventStream, Frames, Render};
@@ -31,6 +32,7 @@ type Handler = fn(&Call) -> Result<Reply>;
 pub struct Call {
     pub service: Arc<Service>,
     pub path: String,
+    pub images: Images,
     query: String,
     json: Value,
 }
@@ -56,7 +58,7 @@ impl Call {
     }
 
     pub fn run(&self, settings: Settings, plan: Plan, render: impl Render + 'static) -> Result<Reply> {
-        Ok(Reply::Run(Box::new(Run::start(&self.service, settings, plan)?), Box::new(render)))
+        Ok(Reply::Run(Box::new(Run::start(&self.service, settings, plan, &self.images.take())?), Box::new(render)))
     }
 }
 
@@ -156,8 +158,15 @@ async fn respond(
     let bytes = read(body, server.config.timeout).await?;
 
     let (path, query) = (path.to_owned(), head.uri.query().unwrap_or_default().to_owned());
-    let handle =
-        move || handler(&Call { service, path, query, json: json::parse(if is_absent { b"" } else { &bytes })? });
+    let handle = move || {
+        handler(&Call {
+            images: Images::new(service.clone()),
+            service,
+            path,
+            query,
+            json: json::parse(if is_absent { b"" } else { &bytes })?,
+        })
+    };
     Ok(match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
         Reply::Json(value) => json_response(&value),
         Reply::Events(frames) => event_response(Full::from(frames.0)),

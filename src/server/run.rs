@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::{Service, Settings, engines::Task, unix_time};
 use crate::Token;
-use crate::engine::{Event, Finish, Request, Shift, Submission, Timings};
+use crate::engine::{Event, Finish, Image, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::sample::{Budget, Constraint, Sampled, Sampler};
 use crate::text::chat::{Parser, Part};
@@ -109,7 +109,7 @@ pub struct Usage {
 }
 
 impl Run {
-    pub fn start(service: &Arc<Service>, settings: Settings, plan: Plan) -> Result<Self> {
+    pub fn start(service: &Arc<Service>, settings: Settings, plan: Plan, images: &[Image]) -> Result<Self> {
         let Service { engines, tokenizer, features, .. } = &**service;
         let Plan { prompts, constraint, budget, parser, mut shown } = plan;
         let (completions, slots) = (settings.completions, engines.slots());
@@ -138,6 +138,7 @@ impl Run {
                 shown: shown.clone(),
                 shift: features.context_shift.then_some(Shift { keep, discard: settings.discard }),
                 prompt: prompt.clone(),
+                images: images.to_vec(),
             };
             // After one event is lost none may follow, so the channel closes.
             let mut sender = Some(sender.clone());

@@ -8,10 +8,6 @@ fn start(model: &str, folder: &tempfile::TempDir) -> Server {
     Server::start(model, &["-c", "1024", "--slot-save-path", folder.path().to_str().unwrap()])
 }
 
-fn act(server: &Server, slot: usize, action: &str, name: &str) -> Value {
-    server.ok(&format!("/slots/{slot}?action={action}"), &json!({"filename": name}))
-}
-
 /// `cache_n`, and the continuation with its probabilities.
 fn resume(server: &Server, prompt: &[u32], slot: usize) -> (Value, Value) {
     let request = json!({"prompt": prompt, "id_slot": slot, "n_predict": 4, "temperature": 0, "n_probs": 2});
@@ -25,17 +21,17 @@ fn a_slot_restored_in_another_process_goes_on_as_the_live_one() {
         let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 150));
         let first = start(model, &folder);
         resume(&first, &prompt, 1);
-        let saved = act(&first, 1, "save", "état 1.bin");
+        let saved = first.slot_action(1, "save", "état 1.bin");
         let size = std::fs::metadata(folder.path().join("état 1.bin")).unwrap().len();
         assert_eq!(json!([saved["n_saved"], saved["n_written"]]), json!([153, size]));
         let live = resume(&first, &prompt, 1);
         assert_eq!(live.0, 149, "{model}");
 
         let second = start(model, &folder);
-        let restored = act(&second, 3, "restore", "état 1.bin");
+        let restored = second.slot_action(3, "restore", "état 1.bin");
         assert_eq!(json!([restored["n_restored"], restored["n_read"], restored["id_slot"]]), json!([153, size, 3]));
         assert_eq!(resume(&second, &prompt, 3), live, "{model}");
-        assert_eq!(act(&second, 3, "erase", "")["n_erased"], 153);
+        assert_eq!(second.slot_action(3, "erase", "")["n_erased"], 153);
         assert_eq!(resume(&second, &prompt, 3).0, 0, "{model}");
     }
 }
@@ -43,14 +39,14 @@ fn a_slot_restored_in_another_process_goes_on_as_the_live_one() {
 #[test]
 fn bad_names_and_files_are_refused_and_the_slot_keeps_what_it_held() {
     let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 40));
-    act(&start("qwen3", &folder), 0, "save", "other");
+    start("qwen3", &folder).slot_action(0, "save", "other");
     let server = start("llama", &folder);
     assert_eq!(
-        [&act(&server, 1, "save", "empty")["n_saved"], &act(&server, 2, "restore", "empty")["n_restored"]],
+        [&server.slot_action(1, "save", "empty")["n_saved"], &server.slot_action(2, "restore", "empty")["n_restored"]],
         [0, 0]
     );
     resume(&server, &prompt, 0);
-    act(&server, 0, "save", "good");
+    server.slot_action(0, "save", "good");
     let mut bytes = std::fs::read(folder.path().join("good")).unwrap();
     let middle = bytes.len() / 2;
     std::fs::write(folder.path().join("cut"), &bytes[..middle]).unwrap();
@@ -79,7 +75,7 @@ fn a_file_of_llama_server_is_restored_by_computing_its_tokens() {
     std::fs::write(folder.path().join("a"), words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>())
         .unwrap();
     let server = start("qwen35", &folder);
-    let restored = act(&server, 0, "restore", "a");
+    let restored = server.slot_action(0, "restore", "a");
     assert_eq!(json!([restored["n_restored"], restored["recomputed"]]), json!([39, true]));
     assert_eq!(resume(&server, &prompt, 0).0, 39);
 }

@@ -254,3 +254,47 @@ impl Drop for Server {
         }
     }
 }
+
+/// A JSON file in tests/models.
+pub fn record(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(fixture(&format!("{name}.json"))).unwrap()).unwrap()
+}
+
+/// A model of tests/models on these devices, where two simulated cards are at hand. `None` if a wgpu adapter is needed
+/// and there is none.
+pub fn start_on(devices: &str, model: &str, flags: &[&str]) -> Option<Server> {
+    let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let search = std::env::join_paths([ptxsim()].into_iter().chain(std::env::split_paths(&search))).unwrap();
+    let mut command = segno(&["-m", &fixture(&format!("{model}.gguf")), "--device", devices, "-t", "1"]);
+    match Server::spawn(command.args(flags).env("LD_LIBRARY_PATH", search).env("PTXSIM_DEVICES", "2")) {
+        Err(log) if devices.contains("wgpu") && !log.contains("device: ") => skip(log),
+        server => return Some(server.unwrap()),
+    }
+    None
+}
+
+impl Client {
+    /// Asserts that the ten likeliest tokens after `prompt` are within a record's tolerance at its `index`th position.
+    #[track_caller]
+    pub fn assert_matches(&self, prompt: Value, record: &Value, index: usize) -> Value {
+        let reply =
+            self.ok("/completion", &json!({"prompt": prompt, "n_predict": 1, "temperature": 0, "n_probs": 100}));
+        let found = reply["completion_probabilities"][0]["top_logprobs"].as_array().unwrap();
+        let mut expected: Vec<_> =
+            record["logprobs"][index].as_array().unwrap().iter().map(|x| x.as_f64().unwrap()).zip(0..).collect();
+        expected.sort_by(|a, b| b.0.total_cmp(&a.0));
+        for (expected, id) in &expected[..10] {
+            let found = found.iter().find(|entry| entry["id"] == *id).unwrap()["logprob"].as_f64().unwrap();
+            assert!(
+                (found - expected).abs() <= record["tolerance"].as_f64().unwrap(),
+                "token {id}: {found} for {expected}"
+            );
+        }
+        reply
+    }
+
+    #[track_caller]
+    pub fn slot_action(&self, slot: usize, action: &str, name: &str) -> Value {
+        self.ok(&format!("/slots/{slot}?action={action}"), &json!({"filename": name}))
+    }
+}

@@ -56,6 +56,10 @@ impl Device for Cuda {
         self.queue.stream.context.free_memory().ok()
     }
 
+    fn shares_scratch(&self) -> bool {
+        true
+    }
+
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits)?))
     }

@@ -68,7 +68,7 @@ impl Loaded {
             dispatches,
         };
         let mut input = None;
-        for &Op { ref kind, out } in &program.ops {
+        for &Op { ref kind, out, .. } in &program.ops {
             match kind {
                 OpKind::Embed(op) => compiler.embed(op, out)?,
                 OpKind::Input(width) => {

@@ -83,8 +83,6 @@ pub const IGNORED: &[&str] = &[
     "--checkpoint-min-step -cms =N LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT", "--cache-reuse =N LLAMA_ARG_CACHE_REUSE",
     "--cache-idle-slots LLAMA_ARG_CACHE_IDLE_SLOTS", "--no-cache-idle-slots",
 
-    "--n-gpu-layers --gpu-layers -ngl =N LLAMA_ARG_N_GPU_LAYERS", "--tensor-split -ts =V LLAMA_ARG_TENSOR_SPLIT",
-    "--cpu-moe -cmoe LLAMA_ARG_CPU_MOE", "--n-cpu-moe -ncmoe =N LLAMA_ARG_N_CPU_MOE",
     "--n-cpu-ffn -ncffn =N LLAMA_ARG_N_CPU_FFN", "--override-tensor -ot =V LLAMA_ARG_OVERRIDE_TENSOR",
     "--moe-cache-mib =N LLAMA_ARG_MOE_CACHE_MIB", "--moe-cache-cpu-share =N LLAMA_ARG_MOE_CACHE_CPU_SHARE",
     "--split-mode -sm =V LLAMA_ARG_SPLIT_MODE", "--main-gpu -mg =N LLAMA_ARG_MAIN_GPU", "--fit =? LLAMA_ARG_FIT",
@@ -98,23 +96,17 @@ pub const IGNORED: &[&str] = &[
     "--ui-config-file --webui-config-file =V LLAMA_ARG_UI_CONFIG_FILE", "--no-ui-mcp-proxy --no-webui-mcp-proxy",
     "--no-agent -no-ag", "--no-models-autoload",
 
-    "--mmproj-auto LLAMA_ARG_MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto", "--mmproj-offload LLAMA_ARG_MMPROJ_OFFLOAD",
+    "--mmproj-offload LLAMA_ARG_MMPROJ_OFFLOAD",
     "--no-mmproj-offload", "--mmproj-device -mmdev =V", "--image-min-tokens =N LLAMA_ARG_IMAGE_MIN_TOKENS",
     "--image-max-tokens =N LLAMA_ARG_IMAGE_MAX_TOKENS", "--mtmd-batch-max-tokens =N LLAMA_ARG_MTMD_BATCH_MAX_TOKENS",
     "--media-path =V", "--media-allow-private-urls LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS",
 
-    "--spec-draft-model --model-draft -md =V LLAMA_ARG_SPEC_DRAFT_MODEL", "--spec-type =V LLAMA_ARG_SPEC_TYPE",
-    "--spec-draft-hf --hf-repo-draft -hfd -hfrd =V LLAMA_ARG_SPEC_DRAFT_HF_REPO", "--spec-default",
-    "--spec-draft-n-max --draft --draft-n --draft-max =N LLAMA_ARG_SPEC_DRAFT_N_MAX",
-    "--spec-draft-n-min --draft-min --draft-n-min =N LLAMA_ARG_SPEC_DRAFT_N_MIN",
-    "--spec-draft-p-min --draft-p-min =N LLAMA_ARG_SPEC_DRAFT_P_MIN",
+
     "--spec-draft-p-split --draft-p-split =N LLAMA_ARG_SPEC_DRAFT_P_SPLIT",
     "--spec-draft-n-ubatch =N LLAMA_ARG_SPEC_DRAFT_N_UBATCH", "--spec-draft-sampling =V LLAMA_ARG_SPEC_DRAFT_SAMPLING",
     "--spec-draft-backend-sampling LLAMA_ARG_SPEC_DRAFT_BACKEND_SAMPLING", "--no-spec-draft-backend-sampling",
     "--spec-draft-device --device-draft -devd =V", "--ctx-size-draft -cd =N",
     "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ngld =N LLAMA_ARG_N_GPU_LAYERS_DRAFT",
-    "--spec-draft-type-k --cache-type-k-draft -ctkd =V LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K",
-    "--spec-draft-type-v --cache-type-v-draft -ctvd =V LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V",
     "--spec-draft-threads --threads-draft -td =N", "--spec-draft-threads-batch --threads-batch-draft -tbd =N",
     "--spec-draft-cpu-mask --cpu-mask-draft -Cd =V", "--spec-draft-cpu-range --cpu-range-draft -Crd =V",
     "--spec-draft-cpu-strict --cpu-strict-draft =V", "--spec-draft-prio --prio-draft =V",
@@ -143,7 +135,7 @@ pub const REFUSED: &[(&str, &[&str])] = &[
         "--pooling =V LLAMA_ARG_POOLING", "--embd-normalize =N", "--tts-lang =V", "--tts-voice =V",
     ]),
     ("segno reads no such input", &[
-        "--mmproj -mm =V LLAMA_ARG_MMPROJ", "--mmproj-url -mmu =V LLAMA_ARG_MMPROJ_URL", "--video-fps =N",
+        "--mmproj-url -mmu =V LLAMA_ARG_MMPROJ_URL", "--video-fps =N",
         "--video-timestamp-interval =N", "--video-ffmpeg-dir =V",
     ]),
     ("a server runs one model; put llama-swap in front for several", &[

@@ -5,6 +5,7 @@ mod reply;
 use serde_json::{Value, json};
 
 use super::chat;
+use super::images::Images;
 use super::json::Field;
 use super::routes::{Call, Reply};
 use crate::error::{Result, ensure};
@@ -26,7 +27,7 @@ pub fn count_tokens(call: &Call) -> Result<Reply> {
 
 fn conversation(call: &Call) -> Result<Conversation> {
     let body = call.body();
-    let mut system = chat::texts(&body.get("system"), Role::System)?;
+    let mut system = chat::texts(&body.get("system"), Role::System, &call.images)?;
     for text in system.iter_mut().filter(|text| text.starts_with(BILLING_HEADER)) {
         *text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).into();
     }
@@ -34,7 +35,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system.join("\n"))));
     body.get("messages").req::<&[Value]>()?;
     for message in body.get("messages").items()? {
-        add_message(&message, &mut messages)?;
+        add_message(&message, &call.images, &mut messages)?;
     }
     // Tools of any other type, such as web_search, run on Anthropic's servers.
     let is_clients = |tool: &Field| tool.value["type"].as_str().is_none_or(|kind| kind == "custom");
@@ -47,16 +48,17 @@ fn conversation(call: &Call) -> Result<Conversation> {
         choice: chat::tool_choice(&choice)?,
         single_call: choice.get("disable_parallel_tool_use").opt()?.unwrap_or(false),
         runs_of_a_role: true,
+        inserts: call.images.inserts(),
     })
 }
 
 /// Tool results become messages of their own, ahead of the text that came with them.
-fn add_message(field: &Field, messages: &mut Vec<Message>) -> Result<()> {
+fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
     let (role, content) = (chat::role(&field.get("role"))?, field.get("content"));
     let (mut message, mut texts, mut thoughts) = (Message::new(role, ""), Vec::new(), Vec::new());
     let before = messages.len();
     if !content.value.is_array() {
-        texts = chat::texts(&content, role)?;
+        texts = chat::texts(&content, role, images)?;
     }
     for block in content.items().into_iter().flatten() {
         match block.get("type").text()? {
@@ -65,17 +67,17 @@ fn add_message(field: &Field, messages: &mut Vec<Message>) -> Result<()> {
                 message.calls.push(chat::call(&block.get("id"), block.get("name").req()?, &block.get("input"))?)
             }
             "tool_result" => {
-                let result = Message::new(Role::Tool, chat::content(&block.get("content"), Role::Tool)?);
+                let result = Message::new(Role::Tool, chat::content(&block.get("content"), Role::Tool, images)?);
                 messages.push(Message { call_id: block.get("tool_use_id").req()?, ..result });
             }
             // Only Anthropic's servers can read these, which come with a history that began there.
             "redacted_thinking" | "server_tool_use" => {}
             kind if kind.ends_with("_tool_result") => {}
-            _ => texts.push(chat::part(&block, role)?),
+            _ => texts.push(chat::part(&block, role, images)?),
         }
     }
     if messages.len() == before || !texts.is_empty() {
-        messages.push(Message { content: texts.join("\n"), reasoning: thoughts.join("\n"), ..message });
+        messages.push(Message { content: chat::join(&texts), reasoning: thoughts.join("\n"), ..message });
     }
     Ok(())
 }

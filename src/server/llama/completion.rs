@@ -11,7 +11,7 @@ use crate::server::stream::{Frames, Render};
 use crate::server::{Settings, settings};
 
 pub fn complete(call: &Call) -> Result<Reply> {
-    start(call, call.settings()?, tokens::prompts(&call.body().get("prompt"), &call.service.tokenizer)?)
+    start(call, call.settings()?, tokens::prompts(&call.body().get("prompt"), call)?)
 }
 
 pub fn start(call: &Call, settings: Settings, prompts: Vec<Vec<Token>>) -> Result<Reply> {

@@ -19,8 +19,8 @@ pub fn props(call: &Call) -> Result<Reply> {
         "model_alias": card.name,
         "model_ftype": card.weight_type,
         "model_path": card.path.to_string_lossy(),
-        "modalities": {"vision": false, "video": false, "audio": false},
-        "media_marker": "<__media__>",
+        "modalities": {"vision": engines.first().takes_images(), "video": false, "audio": false},
+        "media_marker": crate::text::inserts::MEDIA_MARKER,
         "endpoint_slots": features.slots,
         "endpoint_props": features.props,
         "endpoint_metrics": features.metrics,
@@ -56,12 +56,13 @@ pub fn set_props(call: &Call) -> Result<Reply> {
 }
 
 fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
+    let inputs = if engines.first().takes_images() { &["text", "image"][..] } else { &["text"] };
     json!({
         "id": card.name,
         "aliases": card.aliases,
         "tags": card.tags,
         "object": "model",
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "created": unix_time(card.loaded),
         "owned_by": "segno",
         "meta": {

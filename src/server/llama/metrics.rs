@@ -30,9 +30,14 @@ pub fn metrics(call: &Call) -> Result<Reply> {
         ("llamacpp:tokens_predicted_seconds_total", "Time spent generating", generation_time),
         ("llamacpp:n_decode_total", "Steps run", steps),
         ("llamacpp:n_tokens_max", "The longest sequence", longest as f64),
-        ("llamacpp:spec_decode_num_draft_tokens_total", "Tokens drafted", 0.0),
-        ("llamacpp:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted", 0.0),
-        ("llamacpp:spec_decode_num_drafts_total", "Drafts checked", 0.0),
+        ("llamacpp:spec_decode_num_draft_tokens_total", "Tokens drafted", sum(|s| s.counters.drafted_tokens as f64)),
+        (
+            "llamacpp:spec_decode_num_accepted_tokens_total",
+            "Drafted tokens accepted",
+            sum(|s| s.counters.accepted_tokens as f64),
+        ),
+        ("llamacpp:spec_decode_num_drafts_total", "Drafts checked", sum(|s| s.counters.drafts as f64)),
+        ("segno:images_encoded_total", "Images encoded", sum(|s| s.counters.encoded_images as f64)),
         ("segno:preemptions_total", "Sequences paused for lack of memory", sum(|s| s.counters.preemptions as f64)),
     ];
     let gauges = [

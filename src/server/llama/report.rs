@@ -24,7 +24,7 @@ pub fn timings(timings: &Timings) -> Value {
     let [prompt_ms, predicted_ms] = [timings.prompt_time, timings.generation_time].map(|time| time.as_secs_f64() * 1e3);
     // The first token comes with the prompt's last step.
     let (computed, steps) = (timings.computed as f64, timings.generated.saturating_sub(1) as f64);
-    json!({
+    let mut report = json!({
         "cache_n": timings.cached,
         "prompt_n": timings.computed,
         "prompt_ms": prompt_ms,
@@ -34,7 +34,11 @@ pub fn timings(timings: &Timings) -> Value {
         "predicted_ms": predicted_ms,
         "predicted_per_token_ms": ratio(predicted_ms, steps),
         "predicted_per_second": ratio(steps * 1e3, predicted_ms),
-    })
+    });
+    if timings.drafted > 0 {
+        merge(&mut report, json!({"draft_n": timings.drafted, "draft_n_accepted": timings.accepted}));
+    }
+    report
 }
 
 /// Whether a stream shows a step of the prompt.

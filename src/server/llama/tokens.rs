@@ -6,7 +6,7 @@ use crate::Token;
 use crate::error::Result;
 use crate::server::json::{Field, Read};
 use crate::server::routes::{Call, Reply};
-use crate::text::Tokenizer;
+use crate::text::{Tokenizer, inserts::MEDIA_MARKER};
 
 /// Text, token ids, or an array of both. With `add_special`, BOS goes before a text that comes first.
 pub fn sequence(field: &Field, tokenizer: &Tokenizer, add_special: bool, parse_special: bool) -> Result<Vec<Token>> {
@@ -33,14 +33,14 @@ fn id(field: &Field, index: usize, item: &Value, tokenizer: &Tokenizer) -> Resul
 }
 
 /// One prompt, or a batch: an array that holds no bare token id.
-pub fn prompts(field: &Field, tokenizer: &Tokenizer) -> Result<Vec<Vec<Token>>> {
+pub fn prompts(field: &Field, call: &Call) -> Result<Vec<Vec<Token>>> {
+    let tokenizer = &*call.service.tokenizer;
     let prompt = |field: Field| {
         let media = field.get("multimodal_data");
-        if !media.is_null() && *media.value != json!([]) {
-            return Err(media.invalid("image input is not supported by this model"));
-        }
+        let has_media = media.items()?.next().is_some() || (field.value.is_object() && call.images.are_supported());
         let field = if field.value.is_object() { field.get("prompt_string") } else { field };
-        let mut tokens = sequence(&field, tokenizer, true, true)?;
+        let mut tokens =
+            if has_media { with_images(&field, &media, call)? } else { sequence(&field, tokenizer, true, true)? };
         // Text that a chat template wrote may already start with BOS.
         let is_text = field.value.is_string() || field.value[0].is_string();
         if is_text && tokenizer.adds_bos() && tokens.get(1).copied() == tokenizer.bos() {
@@ -54,6 +54,23 @@ pub fn prompts(field: &Field, tokenizer: &Tokenizer) -> Result<Vec<Vec<Token>>> 
         }
         _ => Ok(vec![prompt(field.clone())?]),
     }
+}
+
+/// A text with an image in the place of each marker.
+fn with_images(text: &Field, media: &Field, call: &Call) -> Result<Vec<Token>> {
+    let pieces: Vec<_> = text.req::<&str>()?.split(MEDIA_MARKER).collect();
+    let (markers, images) = (pieces.len() - 1, media.items()?.count());
+    if markers != images {
+        return Err(
+            media.invalid(format_args!("has {images} images, and the prompt has {markers} {MEDIA_MARKER} markers"))
+        );
+    }
+    let mut tokens = call.service.tokenizer.encode(pieces[0], true, true);
+    for (image, piece) in media.items()?.zip(&pieces[1..]) {
+        tokens.extend(call.images.add(&image)?);
+        tokens.extend(call.service.tokenizer.encode(piece, false, true));
+    }
+    Ok(tokens)
 }
 
 pub fn tokenize(call: &Call) -> Result<Reply> {

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{add_summary, envelope, finish_reason, token_count, usage};
 use crate::error::{Result, bail, ensure};
+use crate::server::images::Images;
 use crate::server::json::Field;
 use crate::server::llama::report;
 use crate::server::routes::{Call, Reply};
@@ -31,7 +32,7 @@ pub fn count_tokens(call: &Call) -> Result<Reply> {
     chat::count_tokens(&call.service, conversation(call)?, &call.settings()?).map(token_count)
 }
 
-fn message(field: &Field) -> Result<Message> {
+fn message(field: &Field, images: &Images) -> Result<Message> {
     let role = chat::role(&field.get("role"))?;
     if role != Role::Assistant && field.value.get("content").is_none() {
         return Err(field.get("content").invalid("is required"));
@@ -42,7 +43,7 @@ fn message(field: &Field) -> Result<Message> {
     };
     Ok(Message {
         role,
-        content: chat::content(&field.get("content"), role)?,
+        content: chat::content(&field.get("content"), role, images)?,
         reasoning: field.first(&["reasoning_content", "reasoning"]).text()?.into(),
         calls: field.get("tool_calls").items()?.map(call).collect::<Result<_>>()?,
         call_id: field.get("tool_call_id").text()?.into(),
@@ -54,7 +55,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
     let body = call.body();
     let fields = body.get("messages");
     fields.req::<&[Value]>()?;
-    let mut messages: Vec<_> = fields.items()?.map(|field| message(&field)).collect::<Result<_>>()?;
+    let mut messages: Vec<_> = fields.items()?.map(|field| message(&field, &call.images)).collect::<Result<_>>()?;
     // llama-server's web app also says which part of the message to continue.
     let continues = !matches!(body.get("continue_final_message").value, Value::Null | Value::Bool(false));
     let ending = match (body.get("add_generation_prompt").opt()?, continues) {
@@ -67,7 +68,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
         let own = messages.iter().rev().take_while(|message| message.role == Role::Assistant).count();
         ensure!(own == 1, "messages: to be continued, they must end with exactly one assistant message");
         if let (Some(last), Some(field)) = (messages.last_mut(), fields.items()?.last()) {
-            last.content = chat::texts(&field.get("content"), last.role)?.join("\n\n");
+            last.content = chat::texts(&field.get("content"), last.role, &call.images)?.join("\n\n");
         }
     }
     let tool = |tool: Field| match tool.get("type") {
@@ -80,6 +81,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
         choice: chat::tool_choice(&body.get("tool_choice"))?,
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
         runs_of_a_role: false,
+        inserts: call.images.inserts(),
         ending,
     })
 }

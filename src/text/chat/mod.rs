@@ -100,6 +100,8 @@ pub struct Conversation {
     /// Whether the dialect lets one role speak twice in a row, so that a template's objection is ours to meet.
     pub runs_of_a_role: bool,
     pub ending: Ending,
+    /// The tokens of the images that are marked in the messages.
+    pub inserts: Vec<Vec<Token>>,
 }
 
 /// What a model writes around its reasoning.
@@ -180,7 +182,7 @@ impl ChatFormat {
 
     /// `kwargs` are more variables for the template. Thinking is on unless its `enable_thinking` is false.
     pub fn prepare(&self, conversation: Conversation, kwargs: &Map<String, Value>) -> Result<(Prompt, Shape)> {
-        let Conversation { mut messages, tools, choice, single_call, runs_of_a_role, ending } = conversation;
+        let Conversation { mut messages, tools, choice, single_call, runs_of_a_role, ending, inserts } = conversation;
         let Abilities { syntax, tags, .. } = self.abilities;
         let mut kwargs = kwargs.clone();
         let thinking = *kwargs.entry("enable_thinking").or_insert(true.into()) != false;
@@ -193,6 +195,7 @@ impl ChatFormat {
             kwargs: Some(&kwargs),
             add_generation_prompt,
             prefill: "",
+            inserts: &inserts,
         };
         let mut prompt = self.template.render(&chat)?;
 

@@ -1,5 +1,6 @@
 //! Chat templates: from messages to a prompt.
 
+pub mod inserts;
 mod named;
 mod python;
 mod shield;
@@ -34,11 +35,13 @@ pub struct Chat<'a> {
     pub add_generation_prompt: bool,
     /// The start of the reply, added after the template's output. Its control tokens count.
     pub prefill: &'a str,
+    /// What each [`inserts::marker`] in the messages stands for.
+    pub inserts: &'a [Vec<Token>],
 }
 
 impl Default for Chat<'_> {
     fn default() -> Self {
-        Self { messages: &[], tools: &[], kwargs: None, add_generation_prompt: true, prefill: "" }
+        Self { messages: &[], tools: &[], kwargs: None, add_generation_prompt: true, prefill: "", inserts: &[] }
     }
 }
 
@@ -97,13 +100,20 @@ impl ChatTemplate {
         text.push_str(chat.prefill);
 
         let tokenizer = &*self.tokenizer;
-        let mut tokens = Vec::new();
-        let is_meant = |token, at| !tokenizer.is_control(token) || quoted.binary_search(&at).is_err();
-        tokenizer.encode_where(&text, is_meant, &mut tokens);
+        let (mut tokens, mut pieces, mut start) = (Vec::new(), Vec::new(), 0);
+        for (marker, insert) in
+            inserts::find(&text, chat.inserts).into_iter().chain([(text.len()..text.len(), &[][..])])
+        {
+            let is_meant = |token, at| !tokenizer.is_control(token) || quoted.binary_search(&(start + at)).is_err();
+            pieces.push(&text[start..marker.start]);
+            tokenizer.encode_where(&text[start..marker.start], is_meant, &mut tokens);
+            tokens.extend(insert);
+            start = marker.end;
+        }
         if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
-        Ok(Prompt { text, tokens })
+        Ok(Prompt { text: pieces.join(inserts::MEDIA_MARKER), tokens })
     }
 
     fn render_shielded(&self, chat: &Chat) -> Result<String> {

@@ -10,6 +10,7 @@ use self::reply::Response;
 use super::token_count;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::server::chat;
+use crate::server::images::Images;
 use crate::server::json::Field;
 use crate::server::routes::{Call, Reply};
 use crate::server::stream::{Frames, Render};
@@ -62,7 +63,7 @@ fn conversation(call: &Call) -> Result<(Conversation, Origins)> {
             for item in input.items()? {
                 match item.get("type").text()? {
                     "additional_tools" => add_tools(&item.get("tools"), None, &mut tools, &mut origins)?,
-                    _ => add_item(&item, &mut messages)?,
+                    _ => add_item(&item, &call.images, &mut messages)?,
                 }
             }
         }
@@ -74,6 +75,7 @@ fn conversation(call: &Call) -> Result<(Conversation, Origins)> {
         choice: chat::tool_choice(&body.get("tool_choice"))?,
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
         runs_of_a_role: true,
+        inserts: call.images.inserts(),
         ..Conversation::default()
     };
     Ok((conversation, origins))
@@ -126,22 +128,22 @@ fn extend(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
 }
 
-fn add_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
+fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
     let kind = item.get("type");
     let name = || Ok::<_, crate::Error>(flat_name(item.get("namespace").opt()?, item.get("name").req()?));
     match kind.text()? {
         "" | "message" => {
             let role = chat::role(&item.get("role"))?;
-            let content = chat::content(&item.get("content"), role)?;
+            let content = chat::content(&item.get("content"), role, images)?;
             match role {
                 Role::Assistant => extend(&mut turn(messages).content, &content),
                 _ => messages.push(Message::new(role, content)),
             }
         }
         "reasoning" => {
-            let mut reasoning = chat::content(&item.get("content"), Role::Assistant)?;
+            let mut reasoning = chat::content(&item.get("content"), Role::Assistant, images)?;
             if reasoning.is_empty() {
-                reasoning = chat::content(&item.get("summary"), Role::Assistant)?;
+                reasoning = chat::content(&item.get("summary"), Role::Assistant, images)?;
             }
             if !reasoning.is_empty() {
                 extend(&mut turn(messages).reasoning, &reasoning);
@@ -155,7 +157,7 @@ fn add_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
             turn(messages).calls.push(text::Call { id: item.get("call_id").req()?, name: name()?, arguments });
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let result = Message::new(Role::Tool, chat::content(&item.get("output"), Role::Tool)?);
+            let result = Message::new(Role::Tool, chat::content(&item.get("output"), Role::Tool, images)?);
             messages.push(Message { call_id: item.get("call_id").req()?, ..result });
         }
         "item_reference" => return Err(kind.invalid("nothing is stored here; send the item itself")),

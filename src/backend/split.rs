@@ -1,0 +1,141 @@
+//! One program over several devices: runs its stages in turn, and makes their pools look like one.
+
+use std::ops::Range;
+
+use super::{Backend, Limits, Ticket};
+use crate::error::Result;
+use crate::program::{CacheSpec, CacheType, PageId, Program, Span, Stage, Step};
+
+pub struct Split {
+    parts: Vec<Part>,
+    /// The length of a row of the step's own inputs.
+    input_width: usize,
+    /// The size of a whole page of each group.
+    page_bytes: Vec<usize>,
+    /// Buffers for results, kept from step to step.
+    spare: Vec<Vec<f32>>,
+}
+
+struct Part {
+    stage: Stage,
+    backend: Box<dyn Backend>,
+    /// For each of its groups, where the runs of its page lie in a whole page.
+    runs: Vec<Vec<Range<usize>>>,
+    /// The last stage that reads `result`.
+    last_reader: usize,
+    result: Vec<f32>,
+}
+
+/// What a stage must be loaded with.
+pub fn stage_limits(stages: &[Stage], index: usize, limits: &Limits) -> Limits {
+    let pages = stages[index].groups.iter().map(|&group| limits.pages[group]).collect();
+    let max_outputs = if index + 1 == stages.len() { limits.max_outputs } else { limits.max_rows };
+    Limits { pages, max_outputs, ..limits.clone() }
+}
+
+fn page_runs(whole: &CacheSpec, stage: &Stage, group: usize, types: CacheType) -> Vec<Range<usize>> {
+    if whole.recurrent_group() == Some(group) {
+        let bytes = |floats: Range<usize>| floats.start * size_of::<f32>()..floats.end * size_of::<f32>();
+        return stage.states.iter().map(|&state| bytes(whole.state_floats(state))).collect();
+    }
+    let layers = stage.layers.iter().filter(|&&layer| whole.layers[layer].group == group);
+    layers.flat_map(|&layer| whole.layer_bytes(layer, types)).collect()
+}
+
+impl Split {
+    /// `backends` are the loaded `stages` of `program`.
+    pub fn new(program: &Program, types: CacheType, stages: Vec<Stage>, backends: Vec<Box<dyn Backend>>) -> Self {
+        let mut parts: Vec<Part> = Vec::new();
+        for (index, (stage, backend)) in stages.into_iter().zip(backends).enumerate() {
+            stage.imports.iter().filter_map(|import| import.stage).for_each(|from| parts[from].last_reader = index);
+            let runs = stage.groups.iter().map(|&group| page_runs(&program.cache, &stage, group, types)).collect();
+            parts.push(Part { stage, backend, runs, last_reader: index, result: Vec::new() });
+        }
+        let page_bytes = (0..program.cache.groups.len()).map(|group| program.cache.page_bytes(group, types)).collect();
+        Self { parts, input_width: program.input_width(), page_bytes, spare: Vec::new() }
+    }
+
+    /// Fills in what differs from stage to stage.
+    fn prepare(&self, index: usize, step: &Step, own: &mut Step) {
+        let stage = &self.parts[index].stage;
+        own.inputs.clear();
+        for row in 0..step.tokens.len() {
+            for import in &stage.imports {
+                let (rows, width) = match import.stage.map(|from| &self.parts[from]) {
+                    Some(part) => (&part.result, part.stage.program.output_width()),
+                    None => (&step.inputs, self.input_width),
+                };
+                own.inputs.extend_from_slice(&rows[row * width..][import.columns.clone()]);
+            }
+        }
+        let span = |span: &Span| Span {
+            rows: span.rows.clone(),
+            tables: stage.groups.iter().map(|&group| span.tables[group].clone()).collect(),
+            state: span.state.filter(|_| !stage.states.is_empty()),
+            ..*span
+        };
+        own.spans = step.spans.iter().map(span).collect();
+    }
+
+    /// The backends that hold some of a group, each with its own index for it and the runs that it holds.
+    fn holders(&mut self, group: usize) -> impl Iterator<Item = (&mut Box<dyn Backend>, usize, &[Range<usize>])> {
+        self.parts.iter_mut().filter_map(move |Part { stage, backend, runs, .. }| {
+            let own = stage.groups.iter().position(|&known| known == group)?;
+            Some((backend, own, &runs[own][..]))
+        })
+    }
+
+    fn last(&mut self) -> &mut Box<dyn Backend> {
+        &mut self.parts.last_mut().expect("a program has a stage").backend
+    }
+}
+
+impl Backend for Split {
+    fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        let (tokens, positions) = (step.tokens.clone(), step.positions.clone());
+        let mut own = Step { outputs: (0..tokens.len() as u32).collect(), tokens, positions, ..Step::default() };
+        let last = self.parts.len() - 1;
+        for index in 0..last {
+            self.prepare(index, step, &mut own);
+            let read = self.parts[..index].iter_mut().filter(|part| part.last_reader == index);
+            self.spare.extend(read.map(|part| std::mem::take(&mut part.result)));
+            let Part { backend, result, .. } = &mut self.parts[index];
+            *result = self.spare.pop().unwrap_or(std::mem::take(result));
+            backend.run(&own)?.clone_into(result);
+        }
+        self.prepare(last, step, &mut own);
+        own.outputs.clone_from(&step.outputs);
+        self.last().submit(&own)
+    }
+
+    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]> {
+        self.last().wait(ticket)
+    }
+
+    fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
+        self.holders(group).try_for_each(|(backend, own, _)| backend.copy_page(own, from, to))
+    }
+
+    fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
+        let page_bytes = self.page_bytes[group];
+        for (backend, own, runs) in self.holders(group) {
+            let mut bytes = vec![0; pages.len() * runs.iter().map(Range::len).sum::<usize>()];
+            backend.read_pages(own, pages, &mut bytes)?;
+            let mut rest = &bytes[..];
+            for page in out.chunks_mut(page_bytes) {
+                for run in runs {
+                    page[run.clone()].copy_from_slice(rest.split_off(..run.len()).expect("the runs were counted"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
+        let page_bytes = self.page_bytes[group];
+        self.holders(group).try_for_each(|(backend, own, runs)| {
+            let runs = data.chunks(page_bytes).flat_map(|page| runs.iter().map(|run| &page[run.clone()]));
+            backend.write_pages(own, pages, &runs.collect::<Vec<_>>().concat())
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! The flags for what runs beside the main model: drafts and an image projector.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+
+use super::model::{ModelArgs, cache_type};
+use crate::engine::DraftOptions;
+use crate::error::{Result, bail, ensure};
+use crate::gguf::Gguf;
+use crate::models::Projector;
+use crate::program::CacheType;
+use crate::quant::DType;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    None,
+    Model,
+    Ngram,
+}
+
+/// llama-server's n-gram methods all come to the one that there is here.
+fn kind(name: &str) -> Result<Kind> {
+    Ok(match name.trim() {
+        "none" => Kind::None,
+        "draft-simple" | "draft" => Kind::Model,
+        "ngram" | "ngram-simple" | "ngram-map-k" | "ngram-map-k4v" | "ngram-mod" | "ngram-cache" => Kind::Ngram,
+        _ => bail!("the kinds of draft are none, draft-simple and ngram-simple"),
+    })
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Drafts and images")]
+pub struct CompanionArgs {
+    /// Where drafts come from: draft-simple (a draft model), ngram-simple (the context), both, or none
+    /// [default: draft-simple if a draft model is named]
+    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_delimiter = ',', value_parser = kind, value_name = "KIND,...")]
+    spec_type: Vec<Kind>,
+    /// The same as --spec-type ngram-simple
+    #[arg(long)]
+    spec_default: bool,
+    /// A small model with the same vocabulary, to draft with
+    #[arg(long, visible_alias = "md", alias = "model-draft", env = "LLAMA_ARG_SPEC_DRAFT_MODEL", value_name = "FILE")]
+    spec_draft_model: Option<PathBuf>,
+    /// A repository to take the draft model from
+    #[arg(long, visible_alias = "hfd", aliases = ["hfrd", "hf-repo-draft"], env = "LLAMA_ARG_SPEC_DRAFT_HF_REPO")]
+    #[arg(value_name = "OWNER/NAME[:QUANT]")]
+    spec_draft_hf: Option<String>,
+    /// The longest draft [default: 8 from a model, 32 from the context]
+    #[arg(long, aliases = ["draft", "draft-n", "draft-max"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", value_name = "N")]
+    spec_draft_n_max: Option<usize>,
+    /// The shortest draft that is checked
+    #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", value_name = "N")]
+    #[arg(default_value_t = 0)]
+    spec_draft_n_min: usize,
+    /// A draft model stops before a token to which it gives a lower probability
+    #[arg(long, alias = "draft-p-min", env = "LLAMA_ARG_SPEC_DRAFT_P_MIN", default_value_t = 0.0, value_name = "P")]
+    spec_draft_p_min: f32,
+    /// How the draft model's keys are stored: f16 or q8_0
+    #[arg(long, visible_alias = "ctkd", alias = "cache-type-k-draft", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K")]
+    #[arg(default_value = "f16", value_parser = cache_type, value_name = "TYPE")]
+    spec_draft_type_k: DType,
+    /// How the draft model's values are stored: f16 or q8_0
+    #[arg(long, visible_alias = "ctvd", alias = "cache-type-v-draft", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V")]
+    #[arg(default_value = "f16", value_parser = cache_type, value_name = "TYPE")]
+    spec_draft_type_v: DType,
+    /// The model's image projector [default: that of the -hf repository]
+    #[arg(long, visible_alias = "mm", env = "LLAMA_ARG_MMPROJ", value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// Whether to take the projector of the -hf repository
+    #[arg(long, env = "LLAMA_ARG_MMPROJ_AUTO", value_parser = BoolishValueParser::new(), hide = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    mmproj_auto: Option<bool>,
+    /// Use no projector
+    #[arg(long, alias = "no-mmproj-auto", overrides_with = "mmproj_auto")]
+    no_mmproj: bool,
+}
+
+impl CompanionArgs {
+    pub fn drafts(&self) -> DraftOptions {
+        DraftOptions {
+            ngram: self.spec_default || self.spec_type.contains(&Kind::Ngram),
+            most: self.spec_draft_n_max,
+            least: self.spec_draft_n_min,
+            least_probability: self.spec_draft_p_min,
+        }
+    }
+
+    pub fn draft_cache_type(&self) -> CacheType {
+        CacheType { k: self.spec_draft_type_k, v: self.spec_draft_type_v }
+    }
+
+    pub fn draft_path(&self, model: &ModelArgs) -> Result<Option<PathBuf>> {
+        if self.spec_type == [Kind::None] {
+            return Ok(None);
+        }
+        let fetched = self.spec_draft_hf.as_ref().map(|spec| model.hub()?.resolve(spec)).transpose()?;
+        let path = fetched.or(self.spec_draft_model.clone());
+        ensure!(
+            path.is_some() || !self.spec_type.contains(&Kind::Model),
+            "--spec-type draft-simple needs a model: give -md FILE"
+        );
+        Ok(path)
+    }
+
+    /// A repository's projector is fetched only for a model whose kind of projector is known.
+    pub fn projector_path(&self, args: &ModelArgs, model: &Gguf) -> Result<Option<PathBuf>> {
+        match (&self.mmproj, args.repository()) {
+            _ if self.no_mmproj => Ok(None),
+            (None, Some(spec)) if self.mmproj_auto != Some(false) && Projector::exists_for(model) => {
+                args.hub()?.projector(spec)
+            }
+            (named, _) => Ok(named.clone()),
+        }
+    }
+}

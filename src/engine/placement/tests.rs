@@ -1,0 +1,156 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::*;
+use crate::Token;
+use crate::backend::Ticket;
+use crate::backend::select::DeviceId;
+use crate::backend::sequences::Sequences;
+use crate::gguf::Gguf;
+use crate::models::Model;
+use crate::program::{CacheType, PageId, Step};
+use crate::testing::{assert_models_match, fixture};
+
+/// The CPU under another name, with a memory of any size, counting the steps that it is given.
+struct Card {
+    info: DeviceInfo,
+    free: u64,
+    steps: Arc<AtomicUsize>,
+}
+
+struct Counted(Box<dyn Backend>, Arc<AtomicUsize>);
+
+impl Device for Card {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        Some(self.free)
+    }
+
+    fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(Counted(DeviceId::Cpu.open(Some(1))?.load(program, limits)?, self.steps.clone())))
+    }
+}
+
+impl Backend for Counted {
+    fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        self.1.fetch_add(1, Ordering::Relaxed);
+        self.0.submit(step)
+    }
+
+    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]> {
+        self.0.wait(ticket)
+    }
+
+    fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
+        self.0.copy_page(group, from, to)
+    }
+
+    fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
+        self.0.read_pages(group, pages, out)
+    }
+
+    fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
+        self.0.write_pages(group, pages, data)
+    }
+}
+
+fn cards(memories: &[u64], wishes: Wishes) -> (Devices, Arc<AtomicUsize>) {
+    let steps = Arc::new(AtomicUsize::new(0));
+    let card = |(index, &free): (usize, &u64)| {
+        let info = DeviceInfo { id: format!("card:{index}"), description: String::new(), hardware: true };
+        Box::new(Card { info, free, steps: steps.clone() }) as Box<dyn Device>
+    };
+    let members = memories.iter().enumerate().map(card).collect();
+    (Devices::new(members, || DeviceId::Cpu.open(Some(1)), wishes).unwrap(), steps)
+}
+
+fn model(name: &str) -> (Program, Sequences, Limits) {
+    let program = Model::new(&Gguf::open(&fixture(&format!("{name}.gguf"))).unwrap()).unwrap().program;
+    let sequences = Sequences::new(&program.cache, 1, 64, 0);
+    let limits = sequences.limits(8, 1, CacheType::F16);
+    (program, sequences, limits)
+}
+
+#[test]
+fn every_model_matches_transformers_however_it_is_cut() {
+    let every_layer_apart = Wishes { shares: vec![1.0; 16], ..Wishes::default() };
+    assert_models_match(&cards(&[u64::MAX; 16], every_layer_apart).0);
+    let experts_on_the_host = Wishes { cpu_experts: Some(usize::MAX), ..Wishes::default() };
+    assert_models_match(&cards(&[u64::MAX], experts_on_the_host).0);
+}
+
+#[test]
+fn pages_are_the_same_bytes_as_on_one_device() {
+    for name in ["gemma4", "qwen3next", "gpt-oss"] {
+        let run = |devices: Devices| {
+            let ((program, mut sequences, limits), mut step) = (model(name), Step::default());
+            let mut backend = devices.load(&program, &limits).unwrap();
+            let mut pages = Vec::new();
+            for (group, &count) in limits.pages.iter().enumerate() {
+                let (ids, size) = ([PageId(1), PageId(0)], program.cache.page_bytes(group, CacheType::F16));
+                assert_eq!(count, ids.len());
+                // Small, finite numbers in both f16 and f32.
+                let before: Vec<u8> = (0..2 * size).map(|index| (index % 47) as u8).collect();
+                backend.write_pages(group, &ids, &before).unwrap();
+                pages.push((ids, before));
+            }
+            sequences.rewind(0, 36);
+            sequences.extend(&mut step, 0, &[Token(400)], 1);
+            let logits = backend.run(&step).unwrap().to_vec();
+            for (group, (ids, bytes)) in pages.iter_mut().enumerate() {
+                backend.read_pages(group, ids, bytes).unwrap();
+            }
+            (logits, pages)
+        };
+        let apart = Wishes { shares: vec![1.0; 16], cpu_experts: Some(1), gpu_layers: None };
+        assert!(run(cards(&[u64::MAX; 16], apart).0) == run(cards(&[u64::MAX], Wishes::default()).0), "{name}");
+    }
+}
+
+#[test]
+fn decode_step_crosses_each_boundary_once() {
+    let ((program, mut sequences, limits), mut step) = (model("gemma3"), Step::default());
+    let (devices, steps) = cards(&[u64::MAX; 3], Wishes { shares: vec![1.0; 3], ..Wishes::default() });
+    sequences.extend(&mut step, 0, &[Token(400)], 1);
+    devices.load(&program, &limits).unwrap().run(&step).unwrap();
+    assert_eq!(steps.load(Ordering::Relaxed), 3);
+}
+
+#[test]
+fn experts_leave_first_and_then_layers() {
+    let (program, _, limits) = model("qwen3next");
+    let (whole, all) = (super::super::device::footprint(&program, &limits), layers(&program));
+    let mut seen = Vec::new();
+    for percent in (1..=120).rev() {
+        let (devices, _) = cards(&[whole * percent / 100], Wishes::default());
+        let Layout { gpu_layers, cpu_experts } = devices.fitted(&program, &limits);
+        assert!(devices.needs(&devices.plan(&program, &limits).unwrap(), &limits)[0] <= whole * percent / 100);
+        seen.push((all - gpu_layers, cpu_experts));
+    }
+    seen.dedup();
+    let experts = all - 1;
+    let expected: Vec<_> =
+        (0..experts).map(|count| (0, count)).chain((0..=all).map(|count| (count, experts))).collect();
+    assert_eq!(seen, expected);
+}
+
+#[test]
+fn larger_card_takes_more_layers() {
+    let (program, _, limits) = model("gemma3");
+    let stages = cards(&[3 << 30, 1 << 30], Wishes::default()).0.plan(&program, &limits).unwrap();
+    assert_eq!([0, 1].map(|device| contents(&stages, device)), ["layers 0 to 4", "layers 5 to 5 and the head"]);
+}
+
+#[test]
+fn refusal_names_flags_that_fit() {
+    let (program, _, limits) = model("gemma3");
+    let plan = |gpu_layers| {
+        cards(&[3 << 19], Wishes { gpu_layers: Some(gpu_layers), ..Wishes::default() }).0.plan(&program, &limits)
+    };
+    let message = plan(99).err().unwrap().to_string();
+    let advised = message.strip_prefix("the model needs 3 MiB on card:0, which has 1 MiB free: -ngl ").expect(&message);
+    assert!(plan(advised.strip_suffix(" would fit").unwrap().parse().unwrap()).is_ok());
+}

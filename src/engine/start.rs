@@ -1,0 +1,89 @@
+//! Loads an engine's models and starts its thread.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, mpsc};
+
+use super::Engine;
+use super::budget::{self, Options};
+use super::draft::{Drafter, check_vocabularies};
+use super::identity::Identity;
+use super::images::Encoder;
+use super::lane::{Lane, Role};
+use super::placement::Devices;
+use super::worker::Worker;
+use crate::backend::Device;
+use crate::error::{Error, Result};
+use crate::gguf::Gguf;
+use crate::models::Model;
+use crate::text::Tokenizer;
+
+/// A model with the file that it came from.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub gguf: &'a Gguf,
+    pub model: &'a Model,
+}
+
+/// What may run beside the main model.
+#[derive(Clone, Copy, Default)]
+pub struct Companions<'a> {
+    pub draft: Option<Source<'a>>,
+    /// An image projector. The main model is then one made by [`Model::with_images`].
+    pub projector: Option<&'a Gguf>,
+}
+
+impl Engine {
+    pub fn start(
+        target: Source,
+        Companions { draft, projector }: Companions,
+        tokenizer: Arc<Tokenizer>,
+        devices: &Devices,
+        options: &Options,
+    ) -> Result<Self> {
+        let about_draft = |error: Error| error.during("cannot use the draft model");
+        if let Some(draft) = draft {
+            Tokenizer::from_gguf(draft.gguf)
+                .and_then(|own| check_vocabularies(&tokenizer, &own))
+                .map_err(about_draft)?;
+        }
+        let encoder = projector.map(|file| Encoder::load(file, target.model, &tokenizer, devices.main()));
+        let (encoder, images) = encoder.transpose().map_err(|error| error.during("cannot use the projector"))?.unzip();
+        let image_rows = images.as_ref().map_or(0, |reader| reader.tokens);
+        let work = budget::Workload { target: target.model, draft: draft.map(|draft| draft.model), image_rows };
+        let (budget, draft_budget) = budget::plan(&work, devices, options)?;
+        let (slots, context) = (options.slots, budget.limits.max_cells);
+
+        let (commands, inbox) = mpsc::channel();
+        let load = |role: Role, Source { gguf, model }: Source, device: &dyn Device, budget: budget::Budget| {
+            let stores = options.slot_files || options.disk.is_some();
+            let identity = stores.then(|| Identity::new(gguf, model, budget.limits.cache_type));
+            let disk = options.disk.as_deref().zip(identity.as_ref());
+            Lane::load(role, &model.program, device, budget, disk, commands.clone()).map(|lane| (lane, identity))
+        };
+        let draft = draft.zip(draft_budget).map(|(draft, budget)| load(Role::Draft, draft, devices.main(), budget));
+        let (draft, draft_identity) = draft.transpose().map_err(about_draft)?.unzip();
+        // Last, since it is placed by what memory is left.
+        let (lane, identity) = load(Role::Target, target, devices, budget)?;
+
+        let vocabulary = lane.vocabulary;
+        let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
+        let drafter = Drafter { options: options.drafts, model: draft, vocabulary: shared, context };
+        let worker = Worker::new(lane, drafter, encoder, tokenizer.clone(), context);
+        let status = worker.status();
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || worker.run(&inbox));
+        let thread = thread.map_err(|error| Error::system(format_args!("cannot start a thread: {error}")))?;
+        Ok(Self {
+            commands,
+            thread: Mutex::new(Some(thread)),
+            status,
+            open: Arc::new(()),
+            next_request: AtomicU64::new(0),
+            tokenizer,
+            identities: identity.into_iter().chain(draft_identity.flatten()).collect(),
+            images,
+            vocabulary,
+            context,
+            slots,
+        })
+    }
+}

@@ -1,0 +1,195 @@
+//! Gemma 3's eyes: a SigLIP encoder over square patches, then pooling and a projection to the text model's width.
+
+use super::net::{Join, Net, floats};
+use super::rope;
+use crate::error::{Context, Result, ensure};
+use crate::gguf::Gguf;
+use crate::program::*;
+use crate::quant::{self, DType};
+
+/// Patches are averaged in squares of this side unless the file says otherwise.
+const POOL: usize = 4;
+
+pub struct Projector {
+    /// From all patches as one bidirectional span, whose tokens count from 0, to their features.
+    pub encoder: Program,
+    /// From pooled features to embeddings.
+    pub projection: Program,
+    /// The side of an image, in pixels.
+    pub image_size: usize,
+    patch_size: usize,
+    pool: usize,
+    /// For each colour, its mean and standard deviation.
+    levels: Vec<(f32, f32)>,
+}
+
+impl Projector {
+    /// The control tokens around an image.
+    pub const DELIMITERS: [&str; 2] = ["<start_of_image>", "<end_of_image>"];
+
+    pub fn exists_for(model: &Gguf) -> bool {
+        model.req::<String>("general.architecture").is_ok_and(|architecture| architecture == "gemma3")
+    }
+
+    pub fn new(gguf: &Gguf) -> Result<Self> {
+        Self::with_heads_padded_to(gguf, 16)
+    }
+
+    pub fn with_heads_padded_to(gguf: &Gguf, multiple: usize) -> Result<Self> {
+        let kind: Option<String> = gguf.opt("clip.projector_type")?.or(gguf.opt("clip.vision.projector_type")?);
+        let kind = kind.context(|| "it is not a projector: give --mmproj the model's mmproj file")?;
+        ensure!(kind == "gemma3", "projectors of type {kind:?} are not supported: the known type is gemma3");
+        let mut net = Net::vision(gguf)?;
+        let (image_size, patch_size) = (net.size("image_size")?, net.size("patch_size")?);
+        let pool = net.opt_size("projector.scale_factor")?.unwrap_or(POOL);
+        ensure!(
+            image_size % (patch_size * pool) == 0,
+            "images of {image_size} pixels do not divide into whole patches"
+        );
+        let levels: Vec<_> =
+            net.req::<Vec<f32>>("image_mean")?.into_iter().zip(net.req::<Vec<f32>>("image_std")?).collect();
+        ensure!(levels.len() == 3, "image_mean and image_std need three values each");
+
+        let pixels = 3 * patch_size * patch_size;
+        let weight =
+            matrix(&net, "v.patch_embd", DType::F32, pixels, &net.vector("v.patch_embd.weight", pixels * net.width)?)?;
+        let parts = vec![Linear { weight, bias: net.opt_vector("v.patch_embd.bias", net.width)? }];
+        let table = net.linear("v.position_embd", net.width, Some((image_size / patch_size).pow(2)))?.weight;
+        let x = net.ops.push(OpKind::Input(pixels));
+        let residual = Some(net.ops.push(OpKind::Embed(Embed { table, scale: 1.0 })));
+        let x = net.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual }));
+
+        let heads = net.size("attention.head_count")?;
+        let head_dim = (net.width / heads).next_multiple_of(multiple);
+        ensure!(
+            net.width % heads == 0 && head_dim <= KvLayer::MAX_HEAD_DIM,
+            "{heads} heads do not suit a width of {}",
+            net.width
+        );
+        // Nothing is kept from one layer to the next, so all use the same cache.
+        let cache = net.ops.kv_layer(None, heads, head_dim);
+        let x = net.stack(x, |net, _, x| {
+            let x = attention(net, x, heads, head_dim, cache)?;
+            feed_forward(net, x)
+        })?;
+        layer_norm(&mut net, "v.post_ln", x)?;
+        let encoder = std::mem::take(&mut net.ops).finish();
+
+        let stored = net.tensor("mm.input_projection.weight")?;
+        let (rows, cols) = (stored.dims[0], net.width);
+        let values = floats(stored, rows * cols)?;
+        let transposed: Vec<f32> = (0..rows * cols).map(|index| values[index % cols * rows + index / cols]).collect();
+        let weight = matrix(&net, "mm.input_projection", DType::F32, cols, &transposed)?;
+        let x = net.ops.push(OpKind::Input(cols));
+        net.project(x, Some(net.rms("mm.soft_emb_norm", cols)?), vec![Linear { weight, bias: None }]);
+        Ok(Self { encoder, projection: net.ops.finish(), image_size, patch_size, pool, levels })
+    }
+
+    /// The patches along one side.
+    fn side(&self) -> usize {
+        self.image_size / self.patch_size
+    }
+
+    pub fn patches(&self) -> usize {
+        self.side().pow(2)
+    }
+
+    /// The cells that an image takes in a prompt.
+    pub fn tokens(&self) -> usize {
+        (self.side() / self.pool).pow(2)
+    }
+
+    /// The encoder's input, `[patch][colour][y][x]`, from RGB pixels.
+    pub fn cut(&self, pixels: &[u8]) -> Vec<f32> {
+        let (size, side) = (self.patch_size, self.side());
+        let value = |index: usize| {
+            let (patch, colour, inside) = (index / (3 * size * size), index / (size * size) % 3, index % (size * size));
+            let (y, x) = (patch / side * size + inside / size, patch % side * size + inside % size);
+            let (mean, deviation) = self.levels[colour];
+            (f32::from(pixels[3 * (y * self.image_size + x) + colour]) / 255.0 - mean) / deviation
+        };
+        (0..pixels.len()).map(value).collect()
+    }
+
+    /// The projection's input, from the encoder's output.
+    pub fn pool(&self, features: &[f32]) -> Vec<f32> {
+        let (width, side, pool) = (self.encoder.output_width(), self.side(), self.pool);
+        let mut pooled = vec![0.0; self.tokens() * width];
+        for (patch, features) in features.chunks(width).enumerate() {
+            let token = patch / side / pool * (side / pool) + patch % side / pool;
+            pooled[token * width..].iter_mut().zip(features).for_each(|(sum, x)| *sum += x / (pool * pool) as f32);
+        }
+        pooled
+    }
+}
+
+/// A weight that the file does not hold in this form.
+fn matrix(net: &Net, name: &str, dtype: DType, cols: usize, values: &[f32]) -> Result<Weight> {
+    let mut bytes = Vec::new();
+    quant::encode(dtype, values, &mut bytes)?;
+    Ok(Weight { name: net.full_name(name), dtype, rows: values.len() / cols, cols, matrices: vec![bytes.into()] })
+}
+
+/// `residual + factor * column + bias`, where `column` is one wide.
+fn broadcast(
+    net: &mut Net,
+    name: &str,
+    column: View,
+    factor: f32,
+    bias: Vector,
+    residual: Option<View>,
+) -> Result<View> {
+    let parts = vec![Linear { weight: matrix(net, name, DType::F32, 1, &vec![factor; bias.len()])?, bias: Some(bias) }];
+    Ok(net.ops.push(OpKind::Matmul(Matmul { x: column, norm: None, parts, glu: None, scale: 1.0, residual })))
+}
+
+/// LayerNorm is the RMS norm of `x` less its mean, plus a bias. The products that give those are one row or column.
+fn layer_norm(net: &mut Net, name: &str, x: View) -> Result<View> {
+    let weight = matrix(net, &format!("{name}.mean"), DType::F32, x.width, &vec![1.0 / x.width as f32; x.width])?;
+    let mean = net.project(x, None, vec![Linear { weight, bias: None }]);
+    let centred = broadcast(net, &format!("{name}.centre"), mean, -1.0, vec![0.0; x.width].into(), Some(x))?;
+    let normalised = net.norm(name, centred, None, 1.0)?;
+    broadcast(net, &format!("{name}.shift"), mean, 0.0, net.vector(&format!("{name}.bias"), x.width)?, Some(normalised))
+}
+
+/// Follows each run of `from` values with zeros up to `to`.
+fn pad(values: &[f32], from: usize, to: usize) -> Vec<f32> {
+    values.chunks(from).flat_map(|run| run.iter().copied().chain(std::iter::repeat_n(0.0, to - from))).collect()
+}
+
+/// SigLIP's heads of 72 are padded with zeros to a size that the attention kernels take.
+fn attention(net: &mut Net, x: View, heads: usize, head_dim: usize, layer: usize) -> Result<View> {
+    let (width, own_dim, padded) = (net.width, net.width / heads, heads * head_dim);
+    let projection = |net: &Net, name: &str, run: usize, cols: usize| {
+        let Linear { mut weight, bias } = net.linear(name, width, Some(width))?;
+        if head_dim > own_dim {
+            let values = pad(&net.vector(&format!("{name}.weight"), width * width)?, own_dim * run, head_dim * run);
+            weight = matrix(net, name, DType::F16, cols, &values)?;
+        }
+        let bias = bias.map(|bias| if weight.rows == width { bias } else { pad(&bias, own_dim, head_dim).into() });
+        Result::<_>::Ok(Linear { weight, bias })
+    };
+    let parts =
+        ["attn_q", "attn_k", "attn_v"].iter().map(|name| projection(net, name, width, width)).collect::<Result<_>>()?;
+    let normalised = layer_norm(net, "ln1", x)?;
+    let [q, k, v] = net.project(normalised, None, parts).split([padded; 3]);
+    let store = Some(Store { k, v, k_norm: None, v_norm: None });
+    let rope_store = RopeStore { q, q_stride: head_dim, heads, q_norm: None, rope: rope::none(), layer, store };
+    let (q, scale) = (net.ops.push(OpKind::RopeStore(rope_store)), (own_dim as f32).sqrt().recip());
+    let mixed =
+        net.ops.push(OpKind::Attend(Attend { q, heads, layer, scale, soft_cap: None, sinks: None, gate: None }));
+    let parts = vec![projection(net, "attn_out", 1, padded)?];
+    Ok(net.ops.push(OpKind::Matmul(Matmul { x: mixed, norm: None, parts, glu: None, scale: 1.0, residual: Some(x) })))
+}
+
+fn feed_forward(net: &mut Net, x: View) -> Result<View> {
+    // Early files have the two names the wrong way round.
+    let [up, down] =
+        if net.linear("ffn_up", net.width, None).is_ok() { ["ffn_up", "ffn_down"] } else { ["ffn_down", "ffn_up"] };
+    let normalised = layer_norm(net, "ln2", x)?;
+    let gate = net.project(normalised, None, vec![net.linear(up, net.width, None)?]);
+    // A plain GELU is a gated one whose other factor is 1.
+    let ones = broadcast(net, "ones", gate.columns(0, 1), 0.0, vec![1.0; gate.width].into(), None)?;
+    let hidden = net.ops.push(OpKind::Elementwise(Elementwise::Glu { glu: Glu::Gelu, gate, up: ones }));
+    net.join(down, hidden, Join::to(x))
+}

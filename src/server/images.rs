@@ -1,0 +1,76 @@
+//! The images of one request, as each dialect sends them.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+
+use super::Service;
+use super::json::Field;
+use crate::Token;
+use crate::engine::Image;
+use crate::error::{Context, Result, ensure};
+use crate::text::inserts;
+
+const MAX_IMAGES: usize = 256;
+const NO_FETCHING: &str = "this server fetches no URL or file: send the image itself, in base64 or as a data URL";
+
+pub struct Images {
+    service: Arc<Service>,
+    read: RefCell<Vec<Image>>,
+}
+
+impl Images {
+    pub fn new(service: Arc<Service>) -> Self {
+        Self { service, read: RefCell::default() }
+    }
+
+    pub fn are_supported(&self) -> bool {
+        self.service.engines.first().takes_images()
+    }
+
+    /// Decodes base64 or a data URL, and returns the image's tokens.
+    pub fn add(&self, field: &Field) -> Result<Vec<Token>> {
+        let (text, mut read) = (field.req()?, self.read.borrow_mut());
+        ensure!(read.len() < MAX_IMAGES, "a request holds at most {MAX_IMAGES} images");
+        let image = bytes(text).and_then(|bytes| self.service.engines.first().read_image(&bytes));
+        let image = image.map_err(|error| field.invalid(error))?;
+        let tokens = image.tokens().to_vec();
+        read.push(image);
+        Ok(tokens)
+    }
+
+    /// The text that stands for an image part of a message, in any dialect.
+    pub fn add_part(&self, part: &Field) -> Result<String> {
+        let (url, source) = (part.get("image_url"), part.get("source"));
+        let places = [url.get("url"), url, source.get("data"), source.get("url")];
+        self.add(&places.into_iter().find(|place| !place.is_null()).ok_or_else(|| part.invalid(NO_FETCHING))?)?;
+        Ok(inserts::marker(self.read.borrow().len() - 1))
+    }
+
+    /// Each image's tokens, in the order of their markers.
+    pub fn inserts(&self) -> Vec<Vec<Token>> {
+        self.read.borrow().iter().map(|image| image.tokens().to_vec()).collect()
+    }
+
+    pub fn take(&self) -> Vec<Image> {
+        self.read.take()
+    }
+}
+
+/// Takes both alphabets, with or without padding and line breaks.
+fn bytes(text: &str) -> Result<Vec<u8>> {
+    let text = text.trim_start();
+    let is_data_url = text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:"));
+    let encoded =
+        if is_data_url { text.split_once(";base64,").context(|| "the data URL is not in base64")?.1 } else { text };
+    ensure!(is_data_url || !text.contains("://"), "{NO_FETCHING}");
+    let standard = |byte| match byte {
+        b'-' => b'+',
+        b'_' => b'/',
+        other => other,
+    };
+    let digits = encoded.trim_end().trim_end_matches('=').bytes().filter(|byte| !byte.is_ascii_whitespace());
+    STANDARD_NO_PAD.decode(digits.map(standard).collect::<Vec<_>>()).context(|| "the image is not valid base64")
+}

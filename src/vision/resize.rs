@@ -1,0 +1,44 @@
+//! Bilinear resizing with the same result as Pillow's, which the encoders were trained on: a triangle filter that
+//! widens when the image shrinks, along the rows and then down the columns, each rounded to 8 bits.
+
+const FRACTION_BITS: u32 = 22;
+
+/// For each output position, its first input and the fixed-point weights from there on.
+fn taps(from: usize, to: usize) -> Vec<(usize, Vec<u32>)> {
+    let step = from as f64 / to as f64;
+    let reach = step.max(1.0);
+    let one = |position: usize| {
+        let centre = (position as f64 + 0.5) * step;
+        let inputs = (centre - reach + 0.5) as usize..from.min((centre + reach + 0.5) as usize);
+        let weight = |input: usize| (1.0 - ((input as f64 - centre + 0.5) / reach).abs()).max(0.0);
+        let total: f64 = inputs.clone().map(weight).sum();
+        (
+            inputs.start,
+            inputs.map(|input| (weight(input) / total * f64::from(1 << FRACTION_BITS) + 0.5) as u32).collect(),
+        )
+    };
+    (0..to).map(one).collect()
+}
+
+/// Resizes the middle axis of `[any][from][inner]`.
+fn along(values: &[u8], from: usize, to: usize, inner: usize) -> Vec<u8> {
+    let (taps, mut out, mut sums) = (taps(from, to), Vec::new(), vec![0; inner]);
+    for (line, (first, weights)) in values.chunks(from * inner).flat_map(|line| taps.iter().map(move |tap| (line, tap)))
+    {
+        sums.fill(1 << (FRACTION_BITS - 1));
+        for (inputs, weight) in line[first * inner..].chunks(inner).zip(weights) {
+            sums.iter_mut().zip(inputs).for_each(|(sum, &input)| *sum += u32::from(input) * weight);
+        }
+        out.extend(sums.iter().map(|sum: &u32| (sum >> FRACTION_BITS).min(255) as u8));
+    }
+    out
+}
+
+/// Sizes are `[width, height]` of RGB pixels.
+pub fn bilinear(pixels: &[u8], from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
+    // A very tall image would first grow to far more than its own size, so it is made shorter first.
+    if from[1] > 100 * from[0] && from[1] > to[1] {
+        return along(&along(pixels, from[1], to[1], 3 * from[0]), from[0], to[0], 3);
+    }
+    along(&along(pixels, from[0], to[0], 3), from[1], to[1], 3 * to[0])
+}

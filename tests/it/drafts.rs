@@ -1,0 +1,173 @@
+//! Speculative decoding, from a draft model and from the context.
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, fixture, refusal, script, segno, start_on, tokens, with};
+
+const KINDS: [&str; 4] = ["qwen3", "gemma3", "mamba", "qwen35"];
+
+/// Low enough that a model's own greedy draft is often right, and high enough that it is often wrong.
+fn request() -> Value {
+    json!({"prompt": tokens(1, 55), "n_predict": 24, "temperature": 0.5, "seed": 7, "return_tokens": true, "ignore_eos": true})
+}
+
+fn counts(reply: &Value) -> [u64; 3] {
+    ["prompt_n", "draft_n", "draft_n_accepted"].map(|name| reply["timings"][name].as_u64().unwrap_or(0))
+}
+
+/// All that drafts must leave as it is.
+fn output(reply: &Value) -> Value {
+    let one =
+        |reply: &Value| json!(["tokens", "content", "stop_type", "completion_probabilities"].map(|key| &reply[key]));
+    reply.as_array().map_or_else(|| one(reply), |replies| replies.iter().map(one).collect())
+}
+
+fn next_turn(reply: &Value) -> Value {
+    let generated: Vec<u32> = serde_json::from_value(reply["tokens"].clone()).unwrap();
+    with(&request(), json!({"prompt": ([tokens(1, 55), generated, tokens(2, 5)].concat())}))
+}
+
+#[test]
+fn reference_backend_gives_the_same_bits_with_and_without_drafts() {
+    for model in KINDS {
+        let start = |flags: &[&str]| start_on("reference", model, &[flags, &["-c", "512"]].concat()).unwrap();
+        let (plain, drafted) = (start(&[]), start(&["-md", &fixture(&format!("{model}.gguf")), "--metrics"]));
+        let first = plain.ok("/completion", &request());
+        let stop = first["content"].as_str().unwrap().chars().skip(30).take(3).collect::<String>();
+        let variants = [
+            json!({"n_probs": 3}),
+            json!({"temperature": 0}),
+            json!({"stop": [stop]}),
+            json!({"n_cmpl": 3, "n_predict": 10, "repeat_penalty": 1.3}),
+            json!({"grammar": "root ::= [a-z ]{30}", "ignore_eos": false}),
+        ];
+        let requests = variants.map(|variant| with(&request(), variant));
+        let expected = requests.each_ref().map(|request| output(&plain.ok("/completion", request)));
+        // At once, so that they share steps.
+        let found = std::thread::scope(|scope| {
+            let drafted = &*drafted;
+            requests
+                .each_ref()
+                .map(|request| scope.spawn(move || output(&drafted.ok("/completion", request))))
+                .map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(found, expected, "{model}");
+        let [drafts, accepted] =
+            ["draft", "accepted"].map(|kind| drafted.metric(&format!("llamacpp:spec_decode_num_{kind}_tokens_total")));
+        assert!(0.0 < accepted && accepted < drafts, "{model}: {accepted} of {drafts}");
+    }
+}
+
+#[test]
+fn any_kind_of_model_drafts_for_any_other_and_the_reply_stays_cached() {
+    for model in KINDS {
+        let expected = Server::start(model, &["-c", "512"]).ok("/completion", &request());
+        for draft in KINDS {
+            let server = Server::start(model, &["-c", "512", "-md", &fixture(&format!("{draft}.gguf"))]);
+            let reply = server.ok("/completion", &request());
+            assert_eq!(reply["tokens"], expected["tokens"], "{model} with {draft}");
+            assert!(counts(&reply)[1] > 0);
+            // Whichever token a reply ends on, accepted drafts before it are in the cache.
+            for length in 5..10 {
+                let request = with(
+                    &request(),
+                    json!({"n_predict": length, "seed": length, "ignore_eos": false, "grammar": "root ::= [a-z ]{4,12}"}),
+                );
+                let reply = server.ok("/completion", &request);
+                assert!(counts(&server.ok("/completion", &with(&next_turn(&reply), json!({"n_predict": 1}))))[0] <= 6);
+            }
+        }
+    }
+}
+
+#[test]
+fn gpu_backends_roll_a_rejected_draft_back() {
+    let expected = Server::start("qwen35", &["-c", "512"]).ok("/completion", &request());
+    for device in ["cuda", "wgpu"] {
+        let Some(server) = start_on(device, "qwen35", &["-c", "512", "-md", &fixture("qwen35.gguf")]) else { continue };
+        let reply = server.ok("/completion", &with(&request(), json!({"n_predict": 14})));
+        assert_eq!(reply["tokens"].as_array().unwrap()[..], expected["tokens"].as_array().unwrap()[..14], "{device}");
+        let [_, drafted, accepted] = counts(&reply);
+        assert!(0 < accepted && accepted < drafted, "{device}: {accepted} of {drafted}");
+    }
+}
+
+#[test]
+fn context_drafts_what_it_repeats_at_a_growing_length() {
+    for model in ["llama", "qwen35"] {
+        let server = Server::start(model, &["-c", "1024", "--spec-type", "ngram-simple", "--metrics"]);
+        // Characters that the vocabulary lacks have only one spelling, in bytes.
+        let passage: String = (0..60).map(|index| char::from_u32(0x4E00 + 67 * index).unwrap()).collect();
+        let reply = server.ok(
+            "/completion",
+            &json!({"prompt": passage.clone() + "\n", "grammar": script(&passage), "temperature": 0}),
+        );
+        assert_eq!(reply["content"], passage);
+        assert!(counts(&reply)[2] > 150, "{}", reply["timings"]);
+        assert!(server.metric("llamacpp:spec_decode_num_drafts_total") < 20.0);
+    }
+}
+
+#[test]
+fn draft_limits_are_kept() {
+    let drafted = |flags: &[&str]| {
+        let server =
+            Server::start("qwen3", &[&["-c", "80", "--metrics", "-md", &fixture("qwen3.gguf")], flags].concat());
+        let reply = server.ok("/completion", &with(&request(), json!({"temperature": 0, "n_predict": 100})));
+        assert_eq!(reply["tokens_predicted"], 25);
+        (counts(&reply)[1], server.metric("llamacpp:spec_decode_num_drafts_total") as u64)
+    };
+    assert_eq!(drafted(&["--spec-draft-n-max", "2"]), (16, 8));
+    assert_eq!(drafted(&["--spec-draft-n-min", "7", "--spec-draft-n-max", "7"]), (21, 3));
+    assert_eq!(drafted(&["--spec-draft-p-min", "1.1"]), (0, 0));
+    assert_eq!(drafted(&["--spec-type", "none"]), (0, 0));
+}
+
+#[test]
+fn restored_slot_drafts_as_the_live_one_and_another_draft_costs_only_its_own_state() {
+    for model in KINDS {
+        let (folder, own) = (tempfile::tempdir().unwrap(), fixture(&format!("{model}.gguf")));
+        let start = |flags: &[&str]| {
+            Server::start(model, &[&["-c", "512", "--slot-save-path", folder.path().to_str().unwrap()], flags].concat())
+        };
+        let live = start(&["-md", &own]);
+        let next = next_turn(&live.ok("/completion", &with(&request(), json!({"id_slot": 0}))));
+        let saved = live.slot_action(0, "save", "slot")["n_written"].as_u64().unwrap();
+        let expected = live.ok("/completion", &next);
+        assert!(matches!(counts(&expected), [6, _, (1..)]));
+
+        let restored = |flags: &[&str]| {
+            let server = start(flags);
+            server.slot_action(2, "restore", "slot");
+            (server.slot_action(2, "save", "again")["n_written"].as_u64().unwrap(), server.ok("/completion", &next))
+        };
+        let (size, reply) = restored(&["-md", &own]);
+        assert_eq!((size, counts(&reply), output(&reply)), (saved, counts(&expected), output(&expected)), "{model}");
+        for flags in [&["-md", &fixture("llama.gguf")][..], &["-md", &own, "-ctkd", "q8_0"], &[]] {
+            let (size, reply) = restored(flags);
+            assert!(size < saved * 2 / 3, "{model} {flags:?} kept the draft's state");
+            assert_eq!((counts(&reply)[0], &reply["tokens"]), (6, &expected["tokens"]), "{model} {flags:?}");
+        }
+    }
+}
+
+#[test]
+fn draft_with_another_vocabulary_is_refused() {
+    let (folder, mut bytes) = (tempfile::tempdir().unwrap(), std::fs::read(fixture("qwen3.gguf")).unwrap());
+    let word = "\u{2581}the".as_bytes();
+    let at = bytes.windows(word.len()).position(|window| window == word).unwrap();
+    bytes[at + 3] = b'Q';
+    let draft = folder.path().join("draft.gguf");
+    std::fs::write(&draft, bytes).unwrap();
+    let message = refusal(&mut segno(&[
+        "-m",
+        &fixture("llama.gguf"),
+        "--device",
+        "cpu",
+        "--port",
+        "0",
+        "-md",
+        draft.to_str().unwrap(),
+    ]));
+    assert!(message.contains("draft model") && message.contains("vocabulary differs"), "{message}");
+}
