@@ -1,52 +1,25 @@
 // Causal attention over paged keys and values, with an online softmax, on tensor cores.
 //
 // A query is one head of one row. The queries of a tile that share a KV head are numbered by row, then head, and a warp
-// takes 16 of them, so K and V are read once for all of them. A block has one warp in decode and four in prefill, and
-// walks the pages that its queries see, one page at a time through a two-stage cp.async pipeline. With several splits,
-// each takes a run of those pages, and `merge` joins their partial results in order.
+// takes 16 of them, so K and V are read once for all of them. A block has one warp for a short span and four for a long
+// one, and walks the pages that its queries see, one at a time through a two-stage cp.async pipeline. With several splits,
+// each takes a run of those pages, and `merge` joins their partial results in order. Steps that only decode go to
+// attend_decode.cu instead.
 //
-// Decode is bound by reading the cache, prefill by shared memory. Heads are padded with zeros to DIM. A block produces
+// Long spans are bound by shared memory. Heads are padded with zeros to DIM. A block produces
 // COLUMNS of the output; where that is less than DIM, several blocks share a head, for want of registers.
 //
 // module attend_64: DIM=64 COLUMNS=64
 // module attend_128: DIM=128 COLUMNS=128
 // module attend_256: DIM=256 COLUMNS=128
 // module attend_512: DIM=512 COLUMNS=128
-#include "mma.cuh"
+#include "attend.cuh"
 
-struct Attention {
-    View q, gate, out;
-    const float* sinks;
-    const Tile* tiles;
-    // The step's words. Word `tile.tables + group` says where among them the span's page 0 would be listed.
-    const u32* words;
-    // [tile][row][head][split] of `dim` unnormalised sums, then the largest score and the sum of the weights.
-    float* partials;
-    u32 group, window;
-    u32 dim, heads, ratio, gate_stride;
-    // The most rows that a tile has.
-    u32 tile_rows, splits;
-    float scale, cap;
+// Partial results are [tile][row][head][split].
+INLINE float* partial_of(const Attention& a, u32 tile, u32 row, u32 head, u32 split) {
+    return a.partials + u64(((tile * a.tile_rows + row) * a.heads + head) * a.splits + split) * (a.dim + 2);
+}
 
-    INLINE u32 first_visible(u32 cell) const { return cell + 1 - min(window, cell + 1); }
-
-    INLINE float* partial(u32 tile, u32 row, u32 head, u32 split) const {
-        return partials + u64(((tile * tile_rows + row) * heads + head) * splits + split) * (dim + 2);
-    }
-
-    // What turns sums into results, given the largest score in base 2 and the sum of the weights.
-    INLINE float normaliser(u32 head, float most, float total) const {
-        return fast_reciprocal(total + (sinks ? fast_exp2(__ldg(sinks + head) * LOG2_E - most) : 0.0f));
-    }
-
-    INLINE void write(u32 row, u32 head, u32 column, float value) const {
-        if (gate.data) value *= sigmoid(gate.read(row, head * gate_stride + column));
-        out.row(row)[head * dim + column] = value;
-    }
-};
-
-// Stands for minus infinity where a difference of two must not be NaN.
-constexpr float LOWEST = -1e30f;
 // Rows of K and V in shared memory, in 16-byte pieces. An odd length keeps ldmatrix's eight rows in different banks.
 constexpr u32 K_STRIDE = DIM / 8 + 1, V_STRIDE = COLUMNS / 8 + 1, STAGE_PIECES = PAGE_CELLS * (K_STRIDE + V_STRIDE);
 
@@ -76,9 +49,7 @@ INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first,
         }
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
             u32 at = base + i * blockDim.x;
-            auto convert = [&](u32 bytes) { return bytes_to_halves(bytes ^ 0x80808080, 128, scales[i] * 0x10001, 0); };
-            uint2 low = convert(codes[i].x), high = convert(codes[i].y);
-            if (at < PAGE_CELLS * PIECES) to[at + at / PIECES] = {low.x, low.y, high.x, high.y};
+            if (at < PAGE_CELLS * PIECES) to[at + at / PIECES] = expand(codes[i], scales[i]);
         }
     }
 }
@@ -96,6 +67,8 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
 
     u32 low_cell = a.first_visible(tile.first_cell + first_query / a.ratio);
     u32 high_cell = max(tile.first_cell + (end_query - 1) / a.ratio, tile.common_cell);
+    u32 common_first = a.first_visible(tile.first_cell + (end_query - 1) / a.ratio);
+    u32 common_end = max(tile.first_cell + first_query / a.ratio, tile.common_cell) + 1;
     u32 pages = high_cell / PAGE_CELLS + 1 - low_cell / PAGE_CELLS;
     auto start_of = [&](u32 split) { return low_cell / PAGE_CELLS + split * pages / a.splits; };
     u32 begin = start_of(blockIdx.z), end = start_of(blockIdx.z + 1), table = __ldg(a.words + tile.tables + a.group);
@@ -145,26 +118,33 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
                 UNROLL for (u32 i = 0; i < 16; i++) scores[i / 4][i % 4] = soft_cap(a.scale * scores[i / 4][i % 4], a.cap);
             }
             float to_base_2 = a.cap != 0.0f ? LOG2_E : a.scale * LOG2_E;
+            UNROLL for (u32 i = 0; i < 16; i++) scores[i / 4][i % 4] *= to_base_2;
+            // Most pages lie wholly in every query's sight.
+            if (page * PAGE_CELLS < common_first || (page + 1) * PAGE_CELLS > common_end) {
+                UNROLL for (u32 i = 0; i < 16; i++) {
+                    // Unsigned, so that a later cell is as far away as one behind the window.
+                    u32 own = cells[i / 2 % 2], last = max(own, tile.common_cell);
+                    u32 distance = last - (page * PAGE_CELLS + i / 4 * 8 + 2 * t + i % 2);
+                    if (distance >= a.window + last - own) scores[i / 4][i % 4] = -infinity();
+                }
+            }
 
+            float highest[2] = {most[0], most[1]};
+            UNROLL for (u32 i = 0; i < 16; i++) highest[i / 2 % 2] = fmaxf(highest[i / 2 % 2], scores[i / 4][i % 4]);
+            // The sums are rescaled only when a weight would pass 2^HEADROOM, which after the first pages is seldom.
+            if (__ballot_sync(ALL_LANES, highest[0] > most[0] + HEADROOM || highest[1] > most[1] + HEADROOM)) {
+                UNROLL for (u32 h = 0; h < 2; h++) {
+                    float before = most[h], fade = fast_exp2(before - (most[h] = warp_max<4>(highest[h])));
+                    total[h] *= fade;
+                    UNROLL for (u32 n = 0; n < COLUMNS / 8; n++) sums[n][2 * h] *= fade, sums[n][2 * h + 1] *= fade;
+                }
+            }
             uint2 weights[2][2];
             UNROLL for (u32 h = 0; h < 2; h++) {
-                // Unsigned, so that a later cell is as far away as one behind the window.
-                u32 last = max(cells[h], tile.common_cell), reach = a.window + last - cells[h];
-                u32 distance = last - (page * PAGE_CELLS + 2 * t);
-                float s[8], highest = most[h];
-                UNROLL for (u32 i = 0; i < 8; i++) {
-                    bool visible = distance - (i / 2 * 8 + i % 2) < reach;
-                    s[i] = visible ? scores[i / 2][2 * h + i % 2] * to_base_2 : -infinity();
-                    highest = fmaxf(highest, s[i]);
-                }
-                highest = warp_max<4>(highest);
-                float fade = fast_exp2(most[h] - highest);
-                most[h] = highest;
-                total[h] *= fade;
-                UNROLL for (u32 i = 0; i < 8; i++) total[h] += s[i] = fast_exp2(s[i] - highest);
+                float s[8];
+                UNROLL for (u32 i = 0; i < 8; i++) total[h] += s[i] = fast_exp2(scores[i / 2][2 * h + i % 2] - most[h]);
                 UNROLL for (u32 k = 0; k < 2; k++)
                     weights[k][h] = {to_halves(s[4 * k], s[4 * k + 1]), to_halves(s[4 * k + 2], s[4 * k + 3])};
-                UNROLL for (u32 n = 0; n < COLUMNS / 8; n++) sums[n][2 * h] *= fade, sums[n][2 * h + 1] *= fade;
             }
 
             u32 v_row = stage + 16 * (PAGE_CELLS * K_STRIDE + lane % 16 * V_STRIDE + lane / 16);
@@ -190,7 +170,7 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
     __syncwarp();
     ROLLED for (u32 query = warp_query; query < min(warp_query + 16, end_query); query++, results += STRIDE) {
         u32 row = query / a.ratio, head = kv_head * a.ratio + query % a.ratio;
-        float* partial = a.partial(tile_index, row, head, blockIdx.z);
+        float* partial = partial_of(a, tile_index, row, head, blockIdx.z);
         float factor = a.normaliser(head, results[COLUMNS], results[COLUMNS + 1]);
         UNROLL for (u32 i = 0; i < COLUMNS; i += 32) {
             u32 column = first_column + i + lane;
@@ -208,7 +188,7 @@ KERNEL(256) merge(Attention a) {
     u32 tile_index = blockIdx.x / a.tile_rows, row = blockIdx.x % a.tile_rows, head = blockIdx.y;
     u32 lane = lane_id(), warps = blockDim.x / 32, column = min(32 * blockIdx.z + lane, a.dim - 1), stride = a.dim + 2;
     if (row >= a.tiles[tile_index].rows) return;
-    const float* partials = a.partial(tile_index, row, head, 0);
+    const float* partials = partial_of(a, tile_index, row, head, 0);
 
     float most = LOWEST, total = 0.0f, sum = 0.0f;
     for (u32 split = lane; split < a.splits; split += 32) most = fmaxf(most, __ldg(partials + split * stride + a.dim));

@@ -67,6 +67,20 @@ struct Cells {
     INLINE u8* head(u32 page, u32 index) const { return first + page * page_bytes + index * head_bytes; }
 };
 
+// Weights that a later launch will read. Memory idles while a launch ends and the next begins, so each thread asks for
+// its share of them to be brought to the L2 cache when it has no loads of its own left.
+struct Ahead {
+    const u8* first;
+    u64 bytes;
+
+    INLINE void fetch() const {
+        u32 blocks = gridDim.x * gridDim.y * gridDim.z, block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+        u32 own = (threadIdx.x / 32 * blocks + block) * 32 + threadIdx.x % 32;
+        ROLLED for (u64 at = u64(own) * 64; at < bytes; at += u64(blocks) * blockDim.x * 64)
+            asm volatile("prefetch.global.L2 [%0];" :: "l"(first + at));
+    }
+};
+
 INLINE u32 lane_id() { return threadIdx.x % 32; }
 INLINE u32 warp_id() { return threadIdx.x / 32; }
 INLINE float infinity() { return __uint_as_float(0x7F800000); }

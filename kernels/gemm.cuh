@@ -55,14 +55,14 @@ struct Gemm {
         }
     };
 
-    // One slab's columns, for TILES tiles of 8 tokens, of which the second half only if `full`.
-    template <u32 TILES, class Read>
-    static INLINE void multiply(float (&sums)[TILES][2][4], const Unit (&units)[4], const Matrix& m, bool full, Read read) {
+    // One slab's columns, for the first USED tiles of 8 tokens. It has no branch, so that the assembler can lay one
+    // piece's decoding and loads under the products of the piece before.
+    template <u32 USED, u32 TILES, class Read>
+    static INLINE void multiply(float (&sums)[TILES][2][4], const Unit (&units)[4], const Matrix& m, Read read) {
         UNROLL for (u32 piece = 0; piece < 4; piece++) {
             uint2 a[2][4];
             UNROLL for (u32 i = 0; i < 8; i++) a[i / 4][i % 4] = four_halves(units[i % 4], m, 2 * piece + i / 4);
-            UNROLL for (u32 tile = 0; tile < TILES; tile++) {
-                if (tile == TILES / 2 && !full) break;
+            UNROLL for (u32 tile = 0; tile < USED; tile++) {
                 uint4 b = read(tile, piece);
                 UNROLL for (u32 i = 0; i < 2; i++) mma_f16(sums[tile][i], a[0][2 * i], a[0][2 * i + 1], {b.x, b.y});
                 UNROLL for (u32 i = 0; i < 2; i++) mma_f16(sums[tile][i], a[1][2 * i], a[1][2 * i + 1], {b.z, b.w});
@@ -101,7 +101,21 @@ struct Gemm {
         }
     }
 
-    static INLINE void skinny(const Matrix& m, const Batch& batch, const Output& o) {
+    template <u32 USED>
+    static INLINE void skinny_steps(float (&sums)[2][2][4], const Rows& rows, const Matrix& m, const uint4* (&x)[2]) {
+        ROLLED for (u32 step = warp_id(); step < m.steps; step += blockDim.x / 32) {
+            Unit units[4];
+            rows.load(units, step);
+            // The first tile's activations travel with the weights, not after them.
+            uint4 early[4];
+            UNROLL for (u32 piece = 0; piece < 4; piece++) early[piece] = __ldg(x[0] + 16 * step + 4 * piece);
+            multiply<USED>(sums, units, m, [&](u32 tile, u32 piece) {
+                return tile == 0 ? early[piece] : __ldg(x[1] + 16 * step + 4 * piece);
+            });
+        }
+    }
+
+    static INLINE void skinny(const Matrix& m, const Batch& batch, const Output& o, const Ahead& ahead) {
         constexpr u32 TOKENS = 16, WARP_FLOATS = TOKENS * TILE_STRIDE;
         Bundle bundle = batch.bundle(TOKENS);
         if (bundle.count == 0) return;
@@ -115,18 +129,11 @@ struct Gemm {
                 x[tile] = batch.x + u64(batch.token(bundle, 8 * tile + lane / 4) / batch.share) * m.steps * 16 + lane % 4;
             Rows rows(m, bundle.expert, 4 * blockIdx.y);
             float sums[2][2][4] = {};
-            ROLLED for (u32 step = warp_id(); step < m.steps; step += warps) {
-                Unit units[4];
-                rows.load(units, step);
-                // The first tile's activations travel with the weights, not after them.
-                uint4 early[4];
-                UNROLL for (u32 piece = 0; piece < 4; piece++) early[piece] = __ldg(x[0] + 16 * step + 4 * piece);
-                multiply(sums, units, m, bundle.count > 8, [&](u32 tile, u32 piece) {
-                    return tile == 0 ? early[piece] : __ldg(x[1] + 16 * step + 4 * piece);
-                });
-            }
+            if (Unit::FLOAT || bundle.count > 8) skinny_steps<2>(sums, rows, m, x);
+            else skinny_steps<1>(sums, rows, m, x);
             spread(sums, shared + warp_id() * WARP_FLOATS);
         }
+        ahead.fetch();
         __syncthreads();
 
         u32 columns = 32 >> m.paired, index = blockIdx.y * columns + lane;
@@ -186,11 +193,9 @@ struct Gemm {
             __syncthreads();
             fetch(step + STAGES - 1);
             const uint4* x = dynamic_shared + step % STAGES * STAGE_PIECES + lane / 4 * 16 + lane % 4;
-            if (working) {
-                multiply(sums, units, m, bundle.count > TOKENS / 2, [&](u32 tile, u32 piece) {
-                    return (x + (piece % 2 * 4 ^ (lane & 4)))[128 * tile + piece / 2 * 8];
-                });
-            }
+            auto read = [&](u32 tile, u32 piece) { return (x + (piece % 2 * 4 ^ (lane & 4)))[128 * tile + piece / 2 * 8]; };
+            if (working && bundle.count > TOKENS / 2) multiply<8>(sums, units, m, read);
+            else if (working) multiply<4>(sums, units, m, read);
             UNROLL for (u32 i = 0; i < 4; i++) units[i] = next[i];
         }
         __syncthreads();

@@ -11,8 +11,8 @@
 // module matmul_Q8_0: TYPE=Q8_0
 // module matmul_Q2_K: TYPE=Q2_K
 // module matmul_Q3_K: TYPE=Q3_K
-// module matmul_Q4_K: TYPE=Q4_K
-// module matmul_Q5_K: TYPE=Q5_K
+// module matmul_Q4_K: TYPE=Q4_K PARTNER=Q6_K
+// module matmul_Q5_K: TYPE=Q5_K PARTNER=Q6_K
 // module matmul_Q6_K: TYPE=Q6_K
 // module matmul_IQ1_S: TYPE=IQ1_S
 // module matmul_IQ1_M: TYPE=IQ1_M
@@ -44,11 +44,17 @@ KERNEL(128) embed(Matrix table, const u32* tokens, View out, float scale) {
     }
 }
 
-KERNEL(1024) matvec(Matrix m, View x, Rms norm, Output o, View route, Division division) {
-    Matvec<TYPE>::run(m, x, norm, o, route, division);
-}
+KERNEL(1024) matvec(Job job, View x, Rms norm, View route, Ahead ahead) { Matvec<TYPE>::run(job, x, norm, route, ahead); }
 
-KERNEL(512) skinny(Matrix m, Batch batch, Output o) { Gemm<TYPE>::skinny(m, batch, o); }
+#ifdef PARTNER
+// The commonest files have V in a wider type than Q and K, and a launch of its own would cost as much as reading it.
+KERNEL(1024) matvec_pair(Job job, Job partner, View x, Rms norm, Ahead ahead) {
+    if (blockIdx.x < partner.division.first_block) Matvec<TYPE>::run(job, x, norm, {}, ahead);
+    else Matvec<PARTNER>::run(partner, x, norm, {}, ahead);
+}
+#endif
+
+KERNEL(512) skinny(Matrix m, Batch batch, Output o, Ahead ahead) { Gemm<TYPE>::skinny(m, batch, o, ahead); }
 
 #ifndef NO_GEMM
 KERNEL(256) gemm(Matrix m, Batch batch, Output o) { Gemm<TYPE>::gemm(m, batch, o); }

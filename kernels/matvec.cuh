@@ -1,7 +1,7 @@
 // One row of activations times a matrix, with the norm before it and the GLU or residual after it. With `route`,
 // block row y serves choice y of all the rows' experts, and reads row y / share of x.
 //
-// Speed is bound by reading the weights. There is one block of up to 1024 threads for each multiprocessor, with an
+// Speed is bound by reading the weights. Each multiprocessor has 1024 threads, in one block or two, and blocks have an
 // equal share of the row groups. Each block rounds the whole row to int8 for itself, in shared memory, while its first
 // weights are on their way; that is cheaper than a launch. A warp then takes items of DEPTH slabs, all loaded before
 // any is used, and leaves each item's 8 sums in shared memory, where they are added in a fixed order.
@@ -14,7 +14,14 @@ struct Division {
     u32 each, longer;
     // Items in a group, and 2^16 / chunks rounded up.
     u32 chunks, inverse_chunks;
-    u32 share, unused;
+    // Blocks before `first_block` serve another matrix.
+    u32 share, first_block;
+};
+
+struct Job {
+    Matrix matrix;
+    Output output;
+    Division division;
 };
 
 template <class Unit>
@@ -73,7 +80,8 @@ struct Matvec {
         return sum;
     }
 
-    static INLINE void run(const Matrix& m, const View& x, const Rms& norm, const Output& o, const View& route, const Division& d) {
+    static INLINE void run(const Job& job, const View& x, const Rms& norm, const View& route, const Ahead& ahead) {
+        const auto& [m, o, d] = job;
         __shared__ float squares_by_warp[32];
         u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y, expert = 0, chunks = d.chunks;
         const float* row = x.row(token);
@@ -82,8 +90,8 @@ struct Matvec {
             expert = int(route.read(token / top_k, token % top_k));
             row = x.row(token / d.share);
         }
-        u32 first = blockIdx.x * d.each + min(blockIdx.x, d.longer) << m.paired;
-        u32 groups = d.each + (blockIdx.x < d.longer) << m.paired;
+        u32 block = blockIdx.x - d.first_block, first = block * d.each + min(block, d.longer) << m.paired;
+        u32 groups = d.each + (block < d.longer) << m.paired;
         // The sums are [chunk][group][8].
         float* sums = reinterpret_cast<float*>(dynamic_shared + m.steps * 4 * PIECES);
 
@@ -129,6 +137,7 @@ struct Matvec {
             sum = warp_sum<4>(sum);
             if (lane % 4 == 0) *place = sum;
         }
+        ahead.fetch();
         __syncthreads();
 
         u32 begin = first * 8 >> m.paired, end = min((first + groups) * 8 >> m.paired, m.outputs);

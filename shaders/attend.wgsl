@@ -5,12 +5,41 @@
 // scores one cell against all eight queries, and then adds up four columns of V for four of them. With several splits,
 // each leaves its sums, maximum and total in `partials`, and `merge` joins them.
 
+@group(0) @binding(6) var<storage, read_write> pool: array<vec4<u32>>;
+
 // [column][half]: four queries side by side.
 var<workgroup> queries: array<array<vec4<f32>, 2>, DIM>;
 var<workgroup> weights: array<array<vec4<f32>, 2>, LANES>;
 var<workgroup> value_cells: array<u32, LANES>;
 
 const COLUMN_ROUNDS = (DIM / 4 + 31) / 32;
+
+fn pooled(i: u32) -> u32 {
+    return pool[i / 4][i % 4];
+}
+
+fn halves(low: u32, high: u32) -> vec4<f32> {
+    return vec4(unpack2x16float(low), unpack2x16float(high));
+}
+
+// Values 4i to 4i + 3 of a cell.
+fn cached(cell: u32, i: u32, int8: bool) -> vec4<f32> {
+    if int8 { return vec4<f32>(unpack4xI8(pooled(cell + i))) * unpack2x16float(pooled(cell + DIM / 4 + i / 8)).x; }
+    let words = pool[cell / 4 + i / 2];
+    let pair = select(words.xy, words.zw, i % 2 == 1);
+    return halves(pair.x, pair.y);
+}
+
+// Values 8i to 8i + 7 of a key, in one load if they are f16.
+fn eight_of_key(cell: u32, i: u32) -> mat2x4<f32> {
+    if K_INT8 { return mat2x4(cached(cell, 2 * i, true), cached(cell, 2 * i + 1, true)); }
+    let words = pool[cell / 4 + i];
+    return mat2x4(halves(words.x, words.y), halves(words.z, words.w));
+}
+
+fn four_columns(i: u32, side: u32) -> mat4x4<f32> {
+    return mat4x4(queries[i][side], queries[i + 1][side], queries[i + 2][side], queries[i + 3][side]);
+}
 
 fn first_visible(cell: u32) -> u32 {
     return cell + 1 - min(cell + 1, p.window);
@@ -30,7 +59,7 @@ fn partial_at(row: u32, head: u32, split: u32) -> u32 {
 
 fn finish(row: u32, head: u32, column: u32, sum: f32, most: f32, all: f32) {
     var divisor = all;
-    if p.sinks != NONE { divisor += exp(min(vectors[p.sinks + head] - most, 80.0)); }
+    if p.sinks != NONE { divisor += exp(min(vector(p.sinks + head) - most, 80.0)); }
     var y = sum / divisor;
     if p.gate.x != NONE { y *= sigmoid(arena[at(p.gate, row) + head * p.gate_stride + column]); }
     arena[at(p.out, row) + head * DIM + column] = y;
@@ -84,10 +113,10 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
         let page = page_of(span, p.group, cell);
         let key = key_at(page, kv_head, cell);
         var scores = array(vec4(0.0), vec4(0.0));
-        for (var i = 0u; i < DIM; i += 4) {
-            let k = cached(key, i / 4, K_INT8);
-            scores[0] += mat4x4(queries[i][0], queries[i + 1][0], queries[i + 2][0], queries[i + 3][0]) * k;
-            scores[1] += mat4x4(queries[i][1], queries[i + 1][1], queries[i + 2][1], queries[i + 3][1]) * k;
+        for (var i = 0u; i < DIM; i += 8) {
+            let k = eight_of_key(key, i / 8);
+            scores[0] += four_columns(i, 0) * k[0] + four_columns(i + 4, 0) * k[1];
+            if 8 * id.x + 4 <= last_query { scores[1] += four_columns(i, 1) * k[0] + four_columns(i + 4, 1) * k[1]; }
         }
         scores = array(masked(scores[0], span, cells_0, tile + t.lane, end), masked(scores[1], span, cells_1, tile + t.lane, end));
         stash_max(t, 0, scores[0]);

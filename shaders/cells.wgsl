@@ -11,9 +11,3 @@ fn key_at(page: u32, head: u32, cell: u32) -> u32 {
 fn value_at(page: u32, head: u32, cell: u32) -> u32 {
     return key_at(page, p.kv_heads, 0) + (head * PAGE_CELLS + cell % PAGE_CELLS) * V_WORDS;
 }
-
-// Values 4i to 4i + 3 of a cell.
-fn cached(cell: u32, i: u32, int8: bool) -> vec4<f32> {
-    if int8 { return vec4<f32>(unpack4xI8(pool[cell + i])) * unpack2x16float(pool[cell + DIM / 4 + i / 8]).x; }
-    return vec4(unpack2x16float(pool[cell + 2 * i]), unpack2x16float(pool[cell + 2 * i + 1]));
-}

@@ -5,14 +5,14 @@
 
 @group(0) @binding(0) var<uniform> p: Params;
 // [rows, outputs, where the output rows are listed, where the spans are listed], then (token, position, span) for
-// each row, then those lists and the spans.
+// each row, then how many runs of logits to pick, then those lists and the spans.
 @group(0) @binding(1) var<storage, read> step: array<u32>;
 @group(0) @binding(2) var<storage, read_write> arena: array<f32>;
-@group(0) @binding(3) var<storage, read> vectors: array<f32>;
-@group(0) @binding(4) var<storage, read> weights_a: array<u32>;
-@group(0) @binding(5) var<storage, read> weights_b: array<u32>;
-// Some heads of one layer's cache: [page][...].
-@group(0) @binding(6) var<storage, read_write> pool: array<u32>;
+// Four at a time, since a GPU loads 16 bytes as cheaply as 4.
+@group(0) @binding(3) var<storage, read> vectors: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read> weights_a: array<vec4<u32>>;
+@group(0) @binding(5) var<storage, read> weights_b: array<vec4<u32>>;
+// Binding 6 is `pool`, some heads of one layer's cache as [page][...]. Each kernel declares it in the width it needs.
 
 const NONE = 0xffffffffu;
 const LANES = 64u;
@@ -27,8 +27,13 @@ fn arena4(i: u32) -> vec4<f32> {
     return vec4(arena[i], arena[i + 1], arena[i + 2], arena[i + 3]);
 }
 
+fn vector(i: u32) -> f32 {
+    return vectors[i / 4][i % 4];
+}
+
+// `i` is a multiple of 4.
 fn vector4(i: u32) -> vec4<f32> {
-    return vec4(vectors[i], vectors[i + 1], vectors[i + 2], vectors[i + 3]);
+    return vectors[i / 4];
 }
 
 fn token_of(row: u32) -> u32 {

@@ -46,8 +46,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
             }
             for (var k = 0u; k < 8; k++) { weight_tile[k][lane] = vec4<Stored>(values[k]); }
         } else {
-            var values = activations(own_slot, index);
-            for (var k = 0u; k < 8; k++) { input_tile[k][lane - TILE] = values[k]; }
+            for (var k = 0u; k < 8; k++) { input_tile[k][lane - TILE] = activations(own_slot, 32 * index + 4 * k); }
         }
         workgroupBarrier();
         for (var k = 0u; k < 8; k++) {

@@ -10,22 +10,13 @@ fn slot_count() -> u32 {
 
 var<private> squares: f32;
 
-// Chunk `index` of a slot's input, times the norm's weights. It adds to `squares`.
-fn activations(slot: u32, index: u32) -> Values {
-    var values: Values;
-    let first = at(p.x, slot / p.slots_per_input) + 32 * index;
-    for (var i = 0u; i < 8; i++) {
-        var four = arena4(first + 4 * i);
-        if RAGGED {
-            four = select(vec4(0.0), four, vec4(32 * index + 4 * i) + vec4(0u, 1u, 2u, 3u) < vec4(p.cols));
-        }
-        if p.norm != NONE {
-            squares += dot(four, four);
-            four *= vector4(p.norm + 32 * index + 4 * i);
-        }
-        values[i] = four;
-    }
-    return values;
+// Four columns of a slot's input, times the norm's weights. It adds to `squares`.
+fn activations(slot: u32, column: u32) -> vec4<f32> {
+    var four = arena4(at(p.x, slot / p.slots_per_input) + column);
+    if RAGGED { four = select(vec4(0.0), four, column + vec4(0u, 1u, 2u, 3u) < vec4(p.cols)); }
+    if p.norm == NONE { return four; }
+    squares += dot(four, four);
+    return four * vector4(p.norm + column);
 }
 
 fn norm_factor(all_squares: f32) -> f32 {
@@ -34,7 +25,7 @@ fn norm_factor(all_squares: f32) -> f32 {
 
 fn biased(sum: f32, bias: u32, row: u32) -> f32 {
     if bias == NONE { return sum; }
-    return sum + vectors[bias + row];
+    return sum + vector(bias + row);
 }
 
 fn write(slot: u32, column: u32, y: f32) {

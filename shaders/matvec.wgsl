@@ -2,6 +2,22 @@
 // Its threads stride over the chunks, so neighbours read neighbouring words, and each keeps its activations in
 // registers for all eight rows. The slot varies fastest over the grid, so further slots find the weights in cache.
 
+// A thread's chunk of activations is 128 bytes, so loading it directly would touch another cache line in every lane.
+// They pass through here instead, with a gap after each chunk that keeps neighbouring threads in different banks.
+var<workgroup> staged: array<vec4<f32>, 9 * LANES>;
+
+// Takes chunk `first + lane` of the slot's activations.
+fn stage(slot: u32, first: u32, lane: u32) {
+    workgroupBarrier();
+    for (var i = lane; i < 8 * LANES && 32 * (first + i / 8) < p.cols; i += LANES) {
+        staged[i + i / 8] = activations(slot, 32 * first + 4 * i);
+    }
+    workgroupBarrier();
+    var values: Values;
+    for (var i = 0u; i < 8; i++) { values[i] = staged[9 * lane + i]; }
+    take_activations(values);
+}
+
 fn four_rows_a(base: u32, first: u32, index: u32) -> vec4<f32> {
     var sums: vec4<f32>;
     for (var i = 0u; i < 4; i++) { sums[i] = product_a(base + min(first + i, p.rows_a - 1), index); }
@@ -29,17 +45,20 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
 
     var first = vec4(0.0);
     var second = vec4(0.0);
-    for (var index = t.lane; 32 * index < p.cols; index += LANES) {
-        take_activations(activations(slot, index));
-        if GLU {
-            first += four_rows_a(base, row, index);
-            second += four_rows_b(base, row, index);
-        } else if in_b {
-            first += four_rows_b(base, row, index);
-            second += four_rows_b(base, row + 4, index);
-        } else {
-            first += four_rows_a(base, row, index);
-            second += four_rows_a(base, row + 4, index);
+    for (var done = 0u; 32 * done < p.cols; done += LANES) {
+        stage(slot, done, t.lane);
+        let index = done + t.lane;
+        if 32 * index < p.cols {
+            if GLU {
+                first += four_rows_a(base, row, index);
+                second += four_rows_b(base, row, index);
+            } else if in_b {
+                first += four_rows_b(base, row, index);
+                second += four_rows_b(base, row + 4, index);
+            } else {
+                first += four_rows_a(base, row, index);
+                second += four_rows_a(base, row + 4, index);
+            }
         }
     }
     stash_sum(t, 0, first);

@@ -16,7 +16,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     }
     let factor = inverse_rms(t, squares, p.group, p.eps);
     for (var i = id.x * p.group + t.lane; i < end; i += LANES) {
-        var y = gated(gated(arena[at(p.x, row) + i], row, i, true) * factor * vectors[p.weight + i], row, i, false);
+        var y = gated(gated(arena[at(p.x, row) + i], row, i, true) * factor * vector(p.weight + i), row, i, false);
         if p.residual.x != NONE { y += arena[at(p.residual, row) + i]; }
         arena[at(p.out, row) + i] = p.scale * y;
     }

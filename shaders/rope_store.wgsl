@@ -1,6 +1,8 @@
 // Normalises and rotates one head of one row in workgroup memory, then writes it: Q to `out`, K and V to their cell.
 // The grid's x runs over the Q heads, the K heads and the V heads of this part of the cache.
 
+@group(0) @binding(6) var<storage, read_write> pool: array<u32>;
+
 var<workgroup> head: array<f32, DIM>;
 
 // The angle, less whole turns. sin and cos are only accurate near zero and float arithmetic may be reordered, so the
@@ -47,13 +49,13 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     let factor = inverse_rms(t, squares, DIM, eps);
     for (var i = t.lane; i < DIM; i += LANES) {
         head[i] = arena[source + i];
-        if norm != NONE { head[i] *= factor * vectors[norm + i]; }
+        if norm != NONE { head[i] *= factor * vector(norm + i); }
     }
     workgroupBarrier();
 
     for (var pair = t.lane; pair < select(p.pairs, 0u, is_v); pair += LANES) {
         let i = select(vec2(pair, pair + p.pairs), vec2(2 * pair, 2 * pair + 1), p.adjacent != 0);
-        let angle = reduced(f32(position_of(row)) * vectors[p.frequencies + pair]);
+        let angle = reduced(f32(position_of(row)) * vector(p.frequencies + pair));
         let turn = p.magnitude * vec2(cos(angle), sin(angle));
         let before = vec2(head[i.x], head[i.y]);
         head[i.x] = before.x * turn.x - before.y * turn.y;

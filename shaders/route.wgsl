@@ -42,7 +42,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
         }
     }
     if lane >= p.top_k { return; }
-    if p.expert_scale != NONE { own_share *= vectors[p.expert_scale + own]; }
+    if p.expert_scale != NONE { own_share *= vector(p.expert_scale + own); }
     arena[at(p.out, id.x) + lane] = f32(own);
     arena[at(p.out, id.x) + p.top_k + lane] = own_share / sum;
 }

@@ -12,6 +12,8 @@
 // A workgroup takes 64 lines of one head of one span, a thread one line. The state is read twice and written once for
 // each chunk, which is what bounds it.
 
+@group(0) @binding(6) var<storage, read_write> pool: array<vec4<u32>>;
+
 var<workgroup> keys: array<array<vec4<f32>, CHUNK>, N / 4>;
 var<workgroup> reads: array<array<vec4<f32>, CHUNK>, N / 4>;
 var<workgroup> log_decays: array<f32, CHUNK>;
@@ -22,25 +24,23 @@ var<workgroup> lengths: array<vec2<f32>, CHUNK>;
 var<workgroup> couplings: array<array<vec2<f32>, CHUNK>, CHUNK>;
 
 fn step_size(row: u32, head: u32) -> f32 {
-    let x = arena[at(p.dt, row) + head] + vectors[p.dt_bias + head];
+    let x = arena[at(p.dt, row) + head] + vector(p.dt_bias + head);
     let e = exp(-abs(x));
     // log is too coarse near 1.
     return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.03);
 }
 
 fn state_at(page: u32, local_head: u32, line: u32, i: u32) -> u32 {
-    return 4 * (((page * p.heads + local_head) * (N / 4) + i) * p.head_dim + line);
+    return ((page * p.heads + local_head) * (N / 4) + i) * p.head_dim + line;
 }
 
 fn load_state(page: u32, local_head: u32, line: u32, i: u32) -> vec4<f32> {
     if page == NONE { return vec4(0.0); }
-    let w = state_at(page, local_head, line, i);
-    return bitcast<vec4<f32>>(vec4(pool[w], pool[w + 1], pool[w + 2], pool[w + 3]));
+    return bitcast<vec4<f32>>(pool[state_at(page, local_head, line, i)]);
 }
 
 fn store_state(page: u32, local_head: u32, line: u32, i: u32, s: vec4<f32>) {
-    let w = state_at(page, local_head, line, i);
-    for (var j = 0u; j < 4; j++) { pool[w + j] = bitcast<u32>(s[j]); }
+    pool[state_at(page, local_head, line, i)] = bitcast<vec4<u32>>(s);
 }
 
 fn decay(log_decay: f32) -> f32 {
@@ -60,7 +60,7 @@ fn prepare(lane: u32, head: u32, first: u32, count: u32) {
     if lane < CHUNK {
         var sum = 0.0;
         for (var t = 0u; t <= min(lane, count - 1); t++) { sum += step_size(first + t, head); }
-        log_decays[lane] = sum * vectors[p.a + head];
+        log_decays[lane] = sum * vector(p.a + head);
         let row = first + min(lane, count - 1);
         var gain = step_size(row, head);
         lengths[lane] = vec2(1.0);
@@ -110,7 +110,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
                 }
                 u[t] = gains[t] * select(x, x - sums.x, DELTA);
                 var y = sums.y + couplings[t][t].y * u[t];
-                if !DELTA { y += vectors[p.skip + head] * x; }
+                if !DELTA { y += vector(p.skip + head) * x; }
                 if t < count { arena[at(p.out, row) + head * p.head_dim + line] = y; }
             }
             let last = log_decays[CHUNK - 1];
@@ -138,7 +138,7 @@ fn mamba(@builtin(global_invocation_id) id: vec3<u32>) {
     for (var row = span.first_row; row < span.first_row + span.rows; row++) {
         let size = step_size(row, channel);
         let x = arena[at(p.x, row) + channel];
-        var y = vectors[p.skip + channel] * x;
+        var y = vector(p.skip + channel) * x;
         for (var i = 0u; i < N / 4; i++) {
             let fade = exp(max(size * vector4(p.a + channel * N + 4 * i), vec4(-100.0)));
             state[i] = fade * state[i] + size * x * arena4(at(p.b, row) + 4 * i);

@@ -1,13 +1,20 @@
-// A float weight, whose file in blocks/ gives `four_X(row's first word, i)`. Rows are padded to whole chunks.
+// A float weight, whose file in blocks/ gives `eight_X(row's first quad, i)`. Rows are padded to whole chunks.
 
 fn values_X(row: u32, index: u32) -> Values {
     var values: Values;
-    for (var i = 0u; i < 8; i++) { values[i] = four_X(row_X(row), 8 * index + i); }
+    for (var i = 0u; i < 4; i++) {
+        let eight = eight_X(row_X(row) / 4, 4 * index + i);
+        values[2 * i] = eight[0];
+        values[2 * i + 1] = eight[1];
+    }
     return values;
 }
 
 fn product_X(row: u32, index: u32) -> f32 {
     var sum = vec4(0.0);
-    for (var i = 0u; i < 8; i++) { sum += four_X(row_X(row), 8 * index + i) * x[i]; }
+    for (var i = 0u; i < 4; i++) {
+        let eight = eight_X(row_X(row) / 4, 4 * index + i);
+        sum += eight[0] * x[2 * i] + eight[1] * x[2 * i + 1];
+    }
     return dot(sum, vec4(1.0));
 }

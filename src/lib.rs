@@ -1,6 +1,7 @@
 //! segno runs GGUF language models on its own CUDA, WGSL and CPU kernels.
 
 mod backend;
+mod bench;
 mod cache;
 mod check;
 mod cli;

@@ -29,9 +29,9 @@ pub struct Shape {
     architecture: &'static str,
     pub layers: usize,
     pub vocabulary: usize,
-    width: usize,
+    pub width: usize,
     /// The width of the feed-forward block, or of one expert.
-    hidden: usize,
+    pub hidden: usize,
     heads: usize,
     kv_heads: usize,
     head_dim: usize,

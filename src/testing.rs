@@ -25,6 +25,15 @@ pub fn assert_kernels_match(device: &dyn Device) {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
+/// The first case whose name starts with each of `names`.
+pub fn assert_cases_match(device: &dyn Device, names: &[&str]) {
+    let cases = crate::check::all();
+    for name in names {
+        let case = cases.iter().find(|case| case.name.starts_with(name)).unwrap_or_else(|| panic!("no case is {name}"));
+        case.run(device, 2).unwrap_or_else(|error| panic!("{}: {error}", case.name));
+    }
+}
+
 /// Every model against transformers, fed in every way. `SEGNO_TEST_MODELS` names a larger folder than tests/models.
 pub fn assert_models_match(device: &dyn Device) {
     let folder = std::env::var_os("SEGNO_TEST_MODELS").map_or(fixture(""), PathBuf::from);
@@ -36,6 +45,14 @@ pub fn assert_models_match(device: &dyn Device) {
         failures.extend(Feed::ALL.into_iter().filter_map(failure));
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// A device's ceilings can be measured, and its profile has a time for each run of ops.
+pub fn assert_timers_work(device: &dyn Device) {
+    let ceilings = device.ceilings(1 << 20).unwrap();
+    assert!(ceilings.bytes_per_second.is_normal() && ceilings.operations_per_second.is_normal(), "{ceilings:?}");
+    let kernel = crate::bench::kernels::all().into_iter().find(|kernel| kernel.name.starts_with("norm")).unwrap();
+    assert!(kernel.measure(device, 1 << 20, 1).unwrap().seconds.is_normal());
 }
 
 /// SmolLM2-135M-Instruct as `f16`, `q8_0` or `q4_0`, through the user's model cache. The first caller downloads and

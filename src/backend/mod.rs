@@ -5,10 +5,13 @@ pub mod cuda;
 pub mod reference;
 pub mod select;
 pub mod sequences;
+mod shortlist;
 pub mod split;
 mod wgpu;
 
-use crate::error::Result;
+use std::time::Duration;
+
+use crate::error::{Result, bail};
 use crate::program::{CacheSpec, CacheType, PageId, Program, Step};
 
 /// A device as `--list-devices` shows it.
@@ -35,6 +38,24 @@ pub trait Device: Send {
 
     /// Uploads the weights and allocates everything that a step within `limits` needs.
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>>;
+
+    /// Measures the best that the device does, streaming through `bytes` of memory.
+    fn ceilings(&self, _bytes: usize) -> Result<Ceilings> {
+        bail!("{} cannot be timed: name one cpu, cuda or wgpu device", self.info().id)
+    }
+}
+
+#[derive(Debug, Clone, Copy, serde::Serialize)]
+pub struct Ceilings {
+    /// Read and written together.
+    pub bytes_per_second: f64,
+    /// In the instructions of the device's prefill products. A multiply and an add count as two.
+    pub operations_per_second: f64,
+}
+
+/// The shortest of a few runs, in seconds.
+fn best_time(mut run: impl FnMut() -> Result<Duration>) -> Result<f64> {
+    (0..5).try_fold(f64::MAX, |best, _| Ok(best.min(run()?.as_secs_f64())))
 }
 
 /// The largest step and the pools that a loaded program must serve.
@@ -80,6 +101,11 @@ pub trait Backend: Send {
 
     /// The inverse of `read_pages`, to the bit.
     fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()>;
+
+    /// Runs a step, and gives the device's time for the ops between each two of `cuts`, which are ascending indices.
+    fn profile(&mut self, _step: &Step, _cuts: &[usize]) -> Result<Vec<Duration>> {
+        bail!("this device cannot time its ops: name one cpu, cuda or wgpu device")
+    }
 
     fn run(&mut self, step: &Step) -> Result<&mut [f32]> {
         let ticket = self.submit(step)?;

@@ -30,6 +30,7 @@ pub struct Case {
     pub(super) first_position: u32,
     /// Whether every second span is bidirectional.
     pub(super) bidirectional: bool,
+    pub(super) top_k: usize,
     build: Box<dyn Fn(&mut Random) -> OpKind + Send + Sync>,
 }
 
@@ -48,6 +49,7 @@ impl Case {
             cache_type: CacheType::F16,
             first_position: 0,
             bidirectional: false,
+            top_k: 0,
             build: Box::new(build),
         }
     }
@@ -65,7 +67,7 @@ pub fn all() -> Vec<Case> {
     for &dtype in DType::ALL {
         cases.extend([embed(dtype), matmul(dtype), experts(dtype, 5, 2)]);
     }
-    let families = [fused_matmuls, norms, elementwise, attention, convolutions, scans, routes];
+    let families = [fused_matmuls, norms, elementwise, attention, convolutions, scans, routes, shortlists];
     cases.extend(families.into_iter().flat_map(|family| family()));
     cases.push(experts(DType::Q4_0, 512, 10));
     cases.push(Case { steps: vec![vec![150]], ..experts(DType::Q8_0, 3, 2) });
@@ -143,6 +145,13 @@ fn fused_matmuls() -> Vec<Case> {
             let parts = parts.collect();
             let (norm, residual) = (Some(r.rms(512)), Some(r.inset(116)));
             OpKind::Matmul(Matmul { norm, residual, scale: 0.7, ..plain(r.inset(512), parts) })
+        }));
+    }
+    for first in [Q4_K, Q5_K] {
+        cases.push(Case::new(format!("matmul {first} beside Q6_K"), INT8, &ROWS[..2], move |r| {
+            let parts = [(first, 64), (first, 19), (Q6_K, 21)].map(|(dtype, rows)| r.linear(dtype, 1, rows, 768, true));
+            let (norm, residual) = (Some(r.rms(768)), Some(r.inset(104)));
+            OpKind::Matmul(Matmul { norm, residual, ..plain(r.inset(768), parts.into()) })
         }));
     }
     for (glu, gate, up) in
@@ -248,6 +257,15 @@ fn attend(label: &str, steps: &[&[usize]], shape: Heads) -> Case {
     })
 }
 
+/// Scores that lie tens apart, so that the running maximum keeps moving.
+fn peaked() -> Case {
+    Case::new("attend 2/1x64 peaked", INT8, &[&[200, 3], &[1, 1], &[1]], |r| {
+        let (op, _) = Heads::new(2, 1, 64).rope_store(r);
+        let (layer, q) = (op.layer, r.ops.push(OpKind::RopeStore(op)));
+        OpKind::Attend(Attend { q, heads: 2, layer, scale: 1.0, soft_cap: None, sinks: None, gate: None })
+    })
+}
+
 fn attention() -> Vec<Case> {
     let base = Heads::new(6, 2, 64);
     let far = |label: &str, shape: Heads, store: bool| {
@@ -284,6 +302,13 @@ fn attention() -> Vec<Case> {
             tolerance: INT8,
             ..attend("cache Q8_0, drafts", &[&[130], &[8, 7]], Heads::new(5, 1, 160))
         },
+        Case {
+            cache_type: CacheType { k: DType::Q8_0, v: DType::Q8_0 },
+            tolerance: INT8,
+            ..attend("cache Q8_0, split", &[&[150], &[1, 1]], Heads::new(2, 1, 256))
+        },
+        attend("split, many heads", &[&[135], &[1, 1]], Heads::new(9, 1, 64)),
+        peaked(),
         quantised(DType::Q8_0, DType::Q8_0),
         quantised(DType::Q8_0, DType::F16),
         quantised(DType::F16, DType::Q8_0),
@@ -342,6 +367,18 @@ fn routes() -> Vec<Case> {
         })
     };
     [(8, 2, false), (37, 5, true), (3, 3, false), (512, 10, false), (MAX_EXPERTS, MAX_TOP_K, true)].map(case).into()
+}
+
+fn shortlists() -> Vec<Case> {
+    const WIDTH: usize = 8269;
+    let case = |(top_k, ties): (usize, bool)| {
+        let build = move |r: &mut Random| {
+            let x = if ties { r.table(WIDTH, |rng, _| f32::from(rng.i8(..-64))) } else { r.input(WIDTH) };
+            OpKind::GatherRows(x)
+        };
+        Case { top_k, ..Case::new(format!("top {top_k} of {WIDTH}"), 1e-6, &[&[1], &[1, 2], &[10]], build) }
+    };
+    [(1, false), (16, false), (13, true), (5000, false)].map(case).into()
 }
 
 fn experts(dtype: DType, count: usize, top_k: usize) -> Case {

@@ -3,7 +3,7 @@
 
 mod cases;
 pub mod model;
-mod random;
+pub mod random;
 
 pub use cases::{Case, all, quick};
 
@@ -26,7 +26,8 @@ impl Case {
             let expected = reference.run(step)?;
             let found = backend.run(step)?.to_vec();
             let shape = || format!("step {index}, spans {:?}", self.steps[index]);
-            let share = compare(&found, expected, program.output_width(), self.tolerance);
+            let needed = only_needed(&found, expected, program.output_width(), step.top_k);
+            let share = compare(&needed, expected, program.output_width(), self.tolerance);
             worst = worst.max(share.map_err(|error| error.during(shape()))?);
             if index + 1 == steps.len() && program.cache.states.is_empty() {
                 let same =
@@ -62,6 +63,7 @@ impl Case {
             }
             step.positions.iter_mut().for_each(|position| *position += self.first_position);
             step.spans.iter_mut().step_by(2).for_each(|span| span.bidirectional = self.bidirectional);
+            step.top_k = self.top_k;
             step.inputs = (0..step.tokens.len() * program.input_width()).map(|_| rng.f32() - 0.5).collect();
             if step.outputs.len() > 8 {
                 step.outputs.retain(|row| row % 11 != 5);
@@ -109,6 +111,21 @@ fn write_by_copy(backend: &mut dyn Backend, limits: &Limits, group: usize, bytes
         backend.copy_page(group, spare, page)?;
     }
     Ok(())
+}
+
+/// Restores the values outside each row's `top_k` that the device has left out, as it may.
+fn only_needed(found: &[f32], expected: &[f32], width: usize, top_k: usize) -> Vec<f32> {
+    let mut found = found.to_vec();
+    for (found, expected) in found.chunks_mut(width).zip(expected.chunks(width)).filter(|_| top_k > 0) {
+        let mut order: Vec<usize> = (0..found.len()).collect();
+        order.sort_by(|&a, &b| expected[b].total_cmp(&expected[a]));
+        for &column in order.iter().skip(top_k) {
+            if found[column] == f32::NEG_INFINITY {
+                found[column] = expected[column];
+            }
+        }
+    }
+    found
 }
 
 /// Each value may be off by `tolerance * (|expected| + the root mean square of all of them)`.

@@ -9,13 +9,17 @@ use super::say;
 use crate::Token;
 use crate::backend::Backend;
 use crate::backend::sequences::Sequences;
+use crate::bench::profile::{Share, split_by_op};
 use crate::engine::device;
 use crate::error::{Result, ensure};
 use crate::models::Model;
 use crate::program::Step;
 
 #[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
+    #[command(subcommand)]
+    mode: Option<Mode>,
     /// Prompt lengths to prefill; 0 skips prefill
     #[arg(short = 'p', long, value_delimiter = ',', default_value = "512")]
     n_prompt: Vec<u32>,
@@ -30,12 +34,24 @@ pub struct Args {
     repetitions: u32,
     #[arg(short, long, value_enum, default_value_t = Format::Md)]
     output: Format,
+    /// Also split one step of each test by op, on the device's own clock
+    #[arg(long)]
+    profile: bool,
+    /// Have a GPU pick this many logits, as it does for most requests; 0 reads them all, as llama-bench does
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    top_k: usize,
     #[command(flatten)]
     model: ModelArgs,
 }
 
+#[derive(Debug, clap::Subcommand)]
+enum Mode {
+    /// Time each kernel at real shapes, beside the device's measured ceilings
+    Kernels(super::bench_kernels::Args),
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+pub enum Format {
     Md,
     Json,
     Csv,
@@ -52,22 +68,31 @@ struct Row {
     avg_ts: f64,
     stddev_ts: f64,
     samples_ts: Vec<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    profile: Vec<Share>,
 }
 
 struct Runner {
     backend: Box<dyn Backend>,
     sequences: Sequences,
     vocabulary: u32,
+    top_k: usize,
     rng: fastrand::Rng,
 }
 
 impl Runner {
-    /// Feeds random tokens in steps of `rows`. Only decode steps and the last step of a prompt ask for logits.
+    /// The sequence's next step, of random tokens.
+    fn step(&mut self, rows: usize, outputs: usize) -> Step {
+        let tokens: Vec<_> = (0..rows).map(|_| Token(self.rng.u32(..self.vocabulary))).collect();
+        let mut step = Step { top_k: self.top_k, ..Step::default() };
+        self.sequences.extend(&mut step, 0, &tokens, outputs);
+        step
+    }
+
+    /// Feeds tokens in steps of `rows`. Only decode steps and the last step of a prompt ask for logits.
     fn feed(&mut self, count: usize, rows: usize) -> Result<()> {
-        let tokens: Vec<_> = (0..count).map(|_| Token(self.rng.u32(..self.vocabulary))).collect();
-        for (index, chunk) in tokens.chunks(rows).enumerate() {
-            let mut step = Step::default();
-            self.sequences.extend(&mut step, 0, chunk, usize::from(rows == 1 || (index + 1) * rows >= count));
+        for done in (0..count).step_by(rows) {
+            let step = self.step(rows.min(count - done), usize::from(rows == 1 || done + rows >= count));
             self.backend.run(&step)?;
         }
         Ok(())
@@ -87,6 +112,10 @@ impl Runner {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if let Some(Mode::Kernels(args)) = args.mode {
+        return super::bench_kernels::run(args);
+    }
+    ensure!(!args.profile || args.output != Format::Csv, "a profile does not fit in CSV: use -o md or -o json");
     let path = args.model.path()?;
     let program = Model::new(&args.model.open(&path)?)?.program;
     let prompts = args.n_prompt.iter().map(|&tokens| (tokens as usize, 0));
@@ -101,7 +130,7 @@ pub fn run(args: Args) -> Result<()> {
     let device = args.model.open_devices(&program)?;
     let backend = device::load(&device, &program, &sequences.limits(rows, 1, args.model.cache_type()))?;
     let vocabulary = program.output_width() as u32;
-    let mut runner = Runner { backend, sequences, vocabulary, rng: fastrand::Rng::with_seed(0) };
+    let mut runner = Runner { backend, sequences, vocabulary, top_k: args.top_k, rng: fastrand::Rng::with_seed(0) };
 
     match args.output {
         Format::Md => say("| model | device | test | t/s |\n|---|---|--:|--:|")?,
@@ -113,31 +142,55 @@ pub fn run(args: Args) -> Result<()> {
         runner.sequences.rewind(0, 0);
         runner.feed(n_depth, rows)?;
         for &(n_prompt, n_gen) in &tests {
-            let samples_ts =
-                runner.time(n_depth, n_prompt + n_gen, if n_gen > 0 { 1 } else { rows }, args.repetitions)?;
+            let rows = if n_gen > 0 { 1 } else { rows.min(n_prompt) };
+            let samples_ts = runner.time(n_depth, n_prompt + n_gen, rows, args.repetitions)?;
+            let mut profile = Vec::new();
+            if args.profile {
+                runner.sequences.rewind(0, n_depth);
+                let (step, types) = (runner.step(rows, 1), args.model.cache_type());
+                profile = split_by_op(&mut *runner.backend, &program, &step, types, args.repetitions)?;
+            }
             let avg_ts = samples_ts.iter().sum::<f64>() / samples_ts.len() as f64;
             let squares: f64 = samples_ts.iter().map(|rate| (rate - avg_ts).powi(2)).sum();
             let stddev_ts = (squares / (samples_ts.len() - 1).max(1) as f64).sqrt();
             let model_filename = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let device = device.main().info().id.clone();
-            let row = Row { model_filename, device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, samples_ts };
+            let row = Row { model_filename, device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, samples_ts, profile };
             match args.output {
                 Format::Md => say(row.markdown())?,
                 Format::Csv => say(row.csv())?,
-                Format::Json => results.push(row),
+                Format::Json => {}
             }
+            results.push(row);
         }
     }
-    if args.output == Format::Json { say(format_args!("{:#}", serde_json::json!(results))) } else { Ok(()) }
+    match args.output {
+        Format::Json => say(format_args!("{:#}", serde_json::json!(results))),
+        _ => results.iter().filter(|row| !row.profile.is_empty()).try_for_each(Row::show_profile),
+    }
 }
 
 impl Row {
+    fn test(&self) -> String {
+        let test = if self.n_gen > 0 { format!("tg{}", self.n_gen) } else { format!("pp{}", self.n_prompt) };
+        if self.n_depth > 0 { format!("{test} @ d{}", self.n_depth) } else { test }
+    }
+
+    fn show_profile(&self) -> Result<()> {
+        let total: f64 = self.profile.iter().map(|share| share.seconds).sum();
+        say(format_args!("\n| op in a step of {} | count | µs | % | GB/s | Top/s |", self.test()))?;
+        say("|---|--:|--:|--:|--:|--:|")?;
+        self.profile.iter().try_for_each(|Share { op, count, seconds, work }| {
+            let (micros, percent) = (seconds * 1e6, 100.0 * seconds / total);
+            let (moved, computed) = (work.bytes / seconds / 1e9, work.operations / seconds / 1e12);
+            say(format_args!("| {op} | {count} | {micros:.1} | {percent:.1} | {moved:.1} | {computed:.3} |"))
+        })
+    }
+
     fn markdown(&self) -> String {
-        let Self { device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, .. } = self;
-        let test = if *n_gen > 0 { format!("tg{n_gen}") } else { format!("pp{n_prompt}") };
-        let depth = if *n_depth > 0 { format!(" @ d{n_depth}") } else { String::new() };
+        let Self { device, avg_ts, stddev_ts, .. } = self;
         let model = self.model_filename.replace('|', "\\|");
-        format!("| {model} | {device} | {test}{depth} | {avg_ts:.2} ± {stddev_ts:.2} |")
+        format!("| {model} | {device} | {} | {avg_ts:.2} ± {stddev_ts:.2} |", self.test())
     }
 
     fn csv(&self) -> String {

@@ -15,9 +15,9 @@ pub struct Args {
     /// Instead of the kernels, check each NAME.gguf in this folder against its NAME.json
     #[arg(long, value_name = "DIR")]
     models: Option<PathBuf>,
-    /// Run only the checks whose names contain this
-    #[arg(long, default_value = "", value_name = "TEXT")]
-    only: String,
+    /// Run only the checks whose names contain this; may be given several times
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
     /// Seed of the random data
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -27,6 +27,7 @@ pub fn run(args: Args) -> Result<()> {
     let device = args.device.open(None)?;
     say(format_args!("{} ({})", device.info().id, device.info().description))?;
     say(format_args!("{:<58} {:>9}  error, as a share of the tolerance", "check", "tolerance"))?;
+    let wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|text| name.contains(text));
     let (mut passed, mut failed) = (0, 0);
     let mut report = |name: &str, tolerance: f32, outcome: Result<f32>| {
         *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
@@ -36,7 +37,7 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(folder) = &args.models {
         for path in recorded_models(folder)? {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            if !name.contains(&args.only) {
+            if !wanted(&name) {
                 continue;
             }
             let record = Recorded::beside(&path)?;
@@ -47,12 +48,12 @@ pub fn run(args: Args) -> Result<()> {
             }
         }
     } else {
-        for case in crate::check::all().iter().filter(|case| case.name.contains(&args.only)) {
+        for case in crate::check::all().iter().filter(|case| wanted(&case.name)) {
             report(&case.name, case.tolerance, case.run(&*device, args.seed))?;
         }
     }
     say(format_args!("{passed} passed, {failed} failed"))?;
-    ensure!(passed + failed > 0, "no check's name contains {:?}", args.only);
+    ensure!(passed + failed > 0, "no check's name contains any of {:?}", args.only);
     ensure!(failed == 0, "{failed} checks failed on {}: use another --device", device.info().id);
     Ok(())
 }

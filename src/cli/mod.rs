@@ -1,6 +1,7 @@
 //! The command line.
 
 mod bench;
+mod bench_kernels;
 mod check;
 mod companions;
 mod convert;
@@ -41,7 +42,7 @@ enum Command {
     Run(run::Args),
     /// Measure a model's perplexity on a text
     Perplexity(perplexity::Args),
-    /// Measure prefill and decode rates
+    /// Measure prefill and decode rates, or single kernels
     Bench(bench::Args),
     /// Test a device's kernels against the reference
     Check(check::Args),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{BufferId, Program, Rows};
+use super::{BufferId, OpKind, Program, Rows};
 
 /// Buffers start on multiples of this many floats: 256 bytes, which every device's bindings accept.
 const ALIGNMENT: usize = 64;
@@ -19,7 +19,9 @@ impl Plan {
     pub fn new(program: &Program, max_rows: usize, max_outputs: usize) -> Self {
         let mut last_read = vec![0; program.buffers.len()];
         for (index, op) in program.ops.iter().enumerate() {
-            op.kind.inputs().iter().for_each(|view| last_read[view.buffer.0] = index);
+            // A backend may run a rotation inside the attention that follows it.
+            let until = index + usize::from(matches!(op.kind, OpKind::RopeStore(_)));
+            op.kind.inputs().iter().for_each(|view| last_read[view.buffer.0] = until);
         }
         let mut plan = Self { offsets: vec![0; program.buffers.len()], floats: 0 };
         let mut live: Vec<(Range<usize>, BufferId)> = Vec::new();

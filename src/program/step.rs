@@ -20,6 +20,9 @@ pub struct Step {
     pub outputs: Vec<u32>,
     /// `[rows][width]` for the program's input op, if it has one: image data, or another device's results.
     pub inputs: Vec<f32>,
+    /// Unless it is 0, only each output's `top_k` largest logits are needed, a tie going to the lower token. A GPU then
+    /// picks them itself, and gives minus infinity for most of the others instead of sending them.
+    pub top_k: usize,
 }
 
 impl Step {

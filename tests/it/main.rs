@@ -6,6 +6,8 @@ mod chat;
 mod command_line;
 mod completion;
 mod drafts;
+#[cfg(target_os = "linux")]
+mod gpus;
 mod images;
 mod placement;
 mod python;

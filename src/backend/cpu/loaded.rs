@@ -1,6 +1,7 @@
 //! A loaded program: its memory, and the loop over its ops.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
 
@@ -34,6 +35,8 @@ pub struct Loaded<S> {
     choices: experts::Choices,
     angles: rope_store::Angles,
     attention: attend::Tasks,
+    /// When each op began, while a step is profiled.
+    starts: Option<Vec<Instant>>,
 }
 
 impl<S: Simd> Loaded<S> {
@@ -60,6 +63,7 @@ impl<S: Simd> Loaded<S> {
             choices: Default::default(),
             angles: Default::default(),
             attention: Default::default(),
+            starts: None,
         })
     }
 }
@@ -76,6 +80,7 @@ impl<S: Simd> Backend for Loaded<S> {
         let buffers = Buffers { program, plan, step, arena: Shared::new(arena) };
         self.threads.enter(|team| {
             for op in &program.ops {
+                self.starts.iter_mut().for_each(|starts| starts.push(Instant::now()));
                 let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.count(program.rows(op)) };
                 let out = buffers.whole(op.out).0;
                 match &op.kind {
@@ -101,6 +106,14 @@ impl<S: Simd> Backend for Loaded<S> {
     fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
         let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
         Ok(&mut arena[self.plan.offset(self.program.output)..][..self.outputs * self.program.output_width()])
+    }
+
+    fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
+        self.starts = Some(Vec::with_capacity(self.program.ops.len() + 1));
+        self.run(step)?;
+        let mut starts = self.starts.take().unwrap_or_default();
+        starts.push(Instant::now());
+        Ok(cuts.windows(2).map(|cut| starts[cut[1]] - starts[cut[0]]).collect())
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

@@ -7,6 +7,7 @@
 mod simd;
 
 mod attend;
+mod ceilings;
 mod conv;
 mod elementwise;
 mod experts;
@@ -32,7 +33,7 @@ use std::sync::Arc;
 use self::loaded::{Context, Loaded};
 use self::panels::Weights;
 use self::team::Threads;
-use super::{Backend, Device, DeviceInfo, Limits};
+use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::{Context as _, Result, ensure};
 use crate::program::Program;
 
@@ -42,17 +43,20 @@ const MAX_THREADS: usize = 1024;
 const KERNELS_VARIABLE: &str = "SEGNO_CPU_KERNELS";
 
 type Load = dyn Fn(&Program, &Limits, Arc<Threads>) -> Result<Box<dyn Backend>> + Send;
+type Measure = dyn Fn(&Threads, usize) -> Result<Ceilings> + Send;
 
 /// The kernels for one instruction set.
 struct Kernels {
     name: &'static str,
     load: Box<Load>,
+    ceilings: Box<Measure>,
 }
 
 impl Kernels {
     fn new<S: simd::Simd>(name: &'static str, s: S) -> Self {
         Self {
             name,
+            ceilings: Box::new(move |threads, bytes| ceilings::measure(s, threads, bytes)),
             load: Box::new(move |program, limits, threads| Ok(Box::new(Loaded::new(s, program, limits, threads)?))),
         }
     }
@@ -103,6 +107,10 @@ impl Device for Cpu {
 
     fn free_memory(&self) -> Option<u64> {
         host::free_memory()
+    }
+
+    fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
+        (self.kernels.ceilings)(&self.threads, bytes)
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {

@@ -1,17 +1,66 @@
-//! Launches for kernels/rope_store.cu and kernels/attend.cu.
+//! Launches for kernels/rope_store.cu, kernels/attend.cu and kernels/attend_decode.cu.
 
-use super::driver::module;
+use super::driver::{Module, module};
 use super::lower::Lowering;
-use super::params::{self, Attention, Heads, arguments};
+use super::params::{self, Attention, Heads, Rotation, arguments};
 use super::resources::Scratch;
+use super::tuning::Knob;
 use crate::error::Result;
 use crate::program::*;
 
 /// Stands for no window, and leaves room for the kernel's unsigned distances.
 const UNBOUNDED: usize = 1 << 30;
 
+/// The queries that an `attend_decode` block serves.
+const DECODE_QUERIES: usize = 8;
+
+/// The `attend_decode` module for a head size, with its warps and the blocks that a multiprocessor has registers for.
+fn decoder(head_dim: usize) -> Option<(Module, usize, usize)> {
+    match head_dim {
+        64 => Some((module!("attend_decode_64"), 8, 2)),
+        128 => Some((module!("attend_decode_128"), 8, 2)),
+        256 => Some((module!("attend_decode_256"), 4, 3)),
+        512 => Some((module!("attend_decode_512"), 4, 2)),
+        _ => None,
+    }
+}
+
+/// Whether a step that only decodes launches the same whatever its sequences' lengths.
+pub fn ignores_depth(cache: &CacheSpec) -> bool {
+    cache.layers.iter().all(|layer| decoder(layer.head_dim).is_some())
+}
+
+/// For each op, whether it is a rotation that `attend_decode` can do for the attention after it.
+pub fn fusable(program: &Program) -> Vec<bool> {
+    let mut readers = vec![0; program.buffers.len()];
+    program.ops.iter().flat_map(|op| op.kind.inputs()).for_each(|view| readers[view.buffer.0] += 1);
+    let fuses = |pair: &[Op]| match (&pair[0].kind, &pair[1].kind) {
+        (OpKind::RopeStore(rope), OpKind::Attend(attend)) => {
+            let same = (pair[0].out, rope.layer, rope.heads) == (attend.q.buffer, attend.layer, attend.heads);
+            same && readers[pair[0].out.0] == 1 && decoder(program.cache.layers[rope.layer].head_dim).is_some()
+        }
+        _ => false,
+    };
+    program.ops.windows(2).map(fuses).chain([false]).collect()
+}
+
 impl Lowering<'_> {
     pub fn rope_store(&mut self, op: &RopeStore) -> Result<()> {
+        if self.shape.only_decodes() && self.layout.fusable[self.index] {
+            return Ok(());
+        }
+        let (rotation, head_dim) = (self.rotation(op)?, self.layout.program.cache.layers[op.layer].head_dim);
+        let grid = [self.rows, (rotation.q.count + rotation.k.count + rotation.v.count).div_ceil(4) as usize, 1];
+        self.launch(
+            (module!("rope_store"), "rope_store"),
+            grid,
+            128,
+            0,
+            arguments![rotation, self.out, head_dim as u32],
+        )
+    }
+
+    fn rotation(&mut self, op: &RopeStore) -> Result<Rotation> {
         let (layout, shape) = (self.layout, self.shape);
         let KvLayer { group, kv_heads, head_dim } = layout.program.cache.layers[op.layer];
         let mut heads = |view: View, norm: &Option<Rms>, count: usize, stride: usize| {
@@ -32,14 +81,82 @@ impl Lowering<'_> {
         };
         let [keys, values] = layout.pools.cells(op.layer);
         let [positions, places] = [shape.positions_at(), shape.places_at(group)].map(|at| layout.word(at));
-        let arguments = arguments![q, k, v, rope, keys, values, positions, places, self.out, head_dim as u32];
-        let grid = [self.rows, (q.count + k.count + v.count).div_ceil(4) as usize, 1];
-        self.launch((module!("rope_store"), "rope_store"), grid, 128, 0, arguments)
+        Ok(Rotation { q, k, v, rope, positions, places, keys, values })
     }
 
     pub fn attend(&mut self, op: &Attend) -> Result<()> {
-        let (layout, shape) = (self.layout, self.shape);
+        let layout = self.layout;
         let KvLayer { group, kv_heads, head_dim } = layout.program.cache.layers[op.layer];
+        let window = match layout.program.cache.groups[group] {
+            Group::Window(window) => window.min(UNBOUNDED),
+            _ => UNBOUNDED,
+        };
+        let common = Attention {
+            q: layout.view(op.q),
+            gate: layout.view(op.gate.map(|gate| gate.0)),
+            out: self.out,
+            sinks: self.resources.vector(op.sinks.as_ref())?,
+            words: layout.word(0),
+            group: group as u32,
+            window: window as u32,
+            dim: head_dim as u32,
+            heads: op.heads as u32,
+            ratio: (op.heads / kv_heads) as u32,
+            gate_stride: op.gate.map_or(0, |gate| gate.1 as u32),
+            scale: op.scale,
+            cap: op.soft_cap.unwrap_or(0.0),
+            ..Attention::default()
+        };
+        match decoder(head_dim).filter(|_| self.shape.only_decodes()) {
+            Some(decoder) => self.attend_decode(op, common, decoder),
+            None => self.attend_tiles(op, common),
+        }
+    }
+
+    fn attend_decode(
+        &mut self,
+        op: &Attend,
+        common: Attention,
+        (module, warps, resident): (Module, usize, usize),
+    ) -> Result<()> {
+        let (layout, head_dim, ratio) = (self.layout, common.dim as usize, common.ratio as usize);
+        let rotation = match &layout.program.ops[self.index - 1].kind {
+            OpKind::RopeStore(rope) if layout.fusable[self.index - 1] => self.rotation(rope)?,
+            _ => {
+                let q = Heads { from: common.q, count: common.heads, stride: common.dim, ..Heads::default() };
+                let ([keys, values], any) = (layout.pools.cells(op.layer), layout.word(0));
+                Rotation { q, keys, values, positions: any, places: any, ..Rotation::default() }
+            }
+        };
+        let (partial_bytes, card) = (4 * DECODE_QUERIES * (head_dim + 4), self.card());
+        let footprint = warps * partial_bytes + DECODE_QUERIES * (2 * head_dim + 64) + 1024;
+        let full_card = card.multiprocessors * (card.shared_memory / footprint).clamp(1, resident);
+        let (runs, least_items) = (ratio.div_ceil(DECODE_QUERIES), warps * layout.tuning[Knob::AttendPasses]);
+        let across = op.heads / ratio * runs;
+        let most_items = layout.limits.max_cells.min(common.window as usize).div_ceil(16) + 1;
+        let splits = (full_card / (across * self.rows)).clamp(1, most_items.div_ceil(least_items));
+        let attention = Attention {
+            tiles: layout.word(self.shape.narrow_at()),
+            partials: self.resources.scratch(Scratch::Partials, full_card * partial_bytes)?,
+            splits: splits as u32,
+            ..common
+        };
+        let arguments =
+            arguments![attention, rotation, self.resources.counters(full_card)?, least_items as u32, runs as u32];
+        self.launch(
+            (module, "attend_decode"),
+            [across, self.rows, splits],
+            32 * warps,
+            warps * partial_bytes,
+            arguments,
+        )?;
+        self.look_ahead();
+        Ok(())
+    }
+
+    fn attend_tiles(&mut self, op: &Attend, common: Attention) -> Result<()> {
+        let (layout, shape, window) = (self.layout, self.shape, common.window as usize);
+        let KvLayer { kv_heads, head_dim, .. } = layout.program.cache.layers[op.layer];
         let (module, padded) = match head_dim {
             ..=64 => (module!("attend_64"), 64),
             65..=128 => (module!("attend_128"), 128),
@@ -49,33 +166,13 @@ impl Lowering<'_> {
         let (columns, ratio) = (padded.min(128), op.heads / kv_heads);
         // Two pages of K and V, in rows with a gap of 16 bytes.
         let shared = 2 * PAGE_CELLS * (2 * (padded + columns) + 32);
-        let window = match layout.program.cache.groups[group] {
-            Group::Window(window) => window.min(UNBOUNDED),
-            _ => UNBOUNDED,
-        };
-        // Splitting stops when the card is full: of blocks of one warp in decode, and of 64 queries in prefill.
+        // Splitting stops when the card is full: of blocks of one warp for short spans, and of 64 queries for long ones.
         let card = self.card();
         let resident = |most: usize| card.multiprocessors * (card.shared_memory / (shared + 1024)).clamp(1, most);
         let (decode_blocks, prefill_blocks) = (resident(8), resident(2));
         let partial_queries = (16 * decode_blocks).max(64 * prefill_blocks) / (padded / columns);
 
-        let common = Attention {
-            q: layout.view(op.q),
-            gate: layout.view(op.gate.map(|gate| gate.0)),
-            out: self.out,
-            sinks: self.resources.vector(op.sinks.as_ref())?,
-            words: layout.word(0),
-            partials: self.resources.scratch(Scratch::Partials, 4 * partial_queries * (head_dim + 2))?,
-            group: group as u32,
-            window: window as u32,
-            dim: head_dim as u32,
-            heads: op.heads as u32,
-            ratio: ratio as u32,
-            gate_stride: op.gate.map_or(0, |gate| gate.1 as u32),
-            scale: op.scale,
-            cap: op.soft_cap.unwrap_or(0.0),
-            ..Attention::default()
-        };
+        let partials = self.resources.scratch(Scratch::Partials, 4 * partial_queries * (head_dim + 2))?;
         let [keys, values] = layout.pools.cells(op.layer);
         let decode = (shape.narrow, shape.narrow_at(), 1, decode_blocks, 2);
         let prefill = (shape.wide, shape.wide_at(), 4, prefill_blocks, 8);
@@ -83,8 +180,13 @@ impl Lowering<'_> {
             let (x, y) = (tiles.count * (tiles.rows * ratio).div_ceil(16 * warps), kv_heads * padded / columns);
             let pages = tiles.pages.min(window.div_ceil(PAGE_CELLS) + 1);
             let splits = (pages / pages_each).min(full_card / (x * y)).max(1);
-            let attention =
-                Attention { tiles: layout.word(at), tile_rows: tiles.rows as u32, splits: splits as u32, ..common };
+            let attention = Attention {
+                tiles: layout.word(at),
+                partials,
+                tile_rows: tiles.rows as u32,
+                splits: splits as u32,
+                ..common
+            };
             self.launch((module, "attend"), [x, y, splits], 32 * warps, shared, arguments![attention, keys, values])?;
             if splits > 1 {
                 let grid = [tiles.count * tiles.rows, op.heads, head_dim.div_ceil(32)];

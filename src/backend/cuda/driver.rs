@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::{self, null_mut};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
@@ -38,6 +39,11 @@ fn check(result: CUresult, call: &str) -> Result<()> {
     let remedy = match result {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => "use a smaller model, -c or -ub, or stop what else uses the GPU",
         CUresult::CUDA_ERROR_NO_DEVICE => "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use another --device",
+        CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "the driver was changed while it was loaded: reboot",
+        // The context is unusable after any of these.
+        _ if matches!(result as u32, 214 | 700 | 702 | 709 | 714..=719 | 999) => {
+            "the GPU is lost or a kernel has faulted: look at nvidia-smi, and run segno check --device cuda"
+        }
         _ => "check nvidia-smi, or use another --device",
     };
     Err(Error::system(format_args!("CUDA error {} in {call} ({text}): {remedy}", result as u32)))
@@ -122,7 +128,7 @@ pub struct Launch {
     grid: [usize; 3],
     threads: usize,
     shared: usize,
-    arguments: Vec<u8>,
+    pub arguments: Vec<u8>,
 }
 
 /// What the driver has compiled so far.
@@ -269,6 +275,14 @@ impl Drop for Graph {
     }
 }
 
+struct Event<'a>(&'a Context, sys::CUevent);
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        self.0.release(|| call!(cuEventDestroy_v2(self.1)));
+    }
+}
+
 /// Work that runs in order.
 pub struct Stream {
     pub context: Arc<Context>,
@@ -308,8 +322,8 @@ impl Stream {
         call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle.0))
     }
 
-    pub fn fill(&self, memory: &Memory, byte: u8) -> Result<()> {
-        call!(cuMemsetD8Async(memory.address, byte, memory.bytes, self.handle.0))
+    pub fn fill(&self, address: u64, bytes: usize, byte: u8) -> Result<()> {
+        if bytes == 0 { Ok(()) } else { call!(cuMemsetD8Async(address, byte, bytes, self.handle.0)) }
     }
 
     pub fn launch(&self, launch: &Launch) -> Result<()> {
@@ -337,6 +351,33 @@ impl Stream {
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         call!(cuGraphLaunch(graph.handle.0, self.handle.0))
+    }
+
+    /// Runs launches, and gives the time between each two of `cuts`, which ascend and count launches. The events are
+    /// nodes of one graph, so the host's speed plays no part.
+    pub fn time(&self, launches: &[Launch], cuts: &[usize]) -> Result<Vec<Duration>> {
+        let event = |_| {
+            let mut event = null_mut();
+            call!(cuEventCreate(&mut event, 0)).map(|()| Event(&self.context, event))
+        };
+        let events = cuts.iter().map(event).collect::<Result<Vec<_>>>()?;
+        let graph = self.capture(|| {
+            let external = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+            let mut done = 0;
+            for (&cut, event) in cuts.iter().zip(&events) {
+                launches[std::mem::replace(&mut done, cut)..cut].iter().try_for_each(|launch| self.launch(launch))?;
+                call!(cuEventRecordWithFlags(event.1, self.handle.0, external))?;
+            }
+            launches[done..].iter().try_for_each(|launch| self.launch(launch))
+        })?;
+        self.replay(&graph)?;
+        self.wait()?;
+        let between = |pair: &[Event]| {
+            let mut milliseconds = 0.0;
+            call!(cuEventElapsedTime(&mut milliseconds, pair[0].1, pair[1].1))?;
+            Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+        };
+        events.windows(2).map(between).collect()
     }
 }
 

@@ -2,15 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::attend;
 use super::driver::{Graph, Memory, Pinned, Stream};
 use super::lower::{Layout, Lowering};
 use super::pools::Pools;
 use super::resources::{Queue, Resources, Scratch};
 use super::step::{self, Shape};
-use crate::backend::{Backend, Limits, Ticket};
+use super::tuning::{Trial, Tuning};
+use crate::Token;
+use crate::backend::{Backend, Limits, Ticket, shortlist};
 use crate::error::{Result, ensure};
-use crate::program::{OpKind, PageId, Plan, Program, Step};
+use crate::program::{Group, OpKind, PageId, PageTable, Plan, Program, StateSlots, Step};
 
 /// Graphs take device memory, so when there are this many they are all dropped, and made again as they are needed.
 const MAX_GRAPHS: usize = 64;
@@ -23,13 +27,16 @@ pub struct Loaded {
     tokens: usize,
     words: Vec<u32>,
     pinned_words: Pinned,
-    logits: Pinned,
-    /// The number of logits that the step in flight gives.
-    pending: usize,
+    /// What a step sends back: its logits, or the runs that were picked of them.
+    result: Pinned,
+    /// Picked runs in their places.
+    sparse: Vec<f32>,
+    /// The step in flight.
+    pending: Shape,
 }
 
 impl Loaded {
-    pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits) -> Result<Self> {
+    pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits, tuning: Tuning) -> Result<Self> {
         let (_turn, context) = (queue.take_turn()?, &queue.stream.context);
         let mut resources = Resources::new(queue.clone());
         let (plan, words) = (Plan::new(program, limits.max_rows, limits.max_outputs), step::max_words(limits));
@@ -43,8 +50,13 @@ impl Loaded {
             input: input.map(|op| (op.out, input_address)),
             plan,
             words: Memory::new(context, 4 * words)?,
+            fusable: attend::fusable(program),
+            tuning,
         };
-        Lowering::run(&layout, &mut resources, Shape::first_token(program.cache.groups.len()))?;
+        // Between them, these two shapes ask for every module and all the memory that any step needs.
+        let mut shapes = [1, 2].map(|rows| Shape::short(program.cache.groups.len(), 1, rows));
+        (shapes[1].outputs, shapes[1].runs) = (2, shortlist::most_runs(program.output_width()));
+        shapes.into_iter().try_for_each(|shape| Lowering::run(&layout, &mut resources, shape).map(drop))?;
         queue.stream.wait()?;
         let tables = program.ops.iter().filter(|op| matches!(op.kind, OpKind::Embed(_)));
         Ok(Self {
@@ -54,9 +66,44 @@ impl Loaded {
             tokens: tables.map(|op| op.kind.weights()[0].rows).min().unwrap_or(usize::MAX),
             words: Vec::with_capacity(words),
             pinned_words: Pinned::new(context, words)?,
-            logits: Pinned::new(context, limits.max_outputs * program.output_width())?,
-            pending: 0,
+            result: Pinned::new(context, limits.max_outputs * program.output_width())?,
+            sparse: Vec::new(),
+            pending: shapes[0],
         })
+    }
+
+    /// Chooses the launch shapes by timing steps, unless `file` remembers them.
+    pub fn tune(&mut self, file: Option<&std::path::Path>) -> Result<()> {
+        self.layout.tuning = Tuning::recall_or_measure(file, |tuning, trial| {
+            self.layout.tuning = tuning;
+            Ok(self.profile(&self.trial_step(trial), &[0, self.layout.program.ops.len()])?[0])
+        })?;
+        self.resources.queue.with(|stream| self.layout.pools.clear_first_pages(stream))
+    }
+
+    /// As much of a trial as the limits allow. Its results mean nothing, so it uses only each group's first page.
+    fn trial_step(&self, trial: Trial) -> Step {
+        let (Layout { program, limits, .. }, mut step) = (&self.layout, Step::default());
+        let rows = trial.rows.min(limits.max_rows).min(limits.max_cells);
+        let (start, groups) = (trial.depth.min(limits.max_cells - rows), &program.cache.groups);
+        let table = |&group: &Group| match group.pages_for(start..start + rows) {
+            _ if group == Group::Recurrent => PageTable::default(),
+            pages => PageTable { first: pages.start, pages: vec![PageId(0); pages.len()] },
+        };
+        let state = program.cache.recurrent_group().map(|_| StateSlots { from: None, to: PageId(0) });
+        let mut rng = fastrand::Rng::with_seed(0);
+        for sequence in 0..trial.sequences.min(limits.max_spans).min(limits.max_rows / rows) {
+            let tokens: Vec<_> = (0..rows).map(|_| Token(rng.usize(..self.tokens) as u32)).collect();
+            step.push(
+                &tokens,
+                start,
+                groups.iter().map(table).collect(),
+                state,
+                usize::from(sequence < limits.max_outputs),
+            );
+        }
+        step.inputs = (0..step.tokens.len() * program.input_width()).map(|_| rng.f32() - 0.5).collect();
+        step
     }
 
     /// A kernel that strays would end the context, and with it every sequence.
@@ -90,7 +137,11 @@ impl Loaded {
         if limits.poison {
             self.resources.poison_scratch()?;
         }
-        let shape = Shape::of(step, program.cache.groups.len());
+        let mut shape = Shape::of(step, program.cache.groups.len());
+        shape.runs = shortlist::runs(step, program.output_width());
+        if shape.only_decodes() && attend::ignores_depth(&program.cache) {
+            shape.narrow.pages = 1;
+        }
         shape.encode(step, &program.cache.groups, &mut self.words);
         let pinned = &mut self.pinned_words.words()[..self.words.len()];
         pinned.copy_from_slice(&self.words);
@@ -98,19 +149,47 @@ impl Loaded {
         if let Some((_, address)) = input {
             stream.upload(*address, bytemuck::cast_slice(&step.inputs))?;
         }
-        self.pending = shape.outputs * program.output_width();
+        self.pending = shape;
         Ok(shape)
     }
 
     /// Lowers a step, and gives back what puts its launches and the copy of the logits on the stream.
     fn work(&mut self, shape: Shape) -> Result<impl FnOnce() -> Result<()>> {
-        let launches = Lowering::run(&self.layout, &mut self.resources, shape)?;
-        let (stream, logits) = (&self.resources.queue.stream, &mut self.logits.words()[..self.pending]);
-        let from = self.layout.buffer(self.layout.program.output).data;
+        let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
+        let words = self.result_words(shape);
+        let (stream, result) = (&self.resources.queue.stream, &mut self.result.words()[..words]);
         Ok(move || {
-            launches.iter().try_for_each(|launch| stream.launch(launch))?;
-            stream.download(bytemuck::cast_slice_mut(logits), from)
+            lowered.launches.iter().try_for_each(|launch| stream.launch(launch))?;
+            stream.download(bytemuck::cast_slice_mut(result), lowered.result)
         })
+    }
+
+    fn result_words(&self, shape: Shape) -> usize {
+        let all = self.layout.program.output_width();
+        shape.outputs * if shape.runs > 0 { shape.runs * shortlist::RUN_WORDS } else { all }
+    }
+
+    fn capture(&mut self, shape: Shape) -> Result<()> {
+        if !self.graphs.contains_key(&shape) {
+            let queue = self.resources.queue.clone();
+            let graph = queue.stream.capture(self.work(shape)?)?;
+            self.graphs.insert(shape, graph);
+        }
+        Ok(())
+    }
+
+    /// The host's work for the next step and for this one's logits, done while the device is busy. Each sequence that
+    /// gets logits now is likely to decode next.
+    fn prepare(&mut self) -> Result<()> {
+        let (Shape { outputs, runs, .. }, Layout { program, limits, .. }) = (self.pending, &self.layout);
+        if runs > 0 {
+            self.sparse.clear();
+            self.sparse.resize(outputs * program.output_width(), f32::NEG_INFINITY);
+        }
+        let mut next = Shape::short(program.cache.groups.len(), outputs, 1);
+        next.runs = runs;
+        let likely = (1..=limits.max_spans).contains(&outputs) && attend::ignores_depth(&program.cache);
+        if likely && self.graphs.len() < MAX_GRAPHS { self.capture(next) } else { Ok(()) }
     }
 }
 
@@ -124,20 +203,31 @@ impl Backend for Loaded {
             self.work(shape)?()?;
             return Ok(Ticket);
         }
-        if !self.graphs.contains_key(&shape) {
-            if self.graphs.len() == MAX_GRAPHS {
-                self.graphs.clear();
-            }
-            let graph = queue.stream.capture(self.work(shape)?)?;
-            self.graphs.insert(shape, graph);
+        if self.graphs.len() == MAX_GRAPHS && !self.graphs.contains_key(&shape) {
+            self.graphs.clear();
         }
+        self.capture(shape)?;
         queue.stream.replay(&self.graphs[&shape])?;
         Ok(Ticket)
     }
 
     fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
-        self.resources.queue.with(Stream::wait)?;
-        Ok(bytemuck::cast_slice_mut(&mut self.logits.words()[..self.pending]))
+        self.resources.queue.clone().with(|stream| self.prepare().and(stream.wait()))?;
+        let words = self.result_words(self.pending);
+        let result = &mut self.result.words()[..words];
+        if self.pending.runs == 0 {
+            return Ok(bytemuck::cast_slice_mut(result));
+        }
+        shortlist::spread(result, self.pending.runs, &mut self.sparse, self.layout.program.output_width());
+        Ok(&mut self.sparse)
+    }
+
+    fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
+        let queue = self.resources.queue.clone();
+        let _turn = queue.take_turn()?;
+        let shape = self.upload(step)?;
+        let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
+        queue.stream.time(&lowered.launches, &cuts.iter().map(|&op| lowered.starts[op]).collect::<Vec<_>>())
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

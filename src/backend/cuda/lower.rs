@@ -1,11 +1,12 @@
 //! Turns a program into the launches for one shape of step. The simple ops are here; the others have a file each.
 
 use super::driver::{Card, Launch, Memory, Module, module};
-use super::params::{self, arguments};
+use super::params::{self, Ahead, Matrix, arguments};
 use super::pools::Pools;
-use super::resources::Resources;
+use super::resources::{Resources, Scratch};
 use super::step::Shape;
-use crate::backend::Limits;
+use super::tuning::{Knob, Tuning};
+use crate::backend::{Limits, shortlist};
 use crate::error::Result;
 use crate::program::*;
 
@@ -21,6 +22,9 @@ pub struct Layout {
     /// The input op's buffer and its address. It is apart, since it is filled before earlier ops have run.
     pub input: Option<(BufferId, u64)>,
     pub words: Memory,
+    /// For each op, whether it is a rotation that only the attention after it reads.
+    pub fusable: Vec<bool>,
+    pub tuning: Tuning,
 }
 
 impl Layout {
@@ -44,6 +48,18 @@ impl Layout {
     }
 }
 
+/// What a step of one shape launches.
+#[derive(Default)]
+pub struct Lowered {
+    pub launches: Vec<Launch>,
+    /// For each op, and for the end of the last, the number of launches before it.
+    pub starts: Vec<usize>,
+    /// Where the logits are left, or the runs that were picked of them.
+    pub result: u64,
+    /// Launches since the last matrix whose final argument is an [`Ahead`].
+    looking_ahead: Vec<usize>,
+}
+
 /// One op's share of a step.
 pub struct Lowering<'a> {
     pub layout: &'a Layout,
@@ -53,7 +69,9 @@ pub struct Lowering<'a> {
     pub rows: usize,
     pub max_rows: usize,
     pub out: params::View,
-    launches: &'a mut Vec<Launch>,
+    /// The op's place in the program.
+    pub index: usize,
+    lowered: &'a mut Lowered,
 }
 
 /// Whole warps for `items`, up to `most` threads.
@@ -62,17 +80,39 @@ pub fn threads_for(items: usize, most: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    pub fn run(layout: &Layout, resources: &mut Resources, shape: Shape) -> Result<Vec<Launch>> {
-        let mut launches = Vec::new();
-        for op in &layout.program.ops {
-            let kind = layout.program.rows(op);
-            let max_rows = if kind == Rows::All { layout.limits.max_rows } else { layout.limits.max_outputs };
-            let (rows, out) = (shape.count(kind), layout.buffer(op.out));
-            if rows > 0 {
-                Lowering { layout, resources, shape, rows, max_rows, out, launches: &mut launches }.op(&op.kind)?;
+    pub fn run(layout: &Layout, resources: &mut Resources, shape: Shape) -> Result<Lowered> {
+        let (program, mut lowered) = (&layout.program, Lowered::default());
+        let (rows, max_rows, out) = (0, 0, params::View::default());
+        let mut this = Lowering { layout, resources, shape, rows, max_rows, out, index: 0, lowered: &mut lowered };
+        for (index, op) in program.ops.iter().enumerate() {
+            let kind = program.rows(op);
+            this.max_rows = if kind == Rows::All { layout.limits.max_rows } else { layout.limits.max_outputs };
+            (this.rows, this.out, this.index) = (shape.count(kind), layout.buffer(op.out), index);
+            this.lowered.starts.push(this.lowered.launches.len());
+            if this.rows > 0 {
+                this.op(&op.kind)?;
             }
         }
-        Ok(launches)
+        this.lowered.starts.push(this.lowered.launches.len());
+        this.lowered.result = this.shortlist(layout.buffer(program.output))?;
+        Ok(lowered)
+    }
+
+    fn shortlist(&mut self, logits: params::View) -> Result<u64> {
+        const MODULE: Module = module!("shortlist");
+        let (width, outputs) = (logits.width as usize, self.layout.limits.max_outputs);
+        if self.shape.runs == 0 {
+            return Ok(logits.data);
+        }
+        let runs = width.div_ceil(shortlist::RUN);
+        let maxima = params::View::dense(self.resources.scratch(Scratch::Maxima, 4 * outputs * runs)?, runs);
+        let picked = self
+            .resources
+            .scratch(Scratch::Picked, 4 * outputs * shortlist::most_runs(width) * shortlist::RUN_WORDS)?;
+        let grid = [runs.div_ceil(8), self.shape.outputs, 1];
+        self.launch((MODULE, "find_maxima"), grid, 256, 0, arguments![logits, maxima])?;
+        self.launch((MODULE, "pick_runs"), grid, 256, 0, arguments![logits, maxima, picked, self.shape.runs as u32])?;
+        Ok(picked)
     }
 
     fn op(&mut self, op: &OpKind) -> Result<()> {
@@ -121,8 +161,28 @@ impl Lowering<'_> {
         arguments: Vec<u8>,
     ) -> Result<()> {
         let launch = self.resources.queue.stream.context.prepare(kernel, grid, threads, shared, arguments)?;
-        self.launches.extend((!grid.contains(&0)).then_some(launch));
+        self.lowered.launches.extend((!grid.contains(&0)).then_some(launch));
         Ok(())
+    }
+
+    /// Gives the last launch its final argument, which the next matrix fills in.
+    pub fn look_ahead(&mut self) {
+        let last = self.lowered.launches.len() - 1;
+        params::push(&mut self.lowered.launches[last].arguments, Ahead::default());
+        self.lowered.looking_ahead.push(last);
+    }
+
+    /// Shares the start of the matrix that is read next among the launches that look ahead. Which experts are read is
+    /// not known so early.
+    pub fn announce(&mut self, matrix: Option<&Matrix>) {
+        let (mut first, end) = matrix.map_or((0, 0), |matrix| (matrix.slabs, matrix.headers));
+        for index in self.lowered.looking_ahead.drain(..) {
+            let bytes = (end - first).min((self.layout.tuning[Knob::AheadKib] as u64) << 10);
+            let arguments = &mut self.lowered.launches[index].arguments;
+            arguments.truncate(arguments.len() - size_of::<Ahead>());
+            params::push(arguments, Ahead { first, bytes });
+            first += bytes;
+        }
     }
 
     /// Launches a kernel that has a thread for each element of the output.

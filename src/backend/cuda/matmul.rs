@@ -2,9 +2,10 @@
 
 use super::driver::{MAX_SHARED, Module, module};
 use super::lower::{Lowering, ROWS, threads_for};
-use super::params::{self, Batch, Bundle, Division, Matrix, Output, arguments};
+use super::params::{self, Batch, Bundle, Division, Job, Matrix, Output, arguments};
 use super::repack::{Format, SLAB_COLUMNS};
 use super::resources::{Part, Scratch, Stack};
+use super::tuning::Knob;
 use crate::error::Result;
 use crate::program::{Embed, Experts, Glu, Linear, Matmul, Route};
 use crate::quant::DType;
@@ -56,6 +57,14 @@ struct Routing {
     bundled: Option<usize>,
 }
 
+/// One matrix's part of a `matvec` launch.
+struct Share {
+    job: Job,
+    blocks: usize,
+    warps: usize,
+    shared: usize,
+}
+
 impl Routing {
     /// No choices make more bundles than this.
     fn max_bundles(&self, choices: usize, size: usize) -> usize {
@@ -79,13 +88,22 @@ impl Lowering<'_> {
         if let Some(glu) = op.glu {
             return self.gated(&parts, glu, &mut input, &mut Routing::default(), output);
         }
-        let mut column = 0;
+        let (mut column, mut products) = (0, Vec::new());
         for parts in parts.chunk_by(|a, b| a.0.dtype == b.0.dtype) {
             let output = Output { out: output.out.skip(column), residual: output.residual.skip(column), ..output };
-            self.product(Stack { parts, paired: false }, &mut input, &mut Routing::default(), output)?;
+            products.push((Stack { parts, paired: false }, output));
             column += parts.iter().map(|part| part.0.rows).sum::<usize>();
         }
-        Ok(())
+        if let [first, second] = products[..]
+            && matches!((first.0.dtype(), second.0.dtype()), (DType::Q4_K | DType::Q5_K, DType::Q6_K))
+            && self.rows == 1
+            && fits_matvec(DType::Q6_K, op.x.width.div_ceil(SLAB_COLUMNS))
+        {
+            return self.matvec_pair([first, second], &input);
+        }
+        products
+            .into_iter()
+            .try_for_each(|(stack, output)| self.product(stack, &mut input, &mut Routing::default(), output))
     }
 
     pub fn route(&mut self, op: &Route) -> Result<()> {
@@ -136,7 +154,7 @@ impl Lowering<'_> {
     }
 
     fn product(&mut self, stack: Stack, input: &mut Input, routing: &mut Routing, output: Output) -> Result<()> {
-        let (dtype, matrix) = (stack.parts[0].0.dtype, self.resources.matrix(stack)?);
+        let (dtype, matrix) = (stack.dtype(), self.resources.matrix(stack)?);
         let (steps, tokens, as_f32) = (matrix.steps as usize, input.rows * input.share, dtype == DType::F32);
         let row_bytes = steps * SLAB_COLUMNS * if as_f32 { 4 } else { 2 };
         let x = self.resources.scratch(Scratch::Prepared, input.max_rows * row_bytes)?;
@@ -144,8 +162,14 @@ impl Lowering<'_> {
 
         // With so few choices that they seldom share an expert, nothing is gained by sorting them.
         let alone = self.rows == 1 || 2 * tokens <= routing.experts;
-        if alone && staged_bytes(dtype, steps) + 32 * MATVEC_ITEMS <= MAX_SHARED {
-            return self.matvec(dtype, matrix, input, routing.route, output);
+        self.announce((routing.experts == 0).then_some(&matrix));
+        if alone && fits_matvec(dtype, steps) {
+            let wave = (self.matvec_blocks() / tokens).max(1);
+            let Share { job, blocks, warps, shared } = self.divide(dtype, matrix, output, input.share, wave);
+            let arguments = arguments![job, input.x, input.norm, routing.route];
+            self.launch((module_of(dtype), "matvec"), [blocks, tokens, 1], 32 * warps, shared, arguments)?;
+            self.look_ahead();
+            return Ok(());
         }
 
         if input.prepared_as_f32.replace(as_f32) != Some(as_f32) {
@@ -161,36 +185,59 @@ impl Lowering<'_> {
         let multiprocessors = self.card().multiprocessors;
         let (kernel, blocks, warps, shared) = if use_gemm {
             // Larger blocks read the activations less often, but there must be about one for each multiprocessor.
-            let warps = if 10 * token_tiles * (row_tiles / 8) >= 9 * multiprocessors { 8 } else { 4 };
+            let large = 10 * token_tiles * (row_tiles / 8) >= 9 * multiprocessors;
+            let warps = if large { self.layout.tuning[Knob::GemmWarps] } else { 4 };
             ("gemm", row_tiles.div_ceil(warps), warps, GEMM_STAGES_BYTES.max(warps * GEMM_TOKENS * TOKEN_SUMS_BYTES))
         } else {
-            // About 16 warps for each multiprocessor, each with an equal share of the columns.
-            let most = (16 * multiprocessors).div_ceil(token_tiles * row_tiles).next_power_of_two().clamp(4, 16);
+            // Enough warps to fill the card, each with an equal share of the columns.
+            let most = (self.layout.tuning[Knob::SkinnyWarps] * multiprocessors)
+                .div_ceil(token_tiles * row_tiles)
+                .next_power_of_two()
+                .clamp(4, 16);
             let warps = steps.div_ceil(steps.div_ceil(most));
             ("skinny", row_tiles, warps, warps * SKINNY_TOKENS * TOKEN_SUMS_BYTES)
         };
         let arguments = arguments![matrix, batch, output];
-        self.launch((module_of(dtype), kernel), [token_tiles, blocks, 1], 32 * warps, shared, arguments)
+        self.launch((module_of(dtype), kernel), [token_tiles, blocks, 1], 32 * warps, shared, arguments)?;
+        if !use_gemm {
+            self.look_ahead();
+        }
+        Ok(())
     }
 
-    fn matvec(
-        &mut self,
-        dtype: DType,
-        matrix: Matrix,
-        input: &Input,
-        route: params::View,
-        output: Output,
-    ) -> Result<()> {
+    /// The `matvec` blocks that the card runs at once.
+    fn matvec_blocks(&self) -> usize {
+        self.card().multiprocessors * self.layout.tuning[Knob::MatvecBlocks]
+    }
+
+    /// Two matrices in one launch, with blocks in proportion to their bytes.
+    fn matvec_pair(&mut self, products: [(Stack, Output); 2], input: &Input) -> Result<()> {
+        let matrices = [self.resources.matrix(products[0].0)?, self.resources.matrix(products[1].0)?];
+        self.announce(Some(&matrices[0]));
+        let (bytes, all) = (matrices.map(|matrix| (matrix.headers - matrix.slabs) as usize), self.matvec_blocks());
+        let own = (all * bytes[0] / (bytes[0] + bytes[1])).max(1);
+        let [first, mut second] = [(0, own), (1, (all - own).max(1))]
+            .map(|(i, wave)| self.divide(products[i].0.dtype(), matrices[i], products[i].1, 1, wave));
+        second.job.division.first_block = first.blocks as u32;
+        let (grid, warps) = ([first.blocks + second.blocks, 1, 1], first.warps.max(second.warps));
+        let arguments = arguments![first.job, second.job, input.x, input.norm];
+        let kernel = (module_of(products[0].0.dtype()), "matvec_pair");
+        self.launch(kernel, grid, 32 * warps, first.shared.max(second.shared), arguments)?;
+        self.look_ahead();
+        Ok(())
+    }
+
+    /// Divides a matrix among whole waves of `matvec` blocks.
+    fn divide(&self, dtype: DType, matrix: Matrix, output: Output, share: usize, wave: usize) -> Share {
         // Slabs in an item, as in the kernel.
         let depth = match Format::of(dtype).record {
             ..=24 => 4,
             25..=34 => 2,
             _ => 1,
         };
-        let (steps, tokens, chunks) = (matrix.steps as usize, input.rows * input.share, matrix.steps.div_ceil(depth));
+        let (steps, chunks) = (matrix.steps as usize, matrix.steps.div_ceil(depth));
         // A gate's group and its up projection's stay together.
         let (units, items_each) = ((matrix.groups >> matrix.paired) as usize, (chunks << matrix.paired) as usize);
-        let wave = (self.card().multiprocessors / tokens).max(1);
         let blocks = units.div_ceil(MATVEC_ITEMS / items_each).next_multiple_of(wave).min(units);
         let items = units.div_ceil(blocks) * items_each;
         let division = Division {
@@ -198,13 +245,12 @@ impl Lowering<'_> {
             longer: (units % blocks) as u32,
             chunks,
             inverse_chunks: (1_u32 << 16).div_ceil(chunks),
-            share: input.share as u32,
-            unused: 0,
+            share: share as u32,
+            first_block: 0,
         };
         // Enough warps to stage the row in a few turns, too.
-        let (warps, shared) = (items.max(steps / 2).min(32), staged_bytes(dtype, steps) + 32 * items);
-        let arguments = arguments![matrix, input.x, input.norm, output, route, division];
-        self.launch((module_of(dtype), "matvec"), [blocks, tokens, 1], 32 * warps, shared, arguments)
+        let warps = items.max(steps / 2).min(32 / self.layout.tuning[Knob::MatvecBlocks]);
+        Share { job: Job { matrix, output, division }, blocks, warps, shared: staged_bytes(dtype, steps) + 32 * items }
     }
 
     /// `gemm` wastes tensor-core work on a part-filled tile, and cannot divide long rows among idle multiprocessors.
@@ -213,7 +259,8 @@ impl Lowering<'_> {
             return 4 * tokens >= 3 * SKINNY_TOKENS * experts;
         }
         let warps = tokens.div_ceil(GEMM_TOKENS) * row_tiles;
-        tokens > 2 * SKINNY_TOKENS && (steps <= 8 || warps >= 2 * self.card().multiprocessors)
+        tokens > 2 * SKINNY_TOKENS
+            && (steps <= 8 || warps >= self.layout.tuning[Knob::GemmFrom] * self.card().multiprocessors)
     }
 
     /// Cuts the tokens into bundles of `size`, and returns how many blocks that may take.
@@ -234,6 +281,10 @@ impl Lowering<'_> {
 /// Shared memory for `matvec`'s row of activations.
 fn staged_bytes(dtype: DType, steps: usize) -> usize {
     steps * 4 * 16 * if dtype.is_float() { 9 } else { 3 }
+}
+
+fn fits_matvec(dtype: DType, steps: usize) -> bool {
+    staged_bytes(dtype, steps) + 32 * MATVEC_ITEMS <= MAX_SHARED
 }
 
 fn plain(out: params::View) -> Output {

@@ -4,6 +4,7 @@
 //! graph, and `driver` is the only file that calls CUDA.
 
 mod attend;
+mod ceilings;
 mod driver;
 mod loaded;
 mod lower;
@@ -16,18 +17,27 @@ mod scan;
 mod step;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
+mod tuning;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Backend, Device, DeviceInfo, Limits};
+use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::Result;
-use crate::program::Program;
+use crate::program::{OpKind, Program};
 use driver::{Card, Context, Stream};
 use resources::Queue;
+use tuning::Tuning;
+
+/// Fixes the launch shapes, which are then not measured.
+const TUNING_VARIABLE: &str = "SEGNO_CUDA_TUNING";
+/// A smaller model's steps are too short for launch shapes to matter.
+const TUNED_BYTES: usize = 64 << 20;
 
 pub struct Cuda {
     info: DeviceInfo,
     queue: Arc<Queue>,
+    fixed: Option<Tuning>,
 }
 
 fn describe(index: usize, card: &Card) -> DeviceInfo {
@@ -42,8 +52,23 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 
 impl Cuda {
     pub fn open(index: usize) -> Result<Self> {
+        let fixed =
+            std::env::var(TUNING_VARIABLE).ok().filter(|text| !text.is_empty()).map(|text| text.parse::<Tuning>());
+        let fixed = fixed.transpose().map_err(|error| error.during(TUNING_VARIABLE))?;
         let context = Arc::new(Context::new(index)?);
-        Ok(Self { info: describe(index, &context.card), queue: Arc::new(Queue::new(Stream::new(&context)?)) })
+        Ok(Self { info: describe(index, &context.card), queue: Arc::new(Queue::new(Stream::new(&context)?)), fixed })
+    }
+
+    /// Where the launch shapes for this card, these matrices and these sizes of step are remembered.
+    fn tuning_file(&self, program: &Program, limits: &Limits) -> Option<PathBuf> {
+        let matrices: Vec<_> =
+            program.weights().iter().map(|weight| (weight.dtype, weight.rows, weight.cols)).collect();
+        let sizes = (limits.max_rows.min(512), limits.max_spans.min(8), limits.max_cells.min(512));
+        let card = (&self.info.description, self.queue.stream.context.card.multiprocessors);
+        let key = format!("{:?}", (env!("CARGO_PKG_VERSION"), card, matrices, sizes));
+        let name = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(key.as_bytes()));
+        let cache = std::env::var_os("SEGNO_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+        Some(cache.or_else(|| Some(dirs::cache_dir()?.join("segno")))?.join("cuda").join(name))
     }
 }
 
@@ -61,6 +86,18 @@ impl Device for Cuda {
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits)?))
+        let mut loaded = loaded::Loaded::new(&self.queue, program, limits, self.fixed.unwrap_or_default())?;
+        let products =
+            program.ops.iter().filter(|op| !matches!(op.kind, OpKind::Embed(_))).flat_map(|op| op.kind.weights());
+        let is_model = !limits.pages.is_empty() && !limits.pages.contains(&0);
+        if self.fixed.is_none() && is_model && products.map(|weight| weight.bytes()).sum::<usize>() >= TUNED_BYTES {
+            loaded.tune(self.tuning_file(program, limits).as_deref())?;
+        }
+        Ok(Box::new(loaded))
+    }
+
+    fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
+        let _turn = self.queue.take_turn()?;
+        ceilings::measure(&self.queue.stream, bytes)
     }
 }

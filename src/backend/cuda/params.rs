@@ -26,11 +26,14 @@ structs! {
         groups: u32, steps: u32, outputs: u32, paired: u32
     }
     Output { out: View, residual: View, glu: Glu, scale: f32, unused: u32 }
-    Division { each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, unused: u32 }
+    Division { each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, first_block: u32 }
+    Job { matrix: Matrix, output: Output, division: Division }
+    Ahead { first: u64, bytes: u64 }
     Bundle { expert: u32, first: u32, count: u32 }
     Batch { x: u64, factors: u64, bundles: u64, order: u64, tokens: u32, share: u32 }
     Heads { from: View, norm: Rms, count: u32, stride: u32 }
     Rope { frequencies: u64, pairs: u32, adjacent: u32, magnitude: f32, unused: u32 }
+    Rotation { q: Heads, k: Heads, v: Heads, rope: Rope, positions: u64, places: u64, keys: Cells, values: Cells }
     Attention {
         q: View, gate: View, out: View, sinks: u64, tiles: u64, words: u64, partials: u64,
         group: u32, window: u32, dim: u32, heads: u32, ratio: u32, gate_stride: u32, tile_rows: u32, splits: u32,

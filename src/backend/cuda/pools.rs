@@ -23,7 +23,7 @@ impl Pools {
             let page_bytes = spec.page_bytes(group, limits.cache_type);
             let memory = Memory::new(&stream.context, pages.saturating_mul(page_bytes))?;
             // A saved page includes its unused cells, which must not show what the memory held before.
-            stream.fill(&memory, 0)?;
+            stream.fill(memory.address, memory.bytes, 0)?;
             Ok((memory, page_bytes))
         };
         let pools = limits.pages.iter().enumerate().map(pool).collect::<Result<_>>()?;
@@ -55,6 +55,10 @@ impl Pools {
         let (memory, page_bytes) = &self.pools[group];
         ensure!(page.index() * page_bytes < memory.bytes, "page {} is outside the pool of group {group}", page.0);
         Ok(memory.address + (page.index() * page_bytes) as u64)
+    }
+
+    pub fn clear_first_pages(&self, stream: &Stream) -> Result<()> {
+        self.pools.iter().try_for_each(|(memory, page_bytes)| stream.fill(memory.address, *page_bytes, 0))
     }
 
     pub fn copy(&self, stream: &Stream, group: usize, from: PageId, to: PageId) -> Result<()> {

@@ -30,6 +30,8 @@ pub enum Scratch {
     Partials,
     ChunkKeys,
     ChunkMixing,
+    Maxima,
+    Picked,
 }
 
 /// A weight with its bias.
@@ -43,6 +45,10 @@ pub struct Stack<'a> {
 }
 
 impl Stack<'_> {
+    pub fn dtype(&self) -> DType {
+        self.parts[0].0.dtype
+    }
+
     fn outputs(&self) -> usize {
         self.parts.iter().map(|part| part.0.rows).sum::<usize>() >> usize::from(self.paired)
     }
@@ -72,6 +78,7 @@ enum Key {
     Slabs(Vec<String>, bool),
     Bias(Vec<String>, bool),
     Grid(DType),
+    Counters(usize),
 }
 
 /// A device's one stream. Its programs take turns on it, a whole step each, so they can share their scratch memory.
@@ -138,7 +145,12 @@ impl Resources {
     }
 
     pub fn poison_scratch(&self) -> Result<()> {
-        self.scratch.values().try_for_each(|memory| self.queue.stream.fill(memory, 0xFF))
+        self.scratch.values().try_for_each(|memory| self.queue.stream.fill(memory.address, memory.bytes, 0xFF))
+    }
+
+    /// Words that are zero between launches.
+    pub fn counters(&mut self, count: usize) -> Result<u64> {
+        self.get(Key::Counters(count), 4 * count, |stream, to| stream.fill(to, 4 * count, 0))
     }
 
     pub fn vector<'a>(&mut self, vector: impl Into<Option<&'a Vector>>) -> Result<u64> {

@@ -30,6 +30,8 @@ pub struct Shape {
     groups: usize,
     pub narrow: Tiles,
     pub wide: Tiles,
+    /// How many runs of each output's logits are picked, or 0 if all are sent.
+    pub runs: usize,
 }
 
 fn is_narrow(span: &Span) -> bool {
@@ -57,12 +59,18 @@ impl Shape {
             tiles.rows = tiles.rows.max(rows.min(WIDE_ROWS));
             tiles.pages = tiles.pages.max((span.start + rows).div_ceil(PAGE_CELLS).next_power_of_two());
         }
-        Self { rows: step.tokens.len(), outputs: step.outputs.len(), groups, narrow, wide }
+        Self { rows: step.tokens.len(), outputs: step.outputs.len(), groups, narrow, wide, runs: 0 }
     }
 
-    /// The first token of one sequence, in which every op runs.
-    pub fn first_token(groups: usize) -> Self {
-        Self { rows: 1, outputs: 1, groups, narrow: Tiles { count: 1, rows: 1, pages: 1 }, wide: Tiles::default() }
+    /// The first `rows` tokens of each of some sequences, with an output for each sequence.
+    pub fn short(groups: usize, sequences: usize, rows: usize) -> Self {
+        let (narrow, wide) = (Tiles { count: sequences, rows, pages: 1 }, Tiles::default());
+        Self { rows: sequences * rows, outputs: sequences, groups, narrow, wide, runs: 0 }
+    }
+
+    /// Whether every span has one row.
+    pub fn only_decodes(&self) -> bool {
+        self.rows == self.narrow.count
     }
 
     pub fn count(&self, rows: Rows) -> usize {

@@ -5,10 +5,10 @@ use super::pools::Shard;
 use crate::program::{Attend, BufferId, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
 use crate::quant::DType;
 
-const MAX_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 64;
 /// A step of more rows fills the device without splitting.
 const SPLIT_ROWS: usize = 16;
-const LEAST_SPLIT_CELLS: usize = 256;
+const LEAST_SPLIT_CELLS: usize = 128;
 /// The queries of a workgroup.
 const QUERIES: usize = 8;
 

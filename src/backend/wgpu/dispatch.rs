@@ -108,6 +108,16 @@ pub struct Dispatch {
     pub grid: Grid,
 }
 
+impl Dispatch {
+    pub fn record(&self, pass: &mut wgpu::ComputePass, [x, y, z]: [usize; 3]) {
+        if x * y * z > 0 {
+            pass.set_pipeline(&self.pipeline);
+            pass.set_bind_group(0, &self.bindings, &[]);
+            pass.dispatch_workgroups(x as u32, y as u32, z as u32);
+        }
+    }
+}
+
 pub struct Compiler<'a> {
     pub gpu: &'a Gpu,
     pub program: &'a Program,
@@ -154,16 +164,7 @@ impl Compiler<'_> {
             b.unwrap_or(no_weight),
             pool.unwrap_or(no_pool),
         ];
-        let entries = buffers
-            .iter()
-            .zip(0..)
-            .map(|(buffer, binding)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() });
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: None, layout: &self.gpu.layout, entries: &entries.collect::<Vec<_>>() };
-        Bound {
-            header: format!("struct Params {{ {fields} }}\n{constants}"),
-            bindings: self.gpu.device.create_bind_group(&descriptor),
-        }
+        Bound { header: format!("struct Params {{ {fields} }}\n{constants}"), bindings: self.gpu.bind_group(&buffers) }
     }
 
     /// Adds a dispatch of `entry` in these pieces of source.

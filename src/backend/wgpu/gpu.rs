@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 
 use wgpu::{BufferUsages, Features};
 
@@ -50,11 +51,14 @@ pub struct Gpu {
     /// The most in one binding of weights or cache.
     pub binding_bytes: u64,
     /// The bindings of shaders/common.wgsl, which every kernel has.
-    pub layout: wgpu::BindGroupLayout,
+    layout: wgpu::BindGroupLayout,
     /// By entry point and source.
     pipelines: Mutex<HashMap<(&'static str, String), wgpu::ComputePipeline>>,
     /// wgpu reports failures later, through a callback. The first is the cause of the rest.
     failure: Arc<Mutex<Option<String>>>,
+    /// Unlike other failures, this one lasts.
+    lost: Arc<OnceLock<String>>,
+    pub submissions: AtomicUsize,
 }
 
 impl Gpu {
@@ -62,7 +66,7 @@ impl Gpu {
         // Apple's GPUs have no integer dot product, and imitating one is slower than multiplying floats.
         let packed_dot = adapter.get_info().backend != wgpu::Backend::Metal;
         let wanted = wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot });
-        let features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16);
+        let features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY);
         let subgroups = wanted.subgroups && features.contains(Features::SUBGROUP);
         let variants = Variants { subgroups, f16: wanted.f16 && features.contains(Features::SHADER_F16), ..wanted };
 
@@ -79,13 +83,14 @@ impl Gpu {
         let (device, queue) =
             pollster::block_on(adapter.request_device(&descriptor)).context(|| "cannot open the device")?;
 
-        let failure = Arc::<Mutex<Option<String>>>::default();
-        let note = {
-            let failure = failure.clone();
-            move |message: String| drop(failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(message))
-        };
-        let lost = note.clone();
-        device.set_device_lost_callback(move |_, message| lost(format!("the device is lost: {message}")));
+        let (failure, lost) = (Arc::<Mutex<Option<String>>>::default(), Arc::<OnceLock<String>>::default());
+        let (first, cause) = (failure.clone(), lost.clone());
+        let note =
+            move |message: String| _ = first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(message);
+        device.set_device_lost_callback(move |reason, message| {
+            let detail = if message.is_empty() { format!("{reason:?}") } else { message };
+            _ = cause.set(format!("the device is lost ({detail}): if the system reset it for a long step, lower -ub"));
+        });
         device.on_uncaptured_error(Arc::new(move |error| match error {
             wgpu::Error::OutOfMemory { .. } => {
                 note("the device is out of memory: use a shorter context (-c) or a smaller quantisation".into());
@@ -104,23 +109,42 @@ impl Gpu {
         let entries: Vec<_> = (0..7).map(entry).collect();
         let layout =
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-        Ok(Self { device, queue, variants, binding_bytes, layout, pipelines: Mutex::default(), failure })
+        Ok(Self {
+            device,
+            queue,
+            variants,
+            binding_bytes,
+            layout,
+            pipelines: Mutex::default(),
+            failure,
+            lost,
+            submissions: 0.into(),
+        })
     }
 
     pub fn check(&self) -> Result<()> {
         let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).take();
-        failure.map_or(Ok(()), |message| Err(Error::system(format_args!("wgpu: {message}"))))
+        self.lost
+            .get()
+            .cloned()
+            .or(failure)
+            .map_or(Ok(()), |message| Err(Error::system(format_args!("wgpu: {message}"))))
+    }
+
+    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) {
+        self.submissions.fetch_add(1, Ordering::Relaxed);
+        self.queue.submit(commands);
     }
 
     /// Waits for all that is queued.
     pub fn finish(&self) -> Result<()> {
-        self.queue.submit([]);
+        self.submit(None);
         let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
         self.check()?;
         polled.map(drop).map_err(|error| Error::system(format_args!("wgpu: {error}")))
     }
 
-    fn create(&self, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
+    pub fn create(&self, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
         let size = bytes.next_multiple_of(16).max(16) as u64;
         self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
     }
@@ -141,6 +165,19 @@ impl Gpu {
         let buffer = self.buffer(size_of_val(words));
         self.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
         buffer
+    }
+
+    pub fn bind_group(&self, buffers: &[wgpu::Buffer; 7]) -> wgpu::BindGroup {
+        let entries = buffers
+            .iter()
+            .zip(0..)
+            .map(|(buffer, binding)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() });
+        let entries: Vec<_> = entries.collect();
+        self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &self.layout,
+            entries: &entries,
+        })
     }
 
     pub fn encoder(&self) -> wgpu::CommandEncoder {

@@ -1,12 +1,13 @@
 //! A loaded program: describes each step to the device, and records its dispatches.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::dispatch::{Compiler, Dispatch, NONE};
+use super::dispatch::{Compiler, Dispatch, NONE, Place};
 use super::gpu::Gpu;
 use super::pools::Pools;
-use super::{attend, matmul};
-use crate::backend::{Backend, Limits, Ticket};
+use super::{attend, matmul, rowwise, timing};
+use crate::backend::{Backend, Limits, Ticket, shortlist};
 use crate::error::{Result, ensure};
 use crate::program::{CacheSpec, Op, OpKind, PAGE_CELLS, PageId, Plan, Program, Step};
 
@@ -15,17 +16,34 @@ const SUBMISSION_WORK: usize = 16_384;
 /// Kernels read whole chunks, and so a little past a buffer's end.
 const ARENA_MARGIN: usize = 64;
 
+/// All that a step's commands depend on.
+#[derive(Default, PartialEq)]
+struct Shape {
+    grids: Vec<[usize; 3]>,
+    rows: usize,
+    outputs: usize,
+    /// How many runs of each output's logits are picked, or 0 if all are read.
+    runs: usize,
+}
+
 pub struct Loaded {
     gpu: Arc<Gpu>,
     spec: CacheSpec,
     dispatches: Vec<Dispatch>,
+    /// For each op, and for the end of the last, the number of dispatches before it.
+    starts: Vec<usize>,
+    /// The last step's shape.
+    shape: Shape,
+    /// Commands for another step of that shape, recorded while the device was busy with it.
+    ready: Option<wgpu::CommandBuffer>,
     pools: Pools,
     step: wgpu::Buffer,
     words: Vec<u32>,
     arena: wgpu::Buffer,
     /// Where in the arena a step's inputs go, how many dispatches come before that, and the buffer that brings them.
-    input: Option<(u64, usize, wgpu::Buffer)>,
-    output_offset: u64,
+    input: Option<(Place, usize, wgpu::Buffer)>,
+    /// Where in the arena the logits are, and the runs that are picked of them.
+    result_offsets: [u64; 2],
     output_width: usize,
     staging: wgpu::Buffer,
     logits: Vec<f32>,
@@ -41,7 +59,8 @@ impl Loaded {
             OpKind::Experts(op) => matmul::experts_scratch(op, max_rows).iter().sum(),
             _ => 0,
         };
-        let arena_bytes = 4 * (plan.floats + program.ops.iter().map(scratch).max().unwrap_or(0) + ARENA_MARGIN);
+        let picking = rowwise::shortlist_scratch(program.output_width(), max_outputs);
+        let arena_bytes = 4 * (plan.floats + program.ops.iter().map(scratch).fold(picking, usize::max) + ARENA_MARGIN);
         let most = gpu.device.limits().max_storage_buffer_binding_size;
         ensure!(
             arena_bytes as u64 <= most && max_rows <= 16_384,
@@ -50,7 +69,7 @@ impl Loaded {
             most >> 20
         );
         let span_words = 7 + program.cache.groups.len() * (3 + max_cells / PAGE_CELLS);
-        let step = gpu.buffer(4 * (4 + 3 * max_rows + max_outputs + max_spans * span_words));
+        let step = gpu.buffer(4 * (5 + 3 * max_rows + max_outputs + max_spans * span_words));
         let (arena, pools) = (gpu.buffer(arena_bytes), Pools::new(&gpu, program, limits)?);
         gpu.check()?;
 
@@ -67,16 +86,13 @@ impl Loaded {
             uploads,
             dispatches,
         };
-        let mut input = None;
+        let (mut input, mut starts) = (None, vec![0]);
         for &Op { ref kind, out, .. } in &program.ops {
             match kind {
                 OpKind::Embed(op) => compiler.embed(op, out)?,
                 OpKind::Input(width) => {
-                    input = Some((
-                        4 * plan.offset(out) as u64,
-                        compiler.dispatches.len(),
-                        gpu.buffer(4 * max_rows * width),
-                    ));
+                    input =
+                        Some(([plan.offset(out), *width], compiler.dispatches.len(), gpu.buffer(4 * max_rows * width)));
                 }
                 OpKind::Norm(op) => compiler.norm(op, out),
                 OpKind::Matmul(op) => compiler.matmul(op, out)?,
@@ -89,9 +105,10 @@ impl Loaded {
                 OpKind::GatherRows(x) => compiler.gather_rows(*x, out),
                 OpKind::Elementwise(op) => compiler.elementwise(op, out),
             }
+            starts.push(compiler.dispatches.len());
         }
-        let dispatches = compiler.dispatches;
-        let (output_offset, output_width) = (4 * plan.offset(program.output) as u64, program.output_width());
+        let result_offsets = [plan.offset(program.output), compiler.shortlist()].map(|floats| 4 * floats as u64);
+        let (dispatches, output_width) = (compiler.dispatches, program.output_width());
         let staging = gpu.staging(4 * max_outputs * output_width);
         gpu.finish()?;
         let (spec, words, logits, poison) = (program.cache.clone(), Vec::new(), Vec::new(), limits.poison);
@@ -99,12 +116,15 @@ impl Loaded {
             gpu,
             spec,
             dispatches,
+            starts,
+            shape: Shape::default(),
+            ready: None,
             pools,
             step,
             words,
             arena,
             input,
-            output_offset,
+            result_offsets,
             output_width,
             staging,
             logits,
@@ -115,11 +135,12 @@ impl Loaded {
     /// The layout is in shaders/common.wgsl.
     fn describe(&mut self, step: &Step) {
         let words = &mut self.words;
-        let (outputs, rows) = (4 + 3 * step.tokens.len(), step.tokens.iter().zip(&step.positions));
+        let (outputs, rows) = (5 + 3 * step.tokens.len(), step.tokens.iter().zip(&step.positions));
         let spans = outputs + step.outputs.len();
         words.clear();
         words.extend([step.tokens.len(), step.outputs.len(), outputs, spans].map(|word| word as u32));
         words.extend(rows.flat_map(|(token, &position)| [token.0, position, 0]));
+        words.push(shortlist::runs(step, self.output_width) as u32);
         words.extend(&step.outputs);
         words.resize(spans + step.spans.len(), 0);
         for (index, span) in step.spans.iter().enumerate() {
@@ -143,21 +164,43 @@ impl Loaded {
         self.gpu.queue.write_buffer(&self.step, 0, bytemuck::cast_slice(words));
     }
 
-    /// Records dispatches, submitting what is in `encoder` whenever that grows long.
-    fn record(&self, encoder: &mut wgpu::CommandEncoder, dispatches: &[Dispatch], step: &Step) {
-        for (index, batch) in dispatches.chunks((SUBMISSION_WORK / step.tokens.len()).max(1)).enumerate() {
-            if index > 0 {
-                self.gpu.queue.submit([std::mem::replace(encoder, self.gpu.encoder()).finish()]);
-            }
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            for (dispatch, [x, y, z]) in batch.iter().map(|dispatch| (dispatch, (dispatch.grid)(step))) {
-                if x * y * z > 0 {
-                    pass.set_pipeline(&dispatch.pipeline);
-                    pass.set_bind_group(0, &dispatch.bindings, &[]);
-                    pass.dispatch_workgroups(x as u32, y as u32, z as u32);
+    /// The step's commands, in as many parts as should be submitted one by one.
+    fn record(&self) -> Vec<wgpu::CommandBuffer> {
+        let Shape { grids, rows, runs, .. } = &self.shape;
+        let (count, each) = (grids.len(), (SUBMISSION_WORK / rows).max(1));
+        let part = |first: usize| {
+            let (mut encoder, end) = (self.gpu.encoder(), count.min(first + each));
+            let pass = |encoder: &mut wgpu::CommandEncoder, range: std::ops::Range<usize>| {
+                let mut pass = encoder.begin_compute_pass(&Default::default());
+                range.for_each(|index| self.dispatches[index].record(&mut pass, grids[index]));
+            };
+            match &self.input {
+                // Earlier ops may use the input's room in the arena, so it is copied there in its turn.
+                Some((place, before, buffer)) if (first..end).contains(before) => {
+                    pass(&mut encoder, first..*before);
+                    encoder.copy_buffer_to_buffer(
+                        buffer,
+                        0,
+                        &self.arena,
+                        4 * place[0] as u64,
+                        (4 * rows * place[1]) as u64,
+                    );
+                    pass(&mut encoder, *before..end);
                 }
+                _ => pass(&mut encoder, first..end),
             }
-        }
+            if end == count {
+                let from = self.result_offsets[usize::from(*runs > 0)];
+                encoder.copy_buffer_to_buffer(&self.arena, from, &self.staging, 0, self.result_bytes() as u64);
+            }
+            encoder.finish()
+        };
+        (0..count).step_by(each).map(part).collect()
+    }
+
+    pub fn result_bytes(&self) -> usize {
+        let Shape { outputs, runs, .. } = self.shape;
+        4 * outputs * if runs > 0 { runs * shortlist::RUN_WORDS } else { self.output_width }
     }
 
     #[cfg(test)]
@@ -172,26 +215,46 @@ impl Backend for Loaded {
         if self.poison {
             self.gpu.queue.write_buffer(&self.arena, 0, &vec![0xFF; self.arena.size() as usize]);
         }
-        let mut encoder = self.gpu.encoder();
-        let mut rest = &self.dispatches[..];
-        // Earlier ops may use the input's room in the arena, so it is copied there in its turn.
-        if let Some((offset, before, buffer)) = &self.input {
+        if let Some((_, _, buffer)) = &self.input {
             self.gpu.queue.write_buffer(buffer, 0, bytemuck::cast_slice(&step.inputs));
-            self.record(&mut encoder, &rest[..*before], step);
-            encoder.copy_buffer_to_buffer(buffer, 0, &self.arena, *offset, 4 * step.inputs.len() as u64);
-            rest = &rest[*before..];
         }
-        self.record(&mut encoder, rest, step);
-        self.logits.resize(step.outputs.len() * self.output_width, 0.0);
-        encoder.copy_buffer_to_buffer(&self.arena, self.output_offset, &self.staging, 0, 4 * self.logits.len() as u64);
-        self.gpu.queue.submit([encoder.finish()]);
+        let grids = self.dispatches.iter().map(|dispatch| (dispatch.grid)(step)).collect();
+        let (rows, outputs) = (step.tokens.len(), step.outputs.len());
+        let shape = Shape { grids, rows, outputs, runs: shortlist::runs(step, self.output_width) };
+        let ready = self.ready.take().filter(|_| shape == self.shape);
+        self.shape = shape;
+        for commands in ready.map_or_else(|| self.record(), |commands| vec![commands]) {
+            self.gpu.submit(Some(commands));
+        }
         self.gpu.check().map(|()| Ticket)
     }
 
     fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut self.logits);
-        self.gpu.read(&self.staging, bytes.len(), |found| bytes.copy_from_slice(found))?;
+        // wgpu cannot replay commands, and recording them takes about as long as a small model's step.
+        let Shape { rows, outputs, runs, ref grids } = self.shape;
+        if rows == outputs && rows * grids.len() <= SUBMISSION_WORK {
+            self.ready = self.record().pop();
+        }
+        if runs > 0 {
+            self.logits.clear();
+        }
+        self.logits.resize(outputs * self.output_width, f32::NEG_INFINITY);
+        self.gpu.read(&self.staging, self.result_bytes(), |found| match runs {
+            0 => bytemuck::cast_slice_mut(&mut self.logits).copy_from_slice(found),
+            _ => shortlist::spread(bytemuck::cast_slice(found), runs, &mut self.logits, self.output_width),
+        })?;
         Ok(&mut self.logits)
+    }
+
+    fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
+        self.describe(step);
+        // The ops before the first cut run too, since they make the others' inputs.
+        let cuts: Vec<usize> = [0].iter().chain(cuts).map(|&op| self.starts[op]).collect();
+        let times = timing::time(&self.gpu, cuts.len() - 1, |pass, index| {
+            let dispatches = &self.dispatches[cuts[index]..cuts[index + 1]];
+            dispatches.iter().for_each(|dispatch| dispatch.record(pass, (dispatch.grid)(step)));
+        });
+        Ok(times?.split_off(1))
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
@@ -212,7 +275,7 @@ impl Backend for Loaded {
             .iter()
             .zip(data.chunks(size.max(1)))
             .for_each(|(&page, data)| self.pools.write(&self.gpu, group, page, data));
-        self.gpu.queue.submit([]);
+        self.gpu.submit(None);
         self.gpu.check()
     }
 }

@@ -10,13 +10,14 @@ mod rowwise;
 mod scan;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod weights;
 
 use std::sync::Arc;
 
 use gpu::{Gpu, Variants};
 
-use super::{Backend, Device, DeviceInfo, Limits};
+use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::{Context, Result, ensure};
 use crate::program::Program;
 
@@ -74,6 +75,10 @@ impl Device for Wgpu {
     /// wgpu does not tell.
     fn free_memory(&self) -> Option<u64> {
         None
+    }
+
+    fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
+        timing::ceilings(&self.gpu, bytes)
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {

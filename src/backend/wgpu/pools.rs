@@ -147,7 +147,7 @@ impl Pools {
             encoder.copy_buffer_to_buffer(&shard.buffer, shard.offset(from), &self.bounce, 0, shard.page_bytes as u64);
             encoder.copy_buffer_to_buffer(&self.bounce, 0, &shard.buffer, shard.offset(to), shard.page_bytes as u64);
         }
-        gpu.queue.submit([encoder.finish()]);
+        gpu.submit(Some(encoder.finish()));
         gpu.check()
     }
 
@@ -163,7 +163,7 @@ impl Pools {
             );
             length += shard.page_bytes;
         }
-        gpu.queue.submit([encoder.finish()]);
+        gpu.submit(Some(encoder.finish()));
         gpu.read(&self.staging, length, |mut bytes| {
             for shard in self.group(group) {
                 shard.runs(|portable, device| out[portable].copy_from_slice(&bytes[device]));

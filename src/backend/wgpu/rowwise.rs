@@ -1,7 +1,13 @@
 //! The ops that need neither weights nor cache.
 
 use super::dispatch::{Compiler, shader};
-use crate::program::{BufferId, Elementwise, Gating, Glu, Norm, Route, View};
+use crate::backend::shortlist::{self, RUN, RUN_WORDS};
+use crate::program::{BufferId, Elementwise, Gating, Glu, Norm, Route, Step, View};
+
+/// The floats that picking runs of logits needs.
+pub fn shortlist_scratch(width: usize, outputs: usize) -> usize {
+    outputs * (width.div_ceil(RUN) + shortlist::most_runs(width) * RUN_WORDS)
+}
 
 impl Compiler<'_> {
     pub fn norm(&mut self, op: &Norm, out: BufferId) {
@@ -25,6 +31,19 @@ impl Compiler<'_> {
         let params = params.int("top_k", op.top_k).vector("expert_scale", op.expert_scale.as_deref());
         let rows = self.program.buffer(out).rows;
         self.add(&self.bind(params), "main", &[shader!("route")], move |step| [step.count(rows), 1, 1]);
+    }
+
+    /// Returns where in the arena the picked runs are left.
+    pub fn shortlist(&mut self) -> usize {
+        let width = self.program.output_width();
+        let (runs, maxima) = (width.div_ceil(RUN), self.scratch());
+        let picked = maxima + self.limits.max_outputs * runs;
+        let bound = self.bind(self.params(self.program.output).view("maxima", [maxima, runs]).int("picked", picked));
+        for entry in ["find_maxima", "pick_runs"].into_iter().filter(|_| shortlist::most_runs(width) > 0) {
+            let grid = move |step: &Step| [runs, step.outputs.len(), shortlist::runs(step, width).min(1)];
+            self.add(&bound, entry, &[shader!("shortlist")], grid);
+        }
+        picked
     }
 
     pub fn gather_rows(&mut self, x: View, out: BufferId) {

@@ -1,21 +1,19 @@
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::*;
 use crate::Token;
 use crate::backend::sequences::Sequences;
 use crate::gguf::Gguf;
 use crate::models::Model;
-use crate::program::{CacheType, Step};
-use crate::testing::{assert_kernels_match, assert_models_match, fixture, skip};
+use crate::program::{CacheType, Group, Step};
+use crate::synth::Preset;
+use crate::testing::{
+    assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work, fixture, skip,
+};
 
 fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
     devices().map_err(skip).ok().map(|_| Wgpu::with(0, variants, binding_bytes).unwrap())
-}
-
-fn assert_cases_match(device: &Wgpu, names: &[&str]) {
-    for name in names {
-        let cases = crate::check::all();
-        let case = cases.iter().find(|case| case.name.starts_with(name)).unwrap_or_else(|| panic!("no case is {name}"));
-        case.run(device, 2).unwrap_or_else(|error| panic!("{}: {error}", case.name));
-    }
 }
 
 #[test]
@@ -30,8 +28,15 @@ fn every_model_matches_transformers() {
 
 #[test]
 fn fallbacks_match_the_reference() {
-    let names =
-        ["matmul Q4_K", "matmul Q8_0", "matmul glu F16", "norm 1x5376", "attend 2/1x64 long", "attend 6/2x64 norms"];
+    let names = [
+        "matmul Q4_K",
+        "matmul Q8_0",
+        "matmul glu F16",
+        "norm 1x5376",
+        "attend 2/1x64 long",
+        "attend 6/2x64 norms",
+        "top 13",
+    ];
     open(Some(Variants::default()), u64::MAX).inspect(|device| assert_cases_match(device, &names));
 }
 
@@ -43,14 +48,58 @@ fn weights_and_pools_beyond_one_binding_are_divided() {
 }
 
 #[test]
-fn dense_layer_decodes_in_seven_dispatches() {
-    let Some(device) = open(None, u64::MAX) else { return };
-    let program = Model::new(&Gguf::open(&fixture("llama.gguf")).unwrap()).unwrap().program;
-    let mut sequences = Sequences::new(&program.cache, 1, 1000, 0);
-    let loaded = loaded::Loaded::new(device.gpu, &program, &sequences.limits(1, 1, CacheType::F16)).unwrap();
-    let mut step = Step::default();
+fn the_adapter_times_its_kernels() {
+    open(None, u64::MAX).inspect(|device| assert_timers_work(device));
+}
+
+/// The model, and a step that decodes one token deep enough for attention to be split.
+fn decoding(device: &Wgpu, path: &Path) -> (Program, loaded::Loaded, Step) {
+    let program = Model::new(&Gguf::open(path).unwrap()).unwrap().program;
+    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 1000, 0), Step::default());
+    let limits = sequences.limits(1, 1, CacheType::F16);
+    let loaded = loaded::Loaded::new(device.gpu.clone(), &program, &limits).unwrap();
     sequences.rewind(0, 900);
     sequences.extend(&mut step, 0, &[Token(1)], 1);
-    // Besides two layers: the embedding, two gathers and the logits.
-    assert_eq!(loaded.dispatches_in(&step), 2 * 7 + 4);
+    (program, loaded, step)
+}
+
+#[test]
+fn a_dense_layer_decodes_in_at_most_nine_dispatches() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    for (name, each) in [("llama.gguf", 7), ("gemma3.gguf", 9)] {
+        let (program, loaded, step) = decoding(&device, &fixture(name));
+        let layers = program.cache.layers.len();
+        // Besides the layers: the embedding, two gathers and the logits. Short windows need no merge.
+        let unsplit =
+            program.cache.layers.iter().filter(|layer| program.cache.groups[layer.group] != Group::Full).count();
+        assert_eq!(loaded.dispatches_in(&step), layers * each - unsplit + 4, "{name}");
+    }
+}
+
+#[test]
+fn a_token_takes_one_submission_and_one_small_read() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    let (mut shape, file) = (Preset::Llama32_1b.shape(), tempfile::NamedTempFile::new().unwrap());
+    (shape.layers, shape.width, shape.hidden) = (1, 256, 256);
+    shape.write("q4_k_m".parse().unwrap(), file.path()).unwrap();
+    let (_, mut loaded, mut step) = decoding(&device, file.path());
+    // Q and K, and V in its wider type, share a dispatch.
+    assert_eq!(loaded.dispatches_in(&step), 7 + 4);
+    for (top_k, bytes) in [(1, 516), (1, 516), (40, 24_768)] {
+        let before = device.gpu.submissions.load(Relaxed);
+        step.top_k = top_k;
+        assert_eq!(loaded.run(&step).unwrap().len(), 128_256);
+        assert_eq!((device.gpu.submissions.load(Relaxed) - before, loaded.result_bytes()), (1, bytes));
+    }
+}
+
+#[test]
+fn a_lost_device_fails_every_later_step() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    let (_, mut loaded, step) = decoding(&device, &fixture("llama.gguf"));
+    device.gpu.device.destroy();
+    for _ in 0..2 {
+        let error = loaded.run(&step).map(drop).unwrap_err().to_string();
+        assert!(error.contains("the device is lost"), "{error}");
+    }
 }

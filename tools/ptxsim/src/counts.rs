@@ -37,6 +37,8 @@ pub struct Counts {
     /// Passes through the banks beyond the least that accesses of that width need.
     pub bank_conflicts: u64,
     pub mma: u64,
+    /// Addresses that lanes ask to be brought to the L2 cache. They are not traffic.
+    pub prefetches: u64,
 }
 
 impl Counts {
@@ -79,8 +81,8 @@ impl Counts {
 /// The members of a JSON object.
 impl Display for Counts {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { instructions, shared_requests, bank_conflicts, mma, traffic } = self;
-        write!(out, r#""instructions":{instructions},"#)?;
+        let Self { instructions, shared_requests, bank_conflicts, mma, prefetches, traffic } = self;
+        write!(out, r#""instructions":{instructions},"prefetches":{prefetches},"#)?;
         write!(
             out,
             r#""shared_requests":{shared_requests},"bank_conflicts":{bank_conflicts},"mma":{mma},"traffic":["#

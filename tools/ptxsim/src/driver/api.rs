@@ -166,7 +166,11 @@ entry_points! {
         modelled(flags == 0)?;
         *event = current(|context| Ok(context.create_event()))?;
     }
-    fn cuEventRecord(event: Handle, stream: Handle) { current(|context| context.enqueue(stream, Work::Record(event)))? }
+    fn cuEventDestroy_v2(event: Handle) { current(|context| context.destroy_event(event))? }
+    fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) {
+        modelled(flags <= 1)?;
+        current(|context| context.record(event, stream, flags == 1))?;
+    }
     fn cuEventSynchronize(event: Handle) { current(|context| context.wait_for_event(event))? }
     fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle) {
         *milliseconds = current(|context| context.milliseconds_between(start, end))?;

@@ -257,8 +257,8 @@ impl Context {
             Work::Launch(_) => {}
         }
         let to_pageable = matches!(work, Work::Download { to, bytes, .. } if !self.is_pinned(to, bytes));
-        if to_pageable || matches!(work, Work::Staged { .. } | Work::Record(_)) {
-            self.outside_capture("an event or a copy of pageable memory")?;
+        if to_pageable || matches!(work, Work::Staged { .. }) {
+            self.outside_capture("a copy of pageable memory")?;
         }
         let target = find(&mut self.streams, stream)?;
         Code::CaptureInvalidated.unless(!target.invalidated, "the capture was invalidated")?;
@@ -317,6 +317,7 @@ impl Context {
                 // SAFETY: pageable memory is written before its call returns. Freeing pinned memory first drains every
                 // stream, and `launch_graph` checks that a graph's is still there.
                 self.global.read(from, unsafe { std::slice::from_raw_parts_mut(to as _, bytes) })?;
+                self.note("download", format_args!(r#","bytes":{bytes}"#));
             }
             Work::Copy { to, from, bytes } => {
                 let mut data = vec![0; bytes];
@@ -347,6 +348,20 @@ impl Context {
 
     pub fn create_event(&mut self) -> Handle {
         insert(&mut self.events, None)
+    }
+
+    pub fn destroy_event(&mut self, event: Handle) -> Result<()> {
+        find(&mut self.events, event)?;
+        self.events.remove(&event);
+        Ok(())
+    }
+
+    /// An `external` record is a node of the graph that is being captured. Any other has no time in a capture.
+    pub fn record(&mut self, event: Handle, stream: Handle, external: bool) -> Result<()> {
+        let capturing = find(&mut self.streams, stream)?.capture.is_some();
+        Code::IllegalState
+            .unless(capturing == external, "an event is recorded as external in a capture, and only there")?;
+        self.enqueue(stream, Work::Record(event))
     }
 
     pub fn wait_for_event(&mut self, event: Handle) -> Result<()> {
@@ -390,6 +405,7 @@ impl Context {
     pub fn instantiate(&mut self, graph: Handle) -> Result<Handle> {
         self.outside_capture("instantiating a graph")?;
         let work = self.graph(graph, false)?;
+        self.note("instantiate", format_args!(""));
         Ok(insert(&mut self.graphs, (work, true)))
     }
 

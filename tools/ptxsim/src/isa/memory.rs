@@ -272,6 +272,20 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
             let argument = builder.source(argument, Width::B32)?;
             builder.emit(run, Flow::Next, &old[..1], &[address[0], address[1], argument[0]], *offset);
         }
+        (["prefetch", "global", "L2"], [Address(base, 0)]) => {
+            // A GPU ignores a prefetch that strays, but a kernel that makes one has a wrong address.
+            let run: Handler = |machine, instruction, mask| {
+                let (low, high) = (machine.get(instruction.slots[0]), machine.get(instruction.slots[1]));
+                let addresses = each_lane(|lane| u64::from(low[lane]) | (u64::from(high[lane]) << 32));
+                machine.global.locate(&addresses, mask, 1)?;
+                if let Some(counts) = &mut machine.counts {
+                    counts.prefetches += u64::from(mask.count_ones());
+                }
+                Ok(())
+            };
+            let address = builder.source(base, Width::B64)?;
+            builder.emit(run, Flow::Next, &[], &address, 0);
+        }
         (["membar", "gl"], []) => {
             let run: Handler = |_, _, _| {
                 fence(Ordering::SeqCst);

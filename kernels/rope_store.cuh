@@ -1,0 +1,76 @@
+// What rope_store.cu and attend_decode.cu do to one head of Q, K or V. A warp takes it through shared memory.
+#pragma once
+#include "common.cuh"
+
+struct Heads {
+    View from;
+    Rms norm;
+    u32 count, stride;
+};
+
+struct Rope {
+    const float* frequencies;
+    u32 pairs, adjacent;
+    float magnitude;
+    u32 unused;
+};
+
+// The hardware's sine is good only near zero, so whole turns are taken off first, with 2 pi in two parts.
+INLINE float within_a_turn(float angle) {
+    float turns = rintf(angle * 0.15915494309189535f);
+    return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831854820251465f, angle));
+}
+
+INLINE void store(const Cells& cells, u32 place, u32 head, u32 dim, const float* values) {
+    u8* start = cells.head(place / PAGE_CELLS, head);
+    u32 first = place % PAGE_CELLS * dim;
+    ROLLED for (u32 i = lane_id(); i < dim; i += 32) {
+        if (!cells.quantised) {
+            reinterpret_cast<u16*>(start)[first + i] = to_halves(values[i], 0.0f);
+            continue;
+        }
+        float scale = warp_max(fabsf(values[i])) / 127.0f;
+        start[first + i] = __float2int_rn(scale > 0.0f ? values[i] / scale : 0.0f);
+        if (lane_id() == 0) reinterpret_cast<u16*>(start + PAGE_CELLS * dim)[(first + i) / 32] = to_halves(scale, 0.0f);
+    }
+}
+
+// A whole RopeStore op but for its output. Without a store, K and V have no heads.
+struct Rotation {
+    Heads q, k, v;
+    Rope rope;
+    // A row's place is its page * PAGE_CELLS + its cell in the page.
+    const u32 *positions, *places;
+    Cells keys, values;
+
+    enum Of { Q, K, V };
+
+    // Leaves the head in `x`, normalised and rotated. One of K or V also goes to the row's cell.
+    INLINE void apply(Of of, u32 row, u32 head, u32 dim, float* x) const {
+        Heads own = q;
+        if (of == K) own = k;
+        if (of == V) own = v;
+        u32 lane = lane_id(), place = __ldg(places + row), pairs = of == V ? 0 : rope.pairs;
+        float position = float(__ldg(positions + row)), squares = 0.0f;
+        for (u32 i = lane; i < dim; i += 32) {
+            x[i] = own.from.read(row, head * own.stride + i);
+            squares += x[i] * x[i];
+        }
+        if (own.norm.weight) {
+            float factor = inverse_rms(warp_sum(squares), dim, own.norm.eps);
+            for (u32 i = lane; i < dim; i += 32) x[i] *= factor * __ldg(own.norm.weight + i);
+        }
+        __syncwarp();
+        _Pragma("unroll 2") for (u32 pair = lane; pair < pairs; pair += 32) {
+            u32 i = rope.adjacent ? 2 * pair : pair, j = i + (rope.adjacent ? 1 : pairs);
+            float angle = within_a_turn(__fmul_rn(position, __ldg(rope.frequencies + pair)));
+            float sine = rope.magnitude * fast_sin(angle), cosine = rope.magnitude * fast_cos(angle), a = x[i], b = x[j];
+            x[i] = a * cosine - b * sine;
+            x[j] = a * sine + b * cosine;
+        }
+        __syncwarp();
+        Cells cells = keys;
+        if (of == V) cells = values;
+        if (of != Q) store(cells, place, head, dim, x);
+    }
+};

@@ -1,0 +1,216 @@
+//! What ptxsim counts at real layer shapes. With `--nocapture`, the tests print the figures of docs/cuda.md.
+
+use std::ffi::{CStr, c_char};
+
+use serde::Deserialize;
+
+use super::{simulated, simulator};
+use crate::Token;
+use crate::backend::sequences::Sequences;
+use crate::backend::{Backend, Device};
+use crate::bench::kernels;
+use crate::check::random::Random;
+use crate::gguf::Gguf;
+use crate::models::Model;
+use crate::program::*;
+use crate::quant::DType;
+use crate::synth::Preset;
+
+const MULTIPROCESSORS: u64 = 132;
+const SECTOR: u64 = 32;
+
+/// A line of ptxsim's log: a kernel that ran, or a call of the driver.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Line {
+    call: String,
+    name: String,
+    bytes: u64,
+    blocks: u64,
+    mma: u64,
+    prefetches: u64,
+    shared_requests: u64,
+    bank_conflicts: u64,
+    traffic: Vec<Traffic>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Traffic {
+    write: bool,
+    bytes: u64,
+    wide_bytes: u64,
+    sectors: u64,
+    distinct_sectors: u64,
+}
+
+impl Line {
+    /// The reads of the allocations that a kernel streams through: its matrices, or the cache.
+    fn streams(&self) -> impl Iterator<Item = &Traffic> {
+        self.traffic.iter().filter(|traffic| !traffic.write && traffic.distinct_sectors * SECTOR >= 1 << 20)
+    }
+}
+
+/// Counts what `work` does in this thread's context.
+fn count(work: impl FnOnce()) -> Vec<Line> {
+    // SAFETY: ptxsim has these two entry points with these types, and the text lasts until this thread's next call.
+    let log = unsafe {
+        let start: extern "C" fn() -> u32 =
+            std::mem::transmute(libc::dlsym(simulator(), c"ptxsimStartCounting".as_ptr()));
+        let stop: extern "C" fn(*mut *const c_char) -> u32 =
+            std::mem::transmute(libc::dlsym(simulator(), c"ptxsimStopCounting".as_ptr()));
+        let mut text = std::ptr::null();
+        assert_eq!(start(), 0);
+        work();
+        assert_eq!(stop(&mut text), 0);
+        CStr::from_ptr(text).to_string_lossy().into_owned()
+    };
+    log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn count_step(backend: &mut dyn Backend, step: &Step) -> Vec<Line> {
+    count(|| _ = backend.run(step).unwrap())
+}
+
+fn calls<'a>(lines: &'a [Line], call: &'a str) -> impl Iterator<Item = &'a Line> + Clone {
+    lines.iter().filter(move |line| line.call == call)
+}
+
+fn named<'a>(lines: &'a [Line], name: &str) -> &'a Line {
+    lines.iter().find(|line| line.name == name).unwrap_or_else(|| panic!("{name} did not run"))
+}
+
+fn ratio(part: u64, whole: u64) -> f64 {
+    part as f64 / whole as f64
+}
+
+/// One layer of a real model with a small vocabulary, loaded for steps of 512 rows, decodes a token at depth 1000.
+/// `wide` is the share of its blocks' bytes that the four low bits of their codes take.
+fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
+    let (mut shape, file) = (preset.shape(), tempfile::NamedTempFile::new().unwrap());
+    (shape.layers, shape.vocabulary) = (1, 2048);
+    shape.write(mix.parse().unwrap(), file.path()).unwrap();
+    let program = Model::new(&Gguf::open(file.path()).unwrap()).unwrap().program;
+    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 1000, 0), Step { top_k: 1, ..Step::default() });
+    let (limits, device, mut backend) = (sequences.limits(512, 1, CacheType::F16), simulated(), None);
+    let loading = count(|| backend = Some(device.load(&program, &limits).unwrap()));
+    sequences.rewind(0, 999);
+    sequences.extend(&mut step, 0, &[Token(7)], 1);
+    let lines = count_step(&mut *backend.unwrap(), &step);
+
+    assert_eq!(["graph", "wait", "allocate", "pin"].map(|call| calls(&lines, call).count()), [1, 1, 0, 0]);
+    assert_eq!(calls(&lines, "download").map(|line| line.bytes).collect::<Vec<_>>(), [516]);
+    let kernels = calls(&lines, "kernel");
+    let outside = ["embed", "gather_rows", "find_maxima", "pick_runs"];
+    let in_layer = kernels.clone().filter(|line| !outside.contains(&line.name.as_str())).count() - 1;
+    assert!(in_layer == launches && launches <= 8, "{:?}", kernels.map(|line| &line.name).collect::<Vec<_>>());
+
+    let products = program.ops.iter().filter(|op| matches!(op.kind, OpKind::Matmul(_)));
+    let weights: usize = products.flat_map(|op| op.kind.weights()).map(Weight::bytes).sum();
+    let needed = weights + 1000 * program.cache.page_bytes(0, CacheType::F16) / PAGE_CELLS;
+    // A sector that two kernels touch counts twice.
+    let touched =
+        ratio(kernels.clone().flat_map(|line| &line.traffic).map(|t| SECTOR * t.distinct_sectors).sum(), needed as u64);
+    assert!((1.0..=1.05).contains(&touched), "{touched}");
+
+    let matvecs = kernels.filter(|line| line.name.starts_with("matvec"));
+    let total = |of: fn(&Traffic) -> u64| matvecs.clone().flat_map(Line::streams).map(of).sum::<u64>();
+    let (sectors, bytes) = (total(|t| t.sectors), total(|t| t.bytes));
+    assert!(
+        bytes == SECTOR * total(|t| t.distinct_sectors) && bytes >= weights as u64,
+        "a weight is read twice, or not at all"
+    );
+    let (efficiency, in_wide_loads) = (ratio(bytes, SECTOR * sectors), ratio(total(|t| t.wide_bytes), bytes));
+    assert!(efficiency >= 0.9 && in_wide_loads >= wide, "{efficiency}, {in_wide_loads}");
+    let blocks = matvecs.map(|line| line.blocks).min().unwrap();
+    assert!(blocks >= MULTIPROCESSORS);
+
+    let allocated: u64 = calls(&loading, "allocate").map(|line| line.bytes).sum();
+    let spare = (allocated - crate::engine::device::weight_bytes(&program) - limits.pool_bytes(&program.cache)) >> 20;
+    assert!(spare < 150, "{spare} MiB");
+    println!(
+        "{preset:?} {mix}: {in_layer} launches a layer, {touched:.3} times the bytes needed, sectors {efficiency:.3} full, \
+         {in_wide_loads:.3} in 16-byte loads, at least {blocks} blocks, {spare} MiB beyond weights and cache"
+    );
+}
+
+#[test]
+fn llama_2_7b_decodes_within_its_counts() {
+    assert_decode_counts(Preset::Llama2_7b, "q4_0", 5, 0.87);
+}
+
+#[test]
+fn llama_3_8b_decodes_within_its_counts() {
+    assert_decode_counts(Preset::Llama3_8b, "q4_k_m", 5, 0.76);
+}
+
+#[test]
+fn gemma_3_4b_decodes_within_its_counts() {
+    assert_decode_counts(Preset::Gemma3_4b, "q4_k_m", 7, 0.75);
+}
+
+/// One run of the kernel that `segno bench kernels` has under this name, with the bytes that it must move.
+fn count_kernel(name: &str) -> (Vec<Line>, f64) {
+    let kernel =
+        kernels::all().into_iter().find(|kernel| kernel.name == name).unwrap_or_else(|| panic!("no kernel is {name}"));
+    let (program, step, limits, [op, _]) = kernel.program(1);
+    let work = crate::bench::Work::of(&program.ops[op], &program, &step, limits.cache_type);
+    (count_step(&mut *simulated().load(&program, &limits).unwrap(), &step), work.bytes)
+}
+
+fn assert_free_of_conflicts(line: &Line, what: &str) {
+    let Line { name, blocks, mma, shared_requests, bank_conflicts, .. } = line;
+    println!(
+        "{what}: {name} has {blocks} blocks, {mma} mma, {shared_requests} shared requests, {bank_conflicts} bank conflicts"
+    );
+    assert!(*mma > 0 && *shared_requests > 0 && *bank_conflicts == 0, "{what}: {name}");
+}
+
+#[test]
+fn long_decode_attention_fills_the_card_and_reads_the_cache_once() {
+    let name = "attend 32/8x128 F16, 1 at depth 32000, rows 1";
+    let (lines, needed) = count_kernel(name);
+    let attend = named(&lines, "attend_decode");
+    assert_free_of_conflicts(attend, name);
+    let cache = attend.streams().next().unwrap();
+    let requested = (SECTOR * cache.sectors) as f64 / needed;
+    println!("{name}: {requested:.4} times the bytes needed");
+    assert!(attend.blocks >= MULTIPROCESSORS && (0.99..1.01).contains(&requested));
+    assert!(cache.wide_bytes == cache.bytes && cache.bytes == SECTOR * cache.sectors);
+}
+
+#[test]
+fn prefill_is_free_of_bank_conflicts() {
+    for (name, kernel) in [
+        ("attend 32/8x128 F16, 1 at depth 0, rows 512", "attend"),
+        ("matmul Q4_K 4096x4096, rows 8", "skinny"),
+        ("matmul Q4_K 14336x4096, rows 64", "gemm"),
+    ] {
+        assert_free_of_conflicts(named(&count_kernel(name).0, kernel), name);
+    }
+    for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::F32) {
+        let mut random = Random::new(0);
+        let (x, parts) = (random.input(1024), vec![random.linear(dtype, 1, 128, 1024, false)]);
+        random.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual: None }));
+        let program = random.ops.finish();
+        let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 64, 0), Step::default());
+        sequences.extend(&mut step, 0, &[Token(1); 64], 64);
+        let mut backend = simulated().load(&program, &sequences.limits(64, 64, CacheType::F16)).unwrap();
+        assert_free_of_conflicts(named(&count_step(&mut *backend, &step), "gemm"), dtype.name());
+    }
+}
+
+#[test]
+fn decoding_needs_no_new_graph_after_a_prefill_or_at_any_depth() {
+    let program = Model::new(&Gguf::open(&crate::testing::fixture("llama.gguf")).unwrap()).unwrap().program;
+    let mut sequences = Sequences::new(&program.cache, 1, 600, 0);
+    let device = crate::backend::cuda::Cuda { fixed: Some("ahead_kib=2048".parse().unwrap()), ..simulated() };
+    let mut backend = device.load(&program, &sequences.limits(9, 1, CacheType::F16)).unwrap();
+    for (depth, rows, captures) in [(0, 9, 1), (9, 1, 0), (500, 1, 0)] {
+        let mut step = Step::default();
+        sequences.rewind(0, depth);
+        sequences.extend(&mut step, 0, &vec![Token(1); rows], 1);
+        let lines = count_step(&mut *backend, &step);
+        assert_eq!(calls(&lines, "instantiate").count(), captures, "at depth {depth}");
+        assert!(lines.iter().any(|line| line.prefetches > 0));
+    }
+}

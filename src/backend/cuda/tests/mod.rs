@@ -1,0 +1,79 @@
+//! The real host code and the real kernels, on ptxsim.
+
+mod counts;
+
+use std::ffi::{CString, c_void};
+use std::os::unix::ffi::OsStrExt;
+
+use super::Cuda;
+use super::tuning::Tuning;
+use crate::testing::{assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work, fixture};
+
+/// Cargo builds ptxsim beside the test binary. Once it is loaded, it is what the name libcuda.so finds.
+fn simulator() -> *mut c_void {
+    let path = std::env::current_exe().unwrap().with_file_name("libptxsim.so");
+    let name = CString::new(path.as_os_str().as_bytes()).unwrap();
+    // SAFETY: the name is a C string, and the library runs no code of its own when it is loaded.
+    let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
+    assert!(!library.is_null(), "cannot load {path:?}");
+    library
+}
+
+fn simulated() -> Cuda {
+    simulator();
+    Cuda { fixed: Some(Tuning::default()), ..Cuda::open(0).unwrap() }
+}
+
+#[test]
+fn every_kernel_matches_the_reference() {
+    assert_kernels_match(&simulated());
+}
+
+#[test]
+fn every_model_matches_transformers() {
+    assert_models_match(&simulated());
+}
+
+#[test]
+fn other_launch_shapes_match_the_reference() {
+    let names = [
+        "matmul Q4_K",
+        "matmul Q4_K beside",
+        "matmul glu Q8_0",
+        "matmul Q4_0 15400",
+        "attend 2/1x64 long",
+        "experts Q4_0",
+    ];
+    let tunings = [
+        "matvec_blocks=2,ahead_kib=2048,attend_passes=2,skinny_warps=32,gemm_from=1,gemm_warps=4",
+        "attend_passes=4,skinny_warps=8,gemm_from=4",
+    ];
+    for tuning in tunings {
+        assert_cases_match(&Cuda { fixed: Some(tuning.parse().unwrap()), ..simulated() }, &names);
+    }
+}
+
+#[test]
+fn the_card_times_its_kernels() {
+    assert_timers_work(&simulated());
+}
+
+#[test]
+fn measuring_launch_shapes_leaves_the_cache_clean() {
+    use crate::backend::Backend;
+    use crate::program::{CacheType, PageId};
+
+    let gguf = crate::gguf::Gguf::open(&fixture("qwen35.gguf")).unwrap();
+    let program = crate::models::Model::new(&gguf).unwrap().program;
+    let limits = crate::backend::sequences::Sequences::new(&program.cache, 2, 40, 0).limits(2, 1, CacheType::F16);
+    let mut loaded = super::loaded::Loaded::new(&simulated().queue, &program, &limits, Tuning::default()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("cuda/shapes");
+    loaded.tune(Some(&file)).unwrap();
+    std::fs::read_to_string(file).unwrap().parse::<Tuning>().unwrap();
+    for group in 0..program.cache.groups.len() {
+        let mut page = vec![1; program.cache.page_bytes(group, CacheType::F16)];
+        loaded.read_pages(group, &[PageId(0)], &mut page).unwrap();
+        assert!(page.iter().all(|&byte| byte == 0));
+    }
+}

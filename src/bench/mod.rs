@@ -1,0 +1,74 @@
+//! What `segno bench` needs beyond rates: the work in an op, kernels at real shapes, a profile and a roofline.
+
+pub mod kernels;
+pub mod profile;
+pub mod roofline;
+#[cfg(test)]
+mod tests;
+
+use crate::program::*;
+
+/// The least that an op must move and compute, whatever its kernel does.
+#[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
+pub struct Work {
+    pub bytes: f64,
+    /// A multiply and an add count as two.
+    pub operations: f64,
+}
+
+impl std::ops::AddAssign for Work {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.operations += other.operations;
+    }
+}
+
+impl Work {
+    pub fn of(op: &Op, program: &Program, step: &Step, types: CacheType) -> Self {
+        let rows = step.count(program.rows(op));
+        if rows == 0 {
+            return Self::default();
+        }
+        let width = program.buffer(op.out).width;
+        let floats = width + op.kind.inputs().iter().map(|view| view.width).sum::<usize>();
+        let weights = op.kind.weights();
+        let weight_bytes: usize = weights.iter().map(|weight| weight.bytes()).sum();
+        let products: usize = weights.iter().map(|weight| 2 * rows * weight.rows * weight.cols).sum();
+        let state_bytes = |state: usize| 2 * 4 * program.cache.states[state] * step.spans.len();
+        let cell_bytes = |layer: usize| {
+            let KvLayer { kv_heads, head_dim, .. } = program.cache.layers[layer];
+            kv_heads * (types.k.row_bytes(head_dim) + types.v.row_bytes(head_dim))
+        };
+        let (bytes, operations) = match &op.kind {
+            OpKind::Embed(op) => (rows * op.table.dtype.row_bytes(width), rows * width),
+            OpKind::Matmul(_) => (weight_bytes, products),
+            OpKind::Experts(op) => {
+                // The share of the experts that some row picks, if rows pick at random.
+                let unpicked = (1.0 - op.top_k() as f64 / op.down.weight.matrices.len() as f64).powi(rows as i32);
+                ((weight_bytes as f64 * (1.0 - unpicked)).round() as usize, op.top_k() * products)
+            }
+            OpKind::RopeStore(op) => (op.store.as_ref().map_or(0, |_| rows * cell_bytes(op.layer)), 3 * rows * width),
+            OpKind::Attend(op) => {
+                let group = program.cache.groups[program.cache.layers[op.layer].group];
+                let cells =
+                    step.spans.iter().map(|span| span.start + span.rows.len() - group.first_visible(span.start));
+                let seen = |span: &Span| {
+                    span.cells().map(|(_, cell)| span.visible_end(cell) - group.first_visible(cell)).sum::<usize>()
+                };
+                (cells.sum::<usize>() * cell_bytes(op.layer), 4 * width * step.spans.iter().map(seen).sum::<usize>())
+            }
+            OpKind::Conv(op) => (state_bytes(op.state), 2 * rows * width * op.taps),
+            OpKind::Scan(op) => {
+                let passes = if matches!(op.kind, ScanKind::DeltaNet { .. }) { 3 } else { 2 };
+                (state_bytes(op.state), 2 * passes * rows * width * op.state_dim)
+            }
+            _ => (0, rows * width),
+        };
+        Self { bytes: (bytes + 4 * rows * floats) as f64, operations: operations as f64 }
+    }
+}
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    (samples[(samples.len() - 1) / 2] + samples[samples.len() / 2]) / 2.0
+}
