@@ -9,7 +9,7 @@ fn bad_model_files_are_refused_in_one_line() {
     let (folder, model) = (tempfile::tempdir().unwrap(), std::fs::read(fixture("llama.gguf")).unwrap());
     std::fs::write(folder.path().join("cut.gguf"), &model[..model.len() / 2]).unwrap();
     std::fs::write(folder.path().join("page.gguf"), "<!doctype html><html>Not found</html>").unwrap();
-    for (name, words) in [("none.gguf", "none.gguf"), ("cut.gguf", "download"), ("page.gguf", "not a GGUF")] {
+    for (name, words) in [("none.gguf", "none.gguf"), ("cut.gguf", "download"), ("page.gguf", "HTML page")] {
         let line = refusal(segno(&["-m", name, "--port", "0"]).current_dir(&folder));
         assert!(line.contains(words), "{line}");
     }
@@ -20,7 +20,7 @@ fn bad_flags_are_refused_by_name() {
     for (flags, words) in [
         (&["--override-kv", "general.architecture=str:bert"][..], "bert"),
         (&["--device", "tpu"], "tpu"),
-        (&["--device", "CUDA63"], "CUDA"),
+        (&["--device", "Vulkan63"], "wgpu"),
         (&["--lora", "adapter.gguf"], "--lora is not supported"),
         (&["--embeddings"], "--embeddings is not supported"),
         (&["--temp", "warm"], "--temp"),
