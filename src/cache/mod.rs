@@ -90,6 +90,9 @@ pub struct Usage {
     pub device_pages: usize,
     /// Pages that running sequences hold.
     pub pinned_pages: usize,
+    /// The size of the full-attention pool, in cells, and how many of them running sequences hold.
+    pub cells: usize,
+    pub pinned_cells: usize,
     pub ram_bytes: u64,
     pub disk_bytes: u64,
 }
@@ -140,6 +143,12 @@ impl Cache {
 
     pub fn usage(&self) -> Usage {
         self.store.usage()
+    }
+
+    /// The tokens that are cached in any tier.
+    pub fn tokens(&self) -> usize {
+        let is_held = |&node: &NodeId| self.full_group().is_none_or(|group| self.blob(node, group).is_some());
+        self.tree.nodes().into_iter().filter(is_held).map(|node| self.tree[node].tokens.len()).sum()
     }
 
     /// The blob that a node has for a group, unless it has been dropped.

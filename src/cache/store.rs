@@ -87,7 +87,10 @@ impl Store {
     }
 
     pub fn usage(&self) -> Usage {
+        let full = self.pools.iter().find(|pool| pool.config.group == Group::Full);
         Usage {
+            cells: full.map_or(0, |pool| pool.config.pages * PAGE_CELLS),
+            pinned_cells: full.map_or(0, |pool| pool.held * PAGE_CELLS),
             device_pages: self.pools.iter().map(|pool| pool.config.pages - pool.free.len()).sum(),
             pinned_pages: self.pools.iter().map(|pool| pool.held).sum(),
             ram_bytes: self.ram_bytes,

@@ -7,7 +7,7 @@ use clap::builder::BoolishValueParser;
 
 use super::companions::CompanionArgs;
 use super::model::ModelArgs;
-use crate::engine::{Companions, Engine, Options, Source};
+use crate::engine::{Companions, Devices, Engine, Options, Source, replicas};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::models::Model;
@@ -58,13 +58,14 @@ pub struct EngineArgs {
     companions: CompanionArgs,
 }
 
-/// A running engine, with the file that it came from.
+/// Running engines, with the file that they came from.
 pub struct Started {
     pub path: PathBuf,
     pub gguf: Gguf,
     pub model: Model,
     pub tokenizer: Arc<Tokenizer>,
-    pub engine: Engine,
+    /// One for each replica.
+    pub engines: Vec<Engine>,
 }
 
 impl EngineArgs {
@@ -98,11 +99,14 @@ impl EngineArgs {
         let draft = self.companions.draft_path(&self.model)?.map(open_draft).transpose();
         let draft = draft.map_err(|error| error.during("cannot use the draft model"))?;
         let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf)?);
-        let devices = self.model.open_devices(&model.program)?;
         let draft = draft.as_ref().map(|(model, gguf)| Source { gguf, model });
         let (target, companions) =
             (Source { gguf: &gguf, model: &model }, Companions { draft, projector: projector.as_ref() });
-        let engine = Engine::start(target, companions, tokenizer.clone(), &devices, options)?;
-        Ok(Started { path, gguf, model, tokenizer, engine })
+        let start = |devices: &Devices, options: &Options| {
+            Engine::start(target, companions, tokenizer.clone(), devices, options)
+        };
+        let wanted = (&self.model.device, self.model.wishes(), self.model.threads());
+        let engines = replicas::start_each(wanted, &model.program, options, start)?;
+        Ok(Started { path, gguf, model, tokenizer, engines })
     }
 }

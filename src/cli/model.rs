@@ -117,13 +117,16 @@ impl ModelArgs {
         usize::try_from(self.threads).ok().filter(|&threads| threads > 0)
     }
 
-    pub fn open_devices(&self, program: &Program) -> Result<Devices> {
-        let wishes = Wishes {
+    pub fn wishes(&self) -> Wishes {
+        Wishes {
             gpu_layers: self.n_gpu_layers,
             shares: self.tensor_split.clone().unwrap_or_default(),
             cpu_experts: self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe),
-        };
-        device::choose(&self.device, wishes, self.threads(), program)
+        }
+    }
+
+    pub fn open_devices(&self, program: &Program) -> Result<Devices> {
+        device::choose(&self.device, self.wishes(), self.threads(), program)
     }
 
     pub fn repository(&self) -> Option<&str> {

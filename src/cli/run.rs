@@ -85,7 +85,7 @@ fn reply(
     let sampler = Sampler::new(params, &with.tokenizer, None, &prompt)?;
     let (sink, events) = mpsc::channel();
     let request = Request { max_tokens: most, ..Request::new(prompt, sampler) };
-    let _submission = with.engine.submit(request, move |event| drop(sink.send(event)))?;
+    let _submission = with.engines[0].submit(request, move |event| drop(sink.send(event)))?;
     let mut answer = String::new();
     for event in events {
         match event {

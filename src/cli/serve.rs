@@ -10,7 +10,7 @@ use tracing::level_filters::LevelFilter;
 use super::engine::{EngineArgs, Started};
 use super::flags::{Flags, switch};
 use super::read_text;
-use crate::engine::{Options, SlotFolder};
+use crate::engine::{Options, Policy, SlotFolder};
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
 use crate::server::{self, Access, Card, Config, Engines, Features, Listener, Service, Settings};
@@ -54,6 +54,13 @@ pub struct Args {
     /// The folder in which slots are saved
     #[arg(long, env = "LLAMA_ARG_SLOT_SAVE_PATH", value_name = "DIR")]
     slot_save_path: Option<PathBuf>,
+    /// Engines behind this port, which share out the devices; -c and -np hold for each
+    #[arg(long, env = "LLAMA_ARG_REPLICAS", default_value_t = 1, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
+    replicas: u8,
+    /// How a request's replica is chosen: cache_aware, prefix_hash or round_robin
+    #[arg(long, env = "LLAMA_ARG_ROUTE", default_value = "cache_aware", value_name = "POLICY")]
+    route: Policy,
     /// A Jinja template, or the name of a format such as chatml
     #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", value_name = "JINJA")]
     chat_template: Option<String>,
@@ -138,17 +145,17 @@ pub fn run(args: Args) -> Result<()> {
         tracing::warn!("anyone who can reach {exposed} can use this server: set --api-key");
     }
     server::serve(listeners, config, move || {
-        let started =
-            args.engine.start(&Options { slot_files: features.slot_folder.is_some(), ..args.engine.options() })?;
+        let (slot_files, replicas) = (features.slot_folder.is_some(), args.replicas.into());
+        let started = args.engine.start(&Options { slot_files, replicas, ..args.engine.options() })?;
         let card = card(&args, &started)?;
-        let Started { gguf, tokenizer, engine, .. } = started;
+        let Started { gguf, tokenizer, engines, .. } = started;
         let template = match &template {
             Some(source) => ChatTemplate::new(source, &tokenizer)?,
             None => ChatTemplate::from_gguf(&gguf, &tokenizer)?,
         };
         let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
         let (chat, defaults) = (ChatFormat::new(template), advised.overridden(&defaults)?);
-        Ok(Service { engines: Engines::new(vec![engine]), tokenizer, chat, card, defaults, features })
+        Ok(Service { engines: Engines::new(engines, args.route), tokenizer, chat, card, defaults, features })
     })
 }
 

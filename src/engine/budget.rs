@@ -44,6 +44,8 @@ pub struct Options {
     pub slot_files: bool,
     /// The share of a prompt that a slot must hold to be chosen for it.
     pub similarity: f32,
+    /// The engines that divide `ram_bytes` and `disk_bytes` among them.
+    pub replicas: usize,
     pub drafts: DraftOptions,
     pub draft_cache_type: CacheType,
 }
@@ -62,6 +64,7 @@ impl Default for Options {
             swa_full: false,
             slot_files: false,
             similarity: 0.1,
+            replicas: 1,
             drafts: DraftOptions::default(),
             draft_cache_type: CacheType::F16,
         }
@@ -104,7 +107,7 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
 /// `share` is the model's part of the RAM and disk tiers.
 fn budget(model: &Model, limits: Limits, options: &Options, share: f64) -> Budget {
     let Options { slots, swa_full, .. } = *options;
-    let part = |bytes: u64| (bytes as f64 * share) as u64;
+    let part = |bytes: u64| (bytes as f64 * share / options.replicas as f64) as u64;
     let spec = &model.program.cache;
     let pool = |(index, &group): (usize, &Group)| PoolConfig {
         group,

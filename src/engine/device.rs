@@ -53,7 +53,7 @@ pub fn choose(choice: &Choice, wishes: Wishes, threads: Option<usize>, program: 
 
 /// GPUs of one kind: as many as `-ts` has shares, or else until the weights take at most half of their memory, since
 /// one card is faster than two that take turns.
-fn find_gpus(wishes: &Wishes, program: &Program) -> std::result::Result<Vec<Box<dyn Device>>, String> {
+pub(super) fn find_gpus(wishes: &Wishes, program: &Program) -> std::result::Result<Vec<Box<dyn Device>>, String> {
     let (mut found, mut reasons) = (Vec::<Box<dyn Device>>::new(), Vec::new());
     type Family = (&'static str, fn() -> Result<Vec<DeviceInfo>>);
     for (family, list) in [("CUDA", select::cuda_devices), ("wgpu", select::wgpu_devices)] as [Family; 2] {

@@ -22,6 +22,7 @@ pub struct Generation {
     cache_prompt: bool,
     show_special: bool,
     shown: Vec<Token>,
+    stop_tokens: Vec<Token>,
     shift: Option<Shift>,
     /// Taken when the request is over, so that nothing follows its last event.
     sink: Option<Box<dyn FnMut(Event) + Send>>,
@@ -73,6 +74,7 @@ impl Generation {
             cache_prompt,
             show_special,
             shown,
+            stop_tokens: request.stop_tokens,
             // A shift could cut an image in two.
             shift: shift.filter(|_| images.is_empty()),
             images,
@@ -197,8 +199,10 @@ impl Generation {
         let start = if let Phase::Generating(start) = *phase { start } else { Instant::now() };
         *phase = Phase::Generating(start);
         let sampled = sampler.sample(logits)?;
-        let (token, ended) = (sampled.token, tokenizer.is_end_of_generation(sampled.token));
-        let text = stream.push(tokenizer.piece(token, self.show_special || self.shown.contains(&token)));
+        let (token, is_stop) = (sampled.token, self.stop_tokens.contains(&sampled.token));
+        let ended = is_stop || tokenizer.is_end_of_generation(token);
+        let piece = tokenizer.piece(token, self.show_special || self.shown.contains(&token));
+        let text = stream.push(if is_stop { &[] } else { piece });
         (timings.generated, timings.generation_time) = (timings.generated + 1, start.elapsed());
 
         let next = match (stream.stopped(), self.shift) {

@@ -9,9 +9,12 @@ mod generation;
 mod identity;
 mod images;
 mod lane;
+mod lookout;
 mod placement;
 mod record;
+pub mod replicas;
 mod request;
+mod routing;
 mod slot_file;
 mod slots;
 mod start;
@@ -30,8 +33,10 @@ pub use draft::DraftOptions;
 use identity::Identity;
 pub use images::Image;
 use images::ImageReader;
+use lookout::Lookout;
 pub use placement::{Devices, Wishes};
 pub use request::*;
+pub use routing::{Claim, Policy, Router};
 pub use slots::SlotFolder;
 pub use start::{Companions, Source};
 pub use status::{Counters, SlotStatus, Status};
@@ -54,6 +59,7 @@ pub struct Engine {
     commands: mpsc::Sender<Command>,
     thread: Mutex<Option<JoinHandle<()>>>,
     status: Arc<Mutex<Status>>,
+    lookout: Arc<Lookout>,
     /// Each open request has a clone.
     open: Arc<()>,
     next_request: AtomicU64,
@@ -89,6 +95,10 @@ impl Engine {
     /// As of the last step. It never waits for the engine.
     pub fn status(&self) -> Status {
         self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner).failure.is_some()
     }
 
     /// Checks a request and queues it. `sink` is called on the engine's thread, so it must not block. Its last event

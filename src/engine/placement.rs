@@ -73,6 +73,10 @@ impl Devices {
         Ok(Self { members, listed, wishes })
     }
 
+    pub(super) fn map(self, wrap: impl FnMut(Box<dyn Device>) -> Box<dyn Device>) -> Self {
+        Self { members: self.members.into_iter().map(wrap).collect(), ..self }
+    }
+
     /// Where a draft model and an image encoder run: the first device that is not the host, if there is one.
     pub fn main(&self) -> &dyn Device {
         let gpu = self.members.iter().find(|device| !is_host(&***device));

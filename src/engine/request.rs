@@ -16,6 +16,8 @@ pub struct Request {
     /// Zero only fills the cache. The context is a limit too.
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
+    /// They end a completion as the model's own end does, and add no text.
+    pub stop_tokens: Vec<Token>,
     /// They end a completion as `max_tokens` does.
     pub lines: LineLimits,
     /// The slot of the first completion; the request waits while it is busy.
@@ -39,6 +41,7 @@ impl Request {
             samplers: vec![sampler],
             max_tokens,
             stop,
+            stop_tokens: Vec::new(),
             lines,
             slot,
             cache_prompt: true,

@@ -96,6 +96,13 @@ impl Engine {
         self.with_slot(slot, move |worker| worker.lanes().map(|lane| lane.sched.erase(slot)).collect::<Vec<_>>()[0])
     }
 
+    /// Empties the slots and the cache, and tells whether it could: no request may be open.
+    pub fn flush(&self) -> Result<bool> {
+        let (reply, answer) = mpsc::channel();
+        self.send(move |worker| _ = reply.send(worker.flush()))?;
+        answer.recv().map_err(|_| self.stopped())
+    }
+
     /// An earlier file of this name stays whole unless the save succeeds.
     pub fn save(&self, slot: usize, path: &Path) -> Result<Saved> {
         let (slot, identities) = (self.slot(slot)?, self.identities()?);

@@ -69,13 +69,15 @@ impl Engine {
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
         let drafter = Drafter { options: options.drafts, model: draft, vocabulary: shared, context };
         let worker = Worker::new(lane, drafter, encoder, tokenizer.clone(), context);
-        let status = worker.status();
-        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || worker.run(&inbox));
+        let (status, lookout, log) = (worker.status(), worker.lookout.clone(), tracing::Span::current());
+        let run = move || log.in_scope(|| worker.run(&inbox));
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
         let thread = thread.map_err(|error| Error::system(format_args!("cannot start a thread: {error}")))?;
         Ok(Self {
             commands,
             thread: Mutex::new(Some(thread)),
             status,
+            lookout,
             open: Arc::new(()),
             next_request: AtomicU64::new(0),
             tokenizer,

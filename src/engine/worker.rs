@@ -10,6 +10,7 @@ use super::draft::Drafter;
 use super::generation::{Generation, Next};
 use super::images::Encoder;
 use super::lane::{Lane, Role};
+use super::lookout::Lookout;
 use super::{Command, Counters, Finish, SlotStatus, Status};
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
@@ -22,6 +23,7 @@ const DISK_POLL: Duration = Duration::from_millis(2);
 
 pub struct Worker {
     pub target: Lane,
+    pub lookout: Arc<Lookout>,
     drafter: Drafter,
     encoder: Option<Encoder>,
     tokenizer: Arc<Tokenizer>,
@@ -47,6 +49,7 @@ impl Worker {
         let (requests, deferred, counters, status, shared_logits) = Default::default();
         let worker = Self {
             target,
+            lookout: Arc::new(Lookout::new()),
             drafter,
             encoder,
             tokenizer,
@@ -77,6 +80,7 @@ impl Worker {
 
     pub fn run(mut self, inbox: &Receiver<Command>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.serve(inbox)));
+        self.lookout.close();
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::system("the engine has crashed"))) {
             let error = Error::system(format_args!("{error}: restart the server"));
             tracing::error!("{error}");
@@ -88,7 +92,8 @@ impl Worker {
     fn serve(&mut self, inbox: &Receiver<Command>) -> Result<()> {
         let mut patience = None;
         while self.running {
-            let first = patience.map_or_else(|| inbox.recv().ok(), |limit| inbox.recv_timeout(limit).ok());
+            let wait = || patience.map_or_else(|| inbox.recv().ok(), |limit| inbox.recv_timeout(limit).ok());
+            let first = self.lookout.lend(&mut self.target.sched.cache, wait);
             for command in first.into_iter().chain(inbox.try_iter()) {
                 command(self);
                 self.run_deferred()?;
@@ -142,6 +147,18 @@ impl Worker {
         }
     }
 
+    /// Forgets everything in every tier, unless a request is open.
+    pub fn flush(&mut self) -> bool {
+        if !self.requests.is_empty() {
+            return false;
+        }
+        for Lane { sched, .. } in self.lanes() {
+            (0..sched.slots().len()).for_each(|slot| _ = sched.erase(SlotId(slot)));
+            sched.cache.retain(std::iter::empty());
+        }
+        true
+    }
+
     /// Runs a command once the slot is idle, ahead of any request that waits for it.
     pub fn when_idle(&mut self, slot: SlotId, command: Command) {
         self.deferred.push((slot, command));
@@ -172,8 +189,11 @@ impl Worker {
         let Lane { sched, tiers, vocabulary } = &mut self.target;
         let image =
             |media: &[_]| self.requests.values().flat_map(Generation::images).find(|image| image.media() == media);
-        let filled = self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image));
-        let logits = match filled.and_then(|()| tiers.run(step, *vocabulary)) {
+        let run = || {
+            let filled = self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image));
+            filled.and_then(|()| tiers.run(step, *vocabulary))
+        };
+        let logits = match self.lookout.lend(&mut sched.cache, run) {
             Ok(logits) => logits,
             Err(error) => return self.fail_step(error),
         };

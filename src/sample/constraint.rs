@@ -20,13 +20,11 @@ const COMPILER_STACK: usize = 1 << 30;
 /// What the whole output must match.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Constraint {
-    /// llama.cpp's grammar notation, or Lark if it starts with `%llguidance`.
+    /// llama.cpp's grammar notation, or llguidance's Lark if it starts with `%llguidance`.
     Gbnf(String),
     /// Keywords that no grammar can express are ignored.
     JsonSchema(Value),
     Regex(String),
-    /// llguidance's Lark. Control tokens match only as `<name>` or `<[id]>`; user-defined ones as text or `<[id]>`.
-    Lark(String),
     /// A chat reply, with what its answer must match.
     Reply(Grammar, Option<Box<Constraint>>),
 }
@@ -34,7 +32,7 @@ pub enum Constraint {
 impl Constraint {
     fn field(&self) -> &'static str {
         match self {
-            Self::Gbnf(_) | Self::Lark(_) => "grammar",
+            Self::Gbnf(_) => "grammar",
             Self::JsonSchema(_) => "json_schema",
             Self::Regex(_) => "regex",
             Self::Reply(_, answer) => answer.as_ref().map_or("tools", |answer| answer.field()),
@@ -43,7 +41,7 @@ impl Constraint {
 
     fn grammar(&self, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
         let size = match self {
-            Self::Gbnf(source) | Self::Regex(source) | Self::Lark(source) => source.len(),
+            Self::Gbnf(source) | Self::Regex(source) => source.len(),
             Self::JsonSchema(schema) => schema.to_string().len(),
             Self::Reply(reply, _) => {
                 reply.schemas.iter().fold(reply.lark.len(), |sum, part| sum + part.to_string().len())
@@ -54,7 +52,7 @@ impl Constraint {
             Self::Gbnf(source) if !source.starts_with("%llguidance") => {
                 TopLevelGrammar::from_lark(gbnf::to_lark(source, tokenizer)?)
             }
-            Self::Gbnf(source) | Self::Lark(source) => TopLevelGrammar::from_lark(source.clone()),
+            Self::Gbnf(source) => TopLevelGrammar::from_lark(source.clone()),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
             Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
             Self::Reply(Grammar { lark, schemas }, answer) => {

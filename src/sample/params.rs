@@ -11,9 +11,9 @@ const MAX_BREAKERS: usize = 64;
 const MAX_BREAKER_BYTES: usize = 256;
 const MAX_STAGES: usize = 64;
 
-/// Declares each field once, for the struct, its default and its parser.
+/// Declares each field once, for the struct, its default and its parser. A second name is SGLang's.
 macro_rules! params {
-    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
+    ($($(#[$doc:meta])* $name:ident $(| $alias:ident)?: $type:ty = $default:expr,)*) => {
         #[derive(Debug, Clone, PartialEq, Serialize)]
         pub struct Params {
             $($(#[$doc])* pub $name: $type,)*
@@ -29,8 +29,9 @@ macro_rules! params {
             /// These settings with a request's on top. Other keys and nulls are ignored; an error names its field.
             pub fn overridden(&self, request: &Map<String, Value>) -> Result<Self> {
                 let mut params = self.clone();
-                $(if let Some(value) = request.get(stringify!($name)).filter(|value| !value.is_null()) {
-                    params.$name = Field::parse(value).map_err(|error| error.during(stringify!($name)))?;
+                let given = |key: &str| request.get_key_value(key).filter(|(_, value)| !value.is_null());
+                $(if let Some((key, value)) = given(stringify!($name))$(.or(given(stringify!($alias))))? {
+                    params.$name = Field::parse(value).map_err(|error| error.during(key))?;
                 })*
                 params.normalized()
             }
@@ -39,7 +40,7 @@ macro_rules! params {
 }
 
 params! {
-    seed: u32 = RANDOM_SEED,
+    seed | sampling_seed: u32 = RANDOM_SEED,
     /// 0 or less picks the likeliest token.
     temperature: f32 = 0.8,
     dynatemp_range: f32 = 0.0,
@@ -54,7 +55,7 @@ params! {
     typical_p: f32 = 1.0,
     /// -1 looks at the whole context.
     repeat_last_n: i32 = 64,
-    repeat_penalty: f32 = 1.0,
+    repeat_penalty | repetition_penalty: f32 = 1.0,
     presence_penalty: f32 = 0.0,
     frequency_penalty: f32 = 0.0,
     dry_multiplier: f32 = 0.0,

@@ -273,7 +273,7 @@ fn a_random_model_writes_valid_output_and_ends() {
         );
         let number = write(&Constraint::Regex(r"[1-9][0-9]{2}/x".into()));
         assert!((100..1000).contains(&number.strip_suffix("/x").unwrap().parse().unwrap()));
-        assert!(["yes", "no"].contains(&&*write(&Constraint::Lark(r#"start: "yes" | "no""#.into()))));
+        assert!(["yes", "no"].contains(&&*write(&Constraint::Gbnf("%llguidance {}\nstart: \"yes\" | \"no\"".into()))));
     }
 }
 

@@ -3,11 +3,13 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::Settings;
-use crate::engine::{Engine, Event, Request, Status, Submission, Timings};
-use crate::error::{Result, bail};
+use crate::Token;
+use crate::engine::{Claim, Engine, Event, Policy, Request, Router, Status, Submission, Timings};
+use crate::error::{Result, ensure};
 
 pub struct Engines {
     engines: Vec<Engine>,
+    pub(super) router: Router,
     tasks: Mutex<Vec<Option<Task>>>,
 }
 
@@ -21,9 +23,14 @@ pub(super) struct Task {
 }
 
 impl Engines {
-    /// They run one model, and there is at least one.
-    pub fn new(engines: Vec<Engine>) -> Self {
-        Self { tasks: Mutex::new(vec![None; engines.iter().map(Engine::slots).sum()]), engines }
+    /// They run one model with as many slots each, and there is at least one.
+    pub fn new(engines: Vec<Engine>, policy: Policy) -> Self {
+        let tasks = Mutex::new(vec![None; engines.iter().map(Engine::slots).sum()]);
+        Self { router: Router::new(policy, engines.len()), engines, tasks }
+    }
+
+    pub(super) fn all(&self) -> &[Engine] {
+        &self.engines
     }
 
     /// For what is the same on all of them.
@@ -42,14 +49,9 @@ impl Engines {
 
     /// The engine that has a slot, and the slot's number there.
     pub(super) fn locate(&self, slot: usize) -> Result<(&Engine, usize)> {
-        let mut local = slot;
-        for engine in &self.engines {
-            match local.checked_sub(engine.slots()) {
-                Some(beyond) => local = beyond,
-                None => return Ok((engine, local)),
-            }
-        }
-        bail!("Invalid slot ID {slot}: id_slot must be from 0 to {}", self.slots() - 1)
+        let (each, last) = (self.first().slots(), self.slots() - 1);
+        ensure!(slot <= last, "Invalid slot ID {slot}: id_slot must be from 0 to {last}");
+        Ok((&self.engines[slot / each], slot % each))
     }
 
     /// In the order of their slots.
@@ -57,26 +59,22 @@ impl Engines {
         self.engines.iter().map(Engine::status).collect()
     }
 
-    /// The number of the first slot of the engine that is to serve a request.
-    fn route(&self, request: &Request) -> Result<usize> {
-        if let Some(slot) = request.slot {
-            return Ok(slot - self.locate(slot)?.1);
-        }
-        let statuses = self.statuses();
-        let load = |status: &Status| status.queued + status.slots.iter().filter(|slot| slot.running.is_some()).count();
-        let best = statuses.iter().enumerate().min_by_key(|(_, status)| (status.failure.is_some(), load(status)));
-        Ok(self.engines[..best.map_or(0, |(index, _)| index)].iter().map(Engine::slots).sum())
+    /// Chooses the engine for a request by its first prompt, unless it asks for a slot.
+    pub(super) fn route(&self, prompts: &[Vec<Token>], settings: &Settings) -> Result<Arc<Claim>> {
+        let pinned = settings.slot.map(|slot| self.locate(slot).map(|_| slot / self.first().slots())).transpose()?;
+        Ok(self.router.route(&self.engines, &prompts[0], prompts.len() * settings.completions, pinned))
     }
 
     /// As [`Engine::submit`], with slots under their global numbers.
     pub(super) fn submit(
         &self,
+        &Claim { replica, .. }: &Claim,
         mut request: Request,
         mut sink: impl FnMut(Event) + Send + 'static,
     ) -> Result<Submission> {
-        let first = self.route(&request)?;
+        let first = replica * self.first().slots();
         request.slot = request.slot.map(|slot| slot - first);
-        self.locate(first)?.0.submit(request, move |mut event| {
+        self.engines[replica].submit(request, move |mut event| {
             if let Event::Progress { timings, .. } | Event::Token { timings, .. } | Event::Done { timings, .. } =
                 &mut event
             {

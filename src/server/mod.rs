@@ -14,6 +14,7 @@ mod openai;
 mod routes;
 mod run;
 mod settings;
+mod sglang;
 mod stream;
 
 use std::path::PathBuf;

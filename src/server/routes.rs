@@ -17,7 +17,7 @@ use super::images::Images;
 use super::json::{self, Field};
 use super::run::{Plan, Run};
 use super::stream::{EventStream, Frames, Render};
-use super::{Server, Service, Settings, anthropic, llama, openai};
+use super::{Server, Service, Settings, anthropic, llama, openai, sglang};
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -58,7 +58,7 @@ impl Call {
     }
 
     pub fn run(&self, settings: Settings, plan: Plan, render: impl Render + 'static) -> Result<Reply> {
-        Ok(Reply::Run(Box::new(Run::start(&self.service, settings, plan, &self.images.take())?), Box::new(render)))
+        Ok(Reply::Run(Box::new(Run::start(&self.service, settings, plan, self.images.take())?), Box::new(render)))
     }
 }
 
@@ -87,6 +87,13 @@ fn handler(method: &Method, path: &str) -> Option<Handler> {
 
         ("POST", "/messages") => anthropic::respond,
         ("POST", "/messages/count_tokens") => anthropic::count_tokens,
+
+        ("POST" | "PUT", "/generate") => sglang::generate::generate,
+        ("GET", "/model_info" | "/get_model_info") => sglang::info::model,
+        ("GET", "/server_info" | "/get_server_info") => sglang::info::server,
+        ("GET", "/loads") => sglang::info::loads,
+        ("GET", "/get_load") => sglang::info::load,
+        ("POST", "/flush_cache") => sglang::info::flush_cache,
 
         _ if ABSENT.split(' ').any(|absent| absent == bare) => {
             |call| Err(Error::new(ErrorKind::Unsupported, format_args!("segno does not support {}", call.path)))
@@ -138,7 +145,7 @@ async fn respond(
     if !access.allows_origin(&head.headers, is_local) {
         return Err(Failure::new(StatusCode::FORBIDDEN, "this Origin or Host is not allowed: see --cors-origins"));
     }
-    let is_health = matches!(path, "/health" | "/v1/health");
+    let is_health = matches!(path, "/health" | "/v1/health" | "/health_generate");
     if !is_health && !access.has_valid_key(&head.headers) {
         return Err(Failure::new(StatusCode::UNAUTHORIZED, "Invalid API Key"));
     }

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::{Service, Settings, engines::Task, unix_time};
 use crate::Token;
-use crate::engine::{Event, Finish, Image, Request, Shift, Submission, Timings};
+use crate::engine::{Claim, Event, Finish, Image, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::sample::{Budget, Constraint, Sampled, Sampler};
 use crate::text::chat::{Parser, Part};
@@ -43,12 +43,18 @@ pub struct Run {
     pub service: Arc<Service>,
     pub settings: Arc<Settings>,
     pub created: u64,
-    prompts: Vec<Vec<Token>>,
+    plan: Plan,
+    images: Vec<Image>,
+    max_tokens: Option<usize>,
     /// Each prompt's completions in turn.
     pub choices: Vec<Choice>,
     /// Each comes with the index of its prompt.
     events: mpsc::Receiver<(usize, Event)>,
-    submissions: Vec<Submission>,
+    /// Kept for as long as a prompt may have to move.
+    sender: Option<mpsc::Sender<(usize, Event)>>,
+    claim: Arc<Claim>,
+    /// For each prompt, with its replica.
+    submissions: Vec<(usize, Submission)>,
 }
 
 /// A completion so far.
@@ -109,59 +115,82 @@ pub struct Usage {
 }
 
 impl Run {
-    pub fn start(service: &Arc<Service>, settings: Settings, plan: Plan, images: &[Image]) -> Result<Self> {
-        let Service { engines, tokenizer, features, .. } = &**service;
-        let Plan { prompts, constraint, budget, parser, mut shown } = plan;
-        let (completions, slots) = (settings.completions, engines.slots());
+    pub fn start(service: &Arc<Service>, settings: Settings, mut plan: Plan, images: Vec<Image>) -> Result<Self> {
+        let Service { engines, tokenizer, .. } = &**service;
+        let (completions, slots) = (settings.completions, engines.first().slots());
         ensure!((1..=slots).contains(&completions), "n (n_cmpl): must be from 1 to {slots}, the number of slots (-np)");
-        ensure!(prompts.len() <= MAX_PROMPTS, "prompt: a batch holds at most {MAX_PROMPTS} prompts");
-        let count = prompts.len() * completions;
+        ensure!(plan.prompts.len() <= MAX_PROMPTS, "prompt: a batch holds at most {MAX_PROMPTS} prompts");
+        let count = plan.prompts.len() * completions;
         let by_probs = MAX_PROBS.checked_div(settings.sampling.n_probs.min(tokenizer.vocab_size()) * count);
         ensure!(by_probs != Some(0), "n_probs: a reply holds at most {MAX_PROBS} probabilities");
-        shown.extend(settings.preserved_tokens.iter().filter_map(|spelling| tokenizer.special(spelling)));
+        plan.shown.extend(settings.preserved_tokens.iter().filter_map(|spelling| tokenizer.special(spelling)));
 
         let (sender, events) = mpsc::channel(MAX_BACKLOG);
-        let submit = |(index, prompt): (usize, &Vec<Token>)| {
-            let sampler = |completion: usize| {
-                let params = settings.sampling.for_completion(completion);
-                Ok(Sampler::new(&params, tokenizer, constraint.as_ref(), prompt)?.with_budget(budget.clone()))
-            };
-            let keep = settings.keep.map_or(prompt.len(), |keep| keep + usize::from(tokenizer.adds_bos()));
-            let request = Request {
-                samplers: (0..completions).map(sampler).collect::<Result<_>>()?,
-                max_tokens: settings.max_tokens.into_iter().chain(by_probs).min(),
-                stop: settings.stop.clone(),
-                lines: settings.lines,
-                slot: settings.slot,
-                cache_prompt: settings.cache_prompt,
-                show_special: features.show_special,
-                shown: shown.clone(),
-                shift: features.context_shift.then_some(Shift { keep, discard: settings.discard }),
-                prompt: prompt.clone(),
-                images: images.to_vec(),
-            };
-            // After one event is lost none may follow, so the channel closes.
-            let mut sender = Some(sender.clone());
-            let sink = move |event| drop(sender.take_if(|sender| sender.try_send((index, event)).is_err()));
-            let locate =
-                |error: Error| if prompts.len() > 1 { error.during(format_args!("prompt[{index}]")) } else { error };
-            engines.submit(request, sink).map_err(locate)
-        };
-        let submissions = prompts.iter().enumerate().map(submit).collect::<Result<_>>()?;
-        let (choices, created) = (vec![Choice { parser, ..Choice::default() }; count], unix_time(SystemTime::now()));
-        Ok(Self {
+        let mut run = Self {
             service: service.clone(),
+            created: unix_time(SystemTime::now()),
+            choices: vec![Choice { parser: plan.parser.take(), ..Choice::default() }; count],
+            claim: engines.route(&plan.prompts, &settings)?,
+            max_tokens: settings.max_tokens.into_iter().chain(by_probs).min(),
             settings: Arc::new(settings),
-            created,
-            prompts,
-            choices,
+            submissions: Vec::new(),
+            sender: Some(sender),
+            plan,
+            images,
             events,
-            submissions,
-        })
+        };
+        run.submissions = (0..run.plan.prompts.len()).map(|index| run.submit(index)).collect::<Result<_>>()?;
+        Ok(run)
+    }
+
+    /// Gives a prompt to the claimed replica.
+    fn submit(&self, index: usize) -> Result<(usize, Submission)> {
+        let (Service { engines, tokenizer, features, .. }, settings) = (&*self.service, &self.settings);
+        let (Plan { prompts, constraint, budget, shown, .. }, prompt) = (&self.plan, &self.plan.prompts[index]);
+        let sampler = |completion: usize| {
+            let params = settings.sampling.for_completion(completion);
+            Ok(Sampler::new(&params, tokenizer, constraint.as_ref(), prompt)?.with_budget(budget.clone()))
+        };
+        let keep = settings.keep.map_or(prompt.len(), |keep| keep + usize::from(tokenizer.adds_bos()));
+        let request = Request {
+            samplers: (0..settings.completions).map(sampler).collect::<Result<_>>()?,
+            max_tokens: self.max_tokens,
+            stop: settings.stop.clone(),
+            stop_tokens: settings.stop_tokens.clone(),
+            lines: settings.lines,
+            slot: settings.slot,
+            cache_prompt: settings.cache_prompt,
+            show_special: features.show_special || !settings.skip_special_tokens,
+            shown: shown.clone(),
+            shift: features.context_shift.then_some(Shift { keep, discard: settings.discard }),
+            prompt: prompt.clone(),
+            images: self.images.clone(),
+        };
+        // After one event is lost none may follow, so the channel closes.
+        let mut sender = self.sender.clone();
+        let sink = move |event| drop(sender.take_if(|sender| sender.try_send((index, event)).is_err()));
+        let locate =
+            |error: Error| if prompts.len() > 1 { error.during(format_args!("prompt[{index}]")) } else { error };
+        Ok((self.claim.replica, engines.submit(&self.claim, request, sink).map_err(locate)?))
+    }
+
+    /// Moves a prompt that has not started away from a replica that has failed. Otherwise `error` stands.
+    fn relocate(&mut self, index: usize, error: Error) -> Result<()> {
+        let engines = &self.service.engines;
+        let has_failed = |replica: usize| engines.all()[replica].has_failed();
+        let is_free = self.settings.slot.is_none() && !self.choices[index * self.settings.completions].is_started;
+        if !is_free || !has_failed(self.submissions[index].0) || (0..engines.all().len()).all(has_failed) {
+            return Err(error);
+        }
+        if has_failed(self.claim.replica) {
+            self.claim = engines.route(&self.plan.prompts, &self.settings)?;
+        }
+        self.submissions[index] = self.submit(index)?;
+        Ok(())
     }
 
     pub fn prompt(&self, choice: usize) -> &[Token] {
-        &self.prompts[choice / self.settings.completions]
+        &self.plan.prompts[choice / self.settings.completions]
     }
 
     pub fn is_done(&self) -> bool {
@@ -170,7 +199,7 @@ impl Run {
 
     pub fn usage(&self) -> Usage {
         Usage {
-            prompt: self.prompts.iter().map(Vec::len).sum(),
+            prompt: self.plan.prompts.iter().map(Vec::len).sum(),
             cached: self.choices.iter().step_by(self.settings.completions).map(|choice| choice.timings.cached).sum(),
             generated: self.choices.iter().map(|choice| choice.timings.generated).sum(),
         }
@@ -184,7 +213,10 @@ impl Run {
             Event::Progress { index, timings } => (index, timings, String::new(), None, None),
             Event::Token { index, sampled, text, timings } => (index, timings, text, Some(sampled), None),
             Event::Done { index, finish, text, timings } => (index, timings, text, None, Some(finish)),
-            Event::Failed(error) => return Poll::Ready(Err(error)),
+            Event::Failed(error) => {
+                tokio::task::block_in_place(|| self.relocate(prompt, error))?;
+                return self.poll(context);
+            }
         };
         let index = prompt * self.settings.completions + index;
         let choice = &mut self.choices[index];
@@ -204,8 +236,11 @@ impl Run {
         parts.iter().for_each(|part| part.clone().append_to(&mut choice.parts));
         choice.sampled.extend(sampled);
         (choice.timings, choice.finish) = (timings, finish);
-        let (id, settings) = (self.submissions[prompt].id(), self.settings.clone());
+        let (id, settings) = (self.submissions[prompt].1.id(), self.settings.clone());
         self.service.engines.note(Task { id, settings, timings, has_new_line: choice.has_new_line });
+        if step == Step::Started && self.choices.iter().all(|choice| choice.is_started) {
+            self.sender = None;
+        }
         Poll::Ready(Ok(Update { index, step, parts }))
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use super::json::Field;
+use crate::Token;
 use crate::error::{Result, ensure};
 use crate::sample::{Constraint, LineLimits, Params};
 use crate::text::chat::ReasoningFormat;
@@ -23,6 +24,8 @@ pub struct Settings {
     pub(super) max_tokens: Option<usize>,
     pub(super) completions: usize,
     pub(super) stop: Vec<String>,
+    pub(super) stop_tokens: Vec<Token>,
+    pub(super) skip_special_tokens: bool,
     pub(super) lines: LineLimits,
     pub(super) preserved_tokens: Vec<String>,
 
@@ -55,6 +58,8 @@ impl Default for Settings {
             max_tokens: None,
             completions: 1,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
+            skip_special_tokens: true,
             lines: LineLimits::default(),
             preserved_tokens: Vec::new(),
             slot: None,
@@ -121,7 +126,8 @@ impl Settings {
         new.read_constraint(&body)?;
         new.read_reasoning(&body)?;
 
-        let limit = body.first(&["n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"]);
+        let limit =
+            body.first(&["n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"]);
         set_count(&limit, &mut new.max_tokens)?;
         new.max_tokens = new.max_tokens.or(self.max_tokens);
         body.first(&["n_cmpl", "n"]).set(&mut new.completions)?;
@@ -129,6 +135,9 @@ impl Settings {
         if !stop.is_null() {
             new.stop = strings(&stop)?;
         }
+        new.stop_tokens = body.get("stop_token_ids").items()?.map(|item| item.req()).collect::<Result<_>>()?;
+        ensure!(new.stop_tokens.len() <= MAX_STRINGS, "stop_token_ids: at most {MAX_STRINGS} are allowed");
+        body.get("skip_special_tokens").set(&mut new.skip_special_tokens)?;
         body.get("n_indent").set(&mut new.lines.indent)?;
         if let Some(time) = body.get("t_max_predict_ms").opt::<i64>()? {
             new.lines.time = (time > 0).then(|| Duration::from_millis(time.unsigned_abs()));
@@ -170,6 +179,7 @@ impl Settings {
         let schema = body.get("json_schema").object()?;
         let given = [
             ("grammar", source("grammar")?.map(Constraint::Gbnf)),
+            ("ebnf", source("ebnf")?.map(Constraint::Gbnf)),
             ("regex", source("regex")?.map(Constraint::Regex)),
             ("json_schema", (!schema.is_null()).then(|| Constraint::JsonSchema(schema.value.clone()))),
             ("response_format", output_format(body.first(&["response_format", "output_format"]))?),

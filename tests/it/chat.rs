@@ -67,7 +67,7 @@ fn a_named_tool_is_called_even_if_its_schema_cannot_be_expressed() {
         serde_json::from_str::<Value>(calls[0]["function"]["arguments"].as_str().unwrap()).unwrap()
     };
     assert!(matches!(call("weather", json!({}))["city"].as_str(), Some("Oslo" | "Łódź")));
-    assert_eq!(call("odd", json!({"logit_bias": [["}", 100], ["{\"", false]]})), json!({}));
+    assert_eq!(call("odd", json!({"logit_bias": [["}", 100], ["{\"", false], [" {\"", false]]})), json!({}));
 }
 
 #[test]

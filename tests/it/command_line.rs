@@ -35,9 +35,10 @@ fn bad_flags_are_refused_by_name() {
 
 #[test]
 fn a_model_too_big_for_the_device_is_refused_with_the_sizes() {
-    let mut command = segno(&["-m", &fixture("llama.gguf"), "--port", "0", "--device", "cuda", "-c", "1000000"]);
+    let mut command =
+        segno(&["-m", &fixture("llama.gguf"), "--port", "0", "--device", "cuda", "-ngl", "all", "-c", "1000000"]);
     let line = refusal(command.env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_MEMORY_MB", "64"));
-    assert!(line.contains("MiB") && line.contains("-c"), "{line}");
+    assert!(line.contains("MiB") && line.contains("would fit"), "{line}");
 }
 
 #[test]

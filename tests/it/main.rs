@@ -12,6 +12,8 @@ mod images;
 mod placement;
 mod python;
 mod real_model;
+mod replicas;
 mod responses;
+mod sglang;
 mod slots;
 mod support;

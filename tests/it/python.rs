@@ -1,8 +1,11 @@
 //! Clients from Python packages: `pip install -r tests/python/requirements.txt`.
 
-use std::process::Command;
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
 
-use crate::support::{Server, skip};
+use serde_json::json;
+
+use crate::support::{Client, Server, skip, tokens, wait_until};
 
 /// `python3` on the path, if it has these modules.
 fn python(modules: &[&str]) -> Option<Command> {
@@ -23,4 +26,48 @@ fn the_openai_and_anthropic_sdks_work() {
     python.args(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/python/test_sdks.py"]);
     let output = python.env("SEGNO_URL", &server.url).env("SEGNO_KEY", "made-up").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+}
+
+/// Dropping it kills the process.
+struct Gateway(Child);
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn smg_routes_by_prefix_and_outlives_a_worker() {
+    let Some(mut python) = python(&["smg"]) else { return };
+    let mut workers: Vec<_> = (0..2).map(|_| Server::start("llama", &["--alias", "tiny", "--metrics"])).collect();
+    let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [port, metrics_port] = free.map(|socket| socket.local_addr().unwrap().port().to_string());
+    python.args(["-m", "smg.cli", "launch", "--policy", "cache_aware", "--disable-tokenizer-autoload"]);
+    python.args(["--host", "127.0.0.1", "--port", &port, "--log-level", "error", "--worker-urls"]);
+    python.args(workers.iter().map(|worker| &worker.url));
+    python.args(["--prometheus-host", "127.0.0.1", "--prometheus-port", &metrics_port]);
+    let (mut process, gateway) =
+        (Gateway(python.stdout(Stdio::null()).spawn().unwrap()), Client::new(format!("http://127.0.0.1:{port}")));
+    wait_until("the gateway has both workers", || {
+        assert!(process.0.try_wait().unwrap().is_none(), "the gateway has ended");
+        let is_listening = TcpStream::connect(format!("127.0.0.1:{port}")).is_ok();
+        is_listening && gateway.get("/workers").text.matches("\"is_healthy\":true").count() == 2
+    });
+
+    let cached = |prefix: u64, ending: u64| {
+        let batch = [ending, ending + 1].map(|ending| [tokens(prefix, 300), tokens(ending, 10)].concat());
+        let reply = gateway.ok("/generate", &json!({"input_ids": batch, "sampling_params": {"max_new_tokens": 2}}));
+        reply[0]["meta_info"]["cached_tokens"].as_u64().unwrap()
+    };
+    for prefix in 0..6 {
+        assert!(cached(prefix, 10) < 300 && cached(prefix, 20) >= 300);
+    }
+    workers.sort_by_key(|worker| worker.metric("llamacpp:prompt_tokens_total") as u64);
+    assert!(workers.pop().unwrap().terminate().success());
+    for prefix in 0..6 {
+        cached(prefix, 30);
+        assert!(cached(prefix, 40) >= 300);
+    }
 }

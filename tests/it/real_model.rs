@@ -6,12 +6,12 @@ use crate::support::{Server, ptxsim, segno, skip};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-fn start(device: &str) -> Option<Server> {
+fn start(device: &str, flags: &[&str]) -> Option<Server> {
     let mut command = segno(&["serve", "-hf", MODEL, "--device", device, "-c", "256", "-np", "1", "-ub", "64"]);
     if device == "cuda" {
         command.env("LD_LIBRARY_PATH", ptxsim());
     }
-    match Server::spawn(&mut command) {
+    match Server::spawn(command.args(flags)) {
         Ok(server) => Some(server),
         // The device is announced once it is open and the model is at hand.
         Err(log) if log.contains("device: ") => panic!("{log}"),
@@ -23,7 +23,7 @@ fn start(device: &str) -> Option<Server> {
 }
 
 fn ask_for_the_capital(device: &str) {
-    let Some(server) = start(device) else { return };
+    let Some(server) = start(device, &[]) else { return };
     let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
     let reply = server.ok("/v1/chat/completions", &json!({"messages": messages, "temperature": 0, "max_tokens": 8}));
     assert!(reply["choices"][0]["message"]["content"].as_str().unwrap().contains("Paris"), "{reply}");
@@ -42,7 +42,23 @@ fn wgpu_names_the_capital_of_france() {
 
 #[test]
 fn simulated_cuda_names_the_capital_of_france() {
-    let Some(server) = start("cuda") else { return };
+    let Some(server) = start("cuda", &[]) else { return };
     let reply = server.ok("/completion", &json!({"prompt": "France's capital is", "temperature": 0, "n_predict": 2}));
     assert!(reply["content"].as_str().unwrap().contains("Paris"), "{reply}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn cpu_replicas_share_one_copy_of_the_weights() {
+    let resident = |replicas| {
+        let server = start("cpu", &["--replicas", replicas])?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
+        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")).unwrap();
+        Some((
+            kib.parse::<u64>().unwrap() << 10,
+            server.get("/models").ok()["data"][0]["meta"]["size"].as_u64().unwrap(),
+        ))
+    };
+    let Some(((one, weights), (four, _))) = resident("1").zip(resident("4")) else { return };
+    assert!(one > weights / 2 && four < one + weights / 2, "{weights} bytes of weights, {one} alone, {four} with four");
 }

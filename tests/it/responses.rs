@@ -59,10 +59,9 @@ fn limits_are_told_as_codex_expects() {
     let server = Server::start("llama", &["-c", "64"]);
     let last = |request| server.stream(PATH, &request).pop().unwrap();
     let cut = last(json!({"input": "Hi", "max_output_tokens": 2, "ignore_eos": true}));
-    assert_eq!(
-        [&cut["type"], &cut["response"]["incomplete_details"]["reason"]],
-        ["response.incomplete", "max_output_tokens"]
-    );
+    let ending =
+        ["/type", "/response/status", "/response/incomplete_details/reason"].map(|path| cut.pointer(path).unwrap());
+    assert_eq!(ending, ["response.completed", "incomplete", "max_output_tokens"]);
     let long = last(json!({"input": "Hi ".repeat(64)}));
     assert_eq!([&long["type"], &long["response"]["error"]["code"]], ["response.failed", "context_length_exceeded"]);
     server.refuses(PATH, &json!({"input": "Hi", "previous_response_id": "resp_1"}), "previous_response_id");

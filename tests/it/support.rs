@@ -46,9 +46,14 @@ pub fn ptxsim() -> PathBuf {
 /// The one line with which a command fails.
 #[track_caller]
 pub fn refusal(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(1), "{log}");
+    let (mut child, mut log) = (command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap(), String::new());
+    for line in BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap) {
+        log.extend([&line, "\n"]);
+        if line.contains("listening on ") {
+            child.kill().unwrap();
+        }
+    }
+    assert_eq!(child.wait().unwrap().code(), Some(1), "{log}");
     let errors: Vec<_> = log.lines().filter(|line| line.starts_with("error")).collect();
     assert!(errors.len() == 1 && !log.contains("panicked"), "{log}");
     errors[0].into()
@@ -225,6 +230,10 @@ impl Server {
         if url.is_ok() { Ok(server) } else { Err(server.log()) }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }
@@ -232,7 +241,7 @@ impl Server {
     /// Sends SIGTERM and waits.
     pub fn terminate(mut self) -> ExitStatus {
         // SAFETY: `kill` takes no pointers, and the id is still the child's, which has not been waited for.
-        unsafe { libc::kill(self.child.id() as libc::pid_t, libc::SIGTERM) };
+        unsafe { libc::kill(self.id() as libc::pid_t, libc::SIGTERM) };
         self.child.wait().unwrap()
     }
 }

@@ -92,7 +92,10 @@ def test_responses_tool_round_trip(gpt):
         (call,) = stream.get_final_response().output
     assert Place.model_validate_json(call.arguments) and call.name == "look"
     history = [*ASK, call, {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}]
-    assert gpt.responses.create(**request, input=history, tool_choice="none", extra_body=saying("Wet")).output_text == "Wet"
+    assert (
+        gpt.responses.create(**request, input=history, tool_choice="none", extra_body=saying("Wet")).output_text
+        == "Wet"
+    )
 
 
 def test_responses_schema(gpt):

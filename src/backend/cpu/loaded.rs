@@ -8,6 +8,7 @@ use memmap2::MmapMut;
 use super::memory::{self, Input, Output, Scratch, Shared};
 use super::panels::Weights;
 use super::pools::Pools;
+use super::shared::SharedWeights;
 use super::simd::Simd;
 use super::team::{Team, Threads};
 use super::{attend, conv, elementwise, experts, matmul, norm, rope_store, scan};
@@ -24,7 +25,7 @@ pub struct Loaded<S> {
     plan: Plan,
     poison: bool,
     threads: Arc<Threads>,
-    weights: Weights,
+    weights: Arc<SharedWeights>,
     /// For each state that is a convolution's, its weights as the kernel wants them.
     conv_weights: Vec<Vec<f32>>,
     pools: Pools,
@@ -52,7 +53,7 @@ impl<S: Simd> Loaded<S> {
             s,
             pools: Pools::new(&program.cache, limits)?,
             arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
-            weights: threads.enter(|team| Weights::pack(program, S::PANEL_ROWS, team))?,
+            weights: SharedWeights::pack(program, S::PANEL_ROWS, &threads)?,
             program: program.clone(),
             plan,
             poison: limits.poison,

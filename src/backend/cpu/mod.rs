@@ -24,6 +24,7 @@ mod pools;
 mod product;
 mod rope_store;
 mod scan;
+mod shared;
 mod team;
 #[cfg(test)]
 mod tests;

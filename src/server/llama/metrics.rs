@@ -22,7 +22,11 @@ pub fn metrics(call: &Call) -> Result<Reply> {
     let longest = statuses.iter().map(|status| status.counters.longest_sequence).max().unwrap_or(0);
     let busy = sum(|s| s.slots.iter().filter(|slot| slot.running.is_some()).count() as f64);
 
+    let routed = call.service.engines.router.totals();
+    let routing_time = routed.iter().map(|(_, time)| time.as_secs_f64()).sum();
+
     let counters = [
+        ("segno:routing_seconds_total", "Time spent choosing replicas", routing_time),
         ("llamacpp:prompt_tokens_total", "Prompt tokens computed", prompt),
         ("llamacpp:prompt_tokens_cached_total", "Prompt tokens reused", sum(|s| s.counters.cached_tokens as f64)),
         ("llamacpp:prompt_seconds_total", "Time spent on prompts", prompt_time),
@@ -57,6 +61,17 @@ pub fn metrics(call: &Call) -> Result<Reply> {
     for (kind, metrics) in [("counter", &counters[..]), ("gauge", &gauges)] {
         for (name, help, value) in metrics {
             let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
+        }
+    }
+    let requests: Vec<_> = routed.iter().map(|&(requests, _)| requests).collect();
+    let up: Vec<_> = statuses.iter().map(|status| status.failure.is_none().into()).collect();
+    for (name, kind, help, values) in [
+        ("segno:replica_requests_total", "counter", "Requests routed to a replica", requests),
+        ("segno:replica_up", "gauge", "Whether a replica's device works", up),
+    ] {
+        let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        for (index, value) in values.iter().enumerate() {
+            let _ = writeln!(text, "{name}{{replica=\"{index}\"}} {value}");
         }
     }
     let mut response = response("text/plain; version=0.0.4", Full::from(text));

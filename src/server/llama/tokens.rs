@@ -32,6 +32,12 @@ fn id(field: &Field, index: usize, item: &Value, tokenizer: &Tokenizer) -> Resul
     Token::read(item).filter(|token| (token.0 as usize) < size).ok_or_else(stray)
 }
 
+/// An array of token ids.
+pub fn ids(field: &Field, tokenizer: &Tokenizer) -> Result<Vec<Token>> {
+    let items = field.opt::<&[Value]>()?.unwrap_or_default().iter().enumerate();
+    items.map(|(index, item)| id(field, index, item, tokenizer)).collect()
+}
+
 /// One prompt, or a batch: an array that holds no bare token id.
 pub fn prompts(field: &Field, call: &Call) -> Result<Vec<Vec<Token>>> {
     let tokenizer = &*call.service.tokenizer;
@@ -86,8 +92,7 @@ pub fn tokenize(call: &Call) -> Result<Reply> {
 }
 
 pub fn detokenize(call: &Call) -> Result<Reply> {
-    let (field, tokenizer) = (call.body().get("tokens"), &call.service.tokenizer);
-    let items = field.opt::<&[Value]>()?.unwrap_or_default().iter().enumerate();
-    let tokens: Vec<_> = items.map(|(index, item)| id(&field, index, item, tokenizer)).collect::<Result<_>>()?;
+    let tokenizer = &call.service.tokenizer;
+    let tokens = ids(&call.body().get("tokens"), tokenizer)?;
     Ok(Reply::Json(json!({"content": tokenizer.decode(&tokens, true)})))
 }

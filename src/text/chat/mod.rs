@@ -186,6 +186,14 @@ impl ChatFormat {
         let Abilities { syntax, tags, .. } = self.abilities;
         let mut kwargs = kwargs.clone();
         let thinking = *kwargs.entry("enable_thinking").or_insert(true.into()) != false;
+        // Llama 3's template and Firefunction's take the date from these.
+        for (name, format) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
+            kwargs.entry(name).or_insert_with(|| chrono::Local::now().format(format).to_string().into());
+        }
+        // Firefunction's fails without a list of its own, and then gets its tools in the generic form.
+        if self.template.source(false).contains("+ functions ") {
+            kwargs.entry("functions").or_insert("".into());
+        }
         let begun = messages.pop_if(|_| ending == Ending::Continue).unwrap_or_default();
         let (messages, shown_tools) = history::adapt(messages, &tools, runs_of_a_role, &self.abilities);
         let add_generation_prompt = ending != Ending::Nothing;

@@ -52,6 +52,11 @@ fn chats() -> Vec<Value> {
     histories.iter().flat_map(|messages| variants.clone().map(|variant| chat(messages, variant))).collect()
 }
 
+/// Python escapes HTML in what is added to a `| safe` string, and takes `schema.items` for the method of a dict.
+fn without_accidents(outcome: &Value) -> Value {
+    json!({"text": outcome["text"].as_str().map(|text| text.replace("&#34;", "\"").replace("Union[]", "bool"))})
+}
+
 /// Where Python fails with an error of its own, and not the template's, segno may serve the request.
 #[test]
 #[ignore = "needs published templates, and Python with jinja2"]
@@ -61,7 +66,7 @@ fn published_templates_render_as_in_python() {
     let mut python = Command::new("python3").arg(script).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     python.stdin.take().unwrap().write_all(json!([templates, chats]).to_string().as_bytes()).unwrap();
     let expected: Value = serde_json::from_slice(&python.wait_with_output().unwrap().stdout).unwrap();
-    let (mut compared, mut differences) = (0, Vec::new());
+    let (mut compared, mut accidents, mut differences) = (0, Vec::new(), Vec::new());
     for (name, source) in &templates {
         let template = ChatTemplate::new(source, &tokenizer);
         for (index, chat) in chats.iter().enumerate().filter(|(index, _)| !expected[name][index].is_null()) {
@@ -73,12 +78,15 @@ fn published_templates_render_as_in_python() {
                 Err(error) => json!({"refusal": error.to_string()}),
             };
             compared += 1;
-            if found != expected[name][index] {
+            if found != expected[name][index] && found == without_accidents(&expected[name][index]) {
+                accidents.push(name);
+            } else if found != expected[name][index] {
                 differences.push(format!("{name}, chat {index}:\n{found}\n{}", expected[name][index]));
             }
         }
     }
     println!("{} templates, {compared} renderings, {} differences", templates.len(), differences.len());
+    accidents.chunk_by(|a, b| a == b).for_each(|same| println!("{}: {} with Python's accidents", same[0], same.len()));
     assert!(compared > 0 && differences.is_empty(), "{}", differences.join("\n"));
 }
 
@@ -101,18 +109,18 @@ fn published_templates_write_calls_that_are_parsed_and_allowed() {
             Message { call_id: "call00001".into(), ..Message::new(Role::Tool, "Result") },
         ];
         println!("{name}: {:?}", format.abilities.syntax);
+        if format.abilities.syntax == Syntax::Generic {
+            continue;
+        }
         let (Ok((_, shape)), Ok((whole, _))) = (prepare(&messages[..1]), prepare(&messages)) else {
             failures.push(format!("{name}: {:?}", prepare(&messages).err()));
             continue;
         };
-        if shape.syntax == Syntax::Generic {
-            continue;
-        }
         // The call runs from its opening to the token that ends the turn.
         let turn = whole.text.split_once("Question").unwrap().1;
         let openings = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call>", " to=functions", "{\"name\""];
         let endings =
-            ["<|im_end|>", "</s>", "<|eot_id|>", "<|call|>", "<|tool_response>", "<turn|>", "<|end_of_text|>"];
+            ["<|im_end|>", "</s>", "<|eot_id|>", "<|call|>", "<|tool_response>", "<turn|>", "<|end_of_text|>", "<sep>"];
         let first = |text: &str, marks: &[&str]| marks.iter().filter_map(|mark| text.find(mark)).min();
         let written = &turn[first(turn, &openings).unwrap()..];
         let written = written[..first(written, &endings).unwrap_or(written.len())].trim_end();

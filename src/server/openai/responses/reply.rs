@@ -162,8 +162,7 @@ impl Response {
         self.output.push(item);
     }
 
-    /// Completes the object, and gives its status.
-    fn finish(&mut self, run: &Run, out: &mut Frames) -> &'static str {
+    fn finish(&mut self, run: &Run, out: &mut Frames) {
         let (choice, Usage { prompt, cached, generated }) = (&run.choices[0], run.usage());
         let status = if choice.is_cut() { "incomplete" } else { "completed" };
         self.close(status, out);
@@ -182,7 +181,6 @@ impl Response {
             },
         });
         report::merge(&mut self.object, outcome);
-        status
     }
 }
 
@@ -210,8 +208,9 @@ impl Render for Response {
         }
         parts.into_iter().for_each(|part| self.add(part, run, out));
         if step == Step::Done {
-            let status = self.finish(run, out);
-            self.send(status, json!({"response": self.object, "timings": report::timings(timings)}), out);
+            self.finish(run, out);
+            // Also for a reply that is cut: the SDK's helper and llama-server's clients wait for this event alone.
+            self.send("completed", json!({"response": self.object, "timings": report::timings(timings)}), out);
         }
     }
 

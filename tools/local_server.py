@@ -1,0 +1,64 @@
+"""Starts a server that takes llama-server's flags on a free loopback port, and talks to it over one connection."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Server:
+    def __init__(self, port: int) -> None:
+        self.connection = http.client.HTTPConnection("127.0.0.1", port)
+
+    def send(self, path: str, body: object = None) -> tuple[int, str]:
+        """GET, or POST if there is a body. Bytes are sent as they are."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            self.connection.request("GET" if data is None else "POST", path, data, {"Content-Type": "application/json"})
+            reply = self.connection.getresponse()
+            return reply.status, reply.read().decode(errors="replace")
+        except OSError:
+            self.connection.close()
+            raise
+
+    def ok(self, path: str, body: object = None) -> Any:
+        status, text = self.send(path, body)
+        if status != 200:
+            sys.exit(f"{path} answered {status}: {text}")
+        return json.loads(text)
+
+    def metric(self, name: str) -> float:
+        lines = self.send("/metrics")[1].splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
+
+@contextmanager
+def serving(*command: object) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
+        try:
+            server = Server(port)
+            while process.poll() is None:
+                with suppress(OSError):
+                    if server.send("/health")[0] == 200:
+                        break
+                time.sleep(0.02)
+            else:
+                log.seek(0)
+                sys.exit(f"{command[0]} did not start:\n{log.read()}")
+            yield server
+            server.connection.close()
+        finally:
+            process.terminate()
