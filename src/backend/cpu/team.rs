@@ -1,13 +1,16 @@
 //! The threads of a step. The caller runs the program and hands out each op's tasks; the others spin for work.
 //!
-//! An op ends when its tasks are done, not when every thread has arrived, so a thread that has lost its core to
-//! another process delays the step only if it holds a task. Between steps the threads sleep in rayon's pool.
+//! Each thread is dealt one run of consecutive tasks, so that it reads weights as one stream, and then steals from
+//! the ends of the others' runs. An op ends when its tasks are done, not when every thread has arrived, so a thread
+//! that has lost its core to another process delays the step only if it holds a task. Between steps the threads
+//! sleep in rayon's pool.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::memory::Scratch;
@@ -18,10 +21,44 @@ const SPINS: u32 = 1000;
 
 type Task<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
 
+/// What belongs to one thread, on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Seat {
+    /// The start and, in the high half, the end of the unclaimed part of the thread's run.
+    run: AtomicU64,
+    scratch: Mutex<Scratch>,
+}
+
+impl Seat {
+    fn deal(&self, tasks: Range<usize>) {
+        self.run.store(tasks.start as u64 | (tasks.end as u64) << 32, Release);
+    }
+
+    fn unclaimed(run: u64) -> Range<usize> {
+        run as u32 as usize..(run >> 32) as usize
+    }
+
+    /// The owner claims a few tasks from the start; a thief claims more, from the end.
+    fn claim(&self, own: bool) -> Option<Range<usize>> {
+        let share = |run: u64| Self::unclaimed(run).len().div_ceil(if own { 8 } else { 3 });
+        let shorten = |run: u64| if own { run + share(run) as u64 } else { run - ((share(run) as u64) << 32) };
+        let run = self.run.fetch_update(Acquire, Relaxed, |run| (share(run) > 0).then(|| shorten(run))).ok()?;
+        let Range { start, end } = Self::unclaimed(run);
+        Some(if own { start..start + share(run) } else { end - share(run)..end })
+    }
+
+    fn scratch(&self) -> MutexGuard<'_, Scratch> {
+        self.scratch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub struct Threads {
     /// All but the caller.
     pool: Option<rayon::ThreadPool>,
-    scratch: Vec<Mutex<Scratch>>,
+    /// The caller's comes first.
+    seats: Vec<Seat>,
+    /// Two programs of one device take turns.
     turn: Mutex<()>,
 }
 
@@ -30,22 +67,21 @@ impl Threads {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(count - 1).thread_name(|i| format!("segno-cpu-{i}"));
         let pool = (count > 1).then(|| builder.build()).transpose();
         let pool = pool.map_err(|cause| Error::system(format!("cannot start {count} threads: {cause}: lower -t")))?;
-        Ok(Self { pool, scratch: (0..count).map(|_| Mutex::default()).collect(), turn: Mutex::new(()) })
+        Ok(Self { pool, seats: (0..count).map(|_| Seat::default()).collect(), turn: Mutex::new(()) })
     }
 
     /// Runs `lead` on this thread, with the others standing by for its tasks.
     pub fn enter<R>(&self, lead: impl FnOnce(&Team) -> R) -> R {
-        // Two programs of one device take turns.
-        let _turn = self.turn.lock();
-        let board = Board { threads: self.scratch.len(), ..Board::default() };
-        let lead = || lead(&Team { board: &board, scratch: &self.scratch[0], unshared: PhantomData });
+        let (_turn, board, dismissed) = (self.turn.lock(), Board::default(), AtomicBool::new(false));
+        let lead = || lead(&Team { board: &board, seats: &self.seats, dismissed: &dismissed, unshared: PhantomData });
         let Some(pool) = &self.pool else { return lead() };
         pool.in_place_scope(|scope| {
             scope.spawn_broadcast(|_, thread| {
-                let scratch = &mut lock(&self.scratch[thread.index() + 1]);
-                while !board.dismissed.load(Relaxed) {
-                    board.work(scratch);
-                    wait_until(|| board.unclaimed.load(Relaxed) > 0 || board.dismissed.load(Relaxed));
+                let seat = &self.seats[thread.index() + 1];
+                let scratch = &mut seat.scratch();
+                while !dismissed.load(Relaxed) {
+                    board.work(&self.seats, thread.index() + 1, scratch);
+                    wait_until(|| !Seat::unclaimed(seat.run.load(Relaxed)).is_empty() || dismissed.load(Relaxed));
                 }
             });
             lead()
@@ -53,40 +89,36 @@ impl Threads {
     }
 }
 
-/// What the threads share. It fits one cache line, so that one transfer tells a thread all about a new op.
+/// The current op.
 #[derive(Default)]
 #[repr(align(128))]
 struct Board {
-    /// The current op's body and number of tasks.
-    job: UnsafeCell<Option<(*const Task<'static>, usize)>>,
-    unclaimed: AtomicUsize,
+    task: UnsafeCell<Option<*const Task<'static>>>,
     unfinished: AtomicUsize,
-    threads: usize,
     panicked: AtomicBool,
-    dismissed: AtomicBool,
 }
 
-// SAFETY: `job` is written only while no task is unfinished, and read only by a thread that holds a task.
+// SAFETY: `task` is written only while no task is unfinished, and read only by a thread that holds one.
 unsafe impl Sync for Board {}
 
 impl Board {
-    /// Claims runs of tasks, shorter as fewer remain, until none does.
-    fn work(&self, scratch: &mut Scratch) {
-        let share = |left: usize| left.div_ceil(2 * self.threads);
-        while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, |n| (n > 0).then(|| n - share(n))) {
-            // SAFETY: the claim keeps `Team::run` from returning, so the job is set and its closure is alive.
-            let (task, total) = unsafe { (*self.job.get()).map(|(task, total)| (&*task, total)).unwrap_unchecked() };
-            let mine = total - left..total - left + share(left);
-            if catch_unwind(AssertUnwindSafe(|| mine.for_each(|index| task(index, scratch)))).is_err() {
-                self.panicked.store(true, Relaxed);
+    /// Runs the tasks of one seat, then what is left of the others'.
+    fn work(&self, seats: &[Seat], own: usize, scratch: &mut Scratch) {
+        for seat in (own..seats.len()).chain(0..own) {
+            let mut done = 0;
+            while let Some(tasks) = seats[seat].claim(seat == own) {
+                // SAFETY: the claim keeps `Team::run` from returning, so the closure is set and alive.
+                let task = unsafe { &*(*self.task.get()).unwrap_unchecked() };
+                done += tasks.len();
+                if catch_unwind(AssertUnwindSafe(|| tasks.for_each(|index| task(index, scratch)))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
             }
-            self.unfinished.fetch_sub(share(left), AcqRel);
+            if done > 0 && self.unfinished.fetch_sub(done, AcqRel) == done {
+                return;
+            }
         }
     }
-}
-
-fn lock(scratch: &Mutex<Scratch>) -> MutexGuard<'_, Scratch> {
-    scratch.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn wait_until(done: impl Fn() -> bool) {
@@ -104,7 +136,8 @@ fn wait_until(done: impl Fn() -> bool) {
 /// The leading thread's handle on the others.
 pub struct Team<'a> {
     board: &'a Board,
-    scratch: &'a Mutex<Scratch>,
+    seats: &'a [Seat],
+    dismissed: &'a AtomicBool,
     /// One op runs at a time, so the handle stays on its thread.
     unshared: PhantomData<*const ()>,
 }
@@ -112,29 +145,32 @@ pub struct Team<'a> {
 impl Team<'_> {
     /// Calls `task` once with each index below `tasks`, and returns when all calls have.
     pub fn run(&self, tasks: usize, task: &Task) {
-        if tasks <= 1 || self.board.threads == 1 {
+        let (board, threads) = (self.board, self.seats.len().min(tasks));
+        if threads <= 1 {
             return self.run_alone(tasks, task);
         }
-        let (board, scratch) = (self.board, &mut *lock(self.scratch));
-        // SAFETY: no task is unfinished, so nobody reads `job`; and this call outlasts every use of the closure.
-        unsafe { *board.job.get() = Some((std::mem::transmute::<&Task, &Task<'static>>(task), tasks)) };
+        assert!(u32::try_from(tasks).is_ok());
+        let scratch = &mut self.seats[0].scratch();
+        // SAFETY: no task is unfinished, so nobody reads the board; and this call outlasts every use of the closure.
+        unsafe { *board.task.get() = Some(std::mem::transmute::<&Task, &Task<'static>>(task)) };
         board.unfinished.store(tasks, Relaxed);
-        board.unclaimed.store(tasks, Release);
-        board.work(scratch);
+        let start = |seat: usize| (tasks * seat).div_ceil(threads);
+        (0..threads).for_each(|seat| self.seats[seat].deal(start(seat)..start(seat + 1)));
+        board.work(self.seats, 0, scratch);
         wait_until(|| board.unfinished.load(Acquire) == 0);
         assert!(!board.panicked.load(Relaxed), "a CPU kernel panicked");
     }
 
     /// Like `run`, for work that takes less time than handing it out.
     pub fn run_alone(&self, tasks: usize, task: &Task) {
-        let scratch = &mut *lock(self.scratch);
+        let scratch = &mut self.seats[0].scratch();
         (0..tasks).for_each(|index| task(index, scratch));
     }
 }
 
 impl Drop for Team<'_> {
     fn drop(&mut self) {
-        self.board.dismissed.store(true, Relaxed);
+        self.dismissed.store(true, Relaxed);
     }
 }
 
