@@ -260,7 +260,7 @@ fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
     for (index, (block, out)) in blocks.enumerate() {
         let (scales, bytes) = block.split_at(2 * PAGE_CELLS);
         for (dim, (bytes, out)) in bytes.chunks_exact(PAGE_CELLS).zip(out.chunks_exact_mut(PAGE_CELLS)).enumerate() {
-            super::simd::prefetch(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
+            super::simd::prefetch::<2>(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
             update!(s, out, |i, _| s.to_float(s.load_i8(&bytes[i..])) * s.load_f16(&scales[2 * i..]));
         }
     }
@@ -270,7 +270,7 @@ fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
 #[inline(always)]
 fn decode_values<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
     for (index, (block, out)) in page.chunks_exact(Q8_BYTES).zip(out.chunks_exact_mut(PIECE)).enumerate() {
-        super::simd::prefetch(next.as_ptr().wrapping_add(index * Q8_BYTES));
+        super::simd::prefetch::<2>(next.as_ptr().wrapping_add(index * Q8_BYTES));
         let scale = s.load_f16(bytemuck::bytes_of(&[[block[0], block[1]]; MAX_LANES]));
         update!(s, out, |i, _| s.to_float(s.load_i8(&block[2 + i..])) * scale);
     }

@@ -116,7 +116,7 @@ impl Gemm {
         for k in 0..self.depth {
             // SAFETY: within the sizes that the caller promises.
             let row = unsafe { std::slice::from_raw_parts(b.0.add(k * b.1), V * S::LANES) };
-            prefetch(row.as_ptr().cast::<u8>().wrapping_offset(self.ahead));
+            prefetch::<2>(row.as_ptr().cast::<u8>().wrapping_offset(self.ahead));
             let mut vectors = [s.splat(0.0); V];
             for v in 0..V {
                 vectors[v] = B::load(s, &row[v * S::LANES..]);

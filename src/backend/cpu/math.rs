@@ -8,7 +8,7 @@ use crate::program::{Glu, Rms};
 /// Added to a small float, leaves the nearest integer in the low bits of the sum.
 pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
-/// Within 3 parts in 10⁷. Exactly zero from -88 down, and finite above 88.
+/// Within 5 parts in 10⁷. Exactly zero from -88 down, and finite above 88.
 #[inline(always)]
 pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     let x = s.min(s.splat(88.0), s.max(s.splat(-88.0), x));
@@ -95,5 +95,24 @@ pub fn copy_normalised<S: Simd>(s: S, x: &[f32], norm: Option<&Rms>, out: &mut [
     out.copy_from_slice(x);
     if let Some(norm) = norm {
         normalise(s, out, &norm.weight, norm.eps);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::simd::Portable;
+    use super::*;
+
+    #[test]
+    fn series_match_the_standard_library() {
+        let s = Portable;
+        for x in (-8700..8700).map(|i| i as f32 / 100.0) {
+            let exact = f64::from(x).exp();
+            for (found, expected) in [(exp(s, s.splat(x)), exact), (softplus(s, s.splat(x)), exact.ln_1p())] {
+                let error = (f64::from(s.max_lane(found)) / expected - 1.0).abs();
+                assert!(error < 5e-7 || expected < 1e-37, "{x}: {error}");
+            }
+        }
+        assert_eq!(s.max_lane(exp(s, s.splat(f32::NEG_INFINITY))), 0.0);
     }
 }

@@ -69,6 +69,8 @@ impl Kernels {
             simd::Avx512::detect().map(|s| Self::new("avx512", s)),
             #[cfg(target_arch = "x86_64")]
             simd::Avx2::detect().map(|s| Self::new("avx2", s)),
+            #[cfg(target_arch = "aarch64")]
+            simd::Neon::detect().map(|s| Self::new("neon", s)),
             Some(Self::new("portable", simd::Portable)),
         ];
         sets.into_iter().flatten().collect()

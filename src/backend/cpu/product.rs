@@ -11,8 +11,9 @@ use super::panels::FLOAT_BLOCK;
 use super::simd::{Simd, prefetch};
 use crate::quant::DType;
 
-/// How far ahead of their use weights are requested.
-const PREFETCH_BYTES: usize = 4096;
+/// How far ahead of their use weights are requested into the L2 cache, and from there into the L1. The L1 cache
+/// tracks too few misses to keep memory busy by itself.
+const AHEAD: [usize; 2] = [8192, 1024];
 
 /// 32 activations as `scale * byte`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -75,7 +76,9 @@ pub fn quantised<S: Simd>(s: S, dtype: DType, panel: &[u8], x: &[Quantised], sum
 #[inline(always)]
 fn request(bytes: &[u8], start: usize, len: usize) {
     for line in 0..len.div_ceil(64) {
-        prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + start + 64 * line));
+        let now = bytes.as_ptr().wrapping_add(start + 64 * line);
+        prefetch::<2>(now.wrapping_add(AHEAD[0]));
+        prefetch::<1>(now.wrapping_add(AHEAD[1]));
     }
 }
 

@@ -151,7 +151,7 @@ impl<'a, S: Simd> Recurrence<'a, S> {
             let mut held = s.splat(0.0);
             if corrects {
                 for (line, b) in line.chunks_exact(S::LANES).zip(b.chunks_exact(S::LANES)) {
-                    super::simd::prefetch(line.as_ptr().wrapping_add(512).cast());
+                    super::simd::prefetch::<2>(line.as_ptr().wrapping_add(2048).cast());
                     held = s.fma(s.load(line), s.load(b), held);
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Simd;
+use super::{Simd, spread_byte};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -25,13 +25,6 @@ pub struct I(__m256i);
 pub struct Dot {
     wide: I,
     pairs: __m256i,
-}
-
-/// The shuffle that fills each lane with its own byte number `byte`.
-#[inline(always)]
-pub(super) fn spread_byte(byte: usize) -> __m128i {
-    let lane = |lane: u32| (4 * lane + byte as u32) * 0x0101_0101;
-    bytemuck::cast([lane(0), lane(1), lane(2), lane(3)])
 }
 
 operators! { F:

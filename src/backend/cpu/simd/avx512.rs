@@ -95,7 +95,7 @@ impl Simd for Avx512 {
             I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), bytes.0))
         }
         fn add_where(bytes: I, value: u8, bits: I, nibble: usize) -> I {
-            let copies = _mm512_shuffle_epi8(bits.0, _mm512_broadcast_i32x4(super::avx2::spread_byte(nibble / 2)));
+            let copies = _mm512_shuffle_epi8(bits.0, _mm512_broadcast_i32x4(super::spread_byte(nibble / 2)));
             let set = _mm512_test_epi8_mask(copies, _mm512_set1_epi32(0x0804_0201 << (4 * (nibble % 2))));
             I(_mm512_mask_add_epi8(bytes.0, set, bytes.0, _mm512_set1_epi8(value as i8)))
         }

@@ -56,10 +56,14 @@ macro_rules! methods {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -102,9 +106,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn store_f16(self, to: &mut [u8], value: Self::F);
     /// `a * b + c`
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// Gives `b` where either is NaN.
+    /// Gives NaN where `b` is NaN.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    /// Gives `b` where either is NaN.
+    /// Gives NaN where `b` is NaN.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     fn sum_lanes(self, value: Self::F) -> f32;
     fn max_lane(self, value: Self::F) -> f32;
@@ -158,13 +162,30 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// Asks for the cache line at any address, valid or not.
+/// The 16-byte shuffle that fills each lane with its own byte number `byte`.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+fn spread_byte<V: bytemuck::Pod>(byte: usize) -> V {
+    bytemuck::cast(each!(lane in [0 1 2 3] => (4 * lane + byte) as u32 * 0x0101_0101))
+}
+
+/// Asks for the line at any address, valid or not, in the cache of level 1 or 2.
+#[inline(always)]
+pub fn prefetch<const LEVEL: u8>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if LEVEL == 1 {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl{}keep, [{}]", const LEVEL, in(reg) address, options(readonly, nostack, preserves_flags));
     }
     let _ = address;
 }

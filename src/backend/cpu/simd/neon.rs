@@ -1,0 +1,116 @@
+//! NEON with the dot-product extension: Apple silicon, Cortex-A55 and A76, Neoverse, and their successors.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use bytemuck::{cast, pod_read_unaligned as read};
+
+use super::Simd;
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F(float32x4_t);
+
+#[derive(Clone, Copy)]
+pub struct I(uint32x4_t);
+
+/// Adds to each lane the products of its four signed bytes. The intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    }
+    sums
+}
+
+operators! { F:
+    Add<F>::add(a, b) vaddq_f32(a.0, b.0);
+    Sub<F>::sub(a, b) vsubq_f32(a.0, b.0);
+    Mul<F>::mul(a, b) vmulq_f32(a.0, b.0);
+    Div<F>::div(a, b) vdivq_f32(a.0, b.0);
+}
+
+operators! { I:
+    Add<I>::add(a, b) vaddq_u32(a.0, b.0);
+    Sub<I>::sub(a, b) vsubq_u32(a.0, b.0);
+    Mul<I>::mul(a, b) vmulq_u32(a.0, b.0);
+    BitAnd<I>::bitand(a, b) vandq_u32(a.0, b.0);
+    BitOr<I>::bitor(a, b) vorrq_u32(a.0, b.0);
+    BitXor<I>::bitxor(a, b) veorq_u32(a.0, b.0);
+    Shl<usize>::shl(a, by) vshlq_u32(a.0, vdupq_n_s32(by as i32));
+    Shr<usize>::shr(a, by) vshlq_u32(a.0, vdupq_n_s32(-(by as i32)));
+}
+
+impl Simd for Neon {
+    const LANES: usize = 4;
+    const ROOMY: bool = true;
+    const PANEL_VECTORS: usize = 2;
+    type F = F;
+    type I = I;
+    type Dot = I;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found this feature.
+        unsafe { call(body) }
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
+        let index: [u32; 4] = cast(index.0);
+        I(cast(each!(i in [0 1 2 3] => table[index[i] as usize % N])))
+    }
+
+    methods! {
+        fn splat(value: f32) -> F { F(vdupq_n_f32(value)) }
+        fn load(from: &[f32]) -> F { F(vld1q_f32(from[..4].as_ptr())) }
+        fn store(to: &mut [f32], value: F) { vst1q_f32(to[..4].as_mut_ptr(), value.0) }
+        fn load_f16(from: &[u8]) -> F { F(vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from[..8].as_ptr())))) }
+        fn store_f16(to: &mut [u8], value: F) { vst1_u8(to[..8].as_mut_ptr(), vreinterpret_u8_f16(vcvt_f16_f32(value.0))) }
+        fn fma(a: F, b: F, c: F) -> F { F(vfmaq_f32(c.0, a.0, b.0)) }
+        fn max(a: F, b: F) -> F { F(vmaxq_f32(a.0, b.0)) }
+        fn min(a: F, b: F) -> F { F(vminq_f32(a.0, b.0)) }
+        fn sum_lanes(value: F) -> f32 { vaddvq_f32(value.0) }
+        fn max_lane(value: F) -> f32 { vmaxvq_f32(value.0) }
+        fn to_bits(value: F) -> I { I(cast(value.0)) }
+        fn with_bits(bits: I) -> F { F(cast(bits.0)) }
+        fn to_float(value: I) -> F { F(vcvtq_f32_s32(cast(value.0))) }
+
+        fn int(value: u32) -> I { I(vdupq_n_u32(value)) }
+        fn load_u32(from: &[u8]) -> I { I(read(&from[..16])) }
+        fn load_u16(from: &[u8]) -> I { I(vmovl_u16(read(&from[..8]))) }
+        fn load_i8(from: &[u8]) -> I { I(cast(vmovl_s16(vget_low_s16(vmovl_s8(cast(vdup_n_u32(read(&from[..4])))))))) }
+        fn store_i8(to: &mut [u8], value: I) {
+            let words = vmovn_u32(value.0);
+            to[..4].copy_from_slice(&cast::<_, [u8; 8]>(vmovn_u16(vcombine_u16(words, words)))[..4])
+        }
+        fn shr_signed(value: I, by: usize) -> I { I(cast(vshlq_s32(cast(value.0), vdupq_n_s32(-(by as i32))))) }
+        fn lookup(table: [u8; 16], bytes: I) -> I { I(cast(vqtbl1q_u8(cast(table), cast(bytes.0)))) }
+        fn add_where(bytes: I, value: u8, bits: I, nibble: usize) -> I {
+            let copies = vqtbl1q_u8(cast(bits.0), super::spread_byte(nibble / 2));
+            let set = vtstq_u8(copies, cast(vdupq_n_u32(0x0804_0201 << (4 * (nibble % 2)))));
+            I(cast(vaddq_u8(cast(bytes.0), vandq_u8(set, vdupq_n_u8(value)))))
+        }
+
+        fn dot_start(offset: I, top: u8) -> I { if top > 127 { I(vdupq_n_u32(0)) } else { offset } }
+        fn dot_step(dot: I, codes: I, bytes: I, top: u8, _step: usize) -> I {
+            // Both factors are signed here, so full-range codes shed their zero first.
+            I(sdot(dot.0, if top > 127 { veorq_u32(codes.0, vdupq_n_u32(0x8080_8080)) } else { codes.0 }, bytes.0))
+        }
+        fn dot_end(dot: I) -> I { dot }
+    }
+}
