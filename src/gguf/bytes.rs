@@ -29,6 +29,15 @@ impl Bytes {
         Self { storage: self.storage.clone(), range: self.range.start + range.start..self.range.start + range.end }
     }
 
+    /// Asks the system to bring these bytes into its file cache, which does not make them resident here.
+    pub fn read_ahead(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            // A failure only leaves the reading for later.
+            let _ = map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.range.len());
+        }
+    }
+
     /// Drops these bytes from resident memory once a backend has its own copy. They stay readable, from the file.
     pub fn release(&self) {
         #[cfg(unix)]

@@ -147,20 +147,18 @@ impl<S: Simd> Attention<'_, S> {
         let page = |half: usize, cell: usize| unsafe {
             layer.head(span, half, task.kv_head, cell).read(0, layer.head_bytes[half])
         };
-        let distance =
-            |from: &[u8], to: &[u8]| (to.as_ptr().addr() as isize).wrapping_sub(from.as_ptr().addr() as isize);
         for start in (task.cells.start / PAGE_CELLS * PAGE_CELLS..task.cells.end).step_by(STRIDE) {
             let end = task.cells.end.min(start + STRIDE);
             for cell in (start..end).step_by(PAGE_CELLS) {
                 let keys = page(KEYS, cell);
                 let next = if cell + PAGE_CELLS < end { page(KEYS, cell + PAGE_CELLS) } else { page(VALUES, start) };
-                let gemm = Gemm { ahead: distance(keys, next), ..Gemm::new(queries, head_dim, PAGE_CELLS, 0.0) };
+                let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, head_dim, PAGE_CELLS, 0.0) };
                 let (q, scores) = ((&*q, head_dim), (&mut scores[cell - start..], STRIDE));
                 if layer.dtypes[KEYS] == DType::F16 {
                     gemm.run::<S, f16>(s, q, (bytemuck::cast_slice(keys), PAGE_CELLS), scores);
                 } else {
                     decode_keys(s, keys, next, decoded);
-                    Gemm { ahead: 0, ..gemm }.run(s, q, (decoded, PAGE_CELLS), scores);
+                    Gemm { next: None, ..gemm }.run(s, q, (decoded, PAGE_CELLS), scores);
                 }
             }
             for (query, (scores, state)) in
@@ -177,7 +175,7 @@ impl<S: Simd> Attention<'_, S> {
                 let (values, after) = (page(VALUES, cell), cell + PAGE_CELLS);
                 let next =
                     if after < task.cells.end { page(if after < end { VALUES } else { KEYS }, after) } else { values };
-                let gemm = Gemm { ahead: distance(values, next), ..Gemm::new(queries, used.len(), head_dim, 1.0) };
+                let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, used.len(), head_dim, 1.0) };
                 let (weights, sums) = ((&scores[cell - start + used.start..], STRIDE), (&mut *states, state_len));
                 if layer.dtypes[VALUES] == DType::F16 {
                     gemm.run::<S, f16>(
@@ -188,7 +186,7 @@ impl<S: Simd> Attention<'_, S> {
                     );
                 } else {
                     decode_values(s, values, next, decoded);
-                    Gemm { ahead: 0, ..gemm }.run(s, weights, (&decoded[used.start * head_dim..], head_dim), sums);
+                    Gemm { next: None, ..gemm }.run(s, weights, (&decoded[used.start * head_dim..], head_dim), sums);
                 }
             }
         }

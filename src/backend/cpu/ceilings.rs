@@ -46,12 +46,12 @@ pub fn measure<S: Simd>(s: S, threads: &Threads, bytes: usize) -> Result<Ceiling
                 let (mut codes, mut total) = (black_box([s.int(0x0102_0304); 2]), s.int(0));
                 let bytes = black_box([s.int(0x0506_0708); 4]);
                 for _ in 0..TURNS {
-                    let mut dots = [s.dot_start(s.int(0), 15); 8];
-                    eight!(step => {
-                        dots = eight!(i => s.dot_step(dots[i], codes[i % 2], bytes[i / 2], 15, step));
+                    let mut dots = [s.int(0); 8];
+                    eight!(_step => {
+                        dots = eight!(i => s.settle(s.dot(dots[i], codes[i % 2], bytes[i / 2])));
                         codes = black_box(codes);
                     });
-                    eight!(i => total = total + s.dot_end(dots[i]));
+                    eight!(i => total = total + s.widen(dots[i]));
                 }
                 black_box(total);
             },

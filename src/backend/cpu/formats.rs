@@ -21,31 +21,28 @@ pub struct Piece<S: Simd> {
 
 pub trait Format {
     const DTYPE: DType;
-    /// 0 or a power of two.
+    /// 0 where the format has mins, and 128 where it has codes above 127.
     const ZERO: u32;
     /// No code is greater.
     const TOP: u8;
     /// Scales in a piece: 1 or 2.
     const GROUPS: usize;
-    const MINS: bool;
 
     /// Columns `32 * j..` of a block.
     fn read<S: Simd>(block: Block<S>, j: usize) -> Piece<S>;
 }
 
-/// One block of one vector of a panel's rows.
+/// One block of a strip's rows.
 #[derive(Clone, Copy)]
 pub struct Block<'a, S> {
     pub s: S,
-    /// The block of the whole panel.
     pub bytes: &'a [u8],
-    pub first_row: usize,
 }
 
 impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     pub fn field(self, at: usize, size: usize) -> &'a [u8] {
-        &self.bytes[at * S::PANEL_ROWS + self.first_row * size..][..S::LANES * size]
+        &self.bytes[at * S::LANES..][..S::LANES * size]
     }
 
     #[inline(always)]
@@ -194,7 +191,7 @@ pub trait WithFormat {
 }
 
 macro_rules! formats {
-    ($($name:ident(zero $zero:literal, top $top:literal, groups $groups:literal, mins $mins:literal)
+    ($($name:ident(zero $zero:literal, top $top:literal, groups $groups:literal)
         |$b:ident, $j:pat_param| $read:expr;)+) => {
         $(
             #[allow(non_camel_case_types)]
@@ -205,7 +202,6 @@ macro_rules! formats {
                 const ZERO: u32 = $zero;
                 const TOP: u8 = $top;
                 const GROUPS: usize = $groups;
-                const MINS: bool = $mins;
 
                 #[inline(always)]
                 fn read<S: Simd>($b: Block<S>, $j: usize) -> Piece<S> {
@@ -213,6 +209,11 @@ macro_rules! formats {
                 }
             }
         )+
+
+        /// Whether a type has codes above 127.
+        pub fn is_wide(dtype: DType) -> bool {
+            $((dtype == DType::$name && $name::TOP > 127))||+
+        }
 
         pub fn with_format(dtype: DType, action: impl WithFormat) {
             match dtype {
@@ -224,30 +225,30 @@ macro_rules! formats {
 }
 
 formats! {
-    Q4_0(zero 8, top 15, groups 1, mins false) |b, _| b.piece(b.nibbles(2), [b.half(0)]);
-    Q5_0(zero 16, top 31, groups 1, mins false) |b, _| b.piece(b.five_bits(2), [b.half(0)]);
-    Q4_1(zero 0, top 15, groups 1, mins true) |b, _| {
+    Q4_0(zero 8, top 15, groups 1) |b, _| b.piece(b.nibbles(2), [b.half(0)]);
+    Q5_0(zero 16, top 31, groups 1) |b, _| b.piece(b.five_bits(2), [b.half(0)]);
+    Q4_1(zero 0, top 15, groups 1) |b, _| {
         Piece { codes: b.nibbles(4), scales: [b.half(0); 2], mins: [b.s.splat(0.0) - b.half(2); 2] }
     };
-    Q5_1(zero 0, top 31, groups 1, mins true) |b, _| {
+    Q5_1(zero 0, top 31, groups 1) |b, _| {
         Piece { codes: b.five_bits(4), scales: [b.half(0); 2], mins: [b.s.splat(0.0) - b.half(2); 2] }
     };
-    Q8_0(zero 128, top 255, groups 1, mins false) |b, _| {
+    Q8_0(zero 128, top 255, groups 1) |b, _| {
         b.piece(eight!(k => b.dword(2 + 4 * k) ^ b.s.int(0x8080_8080)), [b.half(0)])
     };
-    IQ4_NL(zero 128, top 255, groups 1, mins false) |b, _| b.piece(b.looked_up(IQ4_CODES, b.nibbles(2)), [b.half(0)]);
-    MXFP4(zero 16, top 28, groups 1, mins false) |b, _| {
+    IQ4_NL(zero 128, top 255, groups 1) |b, _| b.piece(b.looked_up(IQ4_CODES, b.nibbles(2)), [b.half(0)]);
+    MXFP4(zero 16, top 28, groups 1) |b, _| {
         // The least exponent, 2⁻¹²⁷, becomes zero.
         let scale = b.s.with_bits((b.s.load_i8(b.field(0, 1)) & b.s.int(255)) << 23) * b.s.splat(0.5);
         b.piece(b.looked_up(MXFP4_CODES, b.nibbles(1)), [scale])
     };
 
-    Q2_K(zero 0, top 3, groups 2, mins true) |b, j| Piece {
+    Q2_K(zero 0, top 3, groups 2) |b, j| Piece {
         codes: eight!(k => b.plane(16 + j / 4 * 32 + 4 * k, j % 4 * 2, 2)),
         scales: each!(g in [0 1] => b.half(80) * b.s.to_float(b.bits(0, 16 * j + 8 * g, 4))),
         mins: each!(g in [0 1] => b.half(82) * b.s.to_float(b.bits(0, 16 * j + 8 * g + 4, 4))),
     };
-    Q3_K(zero 4, top 7, groups 2, mins false) |b, j| {
+    Q3_K(zero 4, top 7, groups 2) |b, j| {
         let codes = eight!(k => b.plane(32 + j / 4 * 32 + 4 * k, j % 4 * 2, 2) | b.plane(4 * k, j, 1) << 2);
         b.piece(codes, each!(g in [0 1] => {
             let g = 2 * j + g;
@@ -255,13 +256,13 @@ formats! {
             b.scale(b.half(108), n, 1.0, -32.0)
         }))
     };
-    Q4_K(zero 0, top 15, groups 1, mins true) |b, j| {
+    Q4_K(zero 0, top 15, groups 1) |b, j| {
         b.k_piece(eight!(k => b.plane(16 + j / 2 * 32 + 4 * k, j % 2 * 4, 4)), j)
     };
-    Q5_K(zero 0, top 31, groups 1, mins true) |b, j| {
+    Q5_K(zero 0, top 31, groups 1) |b, j| {
         b.k_piece(eight!(k => b.plane(48 + j / 2 * 32 + 4 * k, j % 2 * 4, 4) | b.plane(16 + 4 * k, j, 1) << 4), j)
     };
-    Q6_K(zero 32, top 63, groups 2, mins false) |b, j| {
+    Q6_K(zero 32, top 63, groups 2) |b, j| {
         let (low, high) = (j / 4 * 64 + j % 2 * 32, 128 + j / 4 * 32);
         let codes = eight!(k => b.plane(low + 4 * k, j % 4 / 2 * 4, 4) | b.plane(high + 4 * k, j % 4 * 2, 2) << 4);
         b.piece(codes, each!(g in [0 1] => {
@@ -269,17 +270,17 @@ formats! {
             b.half(208) * b.s.to_float(b.s.shr_signed(topmost, 24))
         }))
     };
-    IQ4_XS(zero 128, top 255, groups 1, mins false) |b, j| {
+    IQ4_XS(zero 128, top 255, groups 1) |b, j| {
         let n = b.bits(4, 4 * j, 4) | ((b.s.load_u16(b.field(2, 2)) >> (2 * j)) & b.s.int(3)) << 4;
         b.piece(b.looked_up(IQ4_CODES, b.nibbles(8 + 16 * j)), [b.scale(b.half(0), n, 1.0, -32.0)])
     };
 
-    IQ1_S(zero 16, top 25, groups 1, mins false) |b, j| {
+    IQ1_S(zero 16, top 25, groups 1) |b, j| {
         let indices = each!(i in [0 1 2 3] => b.bits(2, 32 * j + 8 * i, 8) | b.bits(34, 16 * j + 3 * i, 3) << 8);
         let scale = b.scale(b.half(0), b.bits(34, 16 * j + 12, 3), 0.25, 0.125);
         b.piece(b.shifted(indices, [b.bits(34, 16 * j + 15, 1); 4]), [scale])
     };
-    IQ1_M(zero 16, top 25, groups 2, mins false) |b, j| {
+    IQ1_M(zero 16, top 25, groups 2) |b, j| {
         let indices = each!(i in [0 1 2 3] => b.bits(0, 32 * j + 8 * i, 8) | b.bits(32, 16 * j + 4 * i, 3) << 8);
         let codes = b.shifted(indices, each!(i in [0 1 2 3] => b.bits(32, 16 * j + 4 * i + 3, 1)));
         // An f16's exponent and mantissa, put in an f32's places, are 2¹¹² too small.
@@ -288,34 +289,34 @@ formats! {
         let d = d * b.s.splat(f32::from_bits((127 + 112) << 23));
         b.piece(codes, each!(g in [0 1] => b.scale(d, b.bits(48, j / 2 * 16 + j % 2 * 6 + 3 * g, 3), 0.25, 0.125)))
     };
-    IQ2_XXS(zero 64, top 107, groups 1, mins false) |b, j| {
+    IQ2_XXS(zero 64, top 107, groups 1) |b, j| {
         let digits = b.points(&IQ2_XXS_DIGITS, each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 8 * i, 8)));
         let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(6 + 8 * j, 7 * i, 7)));
         b.piece(b.signed(IQ2_CODES, digits, signs), [b.scale(b.half(0), b.bits(6 + 8 * j, 28, 4), 0.25, 0.125)])
     };
-    IQ2_XS(zero 64, top 107, groups 2, mins false) |b, j| {
+    IQ2_XS(zero 64, top 107, groups 2) |b, j| {
         let digits = b.points(&IQ2_XS_DIGITS, each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 16 * i, 9)));
         let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 16 * i + 9, 7)));
         let scales = each!(g in [0 1] => b.scale(b.half(0), b.bits(66, 8 * j + 4 * g, 4), 0.25, 0.125));
         b.piece(b.signed(IQ2_CODES, digits, signs), scales)
     };
-    IQ2_S(zero 64, top 107, groups 2, mins false) |b, j| {
+    IQ2_S(zero 64, top 107, groups 2) |b, j| {
         let indices = each!(i in [0 1 2 3] => b.bits(2, 32 * j + 8 * i, 8) | b.bits(66, 8 * j + 2 * i, 2) << 8);
         let scales = each!(g in [0 1] => b.scale(b.half(0), b.bits(74, 8 * j + 4 * g, 4), 0.25, 0.125));
         b.piece(b.signed(IQ2_CODES, b.points(&IQ2_S_DIGITS, indices), b.dword(34 + 4 * j)), scales)
     };
-    IQ3_XXS(zero 64, top 126, groups 1, mins false) |b, j| {
+    IQ3_XXS(zero 64, top 126, groups 1) |b, j| {
         let digits = eight!(k => b.s.gather(&IQ3_XXS_DIGITS, b.bits(2 + 8 * j, 8 * k, 8)));
         let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(66 + 4 * j, 7 * i, 7)));
         b.piece(b.signed(IQ3_XXS_CODES, digits, signs), [b.scale(b.half(0), b.bits(66 + 4 * j, 28, 4), 0.5, 0.25)])
     };
-    IQ3_S(zero 16, top 31, groups 1, mins false) |b, j| {
+    IQ3_S(zero 16, top 31, groups 1) |b, j| {
         let digits = eight!(k => b.s.gather(&IQ3_S_DIGITS, b.bits(2 + 8 * j, 8 * k, 8) | b.bits(66, 8 * j + k, 1) << 8));
         let scale = b.scale(b.half(0), b.bits(106, 4 * j, 4), 2.0, 1.0);
         b.piece(b.signed(IQ3_S_CODES, digits, b.dword(74 + 4 * j)), [scale])
     };
 
-    TQ1_0(zero 1, top 2, groups 1, mins false) |b, j| {
+    TQ1_0(zero 1, top 2, groups 1) |b, j| {
         let codes = eight!(k => {
             let (at, digit) = match 32 * j + 4 * k {
                 ..160 => (4 * k, j),
@@ -329,7 +330,7 @@ formats! {
         });
         b.piece(codes, [b.half(52)])
     };
-    TQ2_0(zero 1, top 3, groups 1, mins false) |b, j| {
+    TQ2_0(zero 1, top 3, groups 1) |b, j| {
         b.piece(eight!(k => b.plane(j / 4 * 32 + 4 * k, j % 4 * 2, 2)), [b.half(64)])
     };
 }

@@ -1,6 +1,6 @@
-//! Small float products for attention and scans: `c = keep * c + a · b`, with lanes along the rows of `b`.
+//! Float products for attention, scans and unquantised weights: `c = keep * c + a · b`, with lanes along the rows of `b`.
 
-use half::f16;
+use half::{bf16, f16};
 
 use super::simd::{MAX_LANES, Simd, prefetch};
 
@@ -23,6 +23,13 @@ impl Element for f16 {
     }
 }
 
+impl Element for bf16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &[bf16]) -> S::F {
+        s.with_bits(s.load_u16(bytemuck::cast_slice(from)) << 16)
+    }
+}
+
 /// `a` is `[rows][depth]`, `b` is `[depth][width]` and `c` is `[rows][width]`. Each comes with its row stride.
 #[derive(Clone, Copy)]
 pub struct Gemm {
@@ -32,8 +39,10 @@ pub struct Gemm {
     pub width: usize,
     /// With zero, `c` may hold anything.
     pub keep: f32,
-    /// Bytes from `b` to the `b` of the next call, which is prefetched.
-    pub ahead: isize,
+    /// The dense `b` of a later call, which is requested from memory at an even pace during this one.
+    pub next: Option<*const u8>,
+    /// Elements from each vector in a row of `b` to the next, if they are not side by side.
+    pub spacing: Option<usize>,
 }
 
 /// A matrix's first element and row stride, after its bounds are checked.
@@ -41,14 +50,22 @@ type Raw<T> = (*const T, usize);
 
 impl Gemm {
     pub fn new(rows: usize, depth: usize, width: usize, keep: f32) -> Self {
-        Self { rows, depth, width, keep, ahead: 0 }
+        Self { rows, depth, width, keep, next: None, spacing: None }
+    }
+
+    #[inline(always)]
+    fn spacing<S: Simd>(self) -> usize {
+        self.spacing.unwrap_or(S::LANES)
     }
 
     #[inline(never)]
     pub fn run<S: Simd, B: Element>(self, s: S, a: (&[f32], usize), b: (&[B], usize), c: (&mut [f32], usize)) {
         let Self { rows, depth, width, .. } = self;
         let holds = |len: usize, stride: usize, rows: usize, cols: usize| rows > 0 && len >= (rows - 1) * stride + cols;
-        assert!(holds(a.0.len(), a.1, rows, depth) && holds(b.0.len(), b.1, depth, width));
+        assert!(
+            holds(a.0.len(), a.1, rows, depth)
+                && holds(b.0.len(), b.1, depth, (width / S::LANES - 1) * self.spacing::<S>() + S::LANES)
+        );
         assert!(holds(c.0.len(), c.1, rows, width) && width.is_multiple_of(MAX_LANES));
         s.enable(
             #[inline(always)]
@@ -60,7 +77,7 @@ impl Gemm {
                     // SAFETY: the bounds were checked above, and no band has more rows than remain.
                     row += unsafe {
                         match rows - row {
-                            8.. if S::ROOMY => self.band::<S, B, 8>(s, a, b, c),
+                            8.. if const { S::ROOMY } => self.band::<S, B, 8>(s, a, b, c),
                             6.. => self.band::<S, B, 6>(s, a, b, c),
                             4.. => self.band::<S, B, 4>(s, a, b, c),
                             3 => self.band::<S, B, 3>(s, a, b, c),
@@ -87,13 +104,17 @@ impl Gemm {
     ) -> usize {
         let mut column = 0;
         while column < self.width {
-            let (b, c) = ((b.0.wrapping_add(column), b.1), (c.0.wrapping_add(column), c.1));
+            let (b, c) =
+                ((b.0.wrapping_add(column / S::LANES * self.spacing::<S>()), b.1), (c.0.wrapping_add(column), c.1));
+            let next = self.next.map_or(b.0.cast(), |next| next.wrapping_add(column * self.depth * size_of::<B>()));
             // SAFETY: no block has more columns than remain.
             column += unsafe {
-                if 2 * S::LANES <= MAX_LANES || self.width - column >= 2 * S::LANES {
-                    self.block::<S, B, R, 2>(s, a, b, c)
+                if const { R <= 3 } && self.width - column >= 4 * S::LANES {
+                    self.block::<S, B, R, 4>(s, a, b, c, next)
+                } else if const { 2 * S::LANES <= MAX_LANES } || self.width - column >= 2 * S::LANES {
+                    self.block::<S, B, R, 2>(s, a, b, c, next)
                 } else {
-                    self.block::<S, B, R, 1>(s, a, b, c)
+                    self.block::<S, B, R, 1>(s, a, b, c, next)
                 }
             };
         }
@@ -111,15 +132,19 @@ impl Gemm {
         a: Raw<f32>,
         b: Raw<B>,
         c: (*mut f32, usize),
+        next: *const u8,
     ) -> usize {
-        let mut sums = [[s.splat(0.0); V]; R];
+        let (mut sums, bytes) = ([[s.splat(0.0); V]; R], V * S::LANES * size_of::<B>());
+        let pace = if self.next.is_some() { bytes } else { 0 };
         for k in 0..self.depth {
-            // SAFETY: within the sizes that the caller promises.
-            let row = unsafe { std::slice::from_raw_parts(b.0.add(k * b.1), V * S::LANES) };
-            prefetch::<2>(row.as_ptr().cast::<u8>().wrapping_offset(self.ahead));
-            let mut vectors = [s.splat(0.0); V];
+            let (row, mut vectors) = (b.0.wrapping_add(k * b.1), [s.splat(0.0); V]);
+            for line in 0..bytes.div_ceil(64) {
+                prefetch::<2>(next.wrapping_add(k * pace + 64 * line));
+            }
             for v in 0..V {
-                vectors[v] = B::load(s, &row[v * S::LANES..]);
+                // SAFETY: within the sizes that the caller promises.
+                vectors[v] =
+                    B::load(s, unsafe { std::slice::from_raw_parts(row.add(v * self.spacing::<S>()), S::LANES) });
             }
             for r in 0..R {
                 // SAFETY: as above.

@@ -53,7 +53,7 @@ impl<S: Simd> Loaded<S> {
             s,
             pools: Pools::new(&program.cache, limits)?,
             arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
-            weights: SharedWeights::pack(program, S::PANEL_ROWS, &threads)?,
+            weights: SharedWeights::pack(program, S::LANES, &threads)?,
             program: program.clone(),
             plan,
             poison: limits.poison,

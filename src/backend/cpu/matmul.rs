@@ -3,16 +3,16 @@
 //! A product has two rounds of tasks: one for each activation row, which normalises and quantises it, then one for
 //! each tile of rows and panel of weights, which multiplies them and applies bias, GLU and residual.
 
-use super::formats::PIECE;
+use super::formats::is_wide;
 use super::memory::{Input, Output, Scratch, Shared};
-use super::panels::{FLOAT_BLOCK, Packed};
-use super::product::{self, Floats, Quantised};
+use super::panels::Packed;
+use super::product::{self, SLAB, Slab};
 use super::simd::Simd;
 use super::{Context, math};
 use crate::program::{Embed, Glu, Linear, Matmul, Rms};
-use crate::quant;
+use crate::quant::{self, DType};
 
-/// The most rows in a tile, whose sums must stay in the L1 cache.
+/// About the most rows in a tile, whose sums and activations must stay in the L2 cache.
 const TILE_ROWS: usize = 128;
 
 pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
@@ -54,7 +54,7 @@ impl Batch {
         self.tiles.clear();
         let mut first = 0;
         for (expert, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {
-            let size = count.div_ceil(count.div_ceil(TILE_ROWS)).next_multiple_of(2);
+            let size = count.div_ceil(count.div_ceil(TILE_ROWS)).next_multiple_of(6);
             let tile = |at: usize| Tile { expert, first: first + at, rows: size.min(count - at) };
             self.tiles.extend((0..count).step_by(size).map(tile));
             first += count;
@@ -82,9 +82,14 @@ struct Part<'a> {
 /// A batch's activations in the forms that its weights need; the other is empty.
 #[derive(Clone, Copy)]
 struct Activations<'a> {
-    quantised: &'a [Quantised],
-    floats: &'a [Floats],
+    quantised: &'a [Slab],
+    floats: &'a [f32],
     cols: usize,
+}
+
+/// Rows a power of two apart would compete for the same sets of the L1 cache.
+fn float_stride(cols: usize) -> usize {
+    cols + 16
 }
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Matmul, batch: &mut Batch, out: Output) {
@@ -124,10 +129,11 @@ impl Product<'_> {
                     column += parts[part].packed.rows;
                     part += 1;
                 }
-                let [sums, ups] = scratch.floats([tile.rows * S::PANEL_ROWS; 2]);
-                parts[part].multiply(s, weights, panel, tile, x, sums);
+                let [scratch, sums, ups] =
+                    scratch.floats([product::scratch::<S>(), tile.rows * S::PANEL_ROWS, tile.rows * S::PANEL_ROWS]);
+                parts[part].multiply(s, weights, panel, tile, x, (sums, scratch));
                 if let Some(kind) = self.glu {
-                    parts[1].multiply(s, weights, panel, tile, x, ups);
+                    parts[1].multiply(s, weights, panel, tile, x, (ups, scratch));
                     update!(s, sums, |i, gate| math::glu(s, kind, gate, s.load(&ups[i..])));
                 }
                 let width = S::PANEL_ROWS.min(parts[part].packed.rows - panel * S::PANEL_ROWS);
@@ -155,12 +161,11 @@ impl Product<'_> {
     ) -> (&'a [Tile], Activations<'a>) {
         let (s, cols, tiles) = (cx.s, self.x.width, &batch.tiles[..]);
         let rows = tiles.last().map_or(0, |tile| tile.first + tile.rows);
-        let blocks = |float: bool, len: usize| {
-            if parts.iter().any(|part| part.packed.dtype.is_float() == float) { cols.div_ceil(len) } else { 0 }
-        };
-        let (quantised_blocks, float_blocks) = (blocks(false, PIECE), blocks(true, FLOAT_BLOCK));
-        let (quantised, floats) =
-            (batch.quantised.items(rows * quantised_blocks), batch.floats.items(rows * float_blocks));
+        let any = |test: fn(DType) -> bool| parts.iter().any(|part| test(part.packed.dtype));
+        let slabs = if any(|dtype| !dtype.is_float()) { cols.div_ceil(SLAB) } else { 0 };
+        let (wide, keeps_floats) = (any(is_wide), any(DType::is_float));
+        let quantised = batch.quantised.items::<Slab>(rows * slabs);
+        let floats = batch.floats.items(if keeps_floats { rows * float_stride(cols) } else { 0 });
         let (to_quantised, to_floats) = (Shared::new(quantised), Shared::new(floats));
         cx.each_light(
             rows,
@@ -168,21 +173,25 @@ impl Product<'_> {
             #[inline(always)]
             |row, scratch| {
                 let tile = tiles[tiles.partition_point(|tile| tile.first <= row) - 1];
-                let place = |blocks: usize, block: usize| tile.first * blocks + block * tile.rows + row - tile.first;
                 let mut x = self.x.row(self.sources.map_or(row, |sources| sources[row]));
-                if self.norm.is_some() || cols % FLOAT_BLOCK != 0 {
-                    let [padded] = scratch.floats([cols.next_multiple_of(FLOAT_BLOCK)]);
-                    math::copy_normalised(s, x, self.norm, &mut padded[..cols]);
-                    padded[cols..].fill(0.0);
-                    x = padded;
+                if self.norm.is_some() || keeps_floats {
+                    // SAFETY: each row is in one task.
+                    let copy = if keeps_floats {
+                        unsafe { to_floats.write(row * float_stride(cols), cols) }
+                    } else {
+                        scratch.items(cols)
+                    };
+                    math::copy_normalised(s, x, self.norm, copy);
+                    x = copy;
                 }
-                for (block, values) in x.as_chunks().0[..quantised_blocks].iter().enumerate() {
-                    // SAFETY: each row has its own place in each block.
-                    unsafe { to_quantised.write(place(quantised_blocks, block), 1)[0] = Quantised::new(s, values) };
-                }
-                for (block, values) in x.as_chunks().0[..float_blocks].iter().enumerate() {
-                    // SAFETY: as above.
-                    unsafe { to_floats.write(place(float_blocks, block), 1)[0] = *values };
+                for (slab, x) in x.chunks(SLAB).take(slabs).enumerate() {
+                    let place = tile.first * slabs + slab * tile.rows + row - tile.first;
+                    // SAFETY: each row has its own place in each slab.
+                    for (piece, values) in
+                        unsafe { &mut to_quantised.write(place, 1)[0] }.iter_mut().zip(x.as_chunks().0)
+                    {
+                        piece.set(s, values, wide);
+                    }
                 }
             },
         );
@@ -200,14 +209,15 @@ impl Part<'_> {
         panel: usize,
         tile: Tile,
         x: Activations,
-        sums: &mut [f32],
+        (sums, scratch): (&mut [f32], &mut [f32]),
     ) {
         let (Packed { dtype, rows, .. }, bytes) = (self.packed, weights.panel(&self.packed, tile.expert, panel));
         let of_tile = |blocks: usize| tile.first * blocks..(tile.first + tile.rows) * blocks;
         if dtype.is_float() {
-            product::floats(s, dtype, bytes, &x.floats[of_tile(x.cols.div_ceil(FLOAT_BLOCK))], sums);
+            let stride = float_stride(x.cols);
+            product::floats(s, dtype, bytes, Input { values: &x.floats[of_tile(stride)], stride, width: x.cols }, sums);
         } else {
-            product::quantised(s, dtype, bytes, &x.quantised[of_tile(x.cols / PIECE)], sums);
+            product::quantised(s, dtype, bytes, &x.quantised[of_tile(x.cols.div_ceil(SLAB))], sums, scratch);
         }
         if let Some(bias) = self.bias {
             let bias = &bias[tile.expert * rows..][..rows][panel * S::PANEL_ROWS..];

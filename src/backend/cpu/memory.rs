@@ -31,13 +31,14 @@ pub struct Scratch(Vec<CacheLine>);
 
 impl Scratch {
     /// Runs of floats that each start on a cache line.
+    #[inline(always)]
     pub fn floats<const N: usize>(&mut self, lengths: [usize; N]) -> [&mut [f32]; N] {
         let mut rest = self.items::<f32>(lengths.iter().map(|length| length.next_multiple_of(16)).sum());
-        lengths.map(|length| {
-            let run;
-            (run, rest) = std::mem::take(&mut rest).split_at_mut(length.next_multiple_of(16));
-            &mut run[..length]
-        })
+        let mut runs: [&mut [f32]; N] = std::array::from_fn(|_| Default::default());
+        for (run, length) in runs.iter_mut().zip(lengths) {
+            *run = &mut rest.split_off_mut(..length.next_multiple_of(16)).expect("the sum was reserved")[..length];
+        }
+        runs
     }
 
     pub fn items<T: Pod>(&mut self, count: usize) -> &mut [T] {

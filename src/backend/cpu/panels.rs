@@ -1,21 +1,26 @@
-//! Weights as the kernels read them: the file's own bytes, with the rows of a panel interleaved field by field.
+//! Weights as the kernels read them: the file's own bytes, with the rows of a strip interleaved field by field.
 //!
-//! A field is four bytes, or one scale. Field `at` of a panel's row `r` lies at `at * rows + r * size`, so one load
-//! fetches the same field of as many rows as a vector has lanes, and no product needs a horizontal sum. Nothing
-//! is expanded, and the file's pages are dropped as they are copied.
+//! A strip has as many rows as a vector has lanes, and a field is four bytes, or one scale. Field `at` of row `r` lies
+//! at `at * lanes + r * size`, so one load fetches it for the whole strip and no product needs a horizontal sum.
+//!
+//! A panel is four strips, one in each quarter of the memory: a core's prefetchers draw half as much again from four
+//! streams as from one. Nothing is expanded, and the file's pages are dropped as they are copied.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use memmap2::MmapMut;
 
 use super::memory::{self, Shared};
+use super::simd::{MAX_LANES, prefetch};
 use super::team::Team;
 use crate::error::Result;
+use crate::gguf::Bytes;
 use crate::program::{OpKind, Program, Weight};
 use crate::quant::DType;
 
-/// Rows of floats are padded with zeros to a multiple of this many columns.
-pub const FLOAT_BLOCK: usize = 8;
+/// Strips in a panel.
+pub const STRIPS: usize = 4;
 
 /// About how many bytes are copied before their pages of the file are dropped.
 const COPY_BYTES: usize = 1 << 20;
@@ -43,34 +48,52 @@ pub struct Packed {
     pub rows: usize,
     /// Panels in each expert's matrix. Rows of zeros fill the last.
     pub panels: usize,
-    panel_rows: usize,
-    panel_bytes: usize,
+    strip_bytes: usize,
     start: usize,
 }
 
 impl Packed {
+    /// Within a quarter.
     fn offset(&self, expert: usize, panel: usize) -> usize {
-        self.start + (expert * self.panels + panel) * self.panel_bytes
+        self.start + (expert * self.panels + panel) * self.strip_bytes
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Panel<'a> {
+    /// From the start of the first strip to the end of the last.
+    pub bytes: &'a [u8],
+    /// From one strip to the next.
+    pub spacing: usize,
+    pub strip_bytes: usize,
+}
+
+impl<'a> Panel<'a> {
+    #[inline(always)]
+    pub fn strip(self, strip: usize) -> &'a [u8] {
+        &self.bytes[strip * self.spacing..][..self.strip_bytes]
     }
 }
 
 /// Every weight that a program multiplies by.
 pub struct Weights {
     memory: MmapMut,
+    lanes: usize,
+    /// The size of a quarter.
+    spacing: usize,
     by_name: HashMap<String, Packed>,
 }
 
 impl Weights {
-    pub fn pack(program: &Program, panel_rows: usize, team: &Team) -> Result<Self> {
+    pub fn pack(program: &Program, lanes: usize, team: &Team) -> Result<Self> {
         let multiplied = program.ops.iter().filter(|op| !matches!(op.kind, OpKind::Embed(_)));
         let (mut by_name, mut copies, mut end) = (HashMap::new(), Vec::new(), 0);
         for weight in multiplied.flat_map(|op| op.kind.weights()) {
             by_name.entry(weight.name.clone()).or_insert_with(|| {
                 let &Weight { dtype, rows, cols, .. } = weight;
-                let (panels, panel_bytes) =
-                    (rows.div_ceil(panel_rows), panel_rows * dtype.row_bytes(cols.next_multiple_of(FLOAT_BLOCK)));
-                let packed = Packed { dtype, rows, panels, panel_rows, panel_bytes, start: end };
-                let run = COPY_BYTES.div_ceil(panel_bytes.max(1));
+                let (panels, strip_bytes) = (rows.div_ceil(STRIPS * lanes), lanes * dtype.row_bytes(cols));
+                let packed = Packed { dtype, rows, panels, strip_bytes, start: end };
+                let run = COPY_BYTES.div_ceil(STRIPS * strip_bytes.max(1));
                 for expert in 0..weight.matrices.len() {
                     copies
                         .extend((0..panels).step_by(run).map(|at| (weight, packed, expert, at..panels.min(at + run))));
@@ -80,23 +103,37 @@ impl Weights {
             });
         }
 
-        let mut memory = memory::reserve(end, "the weights")?;
+        // A quarter of a page more keeps the four streams in different sets of the L1 cache.
+        let spacing = end.next_multiple_of(4096) + 1024;
+        let mut memory = memory::reserve(STRIPS * spacing, "the weights")?;
+        let interleave = match lanes {
+            4 => interleave::<4>,
+            8 => interleave::<8>,
+            _ => interleave::<MAX_LANES>,
+        };
         let all = Shared::new(&mut memory);
         team.run(copies.len(), &|task, _| {
             let (weight, packed, expert, ref panels) = copies[task];
             let (row_bytes, fields) = (weight.dtype.row_bytes(weight.cols), fields(weight.dtype).collect::<Vec<_>>());
-            let rows = panels.start * panel_rows..weight.rows.min(panels.end * panel_rows);
+            let rows = panels.start * STRIPS * lanes..weight.rows.min(panels.end * STRIPS * lanes);
             let source = weight.matrices[expert].slice(rows.start * row_bytes..rows.end * row_bytes);
-            for (panel, rows) in panels.clone().zip(source.chunks(panel_rows * row_bytes)) {
+            for (strip, rows) in source.chunks(lanes * row_bytes).enumerate() {
+                let start = strip % STRIPS * spacing + packed.offset(expert, panels.start + strip / STRIPS);
                 // SAFETY: each panel is in one task.
-                let to = unsafe { all.write(packed.offset(expert, panel), packed.panel_bytes) };
-                interleave(rows, panel_rows, row_bytes, weight.dtype.block_bytes(), &fields, to);
+                let to = unsafe { all.write(start, packed.strip_bytes) };
+                interleave(rows, weight.dtype.block_bytes(), &fields, to);
             }
             source.release();
         });
-        // A fault maps its neighbours too, some of which were already dropped.
-        program.weights().iter().flat_map(|weight| &weight.matrices).for_each(|matrix| matrix.release());
-        Ok(Self { memory, by_name })
+        for weight in program.weights() {
+            // A fault maps its neighbours too, some of which were already dropped.
+            weight.matrices.iter().for_each(Bytes::release);
+            // A table that stays in the file is read a row at a time, and a row from the disk would stall a step.
+            if !by_name.contains_key(&weight.name) {
+                weight.matrices.iter().for_each(Bytes::read_ahead);
+            }
+        }
+        Ok(Self { memory, lanes, spacing, by_name })
     }
 
     /// `None` for an embedding table that is only looked up, which stays in the file.
@@ -104,14 +141,17 @@ impl Weights {
         self.by_name.get(&weight.name).copied()
     }
 
-    pub fn panel(&self, packed: &Packed, expert: usize, panel: usize) -> &[u8] {
-        &self.memory[packed.offset(expert, panel)..][..packed.panel_bytes]
+    pub fn panel(&self, packed: &Packed, expert: usize, panel: usize) -> Panel<'_> {
+        let (spacing, strip_bytes) = (self.spacing, packed.strip_bytes);
+        let bytes = &self.memory[packed.offset(expert, panel)..][..(STRIPS - 1) * spacing + strip_bytes];
+        Panel { bytes, spacing, strip_bytes }
     }
 
     /// Recovers a row as the file holds it.
     pub fn row(&self, packed: &Packed, row: usize, out: &mut [u8]) {
-        let (rows, bytes) = (packed.panel_rows, packed.dtype.block_bytes());
-        let (blocks, fields) = (self.panel(packed, 0, row / rows).chunks(rows * bytes), fields(packed.dtype));
+        let (rows, bytes) = (self.lanes, packed.dtype.block_bytes());
+        let strip = self.panel(packed, 0, row / rows / STRIPS).strip(row / rows % STRIPS);
+        let (blocks, fields) = (strip.chunks(rows * bytes), fields(packed.dtype));
         for (out, block) in out.chunks_mut(bytes).zip(blocks) {
             for (at, size) in fields.clone() {
                 out[at..at + size].copy_from_slice(&block[at * rows + row % rows * size..][..size]);
@@ -120,24 +160,29 @@ impl Weights {
     }
 }
 
-fn interleave(rows: &[u8], panel_rows: usize, stride: usize, block: usize, fields: &[(usize, usize)], to: &mut [u8]) {
+/// Fills a strip from its rows. If some are lacking, zeros stand in.
+fn interleave<const LANES: usize>(rows: &[u8], block: usize, fields: &[(usize, usize)], to: &mut [u8]) {
     #[inline(always)]
-    fn column<const SIZE: usize>(from: &[u8], stride: usize, to: &mut [u8]) {
-        let to = to.as_chunks_mut::<SIZE>().0;
-        assert!(from.len() >= (to.len() - 1) * stride + SIZE);
-        for (row, to) in to.iter_mut().enumerate() {
+    fn field<const LANES: usize, const SIZE: usize>(from: &[u8], stride: usize, to: &mut [u8]) {
+        assert!(from.len() >= (LANES - 1) * stride + SIZE);
+        for (row, to) in to[..LANES * SIZE].as_chunks_mut::<SIZE>().0.iter_mut().enumerate() {
             // SAFETY: the last row's field was just checked.
             *to = unsafe { from.as_ptr().add(row * stride).cast::<[u8; SIZE]>().read() };
         }
     }
-    let count = rows.len() / stride;
-    for (start, to) in (0..stride).step_by(block).zip(to.chunks_mut(panel_rows * block)) {
+    let (stride, mut rows) = (to.len() / LANES, Cow::Borrowed(rows));
+    if rows.len() < to.len() {
+        rows.to_mut().resize(to.len(), 0);
+    }
+    let (rows, next) = (&*rows, rows.as_ptr_range().end);
+    for (start, to) in (0..stride).step_by(block).zip(to.chunks_exact_mut(LANES * block)) {
         for &(at, size) in fields {
-            let (from, to) = (&rows[start + at..], &mut to[at * panel_rows..][..count * size]);
+            prefetch::<2>(next.wrapping_add((start + at) * LANES));
+            let (from, to) = (&rows[start + at..], &mut to[at * LANES..]);
             match size {
-                1 => column::<1>(from, stride, to),
-                2 => column::<2>(from, stride, to),
-                _ => column::<4>(from, stride, to),
+                4 => field::<LANES, 4>(from, stride, to),
+                2 => field::<LANES, 2>(from, stride, to),
+                _ => field::<LANES, 1>(from, stride, to),
             }
         }
     }

@@ -73,7 +73,7 @@ fn encode<S: Simd>(s: S, dtype: DType, values: &[f32], out: &mut [u8]) {
         }
     } else {
         for (values, out) in values.as_chunks::<PIECE>().0.iter().zip(out.chunks_exact_mut(dtype.block_bytes())) {
-            let scale = product::round_to_bytes(s, values, &mut out[2..]);
+            let (scale, _) = product::round_to_bytes(s, values, false, &mut out[2..]);
             out[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
         }
     }

@@ -9,7 +9,7 @@ use crate::program::{Program, Weight};
 
 pub struct SharedWeights {
     weights: Weights,
-    rows: usize,
+    lanes: usize,
     /// Known by their addresses, which nothing else can take while they are held here.
     sources: Vec<Weight>,
 }
@@ -21,18 +21,19 @@ fn is_same((a, b): (&Weight, &Weight)) -> bool {
 
 impl SharedWeights {
     /// As [`Weights::pack`], unless a loaded program has done so.
-    pub fn pack(program: &Program, rows: usize, threads: &Threads) -> Result<Arc<Self>> {
+    pub fn pack(program: &Program, lanes: usize, threads: &Threads) -> Result<Arc<Self>> {
         static PACKED: Mutex<Vec<Weak<SharedWeights>>> = Mutex::new(Vec::new());
         let packed = || PACKED.lock().unwrap_or_else(PoisonError::into_inner);
         let sources: Vec<_> = program.weights().into_iter().cloned().collect();
         let fits = |known: &Arc<Self>| {
-            (known.rows, known.sources.len()) == (rows, sources.len())
+            (known.lanes, known.sources.len()) == (lanes, sources.len())
                 && known.sources.iter().zip(&sources).all(is_same)
         };
         if let Some(known) = packed().iter().filter_map(Weak::upgrade).find(fits) {
             return Ok(known);
         }
-        let new = Arc::new(Self { weights: threads.enter(|team| Weights::pack(program, rows, team))?, rows, sources });
+        let new =
+            Arc::new(Self { weights: threads.enter(|team| Weights::pack(program, lanes, team))?, lanes, sources });
         packed().retain(|known| known.strong_count() > 0);
         packed().push(Arc::downgrade(&new));
         Ok(new)

@@ -3,9 +3,11 @@ use crate::Token;
 use crate::backend::reference::Reference;
 use crate::backend::sequences::Sequences;
 use crate::check::model::{Feed, Trial};
+use crate::gguf::Gguf;
+use crate::models::Model;
 use crate::program::{Builder, CacheType, Embed, Linear, Matmul, OpKind, Step, Weight};
 use crate::quant::{self, DType};
-use crate::testing::{assert_kernels_match, assert_models_match, fixture};
+use crate::testing::{assert_kernels_match, assert_models_match, fixture, smollm2};
 
 fn devices(threads: usize) -> impl Iterator<Item = Cpu> {
     Kernels::available().into_iter().map(move |kernels| {
@@ -57,11 +59,14 @@ fn weight(name: &str, dtype: DType, cols: usize, bytes: Vec<u8>) -> Weight {
 fn products_with_whole_bytes_are_exact_in_every_type() {
     const COLS: usize = 512;
     let mut rng = fastrand::Rng::with_seed(1);
-    let mut x = [[127.0f32; COLS], [-127.0; COLS]].concat();
-    x.extend((0..3 * COLS).map(|i| if i % 32 == 0 { 127.0 } else { f32::from(rng.i8(-127..)) }));
-    let table = weight("x", DType::F32, COLS, bytemuck::cast_slice(&x).to_vec());
     let devices: Vec<_> = devices(2).collect();
     for &dtype in DType::ALL {
+        // Before codes above 127, a pair of activations may have to share the range of one.
+        let most = if formats::is_wide(dtype) { [64, 63] } else { [127, 127] };
+        let mut x = [most.repeat(COLS / 2), most.map(|most: i8| -most).repeat(COLS / 2)].concat();
+        x.extend((0..9 * COLS).map(|i| most[i % 2]).map(|most| rng.i8(-most..=most)));
+        x.chunks_mut(32).for_each(|block| (block[0], block[1]) = (127, 0));
+        let table = weight("x", DType::F32, COLS, x.iter().flat_map(|&x| f32::from(x).to_le_bytes()).collect());
         let mut bytes = quant::random(dtype, 70 * COLS, 1.0, &mut rng);
         // The first two rows have the greatest codes of the plain formats.
         if let DType::Q8_0 | DType::Q4_0 | DType::Q5_0 | DType::Q4_K | DType::Q5_K | DType::Q6_K = dtype {
@@ -83,6 +88,33 @@ fn products_with_whole_bytes_are_exact_in_every_type() {
 }
 
 #[test]
+fn equal_neighbours_do_not_saturate_the_greatest_codes() {
+    let table = weight("x", DType::F32, 32, bytemuck::cast_slice(&[[3.0f32; 32], [-3.0; 32]]).to_vec());
+    let weight = weight("w", DType::Q8_0, 32, [&half::f16::ONE.to_le_bytes()[..], &[127; 32]].concat());
+    for device in devices(1) {
+        for (found, x) in product(&device, &table, &weight).iter().zip([3.0, -3.0]) {
+            assert!((found / (32.0 * 127.0 * x) - 1.0).abs() < 0.01, "{found}");
+        }
+    }
+}
+
+/// Checking a draft then gives the very tokens that decoding gives.
+#[test]
+fn a_rows_product_does_not_depend_on_the_rows_beside_it() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for device in devices(2) {
+        for &dtype in DType::ALL {
+            let cols = if dtype.block_len() > 32 { 512 } else { 288 };
+            let x = quant::random(DType::F32, 17 * cols, 1.0, &mut rng);
+            let w = weight("w", dtype, cols, quant::random(dtype, 70 * cols, 1.0, &mut rng));
+            let of = |rows: usize| product(&device, &weight("x", DType::F32, cols, x[..4 * rows * cols].to_vec()), &w);
+            let all = of(17);
+            assert!([1, 2, 4, 5, 7].into_iter().all(|rows| of(rows) == all[..rows * 70]), "{dtype}");
+        }
+    }
+}
+
+#[test]
 fn tied_embedding_reads_the_same_rows_from_its_panels() {
     let mut rng = fastrand::Rng::with_seed(2);
     for device in devices(1) {
@@ -93,4 +125,40 @@ fn tied_embedding_reads_the_same_rows_from_its_panels() {
             assert!(product(&device, &tied, &tied) == product(&device, &separate, &tied), "{dtype}");
         }
     }
+}
+
+#[test]
+fn a_second_load_of_a_program_shares_its_packed_weights() {
+    let program = |name: &str| Model::new(&Gguf::open(&fixture(name)).unwrap()).unwrap().program;
+    let pack = |program: &Program| shared::SharedWeights::pack(program, 4, &Threads::new(1).unwrap()).unwrap();
+    let (qwen3, llama) = (program("qwen3.gguf"), program("llama.gguf"));
+    let first = pack(&qwen3);
+    assert!(Arc::ptr_eq(&first, &pack(&qwen3.clone())) && !Arc::ptr_eq(&first, &pack(&llama)));
+}
+
+#[test]
+fn smollm2_at_f16_gives_the_log_probabilities_of_transformers() {
+    #[derive(serde::Deserialize)]
+    struct Prompt {
+        tokens: Vec<Token>,
+        positions: Vec<usize>,
+        top_ids: Vec<Vec<usize>>,
+        top_logprobs: Vec<Vec<f32>>,
+    }
+
+    let Some(path) = smollm2("f16") else { return };
+    let json: serde_json::Value = serde_json::from_slice(&std::fs::read(fixture("smollm2.json")).unwrap()).unwrap();
+    let prompts: Vec<Prompt> = serde_json::from_value(json["prompts"].clone()).unwrap();
+    let (mut trial, mut worst) = (Trial::new(&Cpu::new(None).unwrap(), &path, 128, 16).unwrap(), 0.0f32);
+    for (prompt, feed) in prompts.iter().zip(Feed::ALL.into_iter().cycle()) {
+        let found = trial.logprobs(&prompt.tokens, &prompt.positions, feed).unwrap();
+        assert_eq!(found.len(), prompt.top_ids.len());
+        for ((found, ids), expected) in found.iter().zip(&prompt.top_ids).zip(&prompt.top_logprobs) {
+            for (&id, expected) in ids.iter().zip(expected) {
+                assert!((found[id] - expected).abs() <= 0.05, "{feed:?}, token {id}: {} for {expected}", found[id]);
+                worst = worst.max((found[id] - expected).abs());
+            }
+        }
+    }
+    println!("the greatest difference is {worst}");
 }

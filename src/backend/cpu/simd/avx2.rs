@@ -20,11 +20,12 @@ pub struct F(__m256);
 #[derive(Clone, Copy)]
 pub struct I(__m256i);
 
-/// Products add up in 16-bit pairs for as long as those cannot overflow, and are then widened.
-#[derive(Clone, Copy)]
-pub struct Dot {
-    wide: I,
-    pairs: __m256i,
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
+    value
 }
 
 operators! { F:
@@ -48,10 +49,9 @@ operators! { I:
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const ROOMY: bool = false;
-    const PANEL_VECTORS: usize = 1;
+    const PAIRS: bool = true;
     type F = F;
     type I = I;
-    type Dot = Dot;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -115,24 +115,9 @@ impl Simd for Avx2 {
             I(_mm256_add_epi8(bytes.0, _mm256_and_si256(set, _mm256_set1_epi8(value as i8))))
         }
 
-        fn dot_start(offset: I, top: u8) -> Dot {
-            Dot { wide: if top > 127 { I(_mm256_setzero_si256()) } else { offset }, pairs: _mm256_setzero_si256() }
-        }
-        fn dot_step(dot: Dot, codes: I, bytes: I, top: u8, step: usize) -> Dot {
-            let products = if top > 127 {
-                // `maddubs` saturates on full-range codes, so their signs move to the other factor.
-                let signed = _mm256_xor_si256(codes.0, _mm256_set1_epi8(i8::MIN));
-                _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(bytes.0, signed))
-            } else {
-                _mm256_maddubs_epi16(codes.0, bytes.0)
-            };
-            let steps_that_fit = i16::MAX as usize / (2 * 127 * usize::from(top.min(128)));
-            if step > 0 && step.is_multiple_of(steps_that_fit) {
-                Dot { wide: Avx2(()).dot_end(dot), pairs: products }
-            } else {
-                Dot { wide: dot.wide, pairs: _mm256_add_epi16(dot.pairs, products) }
-            }
-        }
-        fn dot_end(dot: Dot) -> I { dot.wide + I(_mm256_madd_epi16(dot.pairs, _mm256_set1_epi16(1))) }
+        fn dot(sums: I, codes: I, bytes: I) -> I { I(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(codes.0, bytes.0))) }
+        fn widen(sums: I) -> I { I(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1))) }
+        fn pair_sums(values: F) -> F { values + F(_mm256_permute_ps::<0b10_11_00_01>(values.0)) }
+        fn settle(value: I) -> I { I(settle(value.0)) }
     }
 }

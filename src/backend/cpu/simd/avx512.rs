@@ -44,10 +44,8 @@ operators! { I:
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const ROOMY: bool = true;
-    const PANEL_VECTORS: usize = 2;
     type F = F;
     type I = I;
-    type Dot = I;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -100,10 +98,6 @@ impl Simd for Avx512 {
             I(_mm512_mask_add_epi8(bytes.0, set, bytes.0, _mm512_set1_epi8(value as i8)))
         }
 
-        fn dot_start(offset: I, _top: u8) -> I { offset }
-        fn dot_step(dot: I, codes: I, bytes: I, _top: u8, _step: usize) -> I {
-            I(_mm512_dpbusd_epi32(dot.0, codes.0, bytes.0))
-        }
-        fn dot_end(dot: I) -> I { dot }
+        fn dot(sums: I, codes: I, bytes: I) -> I { I(_mm512_dpbusd_epi32(sums.0, codes.0, bytes.0)) }
     }
 }

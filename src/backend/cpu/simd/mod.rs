@@ -76,9 +76,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether there are 32 vector registers rather than 16.
     const ROOMY: bool;
-    /// Vectors of rows in a weight panel: 1 or 2.
-    const PANEL_VECTORS: usize;
-    const PANEL_ROWS: usize = Self::LANES * Self::PANEL_VECTORS;
+    const PANEL_ROWS: usize = super::panels::STRIPS * Self::LANES;
+    /// Whether speed is worth long, unrolled loops, which are slow to compile.
+    const TUNED: bool = true;
+    /// Whether [`Simd::dot`] sums in two 16-bit halves of each lane. The caller must then widen the sums before they
+    /// overflow, and for codes above 127 keep each pair of bytes to a sum of at most 128 in magnitude.
+    const PAIRS: bool = false;
+    /// Whether [`Simd::dot`] takes its codes as signed bytes.
+    const SIGNED_CODES: bool = false;
 
     /// f32 lanes.
     type F: Copy + Add<Output = Self::F> + Sub<Output = Self::F> + Mul<Output = Self::F> + Div<Output = Self::F>;
@@ -92,8 +97,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
         + BitXor<Output = Self::I>
         + Shl<usize, Output = Self::I>
         + Shr<usize, Output = Self::I>;
-    /// A dot product under way.
-    type Dot: Copy;
 
     /// Calls `body`, compiled with this instruction set.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;
@@ -132,12 +135,31 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Adds `value` to each lane's byte `i` if the lane has bit `4 * nibble + i` set in `bits`.
     fn add_where(self, bytes: Self::I, value: u8, bits: Self::I, nibble: usize) -> Self::I;
 
-    /// Starts a sum of products of unsigned codes, none above `top`, with signed bytes of at most 127 in magnitude.
-    /// `offset` is minus the codes' zero times the sum of those bytes. A `top` above 127 means a zero of 128.
-    fn dot_start(self, offset: Self::I, top: u8) -> Self::Dot;
-    /// Adds each lane's four products. `step` counts the calls since the start.
-    fn dot_step(self, dot: Self::Dot, codes: Self::I, bytes: Self::I, top: u8, step: usize) -> Self::Dot;
-    fn dot_end(self, dot: Self::Dot) -> Self::I;
+    /// Adds to each lane the products of four codes with four signed bytes.
+    fn dot(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I;
+
+    /// The results of [`Simd::dot`] as 32-bit integers.
+    #[inline(always)]
+    fn widen(self, sums: Self::I) -> Self::I {
+        sums
+    }
+
+    /// Each lane plus the other of its pair. It is needed only with [`Simd::PAIRS`].
+    #[inline(always)]
+    fn pair_sums(self, values: Self::F) -> Self::F {
+        values
+    }
+
+    /// The same value, but computed here. Left alone, the compiler regroups integer sums until they spill.
+    #[inline(always)]
+    fn settle(self, value: Self::I) -> Self::I {
+        value
+    }
+
+    #[inline(always)]
+    fn abs(self, value: Self::F) -> Self::F {
+        self.with_bits(self.to_bits(value) & self.int(u32::MAX >> 1))
+    }
 
     /// Like `load`, with zeros for the lanes that `from` lacks.
     #[inline(always)]

@@ -54,10 +54,9 @@ operators! { I:
 impl Simd for Neon {
     const LANES: usize = 4;
     const ROOMY: bool = true;
-    const PANEL_VECTORS: usize = 2;
+    const SIGNED_CODES: bool = true;
     type F = F;
     type I = I;
-    type Dot = I;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -106,11 +105,6 @@ impl Simd for Neon {
             I(cast(vaddq_u8(cast(bytes.0), vandq_u8(set, vdupq_n_u8(value)))))
         }
 
-        fn dot_start(offset: I, top: u8) -> I { if top > 127 { I(vdupq_n_u32(0)) } else { offset } }
-        fn dot_step(dot: I, codes: I, bytes: I, top: u8, _step: usize) -> I {
-            // Both factors are signed here, so full-range codes shed their zero first.
-            I(sdot(dot.0, if top > 127 { veorq_u32(codes.0, vdupq_n_u32(0x8080_8080)) } else { codes.0 }, bytes.0))
-        }
-        fn dot_end(dot: I) -> I { dot }
+        fn dot(sums: I, codes: I, bytes: I) -> I { I(sdot(sums.0, codes.0, bytes.0)) }
     }
 }

@@ -61,10 +61,9 @@ operators! { I:
 impl Simd for Portable {
     const LANES: usize = 4;
     const ROOMY: bool = false;
-    const PANEL_VECTORS: usize = 1;
+    const TUNED: bool = false;
     type F = F;
     type I = I;
-    type Dot = I;
 
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
         body()
@@ -90,10 +89,12 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot_step(self, dot: I, codes: I, bytes: I, _top: u8, _step: usize) -> I {
+    fn dot(self, sums: I, codes: I, bytes: I) -> I {
         let (codes, bytes): ([u8; 16], [i8; 16]) = (cast(codes.0), cast(bytes.0));
         let products: [i32; 16] = from_fn(|i| i32::from(i16::from(codes[i]) * i16::from(bytes[i])));
-        dot + I(lanes!(i => (products[4 * i] + products[4 * i + 1] + products[4 * i + 2] + products[4 * i + 3]) as u32))
+        sums + I(
+            lanes!(i => (products[4 * i] + products[4 * i + 1] + products[4 * i + 2] + products[4 * i + 3]) as u32),
+        )
     }
 
     methods! {
@@ -119,8 +120,5 @@ impl Simd for Portable {
             let spread = (((bits >> (4 * nibble)) & I([15; 4])) * I([0x0020_4081; 4])) & I([0x0101_0101; 4]);
             bytes + spread * I([value.into(); 4])
         }
-
-        fn dot_start(offset: I, _top: u8) -> I { offset }
-        fn dot_end(dot: I) -> I { dot }
     }
 }
