@@ -2,6 +2,8 @@
 
 mod attention;
 mod feed_forward;
+#[cfg(test)]
+mod file_tests;
 mod gemma3;
 mod gemma4;
 mod gpt_oss;
@@ -36,6 +38,7 @@ type Family = fn(&mut Net) -> Result<()>;
 
 const FAMILIES: &[(&str, Family)] = &[
     ("llama", llama::llama),
+    ("mistral3", llama::llama),
     ("qwen2", llama::qwen),
     ("qwen3", llama::qwen),
     ("qwen3moe", llama::qwen),
@@ -79,7 +82,11 @@ impl Model {
         let mut net = Net::new(gguf, &architecture)?;
         net.takes_images = takes_images;
         family(&mut net)?;
-        let trained_context = net.size("context_length")?;
+        let mut trained_context = net.size("context_length")?;
+        // Ministral scales its queries by a temperature, which no op has. It is 1 within the original context.
+        if net.factor("attention.temperature_scale")?.is_some() {
+            trained_context = net.opt_size("rope.scaling.original_context_length")?.unwrap_or(trained_context);
+        }
         Ok(Self { width: net.width, program: net.ops.finish(), trained_context, architecture })
     }
 }

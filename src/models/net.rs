@@ -9,7 +9,7 @@ use crate::quant;
 
 pub struct Net<'a> {
     gguf: &'a Gguf,
-    architecture: &'a str,
+    pub architecture: &'a str,
     pub ops: Builder,
     /// The width of the residual stream.
     pub width: usize,

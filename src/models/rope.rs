@@ -54,7 +54,8 @@ pub fn scaled(net: &Net, head_dim: usize, pairing: Pairing) -> Result<Rope> {
                 let slowed = ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
                 *frequency *= 1.0 - slowed + slowed / factor;
             }
-            magnitude *= 1.0 + 0.1 * factor.max(1.0).ln() as f32;
+            let gain = |multiplier: f32| 1.0 + 0.1 * multiplier * factor.max(1.0).ln() as f32;
+            magnitude *= gain(1.0) / gain(net.factor("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0));
         }
         other => bail!("unknown RoPE scaling {other:?}: the known kinds are none, linear and yarn"),
     }
@@ -67,7 +68,8 @@ fn yarn_ramp(net: &Net, base: f32, dims: usize) -> Result<(f64, f64)> {
     let pair_making = |turns: f32| dims as f64 * (trained as f64 / (f64::from(turns) * TAU)).log(base.into()) / 2.0;
     let mut low = pair_making(net.factor("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0));
     let mut high = pair_making(net.factor("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0));
-    if net.opt("rope.scaling.yarn_truncate")?.unwrap_or(true) {
+    // gpt-oss is trained without truncation, and its early files do not say so.
+    if net.opt("rope.scaling.yarn_truncate")?.unwrap_or(net.architecture != "gpt-oss") {
         (low, high) = (low.floor(), high.ceil());
     }
     Ok((low.max(0.0), high.min(dims as f64 - 1.0)))
