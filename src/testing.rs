@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::backend::Device;
+use crate::backend::reference::Reference;
 use crate::check::model::{Feed, Recorded, Trial, recorded_models};
 
 /// A file in tests/models.
@@ -53,6 +54,23 @@ pub fn assert_timers_work(device: &dyn Device) {
     assert!(ceilings.bytes_per_second.is_normal() && ceilings.operations_per_second.is_normal(), "{ceilings:?}");
     let kernel = crate::bench::kernels::all().into_iter().find(|kernel| kernel.name.starts_with("norm")).unwrap();
     assert!(kernel.measure(device, 1 << 20, 1).unwrap().seconds.is_normal());
+}
+
+/// llama.gguf as llama-quantize leaves it. The mean error of the log-probabilities against the reference backend's,
+/// over every token at every position, may be twice what llama.cpp f5e6915c2 has on AVX2.
+pub fn assert_quantised_models_match(device: &dyn Device) {
+    let tokens = Recorded::beside(&fixture("llama.gguf")).unwrap().tokens;
+    let positions: Vec<_> = (0..tokens.len()).collect();
+    for (quant, peer) in [("q4_k_m", 0.05398), ("q6_k", 0.05397), ("iq4_xs", 0.05401)] {
+        let path = fixture(&format!("quantised/llama-{quant}.gguf"));
+        let [found, expected] = [device, &Reference::new()].map(|device| {
+            let mut trial = Trial::new(device, &path, tokens.len(), tokens.len()).unwrap();
+            trial.logprobs(&tokens, &positions, Feed::OddChunks).unwrap().concat()
+        });
+        let error = found.iter().zip(&expected).map(|(a, b)| f64::from(a - b).abs()).sum::<f64>() / found.len() as f64;
+        println!("{quant}: a mean error of {error:.5}, and llama.cpp has {peer}");
+        assert!(error <= 2.0 * peer, "{quant}");
+    }
 }
 
 /// SmolLM2-135M-Instruct as `f16`, `q8_0` or `q4_0`, through the user's model cache. The first caller downloads and

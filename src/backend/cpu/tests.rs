@@ -7,7 +7,7 @@ use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::program::{Builder, CacheType, Embed, Linear, Matmul, OpKind, Step, Weight};
 use crate::quant::{self, DType};
-use crate::testing::{assert_kernels_match, assert_models_match, fixture, smollm2};
+use crate::testing::{assert_kernels_match, assert_models_match, assert_quantised_models_match, fixture, smollm2};
 
 fn devices(threads: usize) -> impl Iterator<Item = Cpu> {
     Kernels::available().into_iter().map(move |kernels| {
@@ -24,6 +24,11 @@ fn every_kernel_set_matches_the_reference() {
 #[test]
 fn every_kernel_set_runs_every_model() {
     devices(2).for_each(|device| assert_models_match(&device));
+}
+
+#[test]
+fn every_kernel_set_is_about_as_exact_as_llama_cpp_on_quantised_models() {
+    devices(2).for_each(|device| assert_quantised_models_match(&device));
 }
 
 #[test]
