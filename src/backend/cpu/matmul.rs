@@ -175,11 +175,10 @@ impl Product<'_> {
                 let tile = tiles[tiles.partition_point(|tile| tile.first <= row) - 1];
                 let mut x = self.x.row(self.sources.map_or(row, |sources| sources[row]));
                 if self.norm.is_some() || keeps_floats {
-                    // SAFETY: each row is in one task.
-                    let copy = if keeps_floats {
-                        unsafe { to_floats.write(row * float_stride(cols), cols) }
-                    } else {
-                        scratch.items(cols)
+                    let copy = match keeps_floats {
+                        // SAFETY: each row is in one task.
+                        true => unsafe { to_floats.write(row * float_stride(cols), cols) },
+                        false => scratch.items(cols),
                     };
                     math::copy_normalised(s, x, self.norm, copy);
                     x = copy;
@@ -187,9 +186,8 @@ impl Product<'_> {
                 for (slab, x) in x.chunks(SLAB).take(slabs).enumerate() {
                     let place = tile.first * slabs + slab * tile.rows + row - tile.first;
                     // SAFETY: each row has its own place in each slab.
-                    for (piece, values) in
-                        unsafe { &mut to_quantised.write(place, 1)[0] }.iter_mut().zip(x.as_chunks().0)
-                    {
+                    let pieces = unsafe { &mut to_quantised.write(place, 1)[0] };
+                    for (piece, values) in pieces.iter_mut().zip(x.as_chunks().0) {
                         piece.set(s, values, wide);
                     }
                 }
