@@ -1,6 +1,7 @@
 use serde_json::json;
 
-use super::*;
+pub(super) use super::fuzz::{parse, tool};
+use super::{fuzz::shape, *};
 use crate::sample::{Constraint, Params, Sampler};
 use crate::text::TokenKind;
 
@@ -14,60 +15,6 @@ pub(super) fn vocabulary() -> Arc<Tokenizer> {
     let tokens = tokens.chain(bytes.iter().map(|text| (text.as_str(), TokenKind::Byte)));
     let tokens: Vec<_> = tokens.chain([("▁", TokenKind::Normal)]).collect();
     Arc::new(Tokenizer::synthetic("llama", &tokens, &[], &["add_space_prefix=bool:false"]).unwrap())
-}
-
-pub(super) fn tool() -> Tool {
-    let properties = json!({
-        "n": {"type": "integer", "description": "A count"},
-        "s": {"type": "string", "description": "A text"},
-        "v": {"type": "array", "items": {"type": "boolean"}, "description": "Switches"},
-    });
-    let parameters = json!({"type": "object", "properties": properties, "required": ["s"]});
-    Tool { name: "f".into(), description: "Does things".into(), parameters }
-}
-
-fn shape(syntax: Syntax) -> Shape {
-    let (open, close) = match syntax {
-        Syntax::Harmony => ("<|channel|>analysis<|message|>", "<|end|>"),
-        Syntax::Gemma4 => ("<|channel>thought", "<channel|>"),
-        _ => ("<think>", "</think>"),
-    };
-    let (tags, tools) = (Tags { open, close }, [tool()].into());
-    Shape {
-        syntax,
-        tags,
-        place: Place::Start,
-        continues: false,
-        may_think: true,
-        tools,
-        must_call: true,
-        single_call: false,
-    }
-}
-
-/// The parts as JSON, after checking that they are the same however the text is cut.
-pub(super) fn parse(shape: &Shape, text: &str) -> Value {
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut cut_up = |most: usize| {
-        let (mut parser, mut parts, mut rest) = (Parser::new(shape, ReasoningFormat::Apart), Vec::new(), text);
-        while !rest.is_empty() {
-            let piece;
-            (piece, rest) = rest.split_at(rest.ceil_char_boundary(random.usize(1..=most)));
-            parser.push(piece, false).into_iter().for_each(|part| part.append_to(&mut parts));
-        }
-        parser.push("", true).into_iter().for_each(|part| part.append_to(&mut parts));
-        let describe = |part| match part {
-            Part::Reasoning(text) => json!({"reasoning": text}),
-            Part::Text(text) => json!(text),
-            Part::Call(call) => json!({call.name: call.arguments}),
-        };
-        parts.into_iter().map(describe).collect::<Value>()
-    };
-    let whole = cut_up(usize::MAX);
-    for most in [1, 2, 3, 5, 8, 20] {
-        assert_eq!(cut_up(most), whole, "{text:?} in pieces of up to {most}");
-    }
-    whole
 }
 
 /// Whether the grammar of a required call lets a model write this and stop.
