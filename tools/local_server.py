@@ -16,7 +16,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 class Server:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, pid: int = 0) -> None:
+        self.pid = pid
         self.connection = http.client.HTTPConnection("127.0.0.1", port)
 
     def send(self, path: str, body: object = None) -> tuple[int, str]:
@@ -49,7 +50,7 @@ def serving(*command: object) -> Iterator[Server]:
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
         try:
-            server = Server(port)
+            server = Server(port, process.pid)
             while process.poll() is None:
                 with suppress(OSError):
                     if server.send("/health")[0] == 200:
