@@ -1,4 +1,7 @@
 //! segno runs GGUF language models on its own CUDA, WGSL and CPU kernels.
+//!
+//! Most users run the `segno` program. To generate text inside another program, load a [`Model`] and read its
+//! [`Reply`], as examples/stream.rs does.
 
 mod backend;
 mod bench;
@@ -7,8 +10,12 @@ mod check;
 mod cli;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gguf;
 mod hub;
+mod library;
 mod models;
 mod program;
 mod quant;
@@ -24,6 +31,7 @@ mod vision;
 #[doc(hidden)]
 pub use cli::main;
 pub use error::{Error, ErrorKind, Result};
+pub use library::{Model, Options, Piece, Reply, Sampling};
 
 /// An index into the model's vocabulary.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]

@@ -8,6 +8,7 @@
 
 mod evict;
 mod hold;
+mod outline;
 mod resume;
 mod snapshot;
 mod store;
@@ -16,6 +17,7 @@ mod tree;
 use std::collections::{HashSet, VecDeque};
 
 pub use hold::Hold;
+pub use outline::Branch;
 pub use resume::{Load, Progress, Resume, splits_image};
 pub use snapshot::{Index, IndexNode, Piece, Snapshot};
 use store::Store;
@@ -85,7 +87,7 @@ pub enum Action {
     Delete(BlobId),
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Usage {
     pub device_pages: usize,
     /// Pages that running sequences hold.

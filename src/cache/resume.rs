@@ -103,12 +103,7 @@ impl Cache {
 
     /// The slowest tier that resuming reads.
     pub fn tier(&self, resume: &Resume) -> Option<Tier> {
-        let tier = |place| match place {
-            Place::Device(_) => Tier::Device,
-            Place::Ram => Tier::Ram,
-            Place::Disk => Tier::Disk,
-        };
-        resume.blobs.iter().filter_map(|&blob| self.store.get(blob)).map(|blob| tier(blob.place())).max()
+        resume.blobs.iter().filter_map(|&blob| self.place(blob)).map(Place::tier).max()
     }
 
     fn unheld_full_pages<'a>(&self, blobs: impl Iterator<Item = &'a BlobId>) -> usize {

@@ -9,7 +9,8 @@ use crate::program::{Group, PAGE_CELLS, PageId};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlobId(pub u64);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Tier {
     Device,
     Ram,
@@ -22,6 +23,16 @@ pub enum Place {
     Device(PageId),
     Ram,
     Disk,
+}
+
+impl Place {
+    pub fn tier(self) -> Tier {
+        match self {
+            Self::Device(_) => Tier::Device,
+            Self::Ram => Tier::Ram,
+            Self::Disk => Tier::Disk,
+        }
+    }
 }
 
 pub struct Blob {

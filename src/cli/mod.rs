@@ -52,6 +52,8 @@ enum Command {
     Convert(convert::Args),
     /// Print a GGUF file's metadata and tensors
     Inspect(inspect::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The `segno` program.
@@ -73,6 +75,11 @@ pub fn main() -> ExitCode {
         Command::Synth(args) => synth::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "segno", &mut script);
+            say(String::from_utf8_lossy(&script))
+        }
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

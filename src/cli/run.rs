@@ -1,15 +1,11 @@
 //! `segno run`: a chat in the terminal.
 
 use std::io::{BufRead, IsTerminal, Write};
-use std::sync::mpsc;
-
-use serde_json::{Value, json};
 
 use super::engine::{EngineArgs, Started};
-use crate::engine::{Event, Options, Request};
+use crate::engine::Options;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::sample::{Params, Sampler};
-use crate::text::{Chat, ChatTemplate};
+use crate::{Model, Reply, Sampling};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -22,9 +18,9 @@ pub struct Args {
     /// The most tokens in a reply; -1 sets no limit
     #[arg(short = 'n', long, alias = "predict", default_value_t = -1, allow_negative_numbers = true, value_name = "N")]
     n_predict: i64,
-    /// 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", default_value_t = Params::default().temperature)]
-    temp: f32,
+    /// 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, alias = "temperature")]
+    temp: Option<f32>,
     /// The same seed gives the same reply [default: a random one]
     #[arg(short, long)]
     seed: Option<u32>,
@@ -33,19 +29,18 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let started = args.engine.start(&Options { slots: 1, ..args.engine.options() })?;
-    let template = ChatTemplate::from_gguf(&started.gguf, &started.tokenizer)?;
-    let defaults = Params::default();
-    let params = Params { temperature: args.temp, seed: args.seed.unwrap_or(defaults.seed), ..defaults };
-    let mut messages: Vec<_> = args.system_prompt.iter().map(|text| message("system", text)).collect();
+    let Started { gguf, tokenizer, mut engines, .. } =
+        args.engine.start(&Options { slots: 1, ..args.engine.options() })?;
+    let model = Model::new(engines.remove(0), tokenizer, &gguf);
+    let sampling =
+        Sampling { temperature: args.temp, seed: args.seed, max_tokens: usize::try_from(args.n_predict).ok() };
+    let mut history = Vec::from_iter(args.system_prompt.map(|text| ("system", text)));
     let mut converse = |text: &str| {
-        messages.push(message("user", text));
-        let answer = reply(&started, &template, &params, &messages, usize::try_from(args.n_predict).ok());
-        match &answer {
-            Ok(answer) => messages.push(message("assistant", answer)),
-            Err(_) => drop(messages.pop()),
-        }
-        answer.map(drop)
+        let messages: Vec<_> =
+            history.iter().map(|(role, text)| (*role, text.as_str())).chain([("user", text)]).collect();
+        let answer = stream(model.chat(&messages, &sampling)?)?;
+        history.extend([("user", text.to_owned()), ("assistant", answer)]);
+        Result::<()>::Ok(())
     };
     if let Some(text) = &args.prompt {
         return converse(text);
@@ -69,34 +64,14 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
-fn message(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
-}
-
-/// Streams the reply to the terminal, and returns it.
-fn reply(
-    with: &Started,
-    template: &ChatTemplate,
-    params: &Params,
-    messages: &[Value],
-    most: Option<usize>,
-) -> Result<String> {
-    let prompt = template.render(&Chat { messages, add_generation_prompt: true, ..Chat::default() })?.tokens;
-    let sampler = Sampler::new(params, &with.tokenizer, None, &prompt)?;
-    let (sink, events) = mpsc::channel();
-    let request = Request { max_tokens: most, ..Request::new(prompt, sampler) };
-    let _submission = with.engines[0].submit(request, move |event| drop(sink.send(event)))?;
+/// Shows a reply as it comes, and returns it.
+fn stream(reply: Reply) -> Result<String> {
     let mut answer = String::new();
-    for event in events {
-        match event {
-            Event::Token { text, .. } | Event::Done { text, .. } => {
-                // A model's output must not be able to drive the terminal.
-                show(&text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', ""))?;
-                answer += &text;
-            }
-            Event::Progress { .. } => {}
-            Event::Failed(error) => return Err(error),
-        }
+    for piece in reply {
+        let text = piece?.text;
+        // A model's output must not be able to drive the terminal.
+        show(&text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', ""))?;
+        answer += &text;
     }
     show("\n").map(|()| answer)
 }

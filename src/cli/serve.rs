@@ -42,7 +42,7 @@ pub struct Args {
     /// The headers that pages may send
     #[arg(long, env = "LLAMA_ARG_CORS_HEADERS", default_value = "*", value_name = "LIST")]
     cors_headers: String,
-    /// The longest wait for a client to send its request
+    /// The longest wait for a client to send its request, or to take any of a reply
     #[arg(long, visible_alias = "to", env = "LLAMA_ARG_TIMEOUT", default_value_t = 3600, value_name = "SECONDS")]
     timeout: u32,
     /// The model's names in the API
@@ -134,11 +134,12 @@ pub fn run(args: Args) -> Result<()> {
         prefill_assistant: is_on("prefill-assistant"),
         parse_replies: !is_on("skip-chat-parsing"),
         suffix_first: is_on("spm-infill"),
+        page: is_on("ui"),
         infill_window: args.engine.model.batch_size(),
     };
     let prefix = args.api_prefix.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect();
     let timeout = Duration::from_secs(if args.timeout == 0 { u32::MAX } else { args.timeout }.into());
-    let config = Config { access: args.access()?, prefix, timeout };
+    let config = Config { access: args.access()?, prefix, timeout, page: is_on("ui") };
     let listeners: Vec<_> =
         args.host.iter().map(|host| Listener::bind(host.trim(), args.port)).collect::<Result<_>>()?;
     if let Some(exposed) = listeners.iter().find(|listener| !listener.is_local() && !config.access.has_keys()) {

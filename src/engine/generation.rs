@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::draft::Pace;
-use super::{Counters, Event, Finish, Image, Request, Shift, Timings};
+use super::{Counters, Event, Finish, Image, Request, Served, Shift, Timings};
 use crate::Token;
-use crate::cache::Tier;
 use crate::error::{Error, Result};
 use crate::sample::{Sampler, TextStream};
-use crate::sched::{Admission, RequestId, SequenceId, SlotReason};
+use crate::sched::{Admission, RequestId, SequenceId};
 use crate::text::Tokenizer;
 
 pub struct Generation {
@@ -114,38 +113,14 @@ impl Generation {
         })
     }
 
-    pub fn admit(&mut self, id: SequenceId, admission: Admission) {
+    pub fn admit(&mut self, id: SequenceId, admission: Admission) -> Served {
         let Admission { slot, reused, .. } = admission;
-        if id.index == 0 {
-            tracing::info!("request {}: {}", id.request.0, self.describe(admission));
-        }
         let completion = &mut self.completions[id.index];
         completion.timings = Timings { slot: slot.0, cached: reused, cells: reused, ..Timings::default() };
         completion.phase = Phase::Prefilling(Instant::now());
         let timings = completion.timings;
         self.emit(Event::Progress { index: id.index, timings });
-    }
-
-    fn describe(&self, Admission { slot, reason, matched, reused, tier }: Admission) -> String {
-        let reason = match reason {
-            SlotReason::Requested => "as asked",
-            SlotReason::LongestPrefix => "longest prefix",
-            SlotReason::LeastRecentlyUsed => "least recently used",
-        };
-        let tier = match tier {
-            Some(Tier::Device) => " from the device",
-            Some(Tier::Ram) => " from RAM",
-            Some(Tier::Disk) => " from disk",
-            None => "",
-        };
-        let shortfall = match matched - reused {
-            _ if !self.cache_prompt => "; cache_prompt is off",
-            0 => "",
-            _ if reused + 1 == self.prompt_tokens => "; the last token is computed for its logits",
-            _ => "; the state after that is evicted or was never a checkpoint",
-        };
-        let prompt = self.prompt_tokens;
-        format!("slot {} ({reason}), {prompt} tokens, {matched} matched, {reused} reused{tier}{shortfall}", slot.0)
+        Served::new(id.request.0, self.prompt_tokens, admission, self.cache_prompt)
     }
 
     /// A step has brought a completion to `cells`.

@@ -5,6 +5,8 @@ mod budget;
 pub mod device;
 mod disk;
 mod draft;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod generation;
 mod identity;
 mod images;
@@ -39,11 +41,11 @@ pub use request::*;
 pub use routing::{Claim, Policy, Router};
 pub use slots::SlotFolder;
 pub use start::{Companions, Source};
-pub use status::{Counters, SlotStatus, Status};
+pub use status::{Counters, Served, SlotStatus, Status};
 use worker::Worker;
 
 use crate::Token;
-use crate::cache::SlotId;
+use crate::cache::{Branch, SlotId};
 use crate::error::{Context, Error, ErrorKind, Result, ensure};
 use crate::sched::{Job, RequestId};
 use crate::text::Tokenizer;
@@ -67,6 +69,7 @@ pub struct Engine {
     /// If state may be stored, the target's and then a draft model's.
     identities: Vec<Identity>,
     images: Option<ImageReader>,
+    drafts: bool,
     vocabulary: usize,
     context: usize,
     slots: usize,
@@ -80,6 +83,10 @@ impl Engine {
 
     pub fn slots(&self) -> usize {
         self.slots
+    }
+
+    pub fn drafts(&self) -> bool {
+        self.drafts
     }
 
     pub fn takes_images(&self) -> bool {
@@ -99,6 +106,11 @@ impl Engine {
 
     pub fn has_failed(&self) -> bool {
         self.status.lock().unwrap_or_else(PoisonError::into_inner).failure.is_some()
+    }
+
+    /// As [`crate::cache::Cache::outline`]. It does not wait for a step.
+    pub fn outline(&self, most: usize) -> (Vec<Branch>, usize) {
+        self.lookout.ask(move |cache| cache.outline(most))()
     }
 
     /// Checks a request and queues it. `sink` is called on the engine's thread, so it must not block. Its last event

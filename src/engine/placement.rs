@@ -3,8 +3,6 @@
 //! The head counts as one more layer. The last layers go to the listed devices by their shares, and the host takes
 //! the rest, together with the experts of the first layers.
 
-use std::ops::Range;
-
 use super::device::{activation_bytes, weight_bytes};
 use crate::backend::split::{Split, stage_limits};
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
@@ -198,12 +196,13 @@ fn contents(stages: &[Stage], device: usize) -> String {
     let ops = || stages.iter().filter(|stage| stage.device == device).flat_map(|stage| &stage.program.ops);
     let dense: Vec<_> = ops().filter(|op| matches!(op.kind, OpKind::Matmul(_))).map(|op| op.layer).collect();
     let experts: Vec<_> = ops().filter(|op| is_expert(op) && !dense.contains(&op.layer)).map(|op| op.layer).collect();
-    let span = |layers: &[usize]| -> Option<Range<usize>> {
-        Some(*layers.first()?..*layers.iter().rfind(|&&layer| layer < head)?)
+    let span = |layers: &[usize]| match (layers.first()?, layers.iter().rfind(|&&layer| layer < head)?) {
+        (first, last) if first == last => Some(format!("layer {first}")),
+        (first, last) => Some(format!("layers {first} to {last}")),
     };
     let parts = [
-        span(&dense).map(|Range { start, end }| format!("layers {start} to {end}")),
-        span(&experts).map(|Range { start, end }| format!("the experts of layers {start} to {end}")),
+        span(&dense),
+        span(&experts).map(|layers| format!("the experts of {layers}")),
         dense.contains(&head).then(|| "the head".to_owned()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" and ")

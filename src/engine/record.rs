@@ -141,6 +141,7 @@ impl Reader {
         let found = self.hash.digest();
         let stored = self.u64()?;
         self.hash.reset();
-        if found == stored { Ok(()) } else { Err(damaged("a checksum is wrong")) }
+        // A fuzzer cannot mend a checksum, and would never get past one.
+        if found == stored || cfg!(fuzzing) { Ok(()) } else { Err(damaged("a checksum is wrong")) }
     }
 }

@@ -1,10 +1,15 @@
 //! What the engine shows of itself.
 
+use std::collections::VecDeque;
+use std::fmt;
 use std::time::Duration;
 
 use super::Timings;
-use crate::cache::Usage;
+use crate::cache::{Tier, Usage};
 use crate::error::Error;
+use crate::sched::{Admission, SlotReason};
+
+const RECENT_REQUESTS: usize = 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct Status {
@@ -15,6 +20,60 @@ pub struct Status {
     pub counters: Counters,
     /// Set once the device is lost. Nothing is served after that.
     pub failure: Option<Error>,
+    /// The latest last.
+    pub recent: VecDeque<Served>,
+}
+
+impl Status {
+    pub(super) fn note(&mut self, served: Served) {
+        tracing::info!("{served}");
+        if self.recent.len() == RECENT_REQUESTS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(served);
+    }
+}
+
+/// How much of a request's prompt the cache gave, and why not more.
+#[derive(Debug, Clone, Copy)]
+pub struct Served {
+    pub id: u64,
+    pub prompt_tokens: usize,
+    pub admission: Admission,
+    pub shortfall: &'static str,
+}
+
+impl Served {
+    pub(super) fn new(id: u64, prompt_tokens: usize, admission: Admission, cache_prompt: bool) -> Self {
+        let Admission { matched, reused, .. } = admission;
+        let shortfall = match matched - reused {
+            _ if !cache_prompt => "cache_prompt is off",
+            0 if matched == 0 => "no cached prompt starts so",
+            0 => "the rest is new",
+            _ if reused + 1 == prompt_tokens => "the last token is computed for its logits",
+            _ => "the state after that is evicted or was never a checkpoint",
+        };
+        Self { id, prompt_tokens, admission, shortfall }
+    }
+}
+
+impl fmt::Display for Served {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { id, prompt_tokens, admission: Admission { slot, reason, matched, reused, tier }, shortfall } = self;
+        let reason = match reason {
+            SlotReason::Requested => "as asked",
+            SlotReason::LongestPrefix => "longest prefix",
+            SlotReason::LeastRecentlyUsed => "least recently used",
+        };
+        let tier = match tier {
+            Some(Tier::Device) => " from the device",
+            Some(Tier::Ram) => " from RAM",
+            Some(Tier::Disk) => " from disk",
+            None => "",
+        };
+        write!(out, "request {id}: slot {} ({reason}), {prompt_tokens} tokens, ", slot.0)?;
+        write!(out, "{matched} matched, {reused} reused{tier}; {shortfall}")
+    }
 }
 
 #[derive(Debug, Clone, Default)]

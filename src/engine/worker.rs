@@ -179,7 +179,8 @@ impl Worker {
 
     fn note_admissions(&mut self) {
         for (id, admission) in self.target.sched.take_admissions() {
-            self.requests.get_mut(&id.request).expect("an admitted request is open").admit(id, admission);
+            let served = self.requests.get_mut(&id.request).expect("an admitted request is open").admit(id, admission);
+            self.status.lock().unwrap_or_else(PoisonError::into_inner).note(served);
         }
     }
 

@@ -287,3 +287,18 @@ fn cancelled_prefill_stays_cached() {
         assert_eq!(fake.ask(job(&prompt)).reused, 3 * 128);
     }
 }
+
+#[test]
+fn outline_shows_each_branch_from_where_it_leaves() {
+    let (mut fake, prompt) = (roomy(HYBRID), text(1, 200));
+    fake.ask(Job { boundaries: vec![50], ..job(&prompt) });
+    fake.ask(job(&[&prompt[..50], &text(2, 10)].concat()));
+    let (branches, count) = fake.sched.cache.outline(5);
+    let device =
+        |ends: &[usize]| ends.iter().map(|end| serde_json::json!({"end": end, "tier": "device"})).collect::<Vec<_>>();
+    let expected = serde_json::json!([
+        {"parent": null, "start": 0, "runs": device(&[64]), "checkpoints": device(&[50, 59, 64])},
+        {"parent": 0, "start": 50, "runs": device(&[204]), "checkpoints": device(&[199, 204])},
+    ]);
+    assert_eq!((serde_json::json!(branches), count), (expected, 2));
+}

@@ -113,12 +113,14 @@ async fn converse(
     let Ok(stream) = stream else { return tokio::time::sleep(ACCEPT_PAUSE).await };
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(server.config.timeout).title_case_headers(true);
+    let mut stream = tokio_io_timeout::TimeoutWriter::new(stream);
+    stream.set_timeout(Some(server.config.timeout));
     let server = server.clone();
     let answer = hyper::service::service_fn(move |request| {
         let server = server.clone();
         async move { Ok::<_, Infallible>(routes::answer(&server, request, is_local).await) }
     });
-    tokio::spawn(http.serve_connection(TokioIo::new(stream), answer));
+    tokio::spawn(http.serve_connection(TokioIo::new(Box::pin(stream)), answer));
 }
 
 /// The requests to stop.

@@ -6,11 +6,14 @@ mod anthropic;
 mod chat;
 mod engines;
 mod failure;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod images;
 mod json;
 mod listen;
 mod llama;
 mod openai;
+mod page;
 mod routes;
 mod run;
 mod settings;
@@ -36,8 +39,10 @@ pub struct Config {
     pub access: Access,
     /// What every path starts with.
     pub prefix: String,
-    /// The longest wait for a client to send its request.
+    /// The longest wait for a client to send its request, or to take any of a reply.
     pub timeout: Duration,
+    /// Whether the page at `/` is served.
+    pub page: bool,
 }
 
 /// What the routes serve.
@@ -68,6 +73,7 @@ pub struct Card {
 }
 
 /// What flags switch on, and requests cannot.
+#[derive(Default)]
 pub struct Features {
     pub slots: bool,
     pub metrics: bool,
@@ -78,6 +84,7 @@ pub struct Features {
     pub prefill_assistant: bool,
     pub parse_replies: bool,
     pub suffix_first: bool,
+    pub page: bool,
     /// The most tokens around the cursor in `/infill`.
     pub infill_window: usize,
 }

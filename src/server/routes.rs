@@ -17,7 +17,7 @@ use super::images::Images;
 use super::json::{self, Field};
 use super::run::{Plan, Run};
 use super::stream::{EventStream, Frames, Render};
-use super::{Server, Service, Settings, anthropic, llama, openai, sglang};
+use super::{Server, Service, Settings, anthropic, llama, openai, page, sglang};
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -45,6 +45,10 @@ pub enum Reply {
 }
 
 impl Call {
+    pub(super) fn new(service: Arc<Service>, path: String, query: String, body: &[u8]) -> Result<Self> {
+        Ok(Self { images: Images::new(service.clone()), service, path, query, json: json::parse(body)? })
+    }
+
     pub fn body(&self) -> Field<'_> {
         Field::root(&self.json)
     }
@@ -62,7 +66,7 @@ impl Call {
     }
 }
 
-fn handler(method: &Method, path: &str) -> Option<Handler> {
+pub(super) fn handler(method: &Method, path: &str) -> Option<Handler> {
     let bare = path.strip_prefix("/v1").unwrap_or(path);
     Some(match (method.as_str(), bare) {
         ("GET" | "HEAD", "/props") => llama::info::props,
@@ -71,6 +75,7 @@ fn handler(method: &Method, path: &str) -> Option<Handler> {
         ("GET", "/models/sse") => llama::info::model_events,
         ("GET", "/lora-adapters") => |_| Ok(Reply::Json(json!([]))),
         ("GET", "/metrics") => llama::metrics::metrics,
+        ("GET", "/cache") => page::cache,
         ("GET", "/slots") => llama::slots::list,
         ("POST", _) if bare.starts_with("/slots/") => llama::slots::act,
         ("POST", "/tokenize") => llama::tokens::tokenize,
@@ -145,6 +150,15 @@ async fn respond(
     if !access.allows_origin(&head.headers, is_local) {
         return Err(Failure::new(StatusCode::FORBIDDEN, "this Origin or Host is not allowed: see --cors-origins"));
     }
+    let is_ours = head.uri.path().starts_with(&server.config.prefix);
+    if server.config.page && is_ours && matches!(head.method, Method::GET | Method::HEAD) {
+        if head.uri.path() == server.config.prefix {
+            return Ok(page::redirect(&server.config.prefix));
+        }
+        if let Some(file) = page::file(path) {
+            return Ok(file);
+        }
+    }
     let is_health = matches!(path, "/health" | "/v1/health" | "/health_generate");
     if !is_health && !access.has_valid_key(&head.headers) {
         return Err(Failure::new(StatusCode::UNAUTHORIZED, "Invalid API Key"));
@@ -165,15 +179,7 @@ async fn respond(
     let bytes = read(body, server.config.timeout).await?;
 
     let (path, query) = (path.to_owned(), head.uri.query().unwrap_or_default().to_owned());
-    let handle = move || {
-        handler(&Call {
-            images: Images::new(service.clone()),
-            service,
-            path,
-            query,
-            json: json::parse(if is_absent { b"" } else { &bytes })?,
-        })
-    };
+    let handle = move || handler(&Call::new(service, path, query, if is_absent { b"" } else { &bytes })?);
     Ok(match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
         Reply::Json(value) => json_response(&value),
         Reply::Events(frames) => event_response(Full::from(frames.0)),

@@ -47,3 +47,13 @@ fn a_prefix_moves_every_route() {
     let server = Server::start("llama", &["--api-prefix", "/llm/"]);
     assert_eq!([server.get("/llm/v1/models").status, server.get("/v1/models").status], [200, 404]);
 }
+
+#[test]
+fn the_page_needs_no_key_follows_the_prefix_and_can_be_turned_off() {
+    let server = Server::start("llama", &["--api-key", "made-up", "--api-prefix", "/llm"]);
+    for path in ["/llm", "/llm/", "/llm/ui/main.js"] {
+        assert!(server.get(path).headers["content-security-policy"].to_str().unwrap().contains("default-src 'none'"));
+    }
+    assert_eq!([server.get("/llm/cache").status, server.get("/").status], [401, 401]);
+    assert_eq!(Server::start("llama", &["--no-ui"]).get("/").status, 404);
+}

@@ -83,3 +83,10 @@ fn auto_says_which_device_it_took_and_why() {
     assert!(server.log().contains("device: cuda:0") && server.log().contains("self-test"), "{}", server.log());
     assert_eq!(server.get("/health").ok(), json!({"status": "ok"}));
 }
+
+#[test]
+fn version_and_completions_are_printed() {
+    let printed = |args: &[&str]| String::from_utf8(segno(args).output().unwrap().stdout).unwrap();
+    assert_eq!(printed(&["--version"]), concat!("segno ", env!("CARGO_PKG_VERSION"), "\n"));
+    assert!(["bash", "zsh", "fish"].iter().all(|shell| printed(&["completions", shell]).contains("cache-disk")));
+}

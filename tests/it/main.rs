@@ -7,8 +7,13 @@ mod command_line;
 mod completion;
 mod drafts;
 #[cfg(target_os = "linux")]
+mod faults;
+mod formats;
+#[cfg(target_os = "linux")]
 mod gpus;
 mod images;
+mod layers;
+mod library;
 mod placement;
 mod python;
 mod real_model;

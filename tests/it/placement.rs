@@ -55,13 +55,12 @@ fn split_over_two_cuda_cards_matches_transformers() {
 #[test]
 fn model_larger_than_the_card_is_fitted_unless_flags_forbid_it() {
     let command = |flags: &[&str]| {
-        let mut command =
-            segno(&["-m", &fixture("qwen3next.gguf"), "--device", "cuda", "-c", "256", "-np", "1", "-ub", "16"]);
-        command.args(flags).env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_MEMORY_MB", "4");
+        let mut command = segno(&["-m", &fixture("gpt-oss.gguf"), "--device", "cuda", "-c", "262144", "-np", "1"]);
+        command.args(flags).env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_MEMORY_MB", "360");
         command
     };
-    let (server, record) = (Server::spawn(&mut command(&[])).unwrap(), record("qwen3next"));
-    assert!(server.log().contains("the experts of layers 0 to"), "{}", server.log());
+    let (server, record) = (Server::spawn(&mut command(&[])).unwrap(), record("gpt-oss"));
+    assert!(server.log().contains("cpu has layer 0 and the experts of layers 1 to 2"), "{}", server.log());
     let prompt = json!(record["tokens"].as_array().unwrap()[..=record["positions"][0].as_u64().unwrap() as usize]);
     server.assert_matches(prompt, &record, 0);
 

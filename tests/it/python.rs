@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::json;
 
-use crate::support::{Client, Server, skip, tokens, wait_until};
+use crate::support::{Client, Server, fixture, skip, tokens, wait_until};
 
 /// `python3` on the path, if it has these modules.
 fn python(modules: &[&str]) -> Option<Command> {
@@ -19,13 +19,44 @@ fn python(modules: &[&str]) -> Option<Command> {
     Some(command)
 }
 
+fn assert_succeeds(command: &mut Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+}
+
+/// Runs a file of tests against a server that has a key.
+fn pytest(mut python: Command, file: &str, model: &str, flags: &[&str]) {
+    let server = Server::start(model, &[&["--alias", "tiny", "--api-key", "made-up", "--seed", "1"], flags].concat());
+    python.args(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", file]);
+    assert_succeeds(python.env("SEGNO_URL", &server.url).env("SEGNO_KEY", "made-up"));
+}
+
 #[test]
 fn the_openai_and_anthropic_sdks_work() {
-    let Some(mut python) = python(&["pytest", "openai", "anthropic"]) else { return };
-    let server = Server::start("llama", &["--alias", "tiny", "--api-key", "made-up", "--seed", "1"]);
-    python.args(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/python/test_sdks.py"]);
-    let output = python.env("SEGNO_URL", &server.url).env("SEGNO_KEY", "made-up").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let Some(python) = python(&["pytest", "openai", "anthropic"]) else { return };
+    pytest(python, "tests/python/test_sdks.py", "llama", &[]);
+}
+
+#[test]
+fn the_page_works_in_chromium() {
+    let Some(python) = python(&["pytest", "playwright"]) else { return };
+    if Command::new("chromium").arg("--version").output().is_err() {
+        return skip("chromium is not on the path");
+    }
+    let (folder, projector) = (tempfile::tempdir().unwrap(), fixture("gemma3-mmproj.gguf"));
+    let flags = ["--mmproj", &projector, "--slot-save-path", folder.path().to_str().unwrap()];
+    pytest(python, "tests/python/test_page.py", "gemma3", &flags);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_short_soak_ends_with_every_answer_right() {
+    for model in ["gemma3.gguf", "qwen35.gguf"] {
+        let Some(mut python) = python(&[]) else { return };
+        python.args(["tools/soak", "--segno", env!("CARGO_BIN_EXE_segno"), "--seconds", "4", "--rounds", "2"]);
+        python.args(["--prompts", "20", &fixture(model), "--device", "cpu", "-t", "1", "--spec-type", "ngram-simple"]);
+        assert_succeeds(&mut python);
+    }
 }
 
 /// Dropping it kills the process.

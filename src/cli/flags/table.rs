@@ -2,8 +2,9 @@
 
 /// The flag, its opposite, the default, and the help.
 #[rustfmt::skip]
-pub const SWITCHES: [(&str, &str, bool, &str); 12] = [
+pub const SWITCHES: [(&str, &str, bool, &str); 13] = [
     ("--slots LLAMA_ARG_ENDPOINT_SLOTS", "--no-slots", true, "Serve GET /slots [default: on]"),
+    ("--ui --webui LLAMA_ARG_UI", "--no-ui --no-webui", true, "Serve the page at / [default: on]"),
     ("--metrics LLAMA_ARG_ENDPOINT_METRICS", "--no-metrics", false, "Serve /metrics"),
     ("--props LLAMA_ARG_ENDPOINT_PROPS", "--no-props", false, "Serve POST /props"),
     ("--cache-prompt LLAMA_ARG_CACHE_PROMPT", "--no-cache-prompt", true, "Reuse cached prompts [default: on]"),
@@ -92,7 +93,7 @@ pub const IGNORED: &[&str] = &[
     "--log-prefix LLAMA_ARG_LOG_PREFIX", "--no-log-prefix", "--log-timestamps LLAMA_ARG_LOG_TIMESTAMPS",
     "--no-log-timestamps", "--log-prompts-dir =V",
 
-    "--ui --webui LLAMA_ARG_UI", "--no-ui --no-webui", "--ui-config --webui-config =V LLAMA_ARG_UI_CONFIG",
+    "--ui-config --webui-config =V LLAMA_ARG_UI_CONFIG",
     "--ui-config-file --webui-config-file =V LLAMA_ARG_UI_CONFIG_FILE", "--no-ui-mcp-proxy --no-webui-mcp-proxy",
     "--no-agent -no-ag", "--no-models-autoload",
 

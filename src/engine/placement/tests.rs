@@ -141,7 +141,7 @@ fn experts_leave_first_and_then_layers() {
 fn larger_card_takes_more_layers() {
     let (program, _, limits) = model("gemma3");
     let stages = cards(&[3 << 30, 1 << 30], Wishes::default()).0.plan(&program, &limits).unwrap();
-    assert_eq!([0, 1].map(|device| contents(&stages, device)), ["layers 0 to 4", "layers 5 to 5 and the head"]);
+    assert_eq!([0, 1].map(|device| contents(&stages, device)), ["layers 0 to 4", "layer 5 and the head"]);
 }
 
 #[test]

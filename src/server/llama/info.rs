@@ -24,7 +24,7 @@ pub fn props(call: &Call) -> Result<Reply> {
         "endpoint_slots": features.slots,
         "endpoint_props": features.props,
         "endpoint_metrics": features.metrics,
-        "ui": false,
+        "ui": features.page,
         "ui_settings": {},
         "chat_template": source,
         // Tools work with any template, through the generic form if need be.

@@ -11,7 +11,7 @@ pub mod tokens;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Refuses a route that a flag has to switch on.
-fn require(enabled: bool, flag: &str) -> Result<()> {
+pub(super) fn require(enabled: bool, flag: &str) -> Result<()> {
     let off = || Error::new(ErrorKind::Unsupported, format_args!("this route is off: start the server with {flag}"));
     enabled.then_some(()).ok_or_else(off)
 }

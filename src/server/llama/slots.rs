@@ -20,8 +20,7 @@ pub fn list(call: &Call) -> Result<Reply> {
     }
     let describe = |(id, slot): (usize, &SlotStatus)| {
         let running = slot.running.map(|(_, timings)| timings);
-        let mut json =
-            json!({"id": id, "n_ctx": engines.context(), "speculative": false, "is_processing": running.is_some()});
+        let mut json = json!({"id": id, "n_ctx": engines.context(), "speculative": engines.first().drafts(), "is_processing": running.is_some()});
         let task = engines.task(id);
         if task.is_some() || slot.tokens > 0 {
             json["n_prompt_tokens"] = running.map_or(slot.tokens, |timings| timings.cells).into();

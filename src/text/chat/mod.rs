@@ -3,6 +3,8 @@
 mod abilities;
 mod calls;
 mod cursor;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grammar;
 mod history;
 mod parser;

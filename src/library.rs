@@ -1,0 +1,118 @@
+//! The public API: load a model, and stream what it writes.
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use serde_json::json;
+
+use crate::Token;
+use crate::engine::{self, Companions, Engine, Event, Request, Source, Submission, Wishes};
+use crate::error::Result;
+use crate::gguf::Gguf;
+use crate::hub::Hub;
+use crate::sample::{Params, Sampler};
+use crate::text::{Chat, ChatTemplate, Tokenizer};
+
+/// How a model is loaded. Start from the default, and set what differs.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// As `--device` takes it, such as `cpu` or `cuda:0,cuda:1`. By default the best that there is.
+    pub device: Option<String>,
+    /// The tokens that all replies share. By default the model's own length, or as much of it as fits.
+    pub context: Option<usize>,
+}
+
+/// How a reply is made. Start from the default, and set what differs.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Zero always takes the likeliest token. By default 0.8.
+    pub temperature: Option<f32>,
+    /// The same seed gives the same reply. By default a random one.
+    pub seed: Option<u32>,
+    /// By default a reply goes on until the model ends it or the context is full.
+    pub max_tokens: Option<usize>,
+}
+
+/// A loaded model with its prefix cache. Threads may share it, and their replies are computed together.
+pub struct Model {
+    engine: Engine,
+    tokenizer: Arc<Tokenizer>,
+    /// A broken template is no obstacle to plain completions.
+    template: Result<ChatTemplate>,
+}
+
+impl Model {
+    /// Loads a GGUF file.
+    pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        let gguf = Gguf::open(path.as_ref())?;
+        let (model, tokenizer) = (crate::models::Model::new(&gguf)?, Arc::new(Tokenizer::from_gguf(&gguf)?));
+        let choice = options.device.as_deref().map(str::parse).transpose()?.unwrap_or_default();
+        let devices = engine::device::choose(&choice, Wishes::default(), None, &model.program)?;
+        let (source, options) =
+            (Source { gguf: &gguf, model: &model }, engine::Options { context: options.context, ..Default::default() });
+        let engine = Engine::start(source, Companions::default(), tokenizer.clone(), &devices, &options)?;
+        Ok(Self::new(engine, tokenizer, &gguf))
+    }
+
+    /// Loads `OWNER/NAME[:QUANT]` from the Hugging Face hub, or from the cache that `-hf` keeps.
+    pub fn from_hub(repository: &str, options: &Options) -> Result<Self> {
+        Self::open(Hub::from_env(false)?.resolve(repository)?, options)
+    }
+
+    pub(crate) fn new(engine: Engine, tokenizer: Arc<Tokenizer>, gguf: &Gguf) -> Self {
+        Self { engine, template: ChatTemplate::from_gguf(gguf, &tokenizer), tokenizer }
+    }
+
+    /// Continues a text, in which the spelling of a control token is that token.
+    pub fn complete(&self, prompt: &str, sampling: &Sampling) -> Result<Reply> {
+        self.reply(self.tokenizer.encode(prompt, true, true), sampling)
+    }
+
+    /// Answers a conversation. Each message is a role (`system`, `user` or `assistant`) and a text.
+    pub fn chat(&self, messages: &[(&str, &str)], sampling: &Sampling) -> Result<Reply> {
+        let messages: Vec<_> = messages.iter().map(|(role, text)| json!({"role": role, "content": text})).collect();
+        let template = self.template.as_ref().map_err(Clone::clone)?;
+        self.reply(template.render(&Chat { messages: &messages, ..Chat::default() })?.tokens, sampling)
+    }
+
+    fn reply(&self, prompt: Vec<Token>, sampling: &Sampling) -> Result<Reply> {
+        let defaults = Params::default();
+        let temperature = sampling.temperature.unwrap_or(defaults.temperature);
+        let params = Params { temperature, seed: sampling.seed.unwrap_or(defaults.seed), ..defaults };
+        let sampler = Sampler::new(&params, &self.tokenizer, None, &prompt)?;
+        let (sink, events) = mpsc::channel();
+        let request = Request { max_tokens: sampling.max_tokens, ..Request::new(prompt, sampler) };
+        Ok(Reply { _submission: self.engine.submit(request, move |event| drop(sink.send(event)))?, events })
+    }
+}
+
+/// A reply's pieces, as they are made. Dropping it stops the work.
+pub struct Reply {
+    events: mpsc::Receiver<Event>,
+    _submission: Submission,
+}
+
+/// One step of a reply.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// Absent only from a last piece that gives up on an unfinished character.
+    pub token: Option<Token>,
+    /// Whole characters, so it is empty for a token that only begins one.
+    pub text: String,
+}
+
+impl Iterator for Reply {
+    type Item = Result<Piece>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.events.iter().find_map(|event| match event {
+            Event::Token { sampled, text, .. } => Some(Ok(Piece { token: Some(sampled.token), text })),
+            Event::Done { text, .. } if !text.is_empty() => Some(Ok(Piece { token: None, text })),
+            Event::Done { .. } | Event::Progress { .. } => None,
+            Event::Failed(error) => Some(Err(error)),
+        })
+    }
+}

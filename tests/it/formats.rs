@@ -1,0 +1,51 @@
+//! What users stored with a release opens in every later one. tests/formats has a file of each version, made by
+//! qwen35.gguf with qwen3.gguf as its draft model from the prompt below. They are never made again.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::support::{Server, fixture};
+
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
+
+fn start(flags: &[&str]) -> Server {
+    Server::start("qwen35", &[&["-c", "256", "-md", &fixture("qwen3.gguf")], flags].concat())
+}
+
+/// A resend needs a checkpoint, and a longer prompt the state at the end.
+fn assert_state_is_whole(server: &Server) {
+    let fresh = Server::start("qwen35", &["-c", "256"]);
+    for (length, cached) in [(40, 39), (45, 40)] {
+        let request =
+            json!({"prompt": (300..300 + length).collect::<Vec<_>>(), "n_predict": 1, "temperature": 0, "n_probs": 1});
+        let [found, expected] = [server, &fresh].map(|server| server.ok("/completion", &request));
+        assert_eq!(found["timings"]["cache_n"], cached);
+        let [found, expected] = [&found, &expected].map(|reply| &reply["completion_probabilities"][0]);
+        assert_eq!(found["id"], expected["id"]);
+        assert!((found["logprob"].as_f64().unwrap() - expected["logprob"].as_f64().unwrap()).abs() < 0.01);
+    }
+}
+
+fn copy(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in std::fs::read_dir(from).unwrap().flatten() {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy(&from, &to) } else { _ = std::fs::copy(from, to).unwrap() }
+    }
+}
+
+#[test]
+fn slot_file_of_version_1_restores() {
+    let server = start(&["--slot-save-path", FOLDER]);
+    let reply = server.slot_action(0, "restore", "slot-v1");
+    assert_eq!(json!([reply["n_restored"], reply["n_damaged_checkpoints"]]), json!([40, 0]));
+    assert_state_is_whole(&server);
+}
+
+#[test]
+fn disk_cache_of_version_1_is_used() {
+    let folder = tempfile::tempdir().unwrap();
+    copy(&Path::new(FOLDER).join("disk-v1"), folder.path());
+    assert_state_is_whole(&start(&["--cache-disk", folder.path().to_str().unwrap()]));
+}

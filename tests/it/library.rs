@@ -1,0 +1,54 @@
+//! The public Rust API.
+
+use segno::{ErrorKind, Model, Options, Reply, Sampling};
+use serde_json::json;
+
+use crate::support::{Server, fixture, segno};
+
+fn open(name: &str) -> segno::Result<Model> {
+    let mut options = Options::default();
+    (options.device, options.context) = (Some("cpu".into()), Some(64));
+    Model::open(fixture(name), &options)
+}
+
+#[test]
+fn library_and_terminal_write_what_the_server_writes() {
+    let (model, server, mut sampling) =
+        (open("qwen3.gguf").unwrap(), Server::start("qwen3", &["-c", "64"]), Sampling::default());
+    (sampling.seed, sampling.max_tokens) = (Some(3), Some(9));
+    let pieces =
+        |reply: Reply| reply.map(Result::unwrap).map(|piece| (piece.token, piece.text)).collect::<(Vec<_>, String)>();
+
+    let expected =
+        server.ok("/completion", &json!({"prompt": "Once", "seed": 3, "n_predict": 9, "return_tokens": true}));
+    let found = pieces(model.complete("Once", &sampling).unwrap());
+    assert_eq!(json!(found), json!([expected["tokens"], expected["content"]]));
+
+    let request = json!({"messages": [{"role": "user", "content": "Hello"}], "seed": 3, "max_tokens": 9, "reasoning_format": "none"});
+    let expected = server.ok("/v1/chat/completions", &request)["choices"][0]["message"]["content"].clone();
+    assert_eq!(pieces(model.chat(&[("user", "Hello")], &sampling).unwrap()).1, expected);
+    let flags =
+        ["run", "-m", &fixture("qwen3.gguf"), "--device", "cpu", "-c", "64", "-s", "3", "-n", "9", "-p", "Hello"];
+    assert_eq!(
+        String::from_utf8(segno(&flags).output().unwrap().stdout).unwrap().strip_suffix('\n').unwrap(),
+        expected
+    );
+}
+
+#[test]
+fn errors_have_kinds() {
+    assert_eq!(open("absent.gguf").err().unwrap().kind(), ErrorKind::Invalid);
+    let refusal = open("qwen3.gguf").unwrap().complete(&"word ".repeat(99), &Sampling::default()).err().unwrap();
+    assert!(matches!(refusal.kind(), ErrorKind::ContextExceeded { context: 64, .. }));
+}
+
+#[test]
+fn threads_may_share_a_model() {
+    let (model, mut sampling) = (open("qwen3.gguf").unwrap(), Sampling::default());
+    (sampling.temperature, sampling.max_tokens) = (Some(0.0), Some(4));
+    let count = || model.complete("Once", &sampling).unwrap().count();
+    assert_eq!(
+        std::thread::scope(|scope| [scope.spawn(count), scope.spawn(count)].map(|thread| thread.join().unwrap())),
+        [4, 4]
+    );
+}
