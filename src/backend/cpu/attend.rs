@@ -12,7 +12,7 @@ use super::formats::PIECE;
 use super::gemm::Gemm;
 use super::memory::{Input, Output, Scratch, Shared};
 use super::pools::{KEYS, Layer, VALUES};
-use super::simd::{MAX_LANES, Simd};
+use super::simd::{MAX_LANES, Simd, prefetch};
 use super::{Context, math};
 use crate::program::{Attend, PAGE_CELLS, Span};
 use crate::quant::DType;
@@ -149,6 +149,12 @@ impl<S: Simd> Attention<'_, S> {
         };
         for start in (task.cells.start / PAGE_CELLS * PAGE_CELLS..task.cells.end).step_by(STRIDE) {
             let end = task.cells.end.min(start + STRIDE);
+            // Pages lie far apart, so each needs an address translation, and those overlap only if begun together.
+            for cell in (end..task.cells.end.min(end + STRIDE)).step_by(PAGE_CELLS) {
+                for line in page(KEYS, cell).chunks(4096).chain(page(VALUES, cell).chunks(4096)) {
+                    prefetch::<2>(line.as_ptr());
+                }
+            }
             for cell in (start..end).step_by(PAGE_CELLS) {
                 let keys = page(KEYS, cell);
                 let next = if cell + PAGE_CELLS < end { page(KEYS, cell + PAGE_CELLS) } else { page(VALUES, start) };
@@ -258,7 +264,7 @@ fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
     for (index, (block, out)) in blocks.enumerate() {
         let (scales, bytes) = block.split_at(2 * PAGE_CELLS);
         for (dim, (bytes, out)) in bytes.chunks_exact(PAGE_CELLS).zip(out.chunks_exact_mut(PAGE_CELLS)).enumerate() {
-            super::simd::prefetch::<2>(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
+            prefetch::<2>(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
             update!(s, out, |i, _| s.to_float(s.load_i8(&bytes[i..])) * s.load_f16(&scales[2 * i..]));
         }
     }
@@ -268,7 +274,7 @@ fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
 #[inline(always)]
 fn decode_values<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
     for (index, (block, out)) in page.chunks_exact(Q8_BYTES).zip(out.chunks_exact_mut(PIECE)).enumerate() {
-        super::simd::prefetch::<2>(next.as_ptr().wrapping_add(index * Q8_BYTES));
+        prefetch::<2>(next.as_ptr().wrapping_add(index * Q8_BYTES));
         let scale = s.load_f16(bytemuck::bytes_of(&[[block[0], block[1]]; MAX_LANES]));
         update!(s, out, |i, _| s.to_float(s.load_i8(&block[2 + i..])) * scale);
     }

@@ -22,8 +22,8 @@ const SLAB_PIECES: usize = SLAB / PIECE;
 /// Up to this many rows, a buffer costs more than it saves.
 const FEW_ROWS: usize = 4;
 
-/// How many bytes ahead in each strip a few rows request their weights.
-const AHEAD: usize = 1536;
+/// How many bytes beyond the current block of each strip a few rows request their weights.
+const AHEAD: usize = 1024;
 
 /// 32 activations as `scale * byte`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -153,7 +153,7 @@ fn few_rows<S: Simd, F: Format>(s: S, panel: Panel, x: &[Slab], sums: &mut [f32]
                     let bytes = unsafe { panel.bytes.get_unchecked(start..start + block_bytes) };
                     each_piece!(j => {
                         for line in 0..share.div_ceil(64) {
-                            prefetch::<1>(bytes.as_ptr().wrapping_add(AHEAD + j * share + 64 * line));
+                            prefetch::<1>(bytes.as_ptr().wrapping_add(block_bytes + AHEAD + j * share + 64 * line));
                         }
                         let piece = [read::<S, F>(Block { s, bytes }, j)];
                         for (x, sums) in x.iter().zip(sums.chunks_exact_mut(S::PANEL_ROWS)) {
