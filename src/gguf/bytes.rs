@@ -42,10 +42,15 @@ impl Bytes {
     pub fn release(&self) {
         #[cfg(unix)]
         if let Storage::Mapped(map) = &*self.storage {
+            /// A fault may map this much around its address, and those neighbours must go too.
+            const FAULT_BYTES: usize = 2 << 20;
+
             let advice = memmap2::UncheckedAdvice::DontNeed;
+            let start = self.range.start / FAULT_BYTES * FAULT_BYTES;
+            let end = self.range.end.next_multiple_of(FAULT_BYTES).min(map.len());
             // SAFETY: the map is a read-only view of a file, so the next read faults the same bytes back in.
             // A failure only leaves the pages resident.
-            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+            let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
         }
     }
 }

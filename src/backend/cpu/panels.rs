@@ -125,14 +125,9 @@ impl Weights {
             }
             source.release();
         });
-        for weight in program.weights() {
-            // A fault maps its neighbours too, some of which were already dropped.
-            weight.matrices.iter().for_each(Bytes::release);
-            // A table that stays in the file is read a row at a time, and a row from the disk would stall a step.
-            if !by_name.contains_key(&weight.name) {
-                weight.matrices.iter().for_each(Bytes::read_ahead);
-            }
-        }
+        // A table that stays in the file is read a row at a time, and a row from the disk would stall a step.
+        let tables = program.weights().into_iter().filter(|weight| !by_name.contains_key(&weight.name));
+        tables.flat_map(|table| &table.matrices).for_each(Bytes::read_ahead);
         Ok(Self { memory, lanes, spacing, by_name })
     }
 
