@@ -100,7 +100,7 @@ pub fn quantised<S: Simd>(s: S, dtype: DType, panel: Panel, x: &[Slab], sums: &m
 /// The types that are worth a loop of their own, which is slow to compile.
 const fn is_tuned<S: Simd, F: Format>() -> bool {
     use DType::*;
-    S::TUNED && matches!(F::DTYPE, Q4_0 | Q5_0 | Q8_0 | Q4_K | Q5_K | Q6_K | IQ4_NL | IQ4_XS | MXFP4)
+    S::TUNED && matches!(F::DTYPE, Q4_0 | Q5_0 | Q8_0 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_NL | IQ4_XS | MXFP4)
 }
 
 /// Runs a block of code for each piece of a block of weights. Unrolled, its shifts and offsets are constants.
