@@ -178,10 +178,13 @@ fn card(args: &Args, Started { path, gguf, model, .. }: &Started) -> Result<Card
     for tensor in gguf.tensors() {
         *counts.entry(tensor.dtype.to_string()).or_default() += tensor.dims.iter().product::<usize>() as u64;
     }
-    let aliases = names(&args.alias);
+    let mut aliases = names(&args.alias);
     let source = args.engine.model.repository().map_or_else(|| path.to_string_lossy().into_owned(), String::from);
+    if aliases.is_empty() {
+        aliases.push(source);
+    }
     Ok(Card {
-        name: aliases.first().cloned().unwrap_or(source),
+        name: aliases[0].clone(),
         aliases,
         tags: names(&args.tags),
         path: path.clone(),

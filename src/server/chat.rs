@@ -15,14 +15,20 @@ const MAX_TOOLS: usize = 1024;
 /// With more tools than this, one schema that cannot be compiled relaxes them all.
 const MAX_TOOLS_TRIED_ALONE: usize = 64;
 
-pub fn role(field: &Field) -> Result<Role> {
-    Ok(match field.req()? {
+/// The role of a message. Only the assistant's may lack `content`.
+pub fn sender(message: &Field) -> Result<Role> {
+    let field = message.get("role");
+    let role = match field.req()? {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" => Role::Assistant,
         "tool" | "function" => Role::Tool,
         _ => return Err(field.unknown("system, developer, user, assistant or tool")),
-    })
+    };
+    if role != Role::Assistant && message.value.get("content").is_none() {
+        return Err(message.get("content").invalid("is required"));
+    }
+    Ok(role)
 }
 
 /// The texts of a string, or of an array of any dialect's parts.

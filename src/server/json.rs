@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
-use crate::error::{Context, Error, Result, bail};
+use crate::error::{Context, Error, Result, bail, ensure};
 
 /// Text as editors and shells save it: UTF-8 or, after a byte order mark, UTF-16.
 pub fn decode_text(bytes: &[u8]) -> Option<String> {
@@ -23,7 +23,9 @@ pub fn parse(bytes: &[u8]) -> Result<Value> {
     let text = decode_text(bytes).context(|| "the body is not UTF-8 text")?;
     let text = if text.trim().is_empty() { "{}" } else { &text };
     let value = serde_json::from_str(text).or_else(|_| serde_json::from_str(&mend_surrogates(text)));
-    let Value::Object(mut body) = value.context(|| "the body is not valid JSON of at most 127 levels")? else {
+    let is_deep = value.as_ref().is_err_and(|error| error.to_string().starts_with("recursion limit"));
+    ensure!(!is_deep, "the body nests more than 127 levels deep");
+    let Value::Object(mut body) = value.context(|| "the body is not valid JSON")? else {
         bail!("the body must be a JSON object")
     };
     match body.shift_remove("extra_params") {

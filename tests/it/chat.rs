@@ -96,6 +96,22 @@ fn thinking_is_switched_and_budgeted_per_request() {
 }
 
 #[test]
+fn props_tell_which_efforts_a_template_takes_and_it_gets_the_date() {
+    let template = "{{ date_string }}{% if reasoning_effort == 'max' %}{{ raise_exception('Too much') }}\
+        {% elif reasoning_effort in ['low', 'medium'] %}a{% elif reasoning_effort == 'high' %}b{% endif %}";
+    let server = Server::start("llama", &["--chat-template", template]);
+    let caps = &server.get("/props").ok()["chat_template_caps"];
+    assert_eq!(
+        json!([caps["reasoning_effort_levels"], caps["reasoning_effort_rejected"]]),
+        json!([["medium", "high"], ["max"]])
+    );
+    server.refuses(PATH, &request(json!({"reasoning_effort": "max"})), "Too much");
+    let today = || chrono::Local::now().format("%d %b %Yb").to_string();
+    let (before, reply) = (today(), server.ok("/apply-template", &json!({"messages": [], "reasoning_effort": "high"})));
+    assert!(reply["prompt"] == before || reply["prompt"] == today(), "{reply}");
+}
+
+#[test]
 fn a_last_assistant_message_is_continued() {
     let messages = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
     let reply = Server::start("llama", &[]).ok("/apply-template", &json!({"messages": messages}));

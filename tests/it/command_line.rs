@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Server, fixture, ptxsim, refusal, segno};
+use crate::support::{Client, Server, fixture, ptxsim, refusal, segno};
 
 #[test]
 fn bad_model_files_are_refused_in_one_line() {
@@ -50,6 +50,26 @@ fn a_port_in_use_is_named_with_the_remedy() {
 }
 
 #[test]
+fn routes_answer_503_while_the_model_loads() {
+    let [hub, free] = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (port, cache) = (free.local_addr().unwrap().port().to_string(), tempfile::tempdir().unwrap());
+    drop(free);
+    let mut command = segno(&["-hf", "owner/name", "--port", &port]);
+    command
+        .env_clear()
+        .env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()))
+        .env("SEGNO_CACHE", cache.path());
+    let mut child = command.stderr(std::process::Stdio::null()).spawn().unwrap();
+    // The hub never answers.
+    let _download = hub.accept().unwrap();
+    let client = Client::new(format!("http://127.0.0.1:{port}"));
+    let replies = [client.get("/health"), client.post("/completion", &json!({"prompt": "a"}))];
+    child.kill().and_then(|()| child.wait()).unwrap();
+    let error = json!({"code": 503, "message": "Loading model", "type": "unavailable_error"});
+    assert!(replies.iter().all(|reply| reply.status == 503 && reply.json()["error"] == error), "{replies:?}");
+}
+
+#[test]
 fn devices_are_listed_without_a_model() {
     let output = segno(&["--list-devices"]).env("LD_LIBRARY_PATH", ptxsim()).output().unwrap();
     let listed = String::from_utf8(output.stdout).unwrap();
@@ -62,7 +82,8 @@ fn a_llama_server_command_line_works_unchanged() {
     let line = "-dev none -c 1024 -np 2 -fa on --mlock --no-jinja -a tiny --temp 0.25 --top_k 7 -n 3 -s 5 -ctk q8_0";
     let mut command = segno(&line.split(' ').collect::<Vec<_>>());
     command.env("LLAMA_ARG_MODEL", fixture("llama.gguf")).env("LLAMA_ARG_ENDPOINT_METRICS", "1");
-    let server = Server::spawn(command.env("LLAMA_ARG_TOP_K", "9")).unwrap();
+    let server = Server::spawn(command.env("LLAMA_ARG_TOP_K", "9").env("LLAMA_ARG_NO_ENDPOINT_SLOTS", "")).unwrap();
+    assert_eq!(server.get("/slots").status, 501);
     let props = server.get("/props").ok();
     let defaults = &props["default_generation_settings"];
     assert_eq!(

@@ -64,5 +64,6 @@ fn limits_are_told_as_codex_expects() {
     assert_eq!(ending, ["response.completed", "incomplete", "max_output_tokens"]);
     let long = last(json!({"input": "Hi ".repeat(64)}));
     assert_eq!([&long["type"], &long["response"]["error"]["code"]], ["response.failed", "context_length_exceeded"]);
+    server.refuses(PATH, &json!({"input": [{"role": "user"}]}), "input[0].content");
     server.refuses(PATH, &json!({"input": "Hi", "previous_response_id": "resp_1"}), "previous_response_id");
 }

@@ -8,6 +8,7 @@ import json
 import sys
 from datetime import datetime
 
+from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
@@ -25,7 +26,7 @@ def outcome(template, variables):
         return {"text": template.render(**fixed, **variables)}
     except Refusal as refusal:
         return {"refusal": str(refusal)}
-    except Exception:
+    except (TemplateError, TypeError, AttributeError):
         return None
 
 

@@ -107,7 +107,16 @@ impl clap::FromArgMatches for Flags {
             (matches.value_source(id) != Some(ValueSource::DefaultValue)).then(|| (id, values.collect()))
         };
         let specs = switches.map(|flag| Spec::new(flag)).chain(unsupported().map(|(spec, _)| spec));
-        Ok(Self(specs.filter_map(given).collect()))
+        let mut flags: HashMap<_, _> = specs.filter_map(given).collect();
+        // A switch's variable has a form with NO_, whose presence turns it off unless the command line has a say.
+        for (on, off) in SWITCHES.iter().map(|row| (Spec::new(row.0), Spec::new(row.1))) {
+            let is_negated =
+                on.variable.is_some_and(|name| std::env::var_os(name.replace("_ARG_", "_ARG_NO_")).is_some());
+            if is_negated && matches.value_source(on.id()) != Some(ValueSource::CommandLine) {
+                flags.insert(off.id(), vec!["true".into()]);
+            }
+        }
+        Ok(Self(flags))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -204,4 +213,21 @@ fn field_value(spec: &Spec, values: &[String]) -> Result<Value> {
         }
         _ => last.into(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_each_flag_of_the_table_in_its_section() {
+        let sections: Vec<_> = include_str!("../../../docs/flags.md").split("\n## ").collect();
+        let honoured = SWITCHES.iter().map(|row| row.0).chain(DEFAULTS.iter().map(|row| row.0));
+        let others = unsupported().map(|(spec, refusal)| (spec, if refusal.is_some() { "Refused" } else { "Ignored" }));
+        for (spec, title) in honoured.map(|flag| (Spec::new(flag), "Honoured")).chain(others) {
+            let is_listed =
+                |section: &&str| section.starts_with(title) && section.contains(&format!("`--{}`", spec.id()));
+            assert!(sections.iter().any(is_listed), "docs/flags.md lacks --{} under {title}", spec.id());
+        }
+    }
 }

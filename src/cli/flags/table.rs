@@ -160,7 +160,7 @@ pub const REFUSED: &[(&str, &[&str])] = &[
     ]),
     ("give -c and -np without --kv-unified", &["--kv-unified-per-slot =N LLAMA_ARG_KV_UNIFIED_PER_SLOT"]),
     ("segno has nothing like it", &[
-        "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR", "--spec-synth-len =N",
-        "--spec-synth-rates =V", "--cache-list -cl", "--completion-bash",
+        "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR", "--spec-synth-len =N LLAMA_ARG_SPEC_SYNTH_LEN",
+        "--spec-synth-rates =V LLAMA_ARG_SPEC_SYNTH_RATES", "--cache-list -cl", "--completion-bash",
     ]),
 ];

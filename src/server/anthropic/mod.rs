@@ -54,7 +54,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
 
 /// Tool results become messages of their own, ahead of the text that came with them.
 fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
-    let (role, content) = (chat::role(&field.get("role"))?, field.get("content"));
+    let (role, content) = (chat::sender(field)?, field.get("content"));
     let (mut message, mut texts, mut thoughts) = (Message::new(role, ""), Vec::new(), Vec::new());
     let before = messages.len();
     if !content.value.is_array() {

@@ -33,10 +33,7 @@ pub fn count_tokens(call: &Call) -> Result<Reply> {
 }
 
 fn message(field: &Field, images: &Images) -> Result<Message> {
-    let role = chat::role(&field.get("role"))?;
-    if role != Role::Assistant && field.value.get("content").is_none() {
-        return Err(field.get("content").invalid("is required"));
-    }
+    let role = chat::sender(field)?;
     let call = |call: Field| {
         let function = call.get("function");
         chat::call(&call.get("id"), function.get("name").req()?, &function.get("arguments"))

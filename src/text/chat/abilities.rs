@@ -15,6 +15,8 @@ const TAGS: [Tags; 6] = [
     Tags { open: "<seed:think>", close: "</seed:think>" },
 ];
 
+const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
 #[derive(Debug, Clone, Copy)]
 pub struct Abilities {
     pub syntax: Syntax,
@@ -34,6 +36,33 @@ pub struct Abilities {
     pub typed_reasoning: bool,
     /// Whether it shows the reasoning of earlier turns.
     pub keeps_reasoning: bool,
+}
+
+/// How a template takes `reasoning_effort`.
+pub struct Efforts {
+    pub is_read: bool,
+    /// Those that change the prompt, lowest first. Of several with one effect, the highest.
+    pub levels: Vec<&'static str>,
+    pub refused: Vec<&'static str>,
+}
+
+impl Efforts {
+    pub fn of(template: &ChatTemplate) -> Self {
+        let messages = [json!({"role": "user", "content": "Zone"})];
+        let render = |level: &str| {
+            let kwargs = json!({"enable_thinking": true, "reasoning_effort": level});
+            let chat = Chat { messages: &messages, kwargs: kwargs.as_object(), ..Chat::default() };
+            template.render(&chat).ok().map(|prompt| prompt.text)
+        };
+        let (unknown, rendered) = (render("Zlevel"), LEVELS.map(render));
+        let counts = |&at: &usize| {
+            rendered[at].is_some() && rendered[at] != unknown && !rendered[at + 1..].contains(&rendered[at])
+        };
+        let levels: Vec<_> = (0..LEVELS.len()).filter(counts).map(|at| LEVELS[at]).collect();
+        // `none` switches thinking off and never reaches the template.
+        let refused = (1..LEVELS.len()).filter(|&at| rendered[at].is_none() && !levels.is_empty()).map(|at| LEVELS[at]);
+        Self { is_read: template.source(false).contains("reasoning_effort"), refused: refused.collect(), levels }
+    }
 }
 
 impl Abilities {

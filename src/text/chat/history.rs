@@ -52,6 +52,10 @@ pub fn adapt(mut messages: Vec<Message>, tools: &[Tool], runs: bool, able: &Abil
         }
         last_was_recast = recast;
     }
+    // Most templates fail on no messages at all.
+    if adapted.is_empty() {
+        adapted.push(Message::default());
+    }
     (adapted.into_iter().map(|message| for_template(message, able)).collect(), tools)
 }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 pub use self::{
-    abilities::Abilities,
+    abilities::{Abilities, Efforts},
     calls::Syntax,
     grammar::Grammar,
     parser::{Parser, Part, ReasoningFormat},
@@ -175,11 +175,12 @@ impl Shape {
 pub struct ChatFormat {
     pub template: ChatTemplate,
     pub abilities: Abilities,
+    pub efforts: Efforts,
 }
 
 impl ChatFormat {
     pub fn new(template: ChatTemplate) -> Self {
-        Self { abilities: Abilities::of(&template), template }
+        Self { abilities: Abilities::of(&template), efforts: Efforts::of(&template), template }
     }
 
     /// `kwargs` are more variables for the template. Thinking is on unless its `enable_thinking` is false.

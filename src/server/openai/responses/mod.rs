@@ -133,7 +133,7 @@ fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Resul
     let name = || Ok::<_, crate::Error>(flat_name(item.get("namespace").opt()?, item.get("name").req()?));
     match kind.text()? {
         "" | "message" => {
-            let role = chat::role(&item.get("role"))?;
+            let role = chat::sender(item)?;
             let content = chat::content(&item.get("content"), role, images)?;
             match role {
                 Role::Assistant => extend(&mut turn(messages).content, &content),
