@@ -13,6 +13,7 @@ mod json;
 mod listen;
 mod llama;
 mod openai;
+mod pace;
 mod page;
 mod routes;
 mod run;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use tokio::sync::mpsc;
 
-use super::{Service, Settings, engines::Task, unix_time};
+use super::{Service, Settings, engines::Task, pace::Pacer, unix_time};
 use crate::Token;
 use crate::engine::{Claim, Event, Finish, Image, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
@@ -167,8 +167,12 @@ impl Run {
             images: self.images.clone(),
         };
         // After one event is lost none may follow, so the channel closes.
-        let mut sender = self.sender.clone();
-        let sink = move |event| drop(sender.take_if(|sender| sender.try_send((index, event)).is_err()));
+        let (mut sender, mut pacer) = (self.sender.clone(), Pacer::new(settings));
+        let sink = move |event| {
+            for event in pacer.push(event, Instant::now()) {
+                sender.take_if(|sender| sender.try_send((index, event)).is_err());
+            }
+        };
         let locate =
             |error: Error| if prompts.len() > 1 { error.during(format_args!("prompt[{index}]")) } else { error };
         Ok((self.claim.replica, engines.submit(&self.claim, request, sink).map_err(locate)?))
