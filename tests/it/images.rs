@@ -82,6 +82,7 @@ fn every_dialect_gives_the_same_prompt() {
     assert_eq!(server.ok("/apply-template", &openai)["prompt"], case["prompt"]);
     assert_eq!(server.ok("/v1/messages/count_tokens", &anthropic)["input_tokens"], length);
     assert_eq!(server.get("/props").ok()["modalities"]["vision"], true);
+    assert_eq!(server.get("/models").ok()["models"][0]["capabilities"], json!(["completion", "multimodal"]));
     // In a message the marker is only text.
     server.ok("/v1/messages", &json!({"messages": [{"role": "user", "content": MARKER}], "max_tokens": 1}));
 }

@@ -87,9 +87,10 @@ pub fn models(call: &Call) -> Result<Reply> {
         "parent_model": "", "format": "gguf", "family": "", "families": [""], "parameter_size": "",
         "quantization_level": "",
     });
+    let capabilities = &["completion", "multimodal"][..1 + usize::from(call.service.engines.first().takes_images())];
     let for_ollama = json!({
         "name": name, "model": name, "modified_at": "", "size": "", "digest": "", "type": "model", "description": "",
-        "tags": [""], "capabilities": ["completion"], "parameters": "", "details": details,
+        "tags": [""], "capabilities": capabilities, "parameters": "", "details": details,
     });
     Ok(Reply::Json(json!({"models": [for_ollama], "object": "list", "data": [model(&call.service)]})))
 }
