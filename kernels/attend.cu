@@ -119,8 +119,8 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
             }
             float to_base_2 = a.cap != 0.0f ? LOG2_E : a.scale * LOG2_E;
             UNROLL for (u32 i = 0; i < 16; i++) scores[i / 4][i % 4] *= to_base_2;
-            // Most pages lie wholly in every query's sight.
-            if (page * PAGE_CELLS < common_first || (page + 1) * PAGE_CELLS > common_end) {
+            // Most pages lie wholly in every query's sight. The widest heads have no registers to spare for knowing which.
+            if (DIM > 256 || page * PAGE_CELLS < common_first || (page + 1) * PAGE_CELLS > common_end) {
                 UNROLL for (u32 i = 0; i < 16; i++) {
                     // Unsigned, so that a later cell is as far away as one behind the window.
                     u32 own = cells[i / 2 % 2], last = max(own, tile.common_cell);

@@ -100,7 +100,7 @@ INLINE Partial read_published(const float* row, u32 at) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs, Ahead ahead) {
     __shared__ uint4 queries[QUERIES * Q_STRIDE];
-    __shared__ u32 arrived;
+    __shared__ u32 arrived, kept[3];
     u32 lane = lane_id(), g = lane / 4, t = lane % 4, row = blockIdx.y, split = blockIdx.z;
     u32 kv_head = blockIdx.x / runs, skipped = (blockIdx.x - kv_head * runs) * QUERIES;
     u32 first_head = kv_head * a.ratio + skipped, count = min(QUERIES, a.ratio - skipped);
@@ -138,6 +138,8 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         }
         __syncwarp();
     }
+    // The main loop has no registers to spare for these.
+    if (threadIdx.x == 0) kept[0] = splits, kept[1] = first_head, kept[2] = count;
     __syncthreads();
     if (item < end && item == newest) load_keys(item, page, 0), load_values(item, page, 0);
 
@@ -201,6 +203,7 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
     if (t == 0) *reinterpret_cast<float2*>(own + g * PARTIAL_STRIDE + DIM) = {most, total};
     __syncthreads();
 
+    splits = kept[0], first_head = kept[1], count = kept[2];
     auto finish = [&](u32 query, u32 at, const Partial& p) {
         u32 head = first_head + query, column = at / 64 * 64 + at % 32 * 2 + at / 32 % 2 * 4;
         float factor = a.normaliser(head, p.most, p.total), four[4] = {p.sums.x, p.sums.y, p.sums.z, p.sums.w};

@@ -129,7 +129,7 @@ struct Gemm {
                 x[tile] = batch.x + u64(batch.token(bundle, 8 * tile + lane / 4) / batch.share) * m.steps * 16 + lane % 4;
             Rows rows(m, bundle.expert, 4 * blockIdx.y);
             float sums[2][2][4] = {};
-            if (Unit::FLOAT || bundle.count > 8) skinny_steps<2>(sums, rows, m, x);
+            if (bundle.count > 8) skinny_steps<2>(sums, rows, m, x);
             else skinny_steps<1>(sums, rows, m, x);
             spread(sums, shared + warp_id() * WARP_FLOATS);
         }

@@ -12,7 +12,7 @@
 // module matmul_Q2_K: TYPE=Q2_K
 // module matmul_Q3_K: TYPE=Q3_K
 // module matmul_Q4_K: TYPE=Q4_K PARTNER=Q6_K
-// module matmul_Q5_K: TYPE=Q5_K PARTNER=Q6_K
+// module matmul_Q5_K: TYPE=Q5_K
 // module matmul_Q6_K: TYPE=Q6_K
 // module matmul_IQ1_S: TYPE=IQ1_S
 // module matmul_IQ1_M: TYPE=IQ1_M
@@ -54,7 +54,10 @@ KERNEL(1024) matvec_pair(Job job, Job partner, View x, Rms norm, Ahead ahead) {
 }
 #endif
 
-KERNEL(512) skinny(Matrix m, Batch batch, Output o, Ahead ahead) { Gemm<TYPE>::skinny(m, batch, o, ahead); }
+// 16-bit weights fill too many registers for 16 warps.
+KERNEL(TYPE::BYTES == F16::BYTES ? 256 : 512) skinny(Matrix m, Batch batch, Output o, Ahead ahead) {
+    Gemm<TYPE>::skinny(m, batch, o, ahead);
+}
 
 #ifndef NO_GEMM
 KERNEL(256) gemm(Matrix m, Batch batch, Output o) { Gemm<TYPE>::gemm(m, batch, o); }

@@ -113,7 +113,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
         let page = page_of(span, p.group, cell);
         let key = key_at(page, kv_head, cell);
         var scores = array(vec4(0.0), vec4(0.0));
-        for (var i = 0u; i < DIM; i += 8) {
+        for (var i = 0u; i < turns(DIM); i += 8) {
             let k = eight_of_key(key, i / 8);
             scores[0] += four_columns(i, 0) * k[0] + four_columns(i + 4, 0) * k[1];
             if 8 * id.x + 4 <= last_query { scores[1] += four_columns(i, 1) * k[0] + four_columns(i + 4, 1) * k[1]; }
@@ -149,13 +149,13 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     for (var n = 0u; n < COLUMN_ROUNDS; n++) {
         let column = 4 * (32 * n + t.lane % 32);
         let by_query = transpose(sums[n]);
-        for (var j = 0u; j < 4; j++) {
+        for (var j = 0u; j < turns(4); j++) {
             let query = 8 * id.x + 4 * side + j;
             if column >= DIM || query > last_query { continue; }
             let row = span.first_row + query / p.ratio;
             let head = first_head + query % p.ratio;
             let partial = partial_at(row, head, id.z);
-            for (var i = 0u; i < 4; i++) {
+            for (var i = 0u; i < turns(4); i++) {
                 if splits == 1 {
                     finish(row, head, column + i, by_query[j][i], own_most[j], all[j]);
                 } else {

@@ -19,6 +19,13 @@ const LANES = 64u;
 const PAGE_CELLS = 32u;
 const LOWEST = -1e30;
 
+// A loop's count. A GPU unrolls the loop, so that its loads overlap. An adapter that is really the CPU would spend
+// seconds compiling that, so there a zero that only the step knows hides the count.
+fn turns(count: u32) -> u32 {
+    if UNROLL { return count; }
+    return count + (step[0] >> 31);
+}
+
 fn at(view: vec2<u32>, row: u32) -> u32 {
     return view.x + row * view.y;
 }

@@ -46,10 +46,10 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
             }
             for (var k = 0u; k < 8; k++) { weight_tile[k][lane] = vec4<Stored>(values[k]); }
         } else {
-            for (var k = 0u; k < 8; k++) { input_tile[k][lane - TILE] = activations(own_slot, 32 * index + 4 * k); }
+            for (var k = 0u; k < turns(8); k++) { input_tile[k][lane - TILE] = activations(own_slot, 32 * index + 4 * k); }
         }
         workgroupBarrier();
-        for (var k = 0u; k < 8; k++) {
+        for (var k = 0u; k < turns(8); k++) {
             let rows = mat4x4(vec4<f32>(weight_tile[k][r]), vec4<f32>(weight_tile[k][r + 16]),
                               vec4<f32>(weight_tile[k][r + 32]), vec4<f32>(weight_tile[k][r + 48]));
             for (var j = 0u; j < 8; j++) {
@@ -61,7 +61,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
     if lane >= TILE { factors[lane - TILE] = norm_factor(squares); }
     workgroupBarrier();
 
-    for (var j = 0u; j < 8; j++) {
+    for (var j = 0u; j < turns(8); j++) {
         let i = 8 * j + lane / 16;
         if i >= count { continue; }
         let y = factors[i] * sums[j];
@@ -70,7 +70,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
             write_glu(slot, expert, row + r, y.x, y.z);
             write_glu(slot, expert, row + r + 16, y.y, y.w);
         } else {
-            for (var n = 0u; n < 4; n++) { write_plain(slot, expert, in_b, row + r + 16 * n, y[n]); }
+            for (var n = 0u; n < turns(4); n++) { write_plain(slot, expert, in_b, row + r + 16 * n, y[n]); }
         }
     }
 }

@@ -20,13 +20,13 @@ fn stage(slot: u32, first: u32, lane: u32) {
 
 fn four_rows_a(base: u32, first: u32, index: u32) -> vec4<f32> {
     var sums: vec4<f32>;
-    for (var i = 0u; i < 4; i++) { sums[i] = product_a(base + min(first + i, p.rows_a - 1), index); }
+    for (var i = 0u; i < turns(4); i++) { sums[i] = product_a(base + min(first + i, p.rows_a - 1), index); }
     return sums;
 }
 
 fn four_rows_b(base: u32, first: u32, index: u32) -> vec4<f32> {
     var sums: vec4<f32>;
-    for (var i = 0u; i < 4; i++) { sums[i] = product_b(base + min(first + i, p.rows_b - 1), index); }
+    for (var i = 0u; i < turns(4); i++) { sums[i] = product_b(base + min(first + i, p.rows_b - 1), index); }
     return sums;
 }
 

@@ -98,14 +98,14 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
             var seen: array<vec2<f32>, CHUNK>;
             for (var i = 0u; i < N / 4; i++) {
                 let s = load_state(page, id.y, line, i);
-                for (var t = 0u; t < CHUNK; t++) { seen[t] += vec2(dot(s, keys[i][t]), dot(s, reads[i][t])); }
+                for (var t = 0u; t < turns(CHUNK); t++) { seen[t] += vec2(dot(s, keys[i][t]), dot(s, reads[i][t])); }
             }
             var u: array<f32, CHUNK>;
-            for (var t = 0u; t < CHUNK; t++) {
+            for (var t = 0u; t < turns(CHUNK); t++) {
                 let row = first + min(t, count - 1);
                 let x = arena[at(p.x, row) + head * p.head_dim + line];
                 var sums = seen[t] * lengths[t] * decay(log_decays[t]);
-                for (var j = 0u; j < CHUNK; j++) {
+                for (var j = 0u; j < turns(CHUNK); j++) {
                     if j < t { sums += couplings[t][j] * u[j]; }
                 }
                 u[t] = gains[t] * select(x, x - sums.x, DELTA);
@@ -114,10 +114,10 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
                 if t < count { arena[at(p.out, row) + head * p.head_dim + line] = y; }
             }
             let last = log_decays[CHUNK - 1];
-            for (var t = 0u; t < CHUNK; t++) { u[t] *= lengths[t].x * decay(last - log_decays[t]); }
+            for (var t = 0u; t < turns(CHUNK); t++) { u[t] *= lengths[t].x * decay(last - log_decays[t]); }
             for (var i = 0u; i < N / 4; i++) {
                 var s = decay(last) * load_state(page, id.y, line, i);
-                for (var t = 0u; t < CHUNK; t++) { s += u[t] * keys[i][t]; }
+                for (var t = 0u; t < turns(CHUNK); t++) { s += u[t] * keys[i][t]; }
                 store_state(span.after, id.y, line, i, s);
             }
         }

@@ -105,6 +105,7 @@ impl Backend for Split {
         }
         self.prepare(last, step, &mut own);
         own.outputs.clone_from(&step.outputs);
+        own.top_k = step.top_k;
         self.last().submit(&own)
     }
 

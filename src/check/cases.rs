@@ -163,8 +163,9 @@ fn fused_matmuls() -> Vec<Case> {
             OpKind::Matmul(Matmul { norm, residual, glu: Some(glu), ..plain(r.input(256), parts) })
         }));
     }
-    let shapes: [(_, _, _, &[&[usize]]); 6] = [
+    let shapes: [(_, _, _, &[&[usize]]); 7] = [
         (F16, 9, 20_000, &[&[1]]),
+        (F16, 9, 2048, &[&[6], &[13]]),
         (Q4_0, 15_400, 32, &[&[66]]),
         (Q4_K, 20, 14_336, &[&[1], &[18]]),
         (MXFP4, 20, 2880, &[&[1], &[18]]),

@@ -1,5 +1,6 @@
 //! `segno bench`: prefill and decode rates, measured as llama-bench measures them.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -40,6 +41,9 @@ pub struct Args {
     /// Have a GPU pick this many logits, as it does for most requests; 0 reads them all, as llama-bench does
     #[arg(long, default_value_t = 0, value_name = "N")]
     top_k: usize,
+    /// Sequences that decode together; the rate is that of all of them
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    sequences: u16,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -65,6 +69,7 @@ struct Row {
     n_prompt: usize,
     n_gen: usize,
     n_depth: usize,
+    sequences: usize,
     avg_ts: f64,
     stddev_ts: f64,
     samples_ts: Vec<f64>,
@@ -81,31 +86,45 @@ struct Runner {
 }
 
 impl Runner {
-    /// The sequence's next step, of random tokens.
-    fn step(&mut self, rows: usize, outputs: usize) -> Step {
-        let tokens: Vec<_> = (0..rows).map(|_| Token(self.rng.u32(..self.vocabulary))).collect();
+    /// The next step of some sequences, of random tokens.
+    fn step(&mut self, sequences: Range<usize>, rows: usize, outputs: usize) -> Step {
         let mut step = Step { top_k: self.top_k, ..Step::default() };
-        self.sequences.extend(&mut step, 0, &tokens, outputs);
+        for sequence in sequences {
+            let tokens: Vec<_> = (0..rows).map(|_| Token(self.rng.u32(..self.vocabulary))).collect();
+            self.sequences.extend(&mut step, sequence, &tokens, outputs);
+        }
         step
     }
 
+    fn rewind(&mut self, sequences: Range<usize>, depth: usize) {
+        sequences.for_each(|sequence| self.sequences.rewind(sequence, depth));
+    }
+
     /// Feeds tokens in steps of `rows`. Only decode steps and the last step of a prompt ask for logits.
-    fn feed(&mut self, count: usize, rows: usize) -> Result<()> {
+    fn feed(&mut self, sequences: Range<usize>, depth: usize, count: usize, rows: usize) -> Result<()> {
+        self.rewind(sequences.clone(), depth);
         for done in (0..count).step_by(rows) {
-            let step = self.step(rows.min(count - done), usize::from(rows == 1 || done + rows >= count));
+            let step =
+                self.step(sequences.clone(), rows.min(count - done), usize::from(rows == 1 || done + rows >= count));
             self.backend.run(&step)?;
         }
         Ok(())
     }
 
     /// Tokens a second in each of `repetitions` runs that start at `depth`.
-    fn time(&mut self, depth: usize, count: usize, rows: usize, repetitions: u32) -> Result<Vec<f64>> {
+    fn time(
+        &mut self,
+        sequences: usize,
+        depth: usize,
+        count: usize,
+        rows: usize,
+        repetitions: u32,
+    ) -> Result<Vec<f64>> {
         let mut rates = Vec::new();
         for run in 0..=repetitions {
-            self.sequences.rewind(0, depth);
             let start = Instant::now();
-            self.feed(if run == 0 { count.min(rows) } else { count }, rows)?;
-            rates.push(count as f64 / start.elapsed().as_secs_f64());
+            self.feed(0..sequences, depth, if run == 0 { count.min(rows) } else { count }, rows)?;
+            rates.push((sequences * count) as f64 / start.elapsed().as_secs_f64());
         }
         Ok(rates.split_off(1))
     }
@@ -125,10 +144,12 @@ pub fn run(args: Args) -> Result<()> {
     let longest = tests.iter().map(|(prompt, generated)| prompt + generated).max().unwrap_or(0);
     let deepest = args.n_depth.iter().max().map_or(0, |&depth| depth as usize);
 
-    let sequences = Sequences::new(&program.cache, 1, deepest + longest, 0);
+    let together = usize::from(args.sequences);
+    let sequences = Sequences::new(&program.cache, together, deepest + longest, 0);
     let rows = args.model.step_rows().min(deepest.max(longest));
     let device = args.model.open_devices(&program)?;
-    let backend = device::load(&device, &program, &sequences.limits(rows, 1, args.model.cache_type()))?;
+    let backend =
+        device::load(&device, &program, &sequences.limits(rows.max(together), together, args.model.cache_type()))?;
     let vocabulary = program.output_width() as u32;
     let mut runner = Runner { backend, sequences, vocabulary, top_k: args.top_k, rng: fastrand::Rng::with_seed(0) };
 
@@ -139,15 +160,14 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut results = Vec::new();
     for n_depth in args.n_depth.iter().map(|&depth| depth as usize) {
-        runner.sequences.rewind(0, 0);
-        runner.feed(n_depth, rows)?;
+        (0..together).try_for_each(|sequence| runner.feed(sequence..sequence + 1, 0, n_depth, rows))?;
         for &(n_prompt, n_gen) in &tests {
-            let rows = if n_gen > 0 { 1 } else { rows.min(n_prompt) };
-            let samples_ts = runner.time(n_depth, n_prompt + n_gen, rows, args.repetitions)?;
+            let (sequences, rows) = if n_gen > 0 { (together, 1) } else { (1, rows.min(n_prompt)) };
+            let samples_ts = runner.time(sequences, n_depth, n_prompt + n_gen, rows, args.repetitions)?;
             let mut profile = Vec::new();
             if args.profile {
-                runner.sequences.rewind(0, n_depth);
-                let (step, types) = (runner.step(rows, 1), args.model.cache_type());
+                runner.rewind(0..sequences, n_depth);
+                let (step, types) = (runner.step(0..sequences, rows, 1), args.model.cache_type());
                 profile = split_by_op(&mut *runner.backend, &program, &step, types, args.repetitions)?;
             }
             let avg_ts = samples_ts.iter().sum::<f64>() / samples_ts.len() as f64;
@@ -155,7 +175,18 @@ pub fn run(args: Args) -> Result<()> {
             let stddev_ts = (squares / (samples_ts.len() - 1).max(1) as f64).sqrt();
             let model_filename = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let device = device.main().info().id.clone();
-            let row = Row { model_filename, device, n_prompt, n_gen, n_depth, avg_ts, stddev_ts, samples_ts, profile };
+            let row = Row {
+                model_filename,
+                device,
+                n_prompt,
+                n_gen,
+                n_depth,
+                sequences,
+                avg_ts,
+                stddev_ts,
+                samples_ts,
+                profile,
+            };
             match args.output {
                 Format::Md => say(row.markdown())?,
                 Format::Csv => say(row.csv())?,
@@ -173,6 +204,7 @@ pub fn run(args: Args) -> Result<()> {
 impl Row {
     fn test(&self) -> String {
         let test = if self.n_gen > 0 { format!("tg{}", self.n_gen) } else { format!("pp{}", self.n_prompt) };
+        let test = if self.sequences > 1 { format!("{test} x {}", self.sequences) } else { test };
         if self.n_depth > 0 { format!("{test} @ d{}", self.n_depth) } else { test }
     }
 

@@ -100,6 +100,11 @@ impl Generation {
         self.completions.len() > 1
     }
 
+    /// See [`Sampler::logits_needed`]. Forks sample from the same logits, so every completion counts.
+    pub fn logits_needed(&self, later: usize) -> Option<usize> {
+        self.completions.iter().try_fold(0, |most, own| Some(own.sampler.logits_needed(later)?.max(most)))
+    }
+
     pub fn images(&self) -> &[Image] {
         &self.images
     }

@@ -187,6 +187,7 @@ impl Worker {
     fn step(&mut self, mut step: Step) -> Result<()> {
         self.counters.steps += 1;
         self.counters.sequences_in_steps += step.spans.len() as u64;
+        step.top_k = self.logits_needed(step.outputs.len().saturating_sub(1)).unwrap_or(0);
         let Lane { sched, tiers, vocabulary } = &mut self.target;
         let image =
             |media: &[_]| self.requests.values().flat_map(Generation::images).find(|image| image.media() == media);
@@ -230,6 +231,15 @@ impl Worker {
         finished.into_iter().rev().for_each(|(id, finish)| self.finish(id, finish));
         failed.into_iter().for_each(|(id, error)| self.abort(id, Some(error)));
         Ok(())
+    }
+
+    /// How many of each output's largest logits the running requests need, with up to `drafts` drafts each.
+    fn logits_needed(&self, drafts: usize) -> Option<usize> {
+        let mut running =
+            self.target.sched.slots().iter().filter_map(|slot| self.requests.get(&slot.sequence?.request));
+        let most = running.try_fold(0, |most, request| Some(request.logits_needed(drafts)?.max(most)))?;
+        // Logits beyond the tokenizer's last token are never sampled, yet may be the largest.
+        Some(most + self.target.vocabulary.saturating_sub(self.tokenizer.vocab_size()))
     }
 
     /// If the device still answers, only this step's requests are lost.

@@ -115,6 +115,36 @@ impl Sampler {
         Self { budget, ..self }
     }
 
+    /// How many of the largest logits decide the next token, and the `later` ones after it, unless all may matter.
+    pub fn logits_needed(&self, later: usize) -> Option<usize> {
+        let p = &self.params;
+        let wants_raw = p.n_probs > 0 && !p.post_sampling_probs;
+        if wants_raw || self.progress.is_some() || self.biases.iter().any(|&(_, bias)| bias > 0.0) {
+            return None;
+        }
+        // Each token that is lowered may make room for one more. A filter that looks at every logit still keeps the
+        // best, which is all that a greedy choice needs.
+        let (mut lowered, mut filtered) = (self.biases.len(), false);
+        for stage in &p.samplers {
+            match stage {
+                Stage::Penalties => {
+                    lowered += self.history.lowered(p, later).filter(|&count| count == 0 || !filtered)?
+                }
+                Stage::TopK if p.top_k > 0 && !filtered => return Some(p.top_k as usize + lowered),
+                Stage::Temperature if p.temperature <= 0.0 && p.dynatemp_range <= 0.0 => return Some(1 + lowered),
+                Stage::TopNSigma => filtered |= p.top_n_sigma > 0.0,
+                Stage::TopP => filtered |= p.top_p < 1.0,
+                Stage::MinP => filtered |= p.min_p > 0.0,
+                Stage::Dry if p.dry_multiplier == 0.0 => {}
+                Stage::TypP if p.typical_p >= 1.0 => {}
+                Stage::Xtc if p.xtc_probability <= 0.0 => {}
+                Stage::TopK | Stage::AdaptiveP => {}
+                _ => return None,
+            }
+        }
+        None
+    }
+
     /// Picks the next token and accepts it. `logits` is used as scratch space.
     pub fn sample(&mut self, logits: &mut [f32]) -> Result<Sampled> {
         let size = logits.len().min(self.tokenizer.vocab_size());

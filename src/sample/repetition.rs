@@ -55,6 +55,12 @@ impl History {
         }
     }
 
+    /// The most tokens that `penalise` lowers, now or after `later` more, unless it may raise one.
+    pub fn lowered(&self, params: &Params, later: usize) -> Option<usize> {
+        let lowers = params.repeat_penalty >= 1.0 && params.frequency_penalty >= 0.0 && params.presence_penalty >= 0.0;
+        lowers.then_some(self.penalty_window.min(self.counts.len() + later))
+    }
+
     pub fn penalise(&self, params: &Params, candidates: &mut Candidates) {
         candidates.adjust(
             self.counts.iter().map(|(&token, &count)| (token, count)),

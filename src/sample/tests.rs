@@ -327,3 +327,37 @@ fn sampling_speed() {
         println!("{settings}: median {:?}", times[100]);
     }
 }
+
+#[test]
+fn the_logits_that_a_sampler_needs_decide_its_tokens() {
+    let cases = [
+        (json!({}), true),
+        (json!({"top_k": 0, "temperature": 0, "top_n_sigma": 1}), true),
+        (json!({"top_k": 3, "presence_penalty": 9, "ignore_eos": true, "logit_bias": [[A, -5]]}), true),
+        (json!({"top_k": 5, "n_probs": 5, "post_sampling_probs": true, "xtc_probability": 1}), true),
+        (json!({"top_k": 0}), false),
+        (json!({"samplers": "pkt"}), false),
+        (json!({"top_k": 0, "temperature": 0, "typical_p": 0.3}), false),
+        (json!({"n_probs": 1}), false),
+        (json!({"logit_bias": [[A, 5]]}), false),
+        (json!({"repeat_penalty": 0.5}), false),
+        (json!({"mirostat": 2}), false),
+    ];
+    for (settings, few) in cases {
+        let params = Params { seed: 1, ..parse(settings.clone()).unwrap() };
+        let [mut whole, mut short] = [(); 2].map(|()| Sampler::new(&params, &tiny(), None, &[]).unwrap());
+        assert_eq!(short.logits_needed(0).is_some(), few, "{settings}");
+        // The same logits every time, so that penalties fall on the largest.
+        let all = noise(&mut fastrand::Rng::with_seed(5), tiny().vocab_size());
+        let mut sorted = all.clone();
+        sorted.sort_by(|a, b| b.total_cmp(a));
+        for _ in 0..10 {
+            let Some(needed) = short.logits_needed(3) else { break };
+            for _ in 0..=3 {
+                let mut cut: Vec<_> =
+                    all.iter().map(|&x| if x >= sorted[needed - 1] { x } else { f32::NEG_INFINITY }).collect();
+                assert_eq!(short.sample(&mut cut).unwrap(), whole.sample(&mut all.clone()).unwrap(), "{settings}");
+            }
+        }
+    }
+}

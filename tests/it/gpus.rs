@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use crate::support::{fixture, ptxsim, refusal, segno, skip};
+use serde_json::json;
+
+use crate::support::{Server, fixture, ptxsim, refusal, segno, skip};
 
 /// A few tokens on a simulated card with these settings.
 fn decode(device: &str, settings: &[(&str, &str)], more: &[&str]) -> Command {
@@ -42,6 +44,28 @@ fn a_profile_splits_a_step_by_op() {
     let attention =
         rows[0]["profile"].as_array().unwrap().iter().find(|share| share["op"] == "rope_store, attend").unwrap();
     assert!(attention["count"] == 2 && attention["seconds"].as_f64().unwrap() > 0.0, "{attention}");
+}
+
+#[test]
+fn a_request_samples_the_same_from_the_logits_that_the_card_picks() {
+    let folder = tempfile::tempdir().unwrap();
+    let [model, counts] = ["model.gguf", "counts"].map(|name| folder.path().join(name).display().to_string());
+    let synth = segno(&["synth", "llama-3.2-1b", "--layers", "1", "--vocabulary", "8192", "-o", &model]).output();
+    assert!(synth.unwrap().status.success());
+    let mut command = segno(&["-m", &model, "--device", "cuda", "-c", "256", "--port", "0"]);
+    let server = Server::spawn(command.env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_COUNT", &counts)).unwrap();
+    // Probabilities need every logit.
+    let [picked, whole] = [(0, 16 * 516), (1, 4 * 8192)].map(|(n_probs, bytes)| {
+        std::fs::write(&counts, "").unwrap();
+        let request =
+            json!({"prompt": [300], "n_predict": 2, "top_k": 9, "seed": 3, "n_probs": n_probs, "return_tokens": true});
+        let tokens = server.post("/completion", &request).ok()["tokens"].clone();
+        let downloads =
+            std::fs::read_to_string(&counts).unwrap().matches(&format!(r#""download","bytes":{bytes}}}"#)).count();
+        assert_eq!(downloads, 2, "n_probs {n_probs}");
+        tokens
+    });
+    assert!(picked == whole && whole.as_array().unwrap().len() == 2, "{picked} and {whole}");
 }
 
 #[test]

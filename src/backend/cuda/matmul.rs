@@ -95,7 +95,7 @@ impl Lowering<'_> {
             column += parts.iter().map(|part| part.0.rows).sum::<usize>();
         }
         if let [first, second] = products[..]
-            && matches!((first.0.dtype(), second.0.dtype()), (DType::Q4_K | DType::Q5_K, DType::Q6_K))
+            && (first.0.dtype(), second.0.dtype()) == (DType::Q4_K, DType::Q6_K)
             && self.rows == 1
             && fits_matvec(DType::Q6_K, op.x.width.div_ceil(SLAB_COLUMNS))
         {
@@ -193,7 +193,7 @@ impl Lowering<'_> {
             let most = (self.layout.tuning[Knob::SkinnyWarps] * multiprocessors)
                 .div_ceil(token_tiles * row_tiles)
                 .next_power_of_two()
-                .clamp(4, 16);
+                .clamp(4, if matches!(dtype, DType::F16 | DType::BF16) { 8 } else { 16 });
             let warps = steps.div_ceil(steps.div_ceil(most));
             ("skinny", row_tiles, warps, warps * SKINNY_TOKENS * TOKEN_SUMS_BYTES)
         };

@@ -179,6 +179,7 @@ impl Compiler<'_> {
         let reduce = if variants.subgroups { shader!("reduce_subgroups") } else { shader!("reduce_shared") };
         let shared = [
             if variants.f16 { "enable f16;" } else { "" },
+            if variants.unroll { "const UNROLL = true;" } else { "const UNROLL = false;" },
             &bound.header,
             shader!("common"),
             reduce,

@@ -16,6 +16,8 @@ pub struct Variants {
     pub subgroups: bool,
     pub f16: bool,
     pub packed_dot: bool,
+    /// Inner loops may be unrolled.
+    pub unroll: bool,
 }
 
 impl FromStr for Variants {
@@ -28,8 +30,9 @@ impl FromStr for Variants {
                 "subgroups" => variants.subgroups = true,
                 "f16" => variants.f16 = true,
                 "packed-dot" => variants.packed_dot = true,
+                "unroll" => variants.unroll = true,
                 "none" | "" => {}
-                _ => bail!("SEGNO_WGPU_VARIANTS has {name:?}: use subgroups, f16, packed-dot or none"),
+                _ => bail!("SEGNO_WGPU_VARIANTS has {name:?}: use subgroups, f16, packed-dot, unroll or none"),
             }
         }
         Ok(variants)
@@ -38,7 +41,12 @@ impl FromStr for Variants {
 
 impl fmt::Display for Variants {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let all = [(self.subgroups, "subgroups"), (self.f16, "f16"), (self.packed_dot, "packed-dot")];
+        let all = [
+            (self.subgroups, "subgroups"),
+            (self.f16, "f16"),
+            (self.packed_dot, "packed-dot"),
+            (self.unroll, "unroll"),
+        ];
         let used: Vec<_> = all.iter().filter(|(used, _)| *used).map(|(_, name)| *name).collect();
         if used.is_empty() { write!(f, "plain shaders") } else { write!(f, "{}", used.join(" ")) }
     }
@@ -65,7 +73,8 @@ impl Gpu {
     pub fn open(adapter: &wgpu::Adapter, wanted: Option<Variants>, binding_bytes: u64) -> Result<Self> {
         // Apple's GPUs have no integer dot product, and imitating one is slower than multiplying floats.
         let packed_dot = adapter.get_info().backend != wgpu::Backend::Metal;
-        let wanted = wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot });
+        let unroll = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
+        let wanted = wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot, unroll });
         let features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY);
         let subgroups = wanted.subgroups && features.contains(Features::SUBGROUP);
         let variants = Variants { subgroups, f16: wanted.f16 && features.contains(Features::SHADER_F16), ..wanted };

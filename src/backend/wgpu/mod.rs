@@ -49,7 +49,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 }
 
 impl Wgpu {
-    /// `SEGNO_WGPU_VARIANTS` may list which of `subgroups`, `f16` and `packed-dot` to use, or say `none`.
+    /// `SEGNO_WGPU_VARIANTS` may list which of `subgroups`, `f16`, `packed-dot` and `unroll` to use, or say `none`.
     pub fn open(index: usize) -> Result<Self> {
         let variants = std::env::var("SEGNO_WGPU_VARIANTS").ok().map(|list| list.parse()).transpose()?;
         Self::with(index, variants, u64::MAX)

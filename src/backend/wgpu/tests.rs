@@ -41,6 +41,12 @@ fn fallbacks_match_the_reference() {
 }
 
 #[test]
+fn unrolled_loops_match_the_reference() {
+    let (variants, names) = ("subgroups,f16,packed-dot,unroll".parse().ok(), ["matmul Q4_0", "attend 2/1x64 long"]);
+    open(variants, u64::MAX).inspect(|device| assert_cases_match(device, &names));
+}
+
+#[test]
 fn weights_and_pools_beyond_one_binding_are_divided() {
     let weights = ["embed Q4_K", "matmul Q4_K", "matmul glu F16", "matmul norm, four parts from Q4_0", "experts MXFP4"];
     open(None, 4096).inspect(|device| assert_cases_match(device, &weights));
