@@ -37,7 +37,7 @@ INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first,
         }
         return;
     }
-    constexpr u32 AHEAD = WIDTH == 64 ? 4 : 8;
+    constexpr u32 AHEAD = WIDTH == 64 || DIM > 256 ? 4 : 8;
     ROLLED for (u32 base = threadIdx.x; base < PAGE_CELLS * PIECES; base += AHEAD * blockDim.x) {
         uint2 codes[AHEAD] = {};
         u32 scales[AHEAD] = {};

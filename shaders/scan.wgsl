@@ -66,7 +66,7 @@ fn prepare(lane: u32, head: u32, first: u32, count: u32) {
         lengths[lane] = vec2(1.0);
         if DELTA {
             var squares = vec2(p.eps);
-            for (var i = 0u; i < N / 4; i++) { squares += vec2(dot(keys[i][lane], keys[i][lane]), dot(reads[i][lane], reads[i][lane])); }
+            for (var i = 0u; i < turns(N / 4); i++) { squares += vec2(dot(keys[i][lane], keys[i][lane]), dot(reads[i][lane], reads[i][lane])); }
             lengths[lane] = inverseSqrt(squares * vec2(1.0, f32(N)));
             gain = sigmoid(arena[at(p.own, row) + head]);
         }
@@ -78,7 +78,7 @@ fn prepare(lane: u32, head: u32, first: u32, count: u32) {
         let j = pair % CHUNK;
         if j > t { continue; }
         var products = vec2(0.0);
-        for (var i = 0u; i < N / 4; i++) { products += vec2(dot(keys[i][t], keys[i][j]), dot(reads[i][t], keys[i][j])); }
+        for (var i = 0u; i < turns(N / 4); i++) { products += vec2(dot(keys[i][t], keys[i][j]), dot(reads[i][t], keys[i][j])); }
         couplings[t][j] = products * lengths[t] * lengths[j].x * decay(log_decays[t] - log_decays[j]);
     }
     workgroupBarrier();
@@ -96,7 +96,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
         prepare(lane, head, first, count);
         if line < p.head_dim {
             var seen: array<vec2<f32>, CHUNK>;
-            for (var i = 0u; i < N / 4; i++) {
+            for (var i = 0u; i < turns(N / 4); i++) {
                 let s = load_state(page, id.y, line, i);
                 for (var t = 0u; t < turns(CHUNK); t++) { seen[t] += vec2(dot(s, keys[i][t]), dot(s, reads[i][t])); }
             }
@@ -115,7 +115,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
             }
             let last = log_decays[CHUNK - 1];
             for (var t = 0u; t < turns(CHUNK); t++) { u[t] *= lengths[t].x * decay(last - log_decays[t]); }
-            for (var i = 0u; i < N / 4; i++) {
+            for (var i = 0u; i < turns(N / 4); i++) {
                 var s = decay(last) * load_state(page, id.y, line, i);
                 for (var t = 0u; t < turns(CHUNK); t++) { s += u[t] * keys[i][t]; }
                 store_state(span.after, id.y, line, i, s);

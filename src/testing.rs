@@ -26,11 +26,13 @@ pub fn assert_kernels_match(device: &dyn Device) {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// The first case whose name starts with each of `names`.
+/// For each of `names`, the case of that name or else the first that starts with it.
 pub fn assert_cases_match(device: &dyn Device, names: &[&str]) {
     let cases = crate::check::all();
     for name in names {
-        let case = cases.iter().find(|case| case.name.starts_with(name)).unwrap_or_else(|| panic!("no case is {name}"));
+        let starts = || cases.iter().find(|case| case.name.starts_with(name));
+        let case =
+            cases.iter().find(|case| case.name == *name).or_else(starts).unwrap_or_else(|| panic!("no case is {name}"));
         case.run(device, 2).unwrap_or_else(|error| panic!("{}: {error}", case.name));
     }
 }
@@ -63,13 +65,19 @@ pub fn assert_quantised_models_match(device: &dyn Device) {
     let positions: Vec<_> = (0..tokens.len()).collect();
     for (quant, peer) in [("q4_k_m", 0.05398), ("q6_k", 0.05397), ("iq4_xs", 0.05401)] {
         let path = fixture(&format!("quantised/llama-{quant}.gguf"));
-        let [found, expected] = [device, &Reference::new()].map(|device| {
+        let logprobs = |device, feed| {
             let mut trial = Trial::new(device, &path, tokens.len(), tokens.len()).unwrap();
-            trial.logprobs(&tokens, &positions, Feed::OddChunks).unwrap().concat()
-        });
-        let error = found.iter().zip(&expected).map(|(a, b)| f64::from(a - b).abs()).sum::<f64>() / found.len() as f64;
-        println!("{quant}: a mean error of {error:.5}, and llama.cpp has {peer}");
-        assert!(error <= 2.0 * peer, "{quant}");
+            trial.logprobs(&tokens, &positions, feed).unwrap().concat()
+        };
+        let reference = Reference::new();
+        let expected = logprobs(&reference as &dyn Device, Feed::Whole);
+        // A GPU rounds activations to f16 in prefill, and to int8 in decode.
+        for feed in [Feed::OddChunks, Feed::TokenByToken] {
+            let errors = logprobs(device, feed).into_iter().zip(&expected).map(|(a, b)| f64::from(a - b).abs());
+            let error = errors.sum::<f64>() / expected.len() as f64;
+            println!("{quant}, {feed:?}: a mean error of {error:.5}, and llama.cpp has {peer}");
+            assert!(error <= 2.0 * peer, "{quant}, {feed:?}");
+        }
     }
 }
 

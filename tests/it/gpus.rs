@@ -25,7 +25,7 @@ fn cuda_failures_name_their_cause_and_a_remedy() {
         (("PTXSIM_LOSE_AFTER", "20"), ["the GPU is lost", "nvidia-smi"]),
         (("SEGNO_CUDA_TUNING", "gemm_warps=3"), ["SEGNO_CUDA_TUNING", "one of [8, 4]"]),
     ] {
-        let error = refusal(&mut decode("cuda", &[setting], &[]));
+        let error = refusal(&mut decode("cuda", &[setting], &["-ngl", "all"]));
         assert!(words.iter().all(|word| error.contains(word)), "{setting:?}: {error}");
     }
 }

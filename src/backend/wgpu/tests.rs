@@ -8,9 +8,7 @@ use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::program::{CacheType, Group, Step};
 use crate::synth::Preset;
-use crate::testing::{
-    assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work, fixture, skip,
-};
+use crate::testing::{assert_cases_match, assert_models_match, assert_timers_work, fixture, skip};
 
 fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
     devices().map_err(skip).ok().map(|_| Wgpu::with(0, variants, binding_bytes).unwrap())
@@ -18,7 +16,17 @@ fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
 
 #[test]
 fn every_kernel_matches_the_reference() {
-    open(None, u64::MAX).inspect(|device| assert_kernels_match(device));
+    // lavapipe takes seconds to compile each type's experts, which share their decoder with its matmul.
+    let (cases, kept) = (crate::check::all(), ["F32", "Q4_0", "Q8_0", "Q4_K", "MXFP4"]);
+    let repeats =
+        |name: &str| name.starts_with("experts") && !kept.iter().any(|kept| name.contains(&format!(" {kept} ")));
+    let names: Vec<&str> = cases.iter().map(|case| case.name.as_str()).filter(|name| !repeats(name)).collect();
+    open(None, u64::MAX).inspect(|device| assert_cases_match(device, &names));
+}
+
+#[test]
+fn quantised_models_err_at_most_twice_as_much_as_llama_cpp() {
+    open(None, u64::MAX).inspect(|device| crate::testing::assert_quantised_models_match(device));
 }
 
 #[test]

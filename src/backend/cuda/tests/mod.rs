@@ -35,6 +35,11 @@ fn every_model_matches_transformers() {
 }
 
 #[test]
+fn quantised_models_err_at_most_twice_as_much_as_llama_cpp() {
+    crate::testing::assert_quantised_models_match(&simulated());
+}
+
+#[test]
 fn other_launch_shapes_match_the_reference() {
     let names = [
         "matmul Q4_K",

@@ -308,8 +308,8 @@ impl Context {
                     );
                 }
             }
-            // SAFETY: the range is pinned, and stays so for the reasons given for a download.
             Work::Upload { to, from, bytes } => {
+                // SAFETY: the range is pinned, and stays so for the reasons given for a download.
                 self.global.write(to, unsafe { std::slice::from_raw_parts(from as _, bytes) })?
             }
             Work::Staged { to, data } => self.global.write(to, &data)?,
