@@ -121,10 +121,6 @@ impl Gguf {
         Ok(model)
     }
 
-    pub fn get(&self, key: &str) -> Option<&Value> {
-        self.metadata.get(key)
-    }
-
     /// A key that may be absent, but not of the wrong type.
     pub fn opt<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
         self.metadata.opt(key)

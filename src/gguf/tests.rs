@@ -31,7 +31,7 @@ fn assert_fails<T>(result: Result<T>, words: &str) {
 }
 
 fn every_type() -> Vec<(&'static str, Value)> {
-    let nested = Array::Array(vec![Array::U8(vec![1]), Array::String(vec![])]);
+    let nested = Array::Nested(vec![Array::U8(vec![1]), Array::String(vec![])]);
     vec![
         ("u8", 1u8.into()),
         ("i8", (-2i8).into()),
@@ -140,7 +140,7 @@ fn no_damaged_count_is_trusted() {
             }
         }
     }
-    let deep = (0..20).fold(Array::U8(vec![]), |inner, _| Array::Array(vec![inner]));
+    let deep = (0..20).fold(Array::U8(vec![]), |inner, _| Array::Nested(vec![inner]));
     assert_fails(open(&file(&[("deep", Value::Array(deep))], &[])), "nest");
 }
 

@@ -92,7 +92,7 @@ macro_rules! values {
         #[serde(untagged)]
         pub enum Array {
             $($variant(Vec<$type>),)+
-            Array(Vec<Array>),
+            Nested(Vec<Array>),
         }
 
         $(
@@ -115,7 +115,7 @@ macro_rules! values {
                 match self {
                     $(Self::$variant(_) => $name.into(),)+
                     $(Self::Array(Array::$variant(items)) => format!("{}[{}]", $name, items.len()),)+
-                    Self::Array(Array::Array(items)) => format!("array[{}]", items.len()),
+                    Self::Array(Array::Nested(items)) => format!("array[{}]", items.len()),
                 }
             }
         }
@@ -143,7 +143,7 @@ macro_rules! values {
             pub fn iter(&self) -> Box<dyn ExactSizeIterator<Item = Value> + '_> {
                 match self {
                     $(Self::$variant(items) => Box::new(items.iter().cloned().map(Value::$variant)),)+
-                    Self::Array(items) => Box::new(items.iter().cloned().map(Value::Array)),
+                    Self::Nested(items) => Box::new(items.iter().cloned().map(Value::Array)),
                 }
             }
         }
@@ -159,7 +159,7 @@ macro_rules! values {
                         cursor.nesting += 1;
                         let items = Wire::read(cursor);
                         cursor.nesting -= 1;
-                        items.map(Self::Array)
+                        items.map(Self::Nested)
                     }
                     id => bail!("unknown array type {id}: the file is damaged, so download it again"),
                 }
@@ -168,7 +168,7 @@ macro_rules! values {
             fn write(&self, out: &mut Vec<u8>) {
                 match self {
                     $(Self::$variant(items) => tagged($id, items, out),)+
-                    Self::Array(items) => tagged(ARRAY, items, out),
+                    Self::Nested(items) => tagged(ARRAY, items, out),
                 }
             }
         }
