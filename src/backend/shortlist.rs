@@ -18,6 +18,11 @@ pub fn runs(step: &Step, width: usize) -> usize {
     if runs <= most_runs(width) && !step.outputs.is_empty() { runs } else { 0 }
 }
 
+/// The words that a device sends for one output.
+pub fn row_words(runs: usize, width: usize) -> usize {
+    if runs > 0 { runs * RUN_WORDS } else { width }
+}
+
 /// Puts the picked runs in their places among `logits`, which hold minus infinity.
 pub fn spread(picked: &[u32], runs: usize, logits: &mut [f32], width: usize) {
     for (picked, row) in picked.chunks(runs * RUN_WORDS).zip(logits.chunks_mut(width)) {

@@ -1,7 +1,7 @@
 //! Each kernel alone, at the shapes of 8B-class models.
 //!
-//! A program holds several copies of one op, each with its own weights or cache, so that they come from memory and not
-//! from the device's last cache. The device times the whole run of copies.
+//! A program holds several copies of one op, each with its own inputs and weights or cache, so that they come from memory
+//! and not from the device's last cache. The device times the whole run of copies.
 
 use super::{Work, median};
 use crate::Token;
@@ -18,8 +18,8 @@ const HIDDEN: usize = 14_336;
 /// Enough copies of a small op that the timer's own cost is lost in them.
 const MAX_COPIES: usize = 32;
 
-/// Adds an op's inputs to a program, and gives back what makes each copy of the op.
-type Build = dyn Fn(&mut Random) -> Box<dyn Fn(&mut Random) -> OpKind>;
+/// Adds the inputs of one copy of an op to a program, and gives back that copy.
+type Build = dyn Fn(&mut Random) -> OpKind;
 
 pub struct Kernel {
     pub name: String,
@@ -45,11 +45,11 @@ impl Kernel {
         name: impl std::fmt::Display,
         rows: usize,
         inputs: [usize; N],
-        op: impl Fn(&mut Random, [View; N]) -> OpKind + Copy + 'static,
+        op: impl Fn(&mut Random, [View; N]) -> OpKind + 'static,
     ) -> Self {
-        let build = move |r: &mut Random| -> Box<dyn Fn(&mut Random) -> OpKind> {
+        let build = move |r: &mut Random| {
             let views = inputs.map(|width| r.input(width));
-            Box::new(move |r| op(r, views))
+            op(r, views)
         };
         let name = format!("{name}, rows {rows}");
         Self { name, sequences: 1, rows, depth: 1, cache_type: CacheType::F16, build: Box::new(build) }
@@ -58,8 +58,7 @@ impl Kernel {
     /// The program, its step, and which of its ops are the copies.
     pub fn program(&self, copies: usize) -> (Program, Step, Limits, [usize; 2]) {
         let mut random = Random::new(0);
-        let copy = (self.build)(&mut random);
-        let ops: Vec<OpKind> = (0..copies).map(|_| copy(&mut random)).collect();
+        let ops: Vec<OpKind> = (0..copies).map(|_| (self.build)(&mut random)).collect();
         let first = ops.into_iter().map(|op| random.ops.push(op).buffer.0).min().unwrap_or(0);
         // Ops at a program's end would run on the output rows only, and there are none.
         random.input(1);
@@ -118,6 +117,10 @@ pub fn all() -> Vec<Kernel> {
         kernels.extend(shapes.map(|(shape, gated)| matmul(Q4_K, rows, shape, gated)));
         kernels.push(experts(rows));
     }
+    kernels.push(Kernel::new("matmul Q4_K 5120x4096 beside Q6_K 1024x4096, norm", 1, [WIDTH], |r, [x]| {
+        let parts = [(Q4_K, 5120), (Q6_K, 1024)].map(|(dtype, rows)| r.linear(dtype, 1, rows, WIDTH, false)).into();
+        OpKind::Matmul(Matmul { x, norm: Some(r.rms(WIDTH)), parts, glu: None, scale: 1.0, residual: None })
+    }));
     let q8 = CacheType { k: Q8_0, v: Q8_0 };
     kernels.extend([1, 8].map(|sequences| attend([32, 8, 128], sequences, 1, 1000, CacheType::F16)));
     kernels.extend([CacheType::F16, q8].map(|types| attend([32, 8, 128], 1, 1, 32_000, types)));

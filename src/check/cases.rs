@@ -78,12 +78,13 @@ pub fn all() -> Vec<Case> {
 pub fn quick(program: &Program) -> Vec<Case> {
     let mut cases = Vec::new();
     for &dtype in DType::ALL.iter().filter(|&&dtype| program.weights().iter().any(|weight| weight.dtype == dtype)) {
-        cases.push(Case { steps: vec![vec![1], vec![17]], ..matmul(dtype) });
+        cases.push(Case { steps: vec![vec![1], vec![17], vec![40]], ..matmul(dtype) });
     }
     let mut heads: Vec<_> = program.cache.layers.iter().map(|layer| layer.head_dim).collect();
     heads.sort_unstable();
     heads.dedup();
-    cases.extend(heads.into_iter().map(|dim| attend("quick", SHORT, Heads::new(2, 1, dim))));
+    // Deep enough for a GPU to split a decoding row's attention, and merge it across blocks.
+    cases.extend(heads.into_iter().map(|dim| attend("quick", &[&[135], &[1, 2], &[1, 1]], Heads::new(2, 1, dim))));
     for op in &program.ops {
         let case = match &op.kind {
             OpKind::Scan(op) => match op.kind {
@@ -295,6 +296,7 @@ fn attention() -> Vec<Case> {
         attend("wide", SHORT, Heads::new(8, 1, 512)),
         attend("many heads", SHORT, Heads::new(20, 1, 64)),
         attend("long", LONG, Heads::new(2, 1, 64)),
+        attend("long", LONG, Heads::new(1, 1, 256)),
         attend("long window, sinks", LONG, Heads { window: Some(270), extras: true, ..Heads::new(1, 1, 64) }),
         Case { bidirectional: true, ..attend("bidirectional", RAGGED, Heads { window: Some(40), ..base }) },
         Case { bidirectional: true, ..attend("bidirectional", LONG, Heads::new(1, 1, 80)) },

@@ -9,6 +9,9 @@ use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::error::{Result, bail, ensure};
 use crate::program::{Op, OpKind, Program, Stage};
 
+/// A device that cannot tell its free memory is trusted to hold this much cache, or half as much as the weights.
+const BLIND_POOL_BYTES: u64 = 1 << 30;
+
 /// What the flags say. With none of them, whatever does not fit leaves for the host, experts first.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Wishes {
@@ -148,6 +151,10 @@ impl Devices {
 
     /// Whether a model fits with room to spare as the flags place it, or if `without_experts`, once those have left.
     pub(super) fn holds(&self, program: &Program, limits: &Limits, more: u64, without_experts: bool) -> bool {
+        let is_blind = self.members.iter().any(|device| !is_host(&**device) && device.free_memory().is_none());
+        if is_blind && limits.pool_bytes(&program.cache) > BLIND_POOL_BYTES.max(weight_bytes(program) / 2) {
+            return false;
+        }
         let mut layout = self.wished(program);
         if without_experts && self.wishes == Wishes::default() {
             layout.cpu_experts = usize::MAX;

@@ -3,6 +3,21 @@
 //! A lattice point is written as one number whose digits, least significant first, pick from the format's few
 //! magnitudes. The tables are expanded at compile time, so that a backend can upload them as plain bytes.
 
+use super::DType;
+
+/// The lattice points that a type indexes, one after another. Most types have none.
+pub fn grid(dtype: DType) -> &'static [i8] {
+    match dtype {
+        DType::IQ1_S | DType::IQ1_M => IQ1_GRID.as_flattened(),
+        DType::IQ2_XXS => IQ2_XXS_GRID.as_flattened(),
+        DType::IQ2_XS => IQ2_XS_GRID.as_flattened(),
+        DType::IQ2_S => IQ2_S_GRID.as_flattened(),
+        DType::IQ3_XXS => IQ3_XXS_GRID.as_flattened(),
+        DType::IQ3_S => IQ3_S_GRID.as_flattened(),
+        _ => &[],
+    }
+}
+
 /// The values of IQ4_NL's and IQ4_XS's nibbles.
 pub static IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 

@@ -309,13 +309,19 @@ impl Stream {
         }
     }
 
-    /// Into ordinary memory, which is filled by the time the driver returns, or pinned memory, which needs a `wait`.
+    /// Waits for the copy, since the driver does not promise that it has filled ordinary memory when it returns.
     pub fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
-        if to.is_empty() {
-            Ok(())
-        } else {
-            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle.0))
+        if !to.is_empty() {
+            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle.0))?;
         }
+        self.wait()
+    }
+
+    /// # Safety
+    /// `to` must outlive the copy and every graph that records it, and be left alone until the stream is waited for.
+    pub unsafe fn download_later(&self, to: &Pinned, words: usize, from: u64) -> Result<()> {
+        assert!(words <= to.words);
+        if words == 0 { Ok(()) } else { call!(cuMemcpyDtoHAsync_v2(to.start.0, from, 4 * words, self.handle.0)) }
     }
 
     pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {

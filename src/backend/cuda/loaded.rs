@@ -157,16 +157,16 @@ impl Loaded {
     fn work(&mut self, shape: Shape) -> Result<impl FnOnce() -> Result<()>> {
         let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
         let words = self.result_words(shape);
-        let (stream, result) = (&self.resources.queue.stream, &mut self.result.words()[..words]);
+        let (stream, result) = (&self.resources.queue.stream, &self.result);
         Ok(move || {
             lowered.launches.iter().try_for_each(|launch| stream.launch(launch))?;
-            stream.download(bytemuck::cast_slice_mut(result), lowered.result)
+            // SAFETY: `result` lives as long as the graphs, `drop` waits, and `wait` reads it after the stream is done.
+            unsafe { stream.download_later(result, words, lowered.result) }
         })
     }
 
     fn result_words(&self, shape: Shape) -> usize {
-        let all = self.layout.program.output_width();
-        shape.outputs * if shape.runs > 0 { shape.runs * shortlist::RUN_WORDS } else { all }
+        shape.outputs * shortlist::row_words(shape.runs, self.layout.program.output_width())
     }
 
     fn capture(&mut self, shape: Shape) -> Result<()> {

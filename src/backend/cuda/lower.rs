@@ -93,8 +93,9 @@ impl Lowering<'_> {
                 this.op(&op.kind)?;
             }
         }
-        this.lowered.starts.push(this.lowered.launches.len());
+        // A profile counts the picking of logits with the last op.
         this.lowered.result = this.shortlist(layout.buffer(program.output))?;
+        this.lowered.starts.push(this.lowered.launches.len());
         Ok(lowered)
     }
 

@@ -14,6 +14,7 @@ mod pools;
 mod repack;
 mod resources;
 mod scan;
+mod stack;
 mod step;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;

@@ -13,6 +13,8 @@ use crate::program::{CacheSpec, Op, OpKind, PAGE_CELLS, PageId, Plan, Program, S
 
 /// A desktop resets its GPU when one submission takes seconds, so one holds about this many rows times dispatches.
 const SUBMISSION_WORK: usize = 16_384;
+/// At 8B sizes, a row's attention over this many cells costs about as much as its products, and counts as one more row.
+const CELLS_FOR_A_ROW: usize = 16_384;
 /// Kernels read whole chunks, and so a little past a buffer's end.
 const ARENA_MARGIN: usize = 64;
 
@@ -21,6 +23,8 @@ const ARENA_MARGIN: usize = 64;
 struct Shape {
     grids: Vec<[usize; 3]>,
     rows: usize,
+    /// The rows, weighted by their depth.
+    work: usize,
     outputs: usize,
     /// How many runs of each output's logits are picked, or 0 if all are read.
     runs: usize,
@@ -166,8 +170,8 @@ impl Loaded {
 
     /// The step's commands, in as many parts as should be submitted one by one.
     fn record(&self) -> Vec<wgpu::CommandBuffer> {
-        let Shape { grids, rows, runs, .. } = &self.shape;
-        let (count, each) = (grids.len(), (SUBMISSION_WORK / rows).max(1));
+        let Shape { grids, rows, work, runs, .. } = &self.shape;
+        let (count, each) = (grids.len(), (SUBMISSION_WORK / work).max(1));
         let part = |first: usize| {
             let (mut encoder, end) = (self.gpu.encoder(), count.min(first + each));
             let pass = |encoder: &mut wgpu::CommandEncoder, range: std::ops::Range<usize>| {
@@ -199,8 +203,7 @@ impl Loaded {
     }
 
     pub fn result_bytes(&self) -> usize {
-        let Shape { outputs, runs, .. } = self.shape;
-        4 * outputs * if runs > 0 { runs * shortlist::RUN_WORDS } else { self.output_width }
+        4 * self.shape.outputs * shortlist::row_words(self.shape.runs, self.output_width)
     }
 
     #[cfg(test)]
@@ -220,7 +223,8 @@ impl Backend for Loaded {
         }
         let grids = self.dispatches.iter().map(|dispatch| (dispatch.grid)(step)).collect();
         let (rows, outputs) = (step.tokens.len(), step.outputs.len());
-        let shape = Shape { grids, rows, outputs, runs: shortlist::runs(step, self.output_width) };
+        let work = step.spans.iter().map(|span| span.rows.len() * (1 + span.start / CELLS_FOR_A_ROW)).sum();
+        let shape = Shape { grids, rows, work, outputs, runs: shortlist::runs(step, self.output_width) };
         let ready = self.ready.take().filter(|_| shape == self.shape);
         self.shape = shape;
         for commands in ready.map_or_else(|| self.record(), |commands| vec![commands]) {
@@ -231,8 +235,8 @@ impl Backend for Loaded {
 
     fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
         // wgpu cannot replay commands, and recording them takes about as long as a small model's step.
-        let Shape { rows, outputs, runs, ref grids } = self.shape;
-        if rows == outputs && rows * grids.len() <= SUBMISSION_WORK {
+        let Shape { rows, work, outputs, runs, ref grids } = self.shape;
+        if rows == outputs && work * grids.len() <= SUBMISSION_WORK {
             self.ready = self.record().pop();
         }
         if runs > 0 {

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::*;
 use crate::Token;
 use crate::backend::sequences::Sequences;
+use crate::check::model::{Feed, Trial};
 use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::program::{CacheType, Group, Step};
@@ -50,7 +51,8 @@ fn fallbacks_match_the_reference() {
 
 #[test]
 fn unrolled_loops_match_the_reference() {
-    let (variants, names) = ("subgroups,f16,packed-dot,unroll".parse().ok(), ["matmul Q4_0", "attend 2/1x64 long"]);
+    let variants = "subgroups,f16,packed-dot,unroll".parse().ok();
+    let names = ["matmul Q4_0", "matmul glu Q8_0", "experts Q4_K", "attend 2/1x64 long", "scan deltanet 2x128"];
     open(variants, u64::MAX).inspect(|device| assert_cases_match(device, &names));
 }
 
@@ -59,6 +61,23 @@ fn weights_and_pools_beyond_one_binding_are_divided() {
     let weights = ["embed Q4_K", "matmul Q4_K", "matmul glu F16", "matmul norm, four parts from Q4_0", "experts MXFP4"];
     open(None, 4096).inspect(|device| assert_cases_match(device, &weights));
     open(None, 100_000).inspect(|device| assert_cases_match(device, &["attend 6/2x64 norms", "scan deltanet 6x32"]));
+}
+
+#[test]
+fn a_model_whose_embedding_passes_one_binding_matches_the_cpu() {
+    let Some(device) = open(None, 128 << 20) else { return };
+    let (mut shape, file) = (Preset::Llama32_1b.shape(), tempfile::NamedTempFile::new().unwrap());
+    shape.layers = 1;
+    shape.write("q4_k_m".parse().unwrap(), file.path()).unwrap();
+    let logprobs = |device: &dyn Device| {
+        let mut trial = Trial::new(device, file.path(), 2, 2).unwrap();
+        trial.logprobs(&[7, 128_000], &[0, 1], Feed::Whole).unwrap().concat()
+    };
+    let (found, expected) = (logprobs(&device), logprobs(&crate::backend::cpu::Cpu::new(Some(1)).unwrap()));
+    let mean = expected.iter().sum::<f32>() / expected.len() as f32;
+    let spread = expected.iter().map(|value| (value - mean).abs()).fold(0.0, f32::max);
+    // Rounding moves every value a little. A misplaced row would be off by about the spread.
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.05 * spread));
 }
 
 #[test]

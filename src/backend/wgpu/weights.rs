@@ -44,12 +44,7 @@ fn table(dtype: DType) -> Vec<i8> {
             .iter()
             .flat_map(|shift| codebook::IQ1_GRID.as_flattened().iter().map(move |q| 8 * q + shift))
             .collect(),
-        DType::IQ2_XXS => codebook::IQ2_XXS_GRID.concat(),
-        DType::IQ2_XS => codebook::IQ2_XS_GRID.concat(),
-        DType::IQ2_S => codebook::IQ2_S_GRID.concat(),
-        DType::IQ3_XXS => codebook::IQ3_XXS_GRID.concat(),
-        DType::IQ3_S => codebook::IQ3_S_GRID.concat(),
-        _ => Vec::new(),
+        _ => codebook::grid(dtype).to_vec(),
     }
 }
 

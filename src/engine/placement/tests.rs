@@ -11,7 +11,7 @@ use crate::models::Model;
 use crate::program::{CacheType, PageId, Step};
 use crate::testing::{assert_models_match, fixture};
 
-/// The CPU under another name, with a memory of any size, counting the steps that it is given.
+/// The CPU under another name, with a memory of any size, counting the steps that it is given. A size of 0 is unknown.
 struct Card {
     info: DeviceInfo,
     free: u64,
@@ -26,7 +26,7 @@ impl Device for Card {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        Some(self.free)
+        Some(self.free).filter(|&free| free > 0)
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
@@ -153,4 +153,14 @@ fn refusal_names_flags_that_fit() {
     let message = plan(99).err().unwrap().to_string();
     let advised = message.strip_prefix("the model needs 3 MiB on card:0, which has 1 MiB free: -ngl ").expect(&message);
     assert!(plan(advised.strip_suffix(" would fit").unwrap().parse().unwrap()).is_ok());
+}
+
+#[test]
+fn a_card_of_unknown_size_is_not_fitted_with_a_huge_cache() {
+    let ((program, _, limits), (devices, _)) = (model("llama"), cards(&[0], Wishes::default()));
+    let with_cache = |mib: usize| Limits {
+        pages: vec![(mib << 20) / program.cache.page_bytes(0, CacheType::F16)],
+        ..limits.clone()
+    };
+    assert_eq!([1024, 1025].map(|mib| devices.holds(&program, &with_cache(mib), 0, true)), [true, false]);
 }

@@ -102,7 +102,7 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
     let kernels = calls(&lines, "kernel");
     let outside = ["embed", "gather_rows", "find_maxima", "pick_runs"];
     let in_layer = kernels.clone().filter(|line| !outside.contains(&line.name.as_str())).count() - 1;
-    assert!(in_layer == launches && launches <= 8, "{:?}", kernels.map(|line| &line.name).collect::<Vec<_>>());
+    assert!(in_layer == launches && in_layer <= 8, "{:?}", kernels.map(|line| &line.name).collect::<Vec<_>>());
 
     let products = program.ops.iter().filter(|op| matches!(op.kind, OpKind::Matmul(_)));
     let weights: usize = products.flat_map(|op| op.kind.weights()).map(Weight::bytes).sum();

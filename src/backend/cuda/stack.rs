@@ -1,0 +1,74 @@
+//! Several weights as one packed matrix, and its way to the device.
+
+use rayon::prelude::*;
+
+use super::driver::Stream;
+use super::repack::{Format, GROUP_ROWS};
+use crate::error::Result;
+use crate::program::{Vector, Weight};
+use crate::quant::DType;
+
+/// How much of a matrix is repacked on the host at a time.
+const UPLOAD_BYTES: usize = 16 << 20;
+
+/// A weight with its bias.
+pub type Part<'a> = (&'a Weight, Option<&'a Vector>);
+
+/// Parts of one type as one matrix: one below the other, or if `paired`, 8 rows of each by turns.
+#[derive(Clone, Copy)]
+pub struct Stack<'a> {
+    pub parts: &'a [Part<'a>],
+    pub paired: bool,
+}
+
+impl Stack<'_> {
+    pub fn dtype(&self) -> DType {
+        self.parts[0].0.dtype
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.parts.iter().map(|part| part.0.rows).sum::<usize>() >> usize::from(self.paired)
+    }
+
+    pub fn groups(&self) -> usize {
+        self.outputs().div_ceil(GROUP_ROWS) << usize::from(self.paired)
+    }
+
+    /// The part and the row that a packed row holds, unless it is padding.
+    pub fn source(&self, mut row: usize) -> Option<(Part<'_>, usize)> {
+        if self.paired {
+            let own = row / (2 * GROUP_ROWS) * GROUP_ROWS + row % GROUP_ROWS;
+            return (own < self.outputs()).then(|| (self.parts[row / GROUP_ROWS % 2], own));
+        }
+        self.parts.iter().find_map(|&part| {
+            let own = row;
+            row = row.wrapping_sub(part.0.rows);
+            (own < part.0.rows).then_some((part, own))
+        })
+    }
+}
+
+/// Repacks every expert's groups, and writes all their slabs, then all their headers.
+pub fn upload(stream: &Stream, to: u64, stack: Stack) -> Result<()> {
+    let first = stack.parts[0].0;
+    let (format, each) = (Format::of(first.dtype), stack.groups());
+    let (groups, (slab_bytes, header_bytes)) = (first.matrices.len() * each, format.group_bytes(first.cols));
+    let at_once = UPLOAD_BYTES.div_ceil(slab_bytes);
+    for start in (0..groups).step_by(at_once) {
+        let count = at_once.min(groups - start);
+        // Chunks cannot be empty, so a type without headers gets a byte for each group, which is never sent.
+        let (mut slabs, mut headers) = (vec![0; count * slab_bytes], vec![0; count * header_bytes.max(1)]);
+        let places = slabs.par_chunks_mut(slab_bytes).zip(headers.par_chunks_mut(header_bytes.max(1)));
+        places.zip(start..start + count).for_each(|((slabs, headers), group)| {
+            for index in 0..GROUP_ROWS {
+                if let Some(((weight, _), row)) = stack.source(group % each * GROUP_ROWS + index) {
+                    format.pack_row(weight.row(group / each, row), index, slabs, headers);
+                }
+            }
+        });
+        stream.upload(to + (start * slab_bytes) as u64, &slabs)?;
+        stream.upload(to + (groups * slab_bytes + start * header_bytes) as u64, &headers[..count * header_bytes])?;
+    }
+    stack.parts.iter().flat_map(|part| &part.0.matrices).for_each(|bytes| bytes.release());
+    Ok(())
+}
