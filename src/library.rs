@@ -3,15 +3,16 @@
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
-use serde_json::json;
+use serde_json::Map;
 
 use crate::Token;
 use crate::engine::{self, Companions, Engine, Event, Request, Source, Submission, Wishes};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
 use crate::sample::{Params, Sampler};
-use crate::text::{Chat, ChatTemplate, Tokenizer};
+use crate::text::chat::{ChatFormat, Conversation, Message, Role};
+use crate::text::{ChatTemplate, Tokenizer};
 
 /// How a model is loaded. Start from the default, and set what differs.
 #[derive(Debug, Clone, Default)]
@@ -40,7 +41,7 @@ pub struct Model {
     engine: Engine,
     tokenizer: Arc<Tokenizer>,
     /// A broken template is no obstacle to plain completions.
-    template: Result<ChatTemplate>,
+    format: Result<ChatFormat>,
 }
 
 impl Model {
@@ -62,7 +63,7 @@ impl Model {
     }
 
     pub(crate) fn new(engine: Engine, tokenizer: Arc<Tokenizer>, gguf: &Gguf) -> Self {
-        Self { engine, template: ChatTemplate::from_gguf(gguf, &tokenizer), tokenizer }
+        Self { engine, format: ChatTemplate::from_gguf(gguf, &tokenizer).map(ChatFormat::new), tokenizer }
     }
 
     /// Continues a text, in which the spelling of a control token is that token.
@@ -72,9 +73,16 @@ impl Model {
 
     /// Answers a conversation. Each message is a role (`system`, `user` or `assistant`) and a text.
     pub fn chat(&self, messages: &[(&str, &str)], sampling: &Sampling) -> Result<Reply> {
-        let messages: Vec<_> = messages.iter().map(|(role, text)| json!({"role": role, "content": text})).collect();
-        let template = self.template.as_ref().map_err(Clone::clone)?;
-        self.reply(template.render(&Chat { messages: &messages, ..Chat::default() })?.tokens, sampling)
+        let message = |&(role, text): &(&str, &str)| match role {
+            "system" => Ok(Message::new(Role::System, text)),
+            "user" => Ok(Message::new(Role::User, text)),
+            "assistant" => Ok(Message::new(Role::Assistant, text)),
+            _ => bail!("the role {role:?} is not system, user or assistant"),
+        };
+        let messages = messages.iter().map(message).collect::<Result<_>>()?;
+        let format = self.format.as_ref().map_err(Clone::clone)?;
+        let (prompt, _) = format.prepare(Conversation { messages, ..Conversation::default() }, &Map::new())?;
+        self.reply(prompt.tokens, sampling)
     }
 
     fn reply(&self, prompt: Vec<Token>, sampling: &Sampling) -> Result<Reply> {

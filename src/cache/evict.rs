@@ -2,18 +2,21 @@
 //!
 //! A checkpoint is worth the tokens that it saves over the one before it, divided by its age. The evenly spaced ones
 //! count for far less, so they are thinned first. A page is worth as much as the best checkpoint that needs it. In a
-//! model that needs no checkpoints this comes down to least recent use, the deepest page first.
+//! model that needs no checkpoints this comes down to least recent use, the deepest page first. What an idle slot
+//! needs to continue goes after everything else.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::store::{Blob, BlobId};
 use super::tree::{NodeId, ROOT};
-use super::{Cache, Mark};
+use super::{Cache, Mark, SlotId};
 use crate::Token;
 use crate::program::{Group, PageId};
 
 const PERIODIC_WEIGHT: f32 = 1.0 / 1024.0;
+/// More than any checkpoint's worth, at any age.
+const SLOT_WORTH: f32 = 1e30;
 
 /// The least goes first: worth, then last use, then the deepest. The bits of a positive float sort as it does.
 type Rank = (u32, u64, Reverse<usize>);
@@ -40,6 +43,12 @@ impl Cache {
         self.clock += 1;
         self.victims.queues.clear();
         self.prune();
+    }
+
+    /// Tells what a slot holds now that it is idle, or with no tokens, that it is not.
+    pub fn favour(&mut self, slot: SlotId, tokens: &[Token]) {
+        tokens.clone_into(self.idle.entry(slot).or_default());
+        self.victims.queues.clear();
     }
 
     /// A page with one holder. The pool has one that no sequence holds.
@@ -164,6 +173,12 @@ impl Cache {
             };
             own[id.0] = weight * (node.end() - previous) as f32 / (1 + self.clock.saturating_sub(node.used)) as f32;
             last_checkpoint[id.0] = if mark.is_some() { node.end() } else { previous };
+        }
+        for tokens in self.idle.values() {
+            let (path, matched) = self.tree.walk(tokens);
+            if let Some(&end) = path.last().filter(|_| matched == tokens.len()) {
+                own[end.0] = SLOT_WORTH / (1 + self.clock.saturating_sub(self.tree[end].used)) as f32;
+            }
         }
         let mut below = own.clone();
         let mut ranks: HashMap<BlobId, Rank> = HashMap::new();

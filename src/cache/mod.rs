@@ -14,7 +14,7 @@ mod snapshot;
 mod store;
 mod tree;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 pub use hold::Hold;
 pub use outline::Branch;
@@ -29,7 +29,7 @@ use crate::Token;
 use crate::program::{Group, PAGE_CELLS, PageId};
 
 /// A client's handle on a position in the tree. It owns no memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SlotId(pub usize);
 
 #[derive(Debug, Clone)]
@@ -106,6 +106,8 @@ pub struct Cache {
     /// Counts uses of the tree; a node's age is measured in it.
     clock: u64,
     victims: evict::Victims,
+    /// What each idle slot holds.
+    idle: HashMap<SlotId, Vec<Token>>,
     /// Blobs that are due on disk, oldest first.
     unwritten: VecDeque<BlobId>,
 }
@@ -114,7 +116,15 @@ impl Cache {
     /// Blob ids count up from `first_blob`, which keeps them apart from those of an earlier process's files.
     pub fn new(config: Config, first_blob: u64) -> Self {
         let (tree, store) = (Tree::new(config.pools.len()), Store::new(&config.pools, first_blob));
-        Self { config, tree, store, clock: 0, victims: Default::default(), unwritten: VecDeque::new() }
+        Self {
+            config,
+            tree,
+            store,
+            clock: 0,
+            victims: Default::default(),
+            idle: HashMap::new(),
+            unwritten: VecDeque::new(),
+        }
     }
 
     pub fn groups(&self) -> impl Iterator<Item = (usize, Group)> + '_ {
@@ -193,6 +203,7 @@ impl Cache {
 
     /// Forgets what no slot but this one has held, in every tier.
     pub fn erase(&mut self, slot: SlotId) {
+        self.favour(slot, &[]);
         for node in self.tree.nodes().into_iter().rev() {
             if self.tree[node].owners.remove(slot) && self.tree[node].owners.is_empty() && self.tree.is_leaf(node) {
                 self.tree.remove(node, &mut self.store);

@@ -81,7 +81,6 @@ pub struct Args {
     list_devices: bool,
     #[command(flatten)]
     engine: EngineArgs,
-    // Last, because it leaves out the flags that are declared before it.
     #[command(flatten)]
     flags: Flags,
 }
@@ -156,6 +155,7 @@ pub fn run(args: Args) -> Result<()> {
         };
         let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
         let (chat, defaults) = (ChatFormat::new(template), advised.overridden(&defaults)?);
+        defaults.check(&tokenizer)?;
         Ok(Service { engines: Engines::new(engines, args.route), tokenizer, chat, card, defaults, features })
     })
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::device::footprint;
 use super::draft::{DraftOptions, MAX_DRAFT};
 use super::placement::Devices;
-use crate::backend::Limits;
+use crate::backend::{Limits, cpu::host};
 use crate::cache::{self, Owners, PoolConfig};
 use crate::error::{Result, ensure};
 use crate::models::Model;
@@ -15,7 +15,7 @@ use crate::sched::{self, min_pages};
 pub const MAX_SLOTS: usize = Owners::MAX_SLOTS;
 const MAX_CONTEXT: usize = 1 << 24;
 const MIB: u64 = 1 << 20;
-/// The RAM tier's default size, where the machine has four times as much free.
+/// The RAM tier's default size, where the machine has four times as much free beside the weights.
 const DEFAULT_RAM: u64 = 8192 * MIB;
 /// Device memory for checkpoints beyond the running sequences' own, in each window or recurrent pool.
 const SPARE_BYTES: u64 = 256 * MIB;
@@ -100,12 +100,14 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
     let draft = work.draft.zip(draft);
     let draft_bytes = draft.as_ref().map_or(0.0, |(model, limits)| pool_bytes(model, limits));
     let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target));
-    let draft = draft.map(|(model, limits)| budget(model, limits, options, share));
-    Ok((budget(work.target, target, options, 1.0 - share), draft))
+    let free = host::free_memory().map(|free| free.saturating_sub(devices.host_weights(&work.target.program)));
+    let default_ram = free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4));
+    let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share));
+    Ok((budget(work.target, target, options, default_ram, 1.0 - share), draft))
 }
 
 /// `share` is the model's part of the RAM and disk tiers.
-fn budget(model: &Model, limits: Limits, options: &Options, share: f64) -> Budget {
+fn budget(model: &Model, limits: Limits, options: &Options, default_ram: u64, share: f64) -> Budget {
     let Options { slots, swa_full, .. } = *options;
     let part = |bytes: u64| (bytes as f64 * share / options.replicas as f64) as u64;
     let spec = &model.program.cache;
@@ -115,7 +117,6 @@ fn budget(model: &Model, limits: Limits, options: &Options, share: f64) -> Budge
         page_bytes: spec.page_bytes(index, limits.cache_type) as u64,
     };
     let pools: Vec<_> = spec.groups.iter().enumerate().map(pool).collect();
-    let default_ram = crate::backend::cpu::host::free_memory().map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4));
     let checkpoint: u64 = pools.iter().map(|pool| checkpoint_pages(pool.group) as u64 * pool.page_bytes).sum();
     let ram_bytes = match options.ram_bytes {
         Some(0) => default_ram.min(slots as u64 * CHECKPOINTS_PER_SLOT * checkpoint),

@@ -17,6 +17,8 @@ const DEFAULT_NGRAM_DRAFT: usize = 32;
 const LEAST_MATCH: usize = 4;
 /// A repeat of this length is as sure as one can be, which also bounds the search.
 const SURE_MATCH: usize = 32;
+/// A draft model that is far behind computes about this many rows, and then the target takes a step without it.
+const CATCH_UP_ROWS: usize = 1024;
 /// Relatives pad their vocabularies differently.
 const VOCABULARY_SLACK: usize = 128;
 
@@ -112,6 +114,15 @@ impl Drafter {
         self.options.ngram || self.model.is_some()
     }
 
+    pub fn kinds(&self) -> &'static str {
+        match (self.options.ngram, &self.model) {
+            (false, None) => "none",
+            (false, Some(_)) => "draft-simple",
+            (true, None) => "ngram-simple",
+            (true, Some(_)) => "ngram-simple,draft-simple",
+        }
+    }
+
     /// Has the draft model's cache take up and end the same sequences as the target's.
     pub fn follow(&mut self, target: &Scheduler) {
         self.model.iter_mut().for_each(|lane| lane.sched.follow(target));
@@ -161,18 +172,19 @@ impl Drafter {
         };
 
         lane.sched.follow(target);
-        let mut next = Vec::new();
+        let (mut next, mut rows) = (Vec::new(), 0);
         loop {
             let step = lane.plan()?;
             let moved = step.is_some() || lane.sched.is_transferring();
             if let Some(step) = step {
+                rows += step.tokens.len();
                 let logits = lane.tiers.run(step, width)?;
                 for Outcome { id, output, .. } in lane.sched.complete() {
                     behind.retain(|&other| other != id || output.is_none());
                     next.extend(output.and_then(|output| take(id, &logits[output * width..][..width])));
                 }
             }
-            if !moved || behind.is_empty() {
+            if !moved || behind.is_empty() || rows >= CATCH_UP_ROWS {
                 break;
             }
         }

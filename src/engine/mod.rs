@@ -69,7 +69,7 @@ pub struct Engine {
     /// If state may be stored, the target's and then a draft model's.
     identities: Vec<Identity>,
     images: Option<ImageReader>,
-    drafts: bool,
+    draft_kinds: &'static str,
     vocabulary: usize,
     context: usize,
     slots: usize,
@@ -86,7 +86,12 @@ impl Engine {
     }
 
     pub fn drafts(&self) -> bool {
-        self.drafts
+        self.draft_kinds != "none"
+    }
+
+    /// As `--spec-type` names them.
+    pub fn draft_kinds(&self) -> &'static str {
+        self.draft_kinds
     }
 
     pub fn takes_images(&self) -> bool {

@@ -142,9 +142,10 @@ impl Devices {
         let needs = self.needs(&self.stages(program, layout), limits);
         self.members.iter().zip(needs).all(|(device, needed)| {
             let is_main = std::ptr::addr_eq(&**device, self.main());
-            // On the host the RAM tier and other programs need room too.
-            let tenths = if is_host(&**device) { 7 } else { 9 };
-            let room = device.free_memory().map_or(u64::MAX, |free| free / 10 * tenths);
+            // On the host the RAM tier and other programs need their part of what the weights leave.
+            let (tenths, weights) = if is_host(&**device) { (7, weight_bytes(program)) } else { (9, 0) };
+            let room = |free: u64| weights.min(free) + free.saturating_sub(weights) / 10 * tenths;
+            let room = device.free_memory().map_or(u64::MAX, room);
             (is_host(&**device) && !is_main) || needed + if is_main { more } else { 0 } <= room
         })
     }
@@ -160,6 +161,12 @@ impl Devices {
             layout.cpu_experts = usize::MAX;
         }
         self.is_roomy(program, layout, limits, more)
+    }
+
+    /// The least of a program's weights that stays in the host's memory.
+    pub(super) fn host_weights(&self, program: &Program) -> u64 {
+        let rooms = self.members.iter().filter(|device| !is_host(&***device)).map(|device| device.free_memory());
+        rooms.map(|free| free.unwrap_or(u64::MAX)).fold(weight_bytes(program), u64::saturating_sub)
     }
 
     /// The layout that fits with the least on the host.
@@ -181,7 +188,9 @@ impl Devices {
         for (device, &needed) in self.members.iter().zip(&needs) {
             let Some(free) = device.free_memory().filter(|&free| free < needed) else { continue };
             let remedy = match self.fitted(program, limits) {
-                _ if is_host(&**device) => "use a shorter context (-c) or a smaller quantisation".into(),
+                _ if is_host(&**device) => {
+                    "use a shorter context (-c), fewer slots (-np) or a smaller quantisation".into()
+                }
                 Layout { gpu_layers, cpu_experts: 0 } => format!("-ngl {gpu_layers} would fit"),
                 Layout { gpu_layers, cpu_experts } => format!("-ngl {gpu_layers} --n-cpu-moe {cpu_experts} would fit"),
             };

@@ -20,6 +20,8 @@ use crate::sample::{Params, Sampler};
 
 const PARTIAL_PREFIX: &str = ".segno-partial-";
 const MAX_NAME_BYTES: usize = 255;
+/// Other requests may push out a state that was computed for a save before the save gets it.
+const SAVE_ATTEMPTS: usize = 8;
 
 /// The folder that `--slot-save-path` names.
 #[derive(Debug, Clone)]
@@ -106,10 +108,7 @@ impl Engine {
     /// An earlier file of this name stays whole unless the save succeeds.
     pub fn save(&self, slot: usize, path: &Path) -> Result<Saved> {
         let (slot, identities) = (self.slot(slot)?, self.identities()?);
-        let snapshots: Vec<_> = self.with_slot(slot, move |worker| {
-            let tokens = worker.target.sched.slots()[slot.0].tokens.clone();
-            worker.lanes().map(|lane| lane.sched.cache.snapshot(&tokens)).collect()
-        })?;
+        let snapshots = self.snapshots(slot)?;
         let partial = path.with_file_name(format!("{PARTIAL_PREFIX}{:016x}", fastrand::u64(..)));
         let written =
             self.write(identities, &snapshots, &partial, path).inspect_err(|_| drop(fs::remove_file(&partial)));
@@ -124,6 +123,25 @@ impl Engine {
             Error::new(kind, format_args!("cannot save {}: {error}", name(path)))
         })?;
         Ok(Saved { tokens, bytes })
+    }
+
+    /// Each model's state of a slot, pinned. What the cache has had to drop of it is first computed again.
+    fn snapshots(&self, slot: SlotId) -> Result<Vec<Snapshot<BlobId>>> {
+        let take = move |worker: &mut Worker| {
+            let tokens = worker.target.sched.slots()[slot.0].tokens.clone();
+            if worker.target.sched.cache.find(&tokens, tokens.len()).cells < tokens.len() {
+                return Err(tokens);
+            }
+            Ok(worker.lanes().map(|lane| lane.sched.cache.snapshot(&tokens)).collect())
+        };
+        for _ in 0..SAVE_ATTEMPTS {
+            match self.with_slot(slot, take)? {
+                Ok(snapshots) => return Ok(snapshots),
+                Err(tokens) if tokens.iter().any(|token| token.is_media()) => break,
+                Err(tokens) => self.compute(slot, tokens)?,
+            }
+        }
+        bail!("the cache has had to drop this slot's state: send its prompt again, or raise --cache-ram")
     }
 
     fn write(

@@ -68,7 +68,7 @@ impl Engine {
         let vocabulary = lane.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
         let drafter = Drafter { options: options.drafts, model: draft, vocabulary: shared, context };
-        let drafts = drafter.is_on();
+        let draft_kinds = drafter.kinds();
         let worker = Worker::new(lane, drafter, encoder, tokenizer.clone(), context);
         let (status, lookout, log) = (worker.status(), worker.lookout.clone(), tracing::Span::current());
         let run = move || log.in_scope(|| worker.run(&inbox));
@@ -84,7 +84,7 @@ impl Engine {
             tokenizer,
             identities: identity.into_iter().chain(draft_identity.flatten()).collect(),
             images,
-            drafts,
+            draft_kinds,
             vocabulary,
             context,
             slots,

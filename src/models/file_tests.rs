@@ -150,3 +150,15 @@ fn rope_settings_give_what_llama_cpp_gives() {
         }
     }
 }
+
+#[test]
+fn weights_that_need_an_unknown_step_are_refused() {
+    let folded = Variant::of("llama").set("prism.hadamard.version", 1u32);
+    let mut scaled = Variant::of("llama");
+    let norm = scaled.tensors.iter().find(|tensor| tensor.name == "output_norm.weight").unwrap().clone();
+    scaled.tensors.push(Tensor { name: "blk.1.ffn_up.scale".into(), ..norm });
+    for (variant, words) in [(folded, "Hadamard"), (scaled, "blk.1.ffn_up.weight has a separate scale")] {
+        let error = Model::new(&Gguf::open(variant.write().path()).unwrap()).err().unwrap();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}

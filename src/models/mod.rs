@@ -21,7 +21,7 @@ mod tests;
 use net::Net;
 pub use siglip::Projector;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
 use crate::program::Program;
 
@@ -79,6 +79,10 @@ impl Model {
             let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
             format!("unknown architecture {architecture:?}: use a model of {}", known.join(", "))
         })?;
+        ensure!(
+            !gguf.metadata().any(|(key, _)| key.starts_with("prism.hadamard.")),
+            "its weights need a Hadamard transform (prism.hadamard), which is not supported: use another file of the model"
+        );
         let mut net = Net::new(gguf, &architecture)?;
         net.takes_images = takes_images;
         family(&mut net)?;

@@ -162,6 +162,14 @@ impl<'a> Net<'a> {
 
     pub fn stacked(&self, name: &str, cols: usize, rows: Option<usize>, experts: usize) -> Result<Linear> {
         let tensor = self.tensor(&format!("{name}.weight"))?;
+        // Gemma 4 applies these two scales. Any other would be lost.
+        let is_scaled =
+            self.find(&format!("{name}.scale")).is_some() && !matches!(name, "ffn_down_exps" | "ffn_gate_inp");
+        ensure!(
+            !is_scaled,
+            "tensor {} has a separate scale, which is not supported: use another quantisation",
+            tensor.name
+        );
         let dim = |axis: usize| tensor.dims.get(axis).copied().unwrap_or(1);
         let rows = rows.unwrap_or(dim(1).max(1));
         let (found, wanted) = ([0, 1, 2, 3].map(dim), [cols, rows, experts, 1]);

@@ -1,6 +1,7 @@
 //! Constrained output, through llguidance.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar};
 use serde_json::{Value, json};
@@ -16,6 +17,10 @@ use crate::{
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// The compiler recurses along chains of rules, as long as the source allows. Only touched pages are committed.
 const COMPILER_STACK: usize = 1 << 30;
+/// A grammar is followed between steps, while every other request waits. It earns this much time with each token,
+const TIME_FOR_A_TOKEN: Duration = Duration::from_millis(100);
+/// and may save up this much, which it also starts with.
+const MOST_TIME: Duration = Duration::from_secs(5);
 
 /// What the whole output must match.
 #[derive(Debug, Clone, PartialEq)]
@@ -110,7 +115,10 @@ fn close_objects(schema: &mut Value) {
 }
 
 /// A constraint, and how far the output has come in it.
-pub struct Progress(Matcher);
+pub struct Progress {
+    matcher: Matcher,
+    pub(super) time_left: Duration,
+}
 
 impl Progress {
     pub fn new(constraint: &Constraint, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
@@ -119,7 +127,7 @@ impl Progress {
             let mut matcher = Matcher::new(Ok(parser));
             // A grammar that allows nothing or is too large fails here, and not in mid-reply.
             matcher.compute_mask_or_eos().map_err(one_line)?;
-            Ok(Self(matcher))
+            Ok(Self { matcher, time_left: MOST_TIME })
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile);
@@ -128,17 +136,30 @@ impl Progress {
         .map_err(|error| error.during(constraint.field()))
     }
 
+    fn timed<T, E: std::fmt::Display>(
+        &mut self,
+        work: impl FnOnce(&mut Matcher) -> std::result::Result<T, E>,
+    ) -> Result<T> {
+        let start = Instant::now();
+        let result = work(&mut self.matcher).map_err(failed)?;
+        let left = self.time_left.checked_sub(start.elapsed());
+        self.time_left = left.context(|| "the grammar takes too long to follow: make it less ambiguous")?;
+        Ok(result)
+    }
+
     pub fn allows(&mut self, token: Token, tokenizer: &Tokenizer) -> Result<bool> {
-        if self.0.is_stopped() {
+        if self.matcher.is_stopped() {
             return Ok(tokenizer.is_end_of_generation(token));
         }
-        // Special and empty tokens are rare, and left to the mask.
-        let plain = !is_special(token, tokenizer) && !matches!(tokenizer.piece(token, true), [] | [0xFF, ..]);
-        Ok(plain && self.0.validate_tokens(&[token.0]).map_err(failed)? == 1)
+        // Only the mask knows special and empty tokens. They are rare.
+        if is_special(token, tokenizer) || matches!(tokenizer.piece(token, true), [] | [0xFF, ..]) {
+            return Ok(self.timed(Matcher::compute_mask_or_eos)?.is_allowed(token.0));
+        }
+        Ok(self.timed(|matcher| matcher.validate_tokens(&[token.0]))? == 1)
     }
 
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let mask = self.0.compute_mask_or_eos().map_err(failed)?;
+        let mask = self.timed(Matcher::compute_mask_or_eos)?;
         for (chunk, word) in logits.chunks_mut(32).zip(mask.as_slice()) {
             for (bit, logit) in chunk.iter_mut().enumerate() {
                 *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
@@ -148,7 +169,8 @@ impl Progress {
     }
 
     pub fn accept(&mut self, token: Token) -> Result<()> {
-        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token.0).map_err(failed) }
+        self.time_left = MOST_TIME.min(self.time_left + TIME_FOR_A_TOKEN);
+        if self.matcher.is_stopped() { Ok(()) } else { self.timed(|matcher| matcher.consume_token(token.0)) }
     }
 }
 

@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub use self::{
     budget::Budget,
     constraint::Constraint,
-    params::{Params, Stage},
+    params::{Params, Stage, integer},
     stream::{LineLimits, TextStream},
 };
 use self::{

@@ -1,6 +1,6 @@
 //! Sampling settings, under llama-server's names and with its defaults.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Context, Error, Result, bail, ensure};
@@ -113,12 +113,6 @@ impl Params {
     }
 }
 
-impl<'de> Deserialize<'de> for Params {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::default().overridden(&Map::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-    }
-}
-
 /// One step of the sampling chain.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -158,12 +152,27 @@ pub struct Bias {
     pub bias: f32,
 }
 
+impl Bias {
+    /// About the most tokens that it stands for.
+    pub fn size(&self) -> usize {
+        match &self.token {
+            Biased::Id(_) => 1,
+            Biased::Text(text) => 1 + text.len(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Biased {
     Id(i64),
     /// Every token of this text.
     Text(String),
+}
+
+/// Clients may write 1 as `1.0`.
+pub fn integer(value: &Value) -> Option<i64> {
+    value.as_i64().or_else(|| value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64))
 }
 
 trait Field: Sized {
@@ -185,8 +194,7 @@ impl Field for f32 {
 
 impl Field for i64 {
     fn parse(value: &Value) -> Result<Self> {
-        let whole = || value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
-        value.as_i64().or_else(whole).context(|| "must be an integer")
+        integer(value).context(|| "must be an integer")
     }
 }
 

@@ -196,7 +196,7 @@ fn extreme_settings_still_sample() {
 fn settings_parse_as_clients_write_them() {
     let request = json!({"top_k": 5.0, "top_p": null, "seed": -1, "prompt": "x", "samplers": ["Top-K", "tfs_z", "temp"],
         "logit_bias": {"7": -100, "Hi": false}});
-    let params: Params = serde_json::from_value(request).unwrap();
+    let params = parse(request).unwrap();
     assert_eq!((params.top_k, params.top_p, params.seed), (5, 0.95, u32::MAX));
     assert_eq!(params.samplers, [Stage::TopK, Stage::Temperature]);
     assert_eq!(parse(serde_json::to_value(&params).unwrap()).unwrap(), params);
@@ -360,4 +360,25 @@ fn the_logits_that_a_sampler_needs_decide_its_tokens() {
             }
         }
     }
+}
+
+#[test]
+fn a_grammar_leaves_the_odds_of_an_allowed_end_as_they_are() {
+    let (tokenizer, any) = (tiny(), Constraint::Regex("(?s:.*)".into()));
+    let end = tokenizer.eos().unwrap();
+    let ends = |seed: &u32| {
+        let params = Params { seed: *seed, temperature: 1.0, ..Params::default() };
+        let mut logits = logits(&[0.5]);
+        logits[end.0 as usize] = 0.5_f32.ln();
+        Sampler::new(&params, &tokenizer, Some(&any), &[]).unwrap().sample(&mut logits).unwrap().token == end
+    };
+    // Four standard deviations of 200 fair draws.
+    assert!((0..200).filter(ends).count().abs_diff(100) <= 28);
+}
+
+#[test]
+fn a_grammar_that_has_used_its_time_is_an_error() {
+    let mut progress = Progress::new(&Constraint::Gbnf("root ::= root root | . | \"\"".into()), &tiny()).unwrap();
+    progress.time_left = std::time::Duration::ZERO;
+    assert!(progress.mask(&mut logits(&FOUR)).unwrap_err().to_string().contains("too long to follow"));
 }

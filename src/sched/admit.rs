@@ -29,7 +29,7 @@ impl Scheduler {
             stops.extend((1..prompt.len()).filter(|&at| prompt[at].is_media() && !prompt[at - 1].is_media()));
             for (index, (slot, reason)) in slots.into_iter().enumerate() {
                 let id = SequenceId { request, index };
-                self.slots[slot.0].sequence = Some(id);
+                self.occupy(slot, id);
                 let admission = Some(Admission { slot, reason, matched: 0, reused: 0, tier: None });
                 let life = if index == 0 { Life::Waiting } else { Life::Unforked };
                 let sequence = Sequence::new(id, slot, prompt.clone(), stops.clone());

@@ -76,7 +76,7 @@ impl Scheduler {
                 own.tokens.extend(&other.tokens[own.tokens.len()..]);
                 continue;
             }
-            self.slots[other.slot.0].sequence = Some(other.id);
+            self.occupy(other.slot, other.id);
             let sequence = Sequence::new(other.id, other.slot, other.tokens.clone(), other.stops.clone());
             self.active.push(Sequence { shifts: other.shifts, ..sequence });
         }

@@ -53,10 +53,16 @@ impl Scheduler {
         (similar && !spare_it).then_some((slot, SlotReason::LongestPrefix))
     }
 
+    pub(super) fn occupy(&mut self, slot: SlotId, id: SequenceId) {
+        self.slots[slot.0].sequence = Some(id);
+        self.cache.favour(slot, &[]);
+    }
+
     /// A slot's contents have changed, and no sequence runs in it.
     pub(super) fn vacate(&mut self, slot: SlotId) {
         self.clock += 1;
         (self.slots[slot.0].sequence, self.slots[slot.0].used) = (None, self.clock);
+        self.cache.favour(slot, &self.slots[slot.0].tokens);
         if self.config.slots_only {
             let held = self.slots.iter().map(|slot| &slot.tokens[..]);
             let wanted = self.active.iter().map(|sequence| &sequence.tokens[..]);

@@ -12,6 +12,7 @@ use crate::text::chat::{Call, Conversation, Ending, Message, Parser, Role, Shape
 use crate::text::{Prompt, inserts};
 
 const MAX_TOOLS: usize = 1024;
+const MAX_NAME_BYTES: usize = 256;
 /// With more tools than this, one schema that cannot be compiled relaxes them all.
 const MAX_TOOLS_TRIED_ALONE: usize = 64;
 
@@ -81,10 +82,16 @@ fn media(part: &Field, kind: &str, role: Role) -> Result<String> {
     }
 }
 
+/// The name of a tool or a namespace. It is copied for each tool or result that refers to it, so it must be short.
+pub fn name<'a>(field: &Field<'a>) -> Result<&'a str> {
+    let name = Some(field.req::<&str>()?).filter(|name| name.len() <= MAX_NAME_BYTES);
+    name.ok_or_else(|| field.unknown(&format!("at most {MAX_NAME_BYTES} bytes")))
+}
+
 /// From an object with `name`, `description`, and a schema under `parameters` or `input_schema`.
 pub fn tool(definition: &Field) -> Result<Tool> {
     let (name, schema) = (definition.get("name"), definition.first(&["parameters", "input_schema"]).object()?);
-    if name.req::<&str>()?.trim().is_empty() {
+    if self::name(&name)?.trim().is_empty() {
         return Err(name.invalid("is empty"));
     }
     Ok(Tool {

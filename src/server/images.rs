@@ -1,6 +1,6 @@
 //! The images of one request, as each dialect sends them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use base64::Engine as _;
@@ -14,16 +14,19 @@ use crate::error::{Context, Result, ensure};
 use crate::text::inserts;
 
 const MAX_IMAGES: usize = 256;
+/// In all the images of a request. A few kilobytes of PNG can take a second to decode.
+const MAX_PIXELS: u64 = 512_000_000;
 const NO_FETCHING: &str = "this server fetches no URL or file: send the image itself, in base64 or as a data URL";
 
 pub struct Images {
     service: Arc<Service>,
     read: RefCell<Vec<Image>>,
+    pixels: Cell<u64>,
 }
 
 impl Images {
     pub fn new(service: Arc<Service>) -> Self {
-        Self { service, read: RefCell::default() }
+        Self { service, read: RefCell::default(), pixels: Cell::new(0) }
     }
 
     pub fn are_supported(&self) -> bool {
@@ -34,7 +37,12 @@ impl Images {
     pub fn add(&self, field: &Field) -> Result<Vec<Token>> {
         let (text, mut read) = (field.req()?, self.read.borrow_mut());
         ensure!(read.len() < MAX_IMAGES, "a request holds at most {MAX_IMAGES} images");
-        let image = bytes(text).and_then(|bytes| self.service.engines.first().read_image(&bytes));
+        let image = bytes(text).and_then(|bytes| {
+            // What is wrong with a single image is for its decoder to say.
+            self.pixels.update(|pixels| pixels + crate::vision::pixels(&bytes).unwrap_or(0));
+            ensure!(self.pixels.get() <= MAX_PIXELS, "a request's images have at most {MAX_PIXELS} pixels together");
+            self.service.engines.first().read_image(&bytes)
+        });
         let image = image.map_err(|error| field.invalid(error))?;
         let tokens = image.tokens().to_vec();
         read.push(image);

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use serde_json::{Map, Value};
 
 use crate::error::{Context, Error, Result, bail, ensure};
+use crate::sample::integer;
 
 /// Text as editors and shells save it: UTF-8 or, after a byte order mark, UTF-16.
 pub fn decode_text(bytes: &[u8]) -> Option<String> {
@@ -135,10 +136,6 @@ macro_rules! readable {
             }
         }
     )*};
-}
-
-fn integer(value: &Value) -> Option<i64> {
-    value.as_i64().or_else(|| value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64))
 }
 
 readable! {

@@ -3,6 +3,7 @@
 
 mod access;
 mod anthropic;
+mod cache;
 mod chat;
 mod engines;
 mod failure;

@@ -1,15 +1,9 @@
-//! The page at `/`, and `GET /cache`, from which it draws the cache.
+//! The page at `/`.
 
 use http_body_util::Full;
 use hyper::header::{self, HeaderValue};
-use serde_json::{Value, json};
 
-use super::llama::require;
-use super::routes::{Call, Reply, Response, response};
-use crate::engine::{Engine, Served};
-use crate::error::Result;
-
-const MOST_BRANCHES: usize = 48;
+use super::routes::{Response, response};
 
 /// Nothing inline runs and nothing loads from elsewhere, whatever a model writes.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
@@ -41,36 +35,4 @@ pub fn redirect(prefix: &str) -> Response {
     *response.status_mut() = hyper::StatusCode::TEMPORARY_REDIRECT;
     response.headers_mut().extend(format!("{prefix}/").parse().ok().map(|place| (header::LOCATION, place)));
     response
-}
-
-/// One object for each engine, with sizes and no text.
-pub fn cache(call: &Call) -> Result<Reply> {
-    let features = &call.service.features;
-    require(features.slots, "--slots")?;
-    let mut first_slot = 0;
-    let describe = |engine: &Engine| {
-        let first = first_slot;
-        first_slot += engine.slots();
-        let (status, (branches, leaves)) = (engine.status(), engine.outline(MOST_BRANCHES));
-        let slots = status.slots.iter().zip(first..).map(|(slot, id)| {
-            json!({"id": id, "tokens": slot.running.map_or(slot.tokens, |(_, now)| now.cells), "busy": slot.running.is_some()})
-        });
-        let request = |served: &Served| {
-            let Served { id, prompt_tokens, admission, shortfall } = served;
-            json!({
-                "id": id, "slot": first + admission.slot.0, "tokens": prompt_tokens, "matched": admission.matched,
-                "reused": admission.reused, "tier": admission.tier, "shortfall": shortfall,
-            })
-        };
-        json!({
-            "usage": status.usage,
-            "queued": status.queued,
-            "slots": slots.collect::<Value>(),
-            "branches": branches,
-            "n_branches": leaves,
-            "requests": status.recent.iter().rev().map(request).collect::<Value>(),
-        })
-    };
-    let engines: Value = call.service.engines.all().iter().map(describe).collect();
-    Ok(Reply::Json(json!({"slot_files": features.slot_folder.is_some(), "engines": engines})))
 }

@@ -17,7 +17,7 @@ use super::images::Images;
 use super::json::{self, Field};
 use super::run::{Plan, Run};
 use super::stream::{EventStream, Frames, Render};
-use super::{Server, Service, Settings, anthropic, llama, openai, page, sglang};
+use super::{Server, Service, Settings, anthropic, cache, llama, openai, page, sglang};
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -75,7 +75,7 @@ pub(super) fn handler(method: &Method, path: &str) -> Option<Handler> {
         ("GET", "/models/sse") => llama::info::model_events,
         ("GET", "/lora-adapters") => |_| Ok(Reply::Json(json!([]))),
         ("GET", "/metrics") => llama::metrics::metrics,
-        ("GET", "/cache") => page::cache,
+        ("GET", "/cache") => cache::describe,
         ("GET", "/slots") => llama::slots::list,
         ("POST", _) if bare.starts_with("/slots/") => llama::slots::act,
         ("POST", "/tokenize") => llama::tokens::tokenize,
@@ -100,11 +100,15 @@ pub(super) fn handler(method: &Method, path: &str) -> Option<Handler> {
         ("GET", "/get_load") => sglang::info::load,
         ("POST", "/flush_cache") => sglang::info::flush_cache,
 
-        _ if ABSENT.split(' ').any(|absent| absent == bare) => {
+        _ if is_absent(path) => {
             |call| Err(Error::new(ErrorKind::Unsupported, format_args!("segno does not support {}", call.path)))
         }
         _ => return None,
     })
+}
+
+fn is_absent(path: &str) -> bool {
+    ABSENT.split(' ').any(|absent| path.strip_prefix("/v1").unwrap_or(path) == absent)
 }
 
 /// llama-server's routes for what segno does not do.
@@ -175,11 +179,11 @@ async fn respond(
     let unknown =
         || Failure::new(StatusCode::NOT_FOUND, format_args!("no route for {} {}", head.method, head.uri.path()));
     let handler = handler(&head.method, path).ok_or_else(unknown)?;
-    let is_absent = ABSENT.split(' ').any(|absent| path.strip_prefix("/v1").unwrap_or(path) == absent);
     let bytes = read(body, server.config.timeout).await?;
 
     let (path, query) = (path.to_owned(), head.uri.query().unwrap_or_default().to_owned());
-    let handle = move || handler(&Call::new(service, path, query, if is_absent { b"" } else { &bytes })?);
+    let bytes = if is_absent(&path) { Default::default() } else { bytes };
+    let handle = move || handler(&Call::new(service, path, query, &bytes)?);
     Ok(match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
         Reply::Json(value) => json_response(&value),
         Reply::Events(frames) => event_response(Full::from(frames.0)),

@@ -14,6 +14,7 @@ use crate::sample::{Budget, Constraint, Sampled, Sampler};
 use crate::text::chat::{Parser, Part};
 
 const MAX_PROMPTS: usize = 256;
+const MAX_BIASES: usize = 1 << 20;
 /// The most alternatives in one reply, over all its tokens. Generation ends there.
 const MAX_PROBS: usize = 1 << 20;
 /// The events that may wait for a slow reader.
@@ -123,6 +124,11 @@ impl Run {
         let count = plan.prompts.len() * completions;
         let by_probs = MAX_PROBS.checked_div(settings.sampling.n_probs.min(tokenizer.vocab_size()) * count);
         ensure!(by_probs != Some(0), "n_probs: a reply holds at most {MAX_PROBS} probabilities");
+        let biases: usize = settings.sampling.logit_bias.iter().map(|bias| bias.size()).sum();
+        ensure!(
+            biases * count <= MAX_BIASES,
+            "logit_bias: all completions together take at most {MAX_BIASES} ids and bytes"
+        );
         plan.shown.extend(settings.preserved_tokens.iter().filter_map(|spelling| tokenizer.special(spelling)));
 
         let (sender, events) = mpsc::channel(MAX_BACKLOG);

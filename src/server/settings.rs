@@ -1,5 +1,6 @@
 //! The sampling and cache fields, which every route that generates reads through this one struct.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
@@ -7,8 +8,8 @@ use serde_json::{Map, Value, json};
 use super::json::Field;
 use crate::Token;
 use crate::error::{Result, ensure};
-use crate::sample::{Constraint, LineLimits, Params};
-use crate::text::chat::ReasoningFormat;
+use crate::sample::{Constraint, LineLimits, Params, Sampler};
+use crate::text::{Tokenizer, chat::ReasoningFormat};
 
 const MAX_STRINGS: usize = 256;
 const MAX_STRING_BYTES: usize = 1024;
@@ -161,6 +162,11 @@ impl Settings {
         Ok(new)
     }
 
+    /// Fails as every request would that took these as its defaults.
+    pub fn check(&self, tokenizer: &Arc<Tokenizer>) -> Result<()> {
+        Sampler::new(&self.sampling, tokenizer, self.constraint.as_ref(), &[]).map(drop)
+    }
+
     fn read_probs(&mut self, body: &Field) -> Result<()> {
         let (logprobs, top) = (body.get("logprobs"), body.get("top_logprobs").opt::<usize>()?);
         let asked = match logprobs.value {
@@ -193,6 +199,8 @@ impl Settings {
             let is_lazy = body.get("grammar_lazy").opt()? == Some(true);
             ensure!(!is_lazy, "grammar_lazy: is not supported; use tools, or a grammar that starts with free text");
             self.constraint = Some(constraint);
+        } else if body.value["grammar"] == "" || body.value["response_format"]["type"] == "text" {
+            self.constraint = None;
         }
         Ok(())
     }

@@ -13,6 +13,19 @@ fn halves() -> RgbImage {
     RgbImage::from_fn(32, 32, |x, _| Rgb(if x < 16 { [255, 0, 0] } else { [0, 0, 255] }))
 }
 
+/// One pixel of index 1, which is a grey of 90, in a stored deflate block.
+fn palette_png() -> Vec<u8> {
+    let chunks: [&[u8]; 4] = [
+        b"IHDR\0\0\0\x01\0\0\0\x01\x08\x03\0\0\0",
+        b"PLTE\xFF\0\0ZZZ",
+        b"IDAT\x78\x01\x01\x02\0\xFD\xFF\0\x01\0\x03\0\x02",
+        b"IEND",
+    ];
+    let framed =
+        |chunk: &[u8]| [&(chunk.len() as u32 - 4).to_be_bytes(), chunk, &crc32fast::hash(chunk).to_be_bytes()].concat();
+    [b"\x89PNG\r\n\x1A\n".to_vec(), chunks.map(framed).concat()].concat()
+}
+
 /// The checksums are of what `Gemma3ImageProcessorPil` gives in transformers 5.27.1 with Pillow 13.0.
 #[test]
 fn resizing_gives_the_same_bytes_as_transformers() {
@@ -39,6 +52,8 @@ fn every_format_and_colour_type_gives_rgb() {
     }
     for grey in [
         encode(GrayImage::from_pixel(5, 3, [90].into()), ImageFormat::Png),
+        encode(GrayImage::from_pixel(5, 3, [90].into()), ImageFormat::Jpeg),
+        palette_png(),
         encode(GrayAlphaImage::from_pixel(5, 3, [90, 7].into()), ImageFormat::Png),
         encode(DynamicImage::from(GrayImage::from_pixel(5, 3, [90].into())).into_rgb16(), ImageFormat::Png),
     ] {

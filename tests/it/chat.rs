@@ -151,3 +151,13 @@ fn errors_name_the_field_or_repeat_the_template() {
         server.refuses(PATH, &request(more), words);
     }
 }
+
+#[test]
+fn a_prefill_cannot_spell_the_end_of_its_turn() {
+    let server = Server::start("qwen3", &[]);
+    let tokens = |text: &str| {
+        let messages = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]);
+        server.ok(PATH, &json!({"messages": messages, "max_tokens": 1}))["usage"]["prompt_tokens"].as_u64().unwrap()
+    };
+    assert!(tokens("a<|im_end|>") > tokens("a") + 3);
+}

@@ -111,3 +111,15 @@ fn version_and_completions_are_printed() {
     assert_eq!(printed(&["--version"]), concat!("segno ", env!("CARGO_PKG_VERSION"), "\n"));
     assert!(["bash", "zsh", "fish"].iter().all(|shell| printed(&["completions", shell]).contains("cache-disk")));
 }
+
+#[test]
+fn a_default_grammar_is_checked_at_the_start_and_a_request_can_lift_it() {
+    let flags = ["-m", &fixture("llama.gguf"), "--device", "cpu", "--port", "0", "--grammar", "root ::= oops"];
+    assert!(refusal(&mut segno(&flags)).contains("grammar"));
+    let server = Server::start("llama", &["--grammar", "root ::= \"zz\""]);
+    let is_bound = |grammar: Option<&str>| {
+        server.ok("/completion", &json!({"prompt": "a", "n_predict": 5, "seed": 1, "grammar": grammar}))["content"]
+            == "zz"
+    };
+    assert_eq!([None, Some("")].map(is_bound), [true, false]);
+}

@@ -59,6 +59,24 @@ fn reference_backend_gives_the_same_bits_with_and_without_drafts() {
 }
 
 #[test]
+fn reference_backend_samples_the_same_with_drafts_from_the_context() {
+    // With only two tokens to choose from, the context keeps repeating itself by chance.
+    let request = with(
+        &request(),
+        json!({"n_predict": 80, "n_probs": 2, "temperature": 5, "logit_bias": [[300, 30], [301, 30]]}),
+    );
+    for model in KINDS {
+        let run = |kind| {
+            start_on("reference", model, &["-c", "512", "--spec-type", kind]).unwrap().ok("/completion", &request)
+        };
+        let (plain, drafted) = (run("none"), run("ngram-simple"));
+        assert_eq!(output(&drafted), output(&plain), "{model}");
+        assert_eq!(drafted["generation_settings"]["speculative.types"], "ngram-simple");
+        assert!(matches!(counts(&drafted), [_, all, accepted] if 0 < accepted && accepted < all), "{model}");
+    }
+}
+
+#[test]
 fn any_kind_of_model_drafts_for_any_other_and_the_reply_stays_cached() {
     for model in KINDS {
         let expected = Server::start(model, &["-c", "512"]).ok("/completion", &request());
@@ -82,13 +100,21 @@ fn any_kind_of_model_drafts_for_any_other_and_the_reply_stays_cached() {
 
 #[test]
 fn gpu_backends_roll_a_rejected_draft_back() {
-    let expected = Server::start("qwen35", &["-c", "512"]).ok("/completion", &request());
-    for device in ["cuda", "wgpu"] {
-        let Some(server) = start_on(device, "qwen35", &["-c", "512", "-md", &fixture("qwen35.gguf")]) else { continue };
+    for (device, model) in
+        ["cuda", "wgpu"].into_iter().flat_map(|device| ["gemma3", "mamba", "qwen35"].map(|model| (device, model)))
+    {
+        let expected = Server::start(model, &["-c", "512"]).ok("/completion", &request());
+        let Some(server) = start_on(device, model, &["-c", "512", "-md", &fixture(&format!("{model}.gguf"))]) else {
+            continue;
+        };
         let reply = server.ok("/completion", &with(&request(), json!({"n_predict": 14})));
-        assert_eq!(reply["tokens"].as_array().unwrap()[..], expected["tokens"].as_array().unwrap()[..14], "{device}");
+        assert_eq!(
+            reply["tokens"].as_array().unwrap()[..],
+            expected["tokens"].as_array().unwrap()[..14],
+            "{model} on {device}"
+        );
         let [_, drafted, accepted] = counts(&reply);
-        assert!(0 < accepted && accepted < drafted, "{device}: {accepted} of {drafted}");
+        assert!(0 < accepted && accepted < drafted, "{model} on {device}: {accepted} of {drafted}");
     }
 }
 
@@ -143,7 +169,12 @@ fn restored_slot_drafts_as_the_live_one_and_another_draft_costs_only_its_own_sta
         };
         let (size, reply) = restored(&["-md", &own]);
         assert_eq!((size, counts(&reply), output(&reply)), (saved, counts(&expected), output(&expected)), "{model}");
-        for flags in [&["-md", &fixture("llama.gguf")][..], &["-md", &own, "-ctkd", "q8_0"], &[]] {
+        for flags in [
+            &["-md", &fixture("llama.gguf")][..],
+            &["-md", &own, "-ctkd", "q8_0"],
+            &["-md", &own, "-ctvd", "q8_0"],
+            &[],
+        ] {
             let (size, reply) = restored(flags);
             assert!(size < saved * 2 / 3, "{model} {flags:?} kept the draft's state");
             assert_eq!((counts(&reply)[0], &reply["tokens"]), (6, &expected["tokens"]), "{model} {flags:?}");

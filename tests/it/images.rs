@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 use crate::support::{Server, fixture, record, refusal, segno, start_on, with};
 
 const MARKER: &str = "<__media__>";
+/// A screen of 9000 by 9000 with a frame of one pixel.
+const HUGE_GIF: &[u8] = b"GIF89a\x28\x23\x28\x23\x80\0\0\0\0\0\xFF\xFF\xFF,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;";
 
 fn image(name: &str) -> String {
     BASE64_STANDARD.encode(std::fs::read(fixture(name)).unwrap())
@@ -137,6 +139,7 @@ fn bad_images_are_refused() {
     for (text, images, words) in [
         (MARKER, json!(["not base64!"]), "multimodal_data[0]: the image is not valid base64"),
         (MARKER, json!([whole[..400]]), "not a whole PNG"),
+        (MARKER, json!([BASE64_STANDARD.encode(HUGE_GIF)]), "9000x9000 pixels: the limit is"),
         (MARKER, json!([]), "0 images, and the prompt has 1"),
         ("none", json!([whole]), "1 images, and the prompt has 0"),
     ] {
@@ -158,4 +161,18 @@ fn projector_of_another_width_is_refused() {
     let (model, projector) = (fixture("llama.gguf"), fixture("gemma3-mmproj.gguf"));
     let message = refusal(&mut segno(&["-m", &model, "--mmproj", &projector, "--device", "cpu", "--port", "0"]));
     assert!(message.contains("width 128, and the model takes 256"), "{message}");
+}
+
+#[test]
+fn a_repository_brings_its_projector_unless_that_is_declined() {
+    let cache = tempfile::tempdir().unwrap();
+    let folder = cache.path().join("o/r");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::copy(fixture("gemma3.gguf"), folder.join("model-F16.gguf")).unwrap();
+    std::fs::copy(fixture("gemma3-mmproj.gguf"), folder.join("mmproj-F16.gguf")).unwrap();
+    for (flags, sees) in [(&[][..], true), (&["--no-mmproj"], false)] {
+        let mut command = segno(&["-hf", "o/r:F16", "--offline", "--device", "cpu", "-t", "1", "-c", "512"]);
+        let server = Server::spawn(command.args(flags).env("SEGNO_CACHE", cache.path())).unwrap();
+        assert_eq!(server.get("/props").ok()["modalities"]["vision"], sees);
+    }
 }

@@ -52,3 +52,19 @@ fn threads_may_share_a_model() {
         [4, 4]
     );
 }
+
+#[test]
+fn a_system_message_reaches_a_template_that_has_no_place_for_one() {
+    let run = |more: &[&str]| {
+        let mut command =
+            segno(&["run", "-m", &fixture("qwen3.gguf"), "--device", "cpu", "-c", "128", "-s", "3", "-n", "9"]);
+        command
+            .args(["--override-kv", "tokenizer.chat_template=str:gemma", "-p", "Hello"])
+            .args(more)
+            .output()
+            .unwrap()
+            .stdout
+    };
+    let (plain, instructed) = (run(&[]), run(&["--sys", "You are a pirate"]));
+    assert!(!instructed.is_empty() && plain != instructed);
+}

@@ -14,6 +14,7 @@ mod gpus;
 mod images;
 mod layers;
 mod library;
+mod limits;
 mod perplexity;
 mod placement;
 mod python;

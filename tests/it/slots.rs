@@ -104,3 +104,37 @@ fn simultaneous_groups_pinned_to_one_slot_all_finish() {
     assert_eq!(server.metric("llamacpp:prompt_tokens_total"), 50.0 + 3.0);
     assert!(server.get("/slots").ok().as_array().unwrap().iter().all(|slot| slot["is_processing"] == false));
 }
+
+fn fill(server: &Server, slot: usize, seed: u64, count: usize) -> Value {
+    server.ok("/completion", &json!({"prompt": tokens(seed, count), "id_slot": slot, "n_predict": 1}))["timings"]
+        .clone()
+}
+
+#[test]
+fn an_idle_slot_outlasts_what_no_slot_holds() {
+    for (model, ram) in [("llama", "0"), ("llama", "1"), ("gemma3", "1"), ("qwen35", "1")] {
+        let server = Server::start(model, &["-c", "1024", "-np", "2", "--cache-ram", ram]);
+        fill(&server, 0, 1, 400);
+        (2..10).for_each(|seed| drop(fill(&server, 1, seed, 450)));
+        let longer = json!({"prompt": ([tokens(1, 400), vec![300]].concat()), "id_slot": 0, "n_predict": 1});
+        assert_eq!(server.ok("/completion", &longer)["timings"]["cache_n"], 400, "{model} with {ram} MiB");
+    }
+}
+
+#[test]
+fn a_slot_that_lost_its_state_is_still_saved_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    for model in ["llama", "qwen35"] {
+        let server = Server::start(
+            model,
+            &["-c", "1024", "--cache-ram", "0", "--slot-save-path", folder.path().to_str().unwrap()],
+        );
+        // Without a RAM tier the two cannot both be held.
+        fill(&server, 0, 1, 900);
+        fill(&server, 1, 2, 1000);
+        assert_eq!(server.slot_action(0, "save", "slot")["n_saved"], 900);
+        let other = start(model, &folder);
+        other.slot_action(0, "restore", "slot");
+        assert_eq!(fill(&other, 0, 1, 900)["cache_n"], 899, "{model}");
+    }
+}

@@ -124,7 +124,8 @@ impl Resources {
         let (groups, (slab_bytes, header_bytes)) =
             (matrices.len() * stack.groups(), Format::of(dtype).group_bytes(cols));
         let key = Key::Slabs(names.clone(), stack.paired);
-        let slabs = self.get(key, groups * (slab_bytes + header_bytes), |stream, to| stack::upload(stream, to, stack))?;
+        let slabs =
+            self.get(key, groups * (slab_bytes + header_bytes), |stream, to| stack::upload(stream, to, stack))?;
 
         let biased_rows = if stack.parts.iter().any(|part| part.1.is_some()) { groups * GROUP_ROWS } else { 0 };
         let bias = self.get(Key::Bias(names, stack.paired), 4 * biased_rows, |stream, to| {

@@ -71,7 +71,7 @@ fn a_model_whose_embedding_passes_one_binding_matches_the_cpu() {
     shape.write("q4_k_m".parse().unwrap(), file.path()).unwrap();
     let logprobs = |device: &dyn Device| {
         let mut trial = Trial::new(device, file.path(), 2, 2).unwrap();
-        trial.logprobs(&[7, 128_000], &[0, 1], Feed::Whole).unwrap().concat()
+        trial.logprobs(&[Token(7), Token(128_000)], &[0, 1], Feed::Whole).unwrap().concat()
     };
     let (found, expected) = (logprobs(&device), logprobs(&crate::backend::cpu::Cpu::new(Some(1)).unwrap()));
     let mean = expected.iter().sum::<f32>() / expected.len() as f32;

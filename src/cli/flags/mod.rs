@@ -77,18 +77,7 @@ impl clap::Args for Flags {
         for (flag, _, help) in DEFAULTS {
             command = command.arg(Spec::new(flag).arg().help(help).help_heading("Defaults for requests"));
         }
-        for (spec, _) in unsupported() {
-            let spellings = |arg: &Arg| {
-                arg.get_long()
-                    .into_iter()
-                    .chain(arg.get_all_aliases().unwrap_or_default())
-                    .any(|name| spec.names.contains(&name))
-            };
-            if !command.get_arguments().any(spellings) {
-                command = command.arg(spec.arg().hide(true));
-            }
-        }
-        command
+        command.args(unsupported().map(|(spec, _)| spec.arg().hide(true)))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -159,8 +159,9 @@ pub const REFUSED: &[(&str, &[&str])] = &[
         "--gpt-oss-120b-default", "--vision-gemma-4b-default", "--vision-gemma-12b-default",
     ]),
     ("give -c and -np without --kv-unified", &["--kv-unified-per-slot =N LLAMA_ARG_KV_UNIFIED_PER_SLOT"]),
+    ("run segno completions bash", &["--completion-bash"]),
     ("segno has nothing like it", &[
         "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR", "--spec-synth-len =N LLAMA_ARG_SPEC_SYNTH_LEN",
-        "--spec-synth-rates =V LLAMA_ARG_SPEC_SYNTH_RATES", "--cache-list -cl", "--completion-bash",
+        "--spec-synth-rates =V LLAMA_ARG_SPEC_SYNTH_RATES", "--cache-list -cl",
     ]),
 ];

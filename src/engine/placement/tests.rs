@@ -164,3 +164,15 @@ fn a_card_of_unknown_size_is_not_fitted_with_a_huge_cache() {
     };
     assert_eq!([1024, 1025].map(|mib| devices.holds(&program, &with_cache(mib), 0, true)), [true, false]);
 }
+
+#[test]
+fn weights_that_nearly_fill_the_host_leave_the_context_alone() {
+    let (program, _, limits) = model("llama");
+    let rest = crate::engine::device::footprint(&program, &limits) - weight_bytes(&program);
+    let holds = |spare: u64| {
+        let info = DeviceInfo { id: "cpu".into(), description: String::new(), hardware: true };
+        let host = Box::new(Card { info, free: weight_bytes(&program) + spare, steps: Arc::default() });
+        Devices::new(vec![host], || unreachable!(), Wishes::default()).unwrap().holds(&program, &limits, 0, true)
+    };
+    assert_eq!([rest * 3 / 2, rest].map(holds), [true, false]);
+}

@@ -63,9 +63,11 @@ fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> R
     for block in content.items().into_iter().flatten() {
         match block.get("type").text()? {
             "thinking" => thoughts.push(block.get("thinking").text()?),
-            "tool_use" => {
-                message.calls.push(chat::call(&block.get("id"), block.get("name").req()?, &block.get("input"))?)
-            }
+            "tool_use" => message.calls.push(chat::call(
+                &block.get("id"),
+                chat::name(&block.get("name"))?.into(),
+                &block.get("input"),
+            )?),
             "tool_result" => {
                 let result = Message::new(Role::Tool, chat::content(&block.get("content"), Role::Tool, images)?);
                 messages.push(Message { call_id: block.get("tool_use_id").req()?, ..result });

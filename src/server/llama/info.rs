@@ -14,7 +14,7 @@ pub fn props(call: &Call) -> Result<Reply> {
     let spelling = |token: Option<Token>| tokenizer.decode(token.as_slice(), true);
     let (source, for_tools, able) = (chat.template.source(false), chat.template.source(true), &chat.abilities);
     let mut props = json!({
-        "default_generation_settings": {"params": report::public_settings(defaults), "n_ctx": engines.context()},
+        "default_generation_settings": {"params": report::public_settings(&call.service, defaults), "n_ctx": engines.context()},
         "total_slots": engines.slots(),
         "model_alias": card.name,
         "model_ftype": card.weight_type,

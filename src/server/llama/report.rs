@@ -82,7 +82,7 @@ pub fn probabilities(run: &Run, sampled: &[Sampled]) -> Option<Value> {
 }
 
 /// The settings without the texts that a client gave, for `/slots` and `/props`.
-pub fn public_settings(settings: &Settings) -> Value {
+pub fn public_settings(service: &Service, settings: &Settings) -> Value {
     let or_none = |count: Option<usize>| count.map_or(json!(-1), Value::from);
     let mut report = json!(settings.sampling);
     if let Value::Object(fields) = &mut report {
@@ -98,7 +98,7 @@ pub fn public_settings(settings: &Settings) -> Value {
         "reasoning_format": if settings.reasoning_format == ReasoningFormat::Apart { "deepseek" } else { "none" },
         "reasoning_in_content": false,
         "generation_prompt": "",
-        "speculative.types": "none",
+        "speculative.types": service.engines.first().draft_kinds(),
         "timings_per_token": settings.timings_per_token,
         "backend_sampling": false,
         "lora": [],
@@ -111,7 +111,7 @@ fn generation_settings(service: &Service, settings: &Settings) -> Value {
     let sampling = &settings.sampling;
     let banned = if sampling.ignore_eos { service.tokenizer.end_of_generation() } else { &[] };
     let banned = banned.iter().map(|token| json!({"bias": null, "token": token}));
-    let mut report = public_settings(settings);
+    let mut report = public_settings(service, settings);
     let more = json!({
         "dry_sequence_breakers": sampling.dry_sequence_breakers,
         "stop": settings.stop,

@@ -33,7 +33,7 @@ pub fn list(call: &Call) -> Result<Reply> {
                 "id_task": task.id,
                 "n_prompt_tokens_processed": timings.computed,
                 "n_prompt_tokens_cache": timings.cached,
-                "params": report::public_settings(&task.settings),
+                "params": report::public_settings(&call.service, &task.settings),
                 "next_token": [{
                     "has_next_token": running.is_some(),
                     "has_new_line": running.is_some() && task.has_new_line,

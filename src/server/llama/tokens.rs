@@ -3,10 +3,12 @@
 use serde_json::{Value, json};
 
 use crate::Token;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::server::json::{Field, Read};
 use crate::server::routes::{Call, Reply};
 use crate::text::{Tokenizer, inserts::MEDIA_MARKER};
+
+const MAX_PIECES: usize = 1 << 18;
 
 /// Text, token ids, or an array of both. With `add_special`, BOS goes before a text that comes first.
 pub fn sequence(field: &Field, tokenizer: &Tokenizer, add_special: bool, parse_special: bool) -> Result<Vec<Token>> {
@@ -87,7 +89,9 @@ pub fn tokenize(call: &Call) -> Result<Reply> {
         let bytes = tokenizer.piece(token, true);
         json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from)})
     };
-    let tokens = if flag("with_pieces", false)? { tokens.iter().map(with_piece).collect() } else { json!(tokens) };
+    let with_pieces = flag("with_pieces", false)?;
+    ensure!(!with_pieces || tokens.len() <= MAX_PIECES, "with_pieces: at most {MAX_PIECES} tokens are shown");
+    let tokens = if with_pieces { tokens.iter().map(with_piece).collect() } else { json!(tokens) };
     Ok(Reply::Json(json!({"tokens": tokens})))
 }
 

@@ -36,7 +36,7 @@ fn message(field: &Field, images: &Images) -> Result<Message> {
     let role = chat::sender(field)?;
     let call = |call: Field| {
         let function = call.get("function");
-        chat::call(&call.get("id"), function.get("name").req()?, &function.get("arguments"))
+        chat::call(&call.get("id"), chat::name(&function.get("name"))?.into(), &function.get("arguments"))
     };
     Ok(Message {
         role,

@@ -148,7 +148,7 @@ pub(super) fn call(tool: &Tool, arguments: Value, own_id: Option<&str>) -> Read<
         _ => return Err(Miss::Wrong),
     };
     let mut id: String = "call_".chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect();
-    if let Some(own) = own_id.filter(|id| id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric())) {
+    if let Some(own) = own_id.filter(|id| is_mistral_id(id)) {
         id.extend(["_", own]);
     }
     Ok(Call { id, name: tool.name.clone(), arguments })
@@ -227,4 +227,8 @@ pub(super) fn types<'a>(schema: &'a Value, root: &'a Value, depth: usize) -> Vec
         found.extend(branches.take(16).flat_map(|branch| types(branch, root, depth + 1)));
     }
     found
+}
+
+pub(super) fn is_mistral_id(id: &str) -> bool {
+    id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }

@@ -18,7 +18,7 @@ impl Shape {
     /// The reply is an answer or calls to `tools`, or only the latter if it must call. Empty if that needs no more than
     /// the answer's own constraint.
     pub fn grammar(&self, tools: &[Tool], tokenizer: &Tokenizer) -> Option<Grammar> {
-        let mut writer = Writer { tokenizer, rules: String::new(), count: 0, schemas: Vec::new(), any_value: None };
+        let mut writer = Writer { tokenizer, rules: String::new(), count: 0, schemas: Vec::new(), has_any: false };
         let harmony = self.syntax == Syntax::Harmony;
         let thinks = self.place == Place::Reasoning || self.place == Place::Start && self.may_think;
         let mut bodies = Vec::new();
@@ -52,7 +52,8 @@ struct Writer<'a> {
     rules: String,
     count: usize,
     schemas: Vec<Value>,
-    any_value: Option<String>,
+    /// Whether the rules for any value have been written.
+    has_any: bool,
 }
 
 fn quote(text: &str) -> String {
@@ -205,6 +206,7 @@ impl Writer<'_> {
             return format!("{mark} ({}) {mark}", texts.into_iter().map(quote).collect::<Vec<_>>().join(" | "));
         }
         let mut kinds = types(schema, root, 0);
+        kinds.retain(|kind| ["string", "integer", "number", "boolean", "null", "array", "object"].contains(kind));
         kinds.sort_unstable();
         kinds.dedup();
         if kinds.is_empty() || depth > 8 {
@@ -227,7 +229,7 @@ impl Writer<'_> {
     }
 
     fn gemma_any(&mut self) -> String {
-        if self.any_value.is_none() {
+        if !std::mem::replace(&mut self.has_any, true) {
             let string = format!("{} {}", self.literal(GEMMA_QUOTE), self.until(GEMMA_QUOTE));
             let _ = writeln!(
                 self.rules,
@@ -237,6 +239,6 @@ any_object: "{{" (any_member ("," any_member)*)? "}}"
 any_member: /[\w.$-]{{1,64}}:/ any"#
             );
         }
-        self.any_value.get_or_insert_with(|| "any".into()).clone()
+        "any".into()
     }
 }

@@ -122,7 +122,7 @@ fn spell_out(message: &mut Message) {
 
 /// Mistral's ids are nine letters and digits. Those that the parser hands out end with the model's own.
 fn short_id(id: &str) -> String {
-    let own = id.rsplit('_').next().filter(|id| id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+    let own = id.rsplit('_').next().filter(|id| super::calls::is_mistral_id(id));
     own.map_or_else(|| format!("{:09x}", xxh3_64(id.as_bytes()) >> 28), String::from)
 }
 

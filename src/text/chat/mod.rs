@@ -205,8 +205,8 @@ impl ChatFormat {
             tools: &shown_tools,
             kwargs: Some(&kwargs),
             add_generation_prompt,
-            prefill: "",
             inserts: &inserts,
+            ..Chat::default()
         };
         let mut prompt = self.template.render(&chat)?;
 
@@ -229,7 +229,12 @@ impl ChatFormat {
         };
         let prefill = begin_reply(&mut shape, &begun, thinking);
         if !prefill.is_empty() {
-            prompt = self.template.render(&Chat { prefill: &prefill, ..chat })?;
+            // A client may begin reasoning or a call, but what it quotes must not end the turn.
+            let channels =
+                if syntax == Syntax::Harmony { [HARMONY_TURN, HARMONY_ANSWER].concat() } else { String::new() };
+            let spellings = [tags.open, tags.close, &channels, &syntax.markers().concat()].concat();
+            let prefill_controls = &self.template.tokenizer.encode(&spellings, false, true);
+            prompt = self.template.render(&Chat { prefill: &prefill, prefill_controls, ..chat })?;
         }
         Ok((prompt, shape))
     }

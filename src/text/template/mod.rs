@@ -33,15 +33,25 @@ pub struct Chat<'a> {
     /// More variables, such as `enable_thinking`.
     pub kwargs: Option<&'a Map<String, Json>>,
     pub add_generation_prompt: bool,
-    /// The start of the reply, added after the template's output. Its control tokens count.
+    /// The start of the reply, added after the template's output.
     pub prefill: &'a str,
+    /// The control tokens that count in `prefill`. Any other stays text.
+    pub prefill_controls: &'a [Token],
     /// What each [`inserts::marker`] in the messages stands for.
     pub inserts: &'a [Vec<Token>],
 }
 
 impl Default for Chat<'_> {
     fn default() -> Self {
-        Self { messages: &[], tools: &[], kwargs: None, add_generation_prompt: true, prefill: "", inserts: &[] }
+        Self {
+            messages: &[],
+            tools: &[],
+            kwargs: None,
+            add_generation_prompt: true,
+            prefill: "",
+            prefill_controls: &[],
+            inserts: &[],
+        }
     }
 }
 
@@ -57,7 +67,7 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
     tool_use_source: Option<String>,
-    tokenizer: Arc<Tokenizer>,
+    pub(super) tokenizer: Arc<Tokenizer>,
     shield: Shield,
 }
 
@@ -97,6 +107,7 @@ impl ChatTemplate {
     /// A template's refusal is an [`Invalid`](crate::ErrorKind::Invalid) error with exactly its message.
     pub fn render(&self, chat: &Chat) -> Result<Prompt> {
         let (mut text, quoted) = shield::lower(&self.render_shielded(chat)?);
+        let prefill_start = text.len();
         text.push_str(chat.prefill);
 
         let tokenizer = &*self.tokenizer;
@@ -104,7 +115,11 @@ impl ChatTemplate {
         for (marker, insert) in
             inserts::find(&text, chat.inserts).into_iter().chain([(text.len()..text.len(), &[][..])])
         {
-            let is_meant = |token, at| !tokenizer.is_control(token) || quoted.binary_search(&(start + at)).is_err();
+            let is_meant = |token, at| match start + at {
+                _ if !tokenizer.is_control(token) => true,
+                at if at >= prefill_start => chat.prefill_controls.contains(&token),
+                at => quoted.binary_search(&at).is_err(),
+            };
             pieces.push(&text[start..marker.start]);
             tokenizer.encode_where(&text[start..marker.start], is_meant, &mut tokens);
             tokens.extend(insert);

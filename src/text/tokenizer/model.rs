@@ -1,6 +1,6 @@
 //! The three ways to encode text that holds no special token.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use foldhash::fast::RandomState;
 
@@ -55,6 +55,8 @@ pub struct Model {
     ids: HashMap<Box<[u8]>, Token, RandomState>,
     /// The token of each single byte, or the unknown token.
     bytes: [Option<Token>; 256],
+    /// The characters that some token has right before a space. After any other, no merge crosses to a space.
+    before_spaces: HashSet<char, RandomState>,
 }
 
 impl Model {
@@ -104,7 +106,8 @@ impl Model {
                 space_prefix: gguf.opt("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
             },
         };
-        Ok(Self { method, ids, bytes })
+        let starts = texts.iter().flat_map(|text| text.match_indices(SPACE).map(|(at, _)| &text[..at]));
+        Ok(Self { method, ids, bytes, before_spaces: starts.filter_map(|start| start.chars().next_back()).collect() })
     }
 
     pub fn encode(&self, text: &str, merger: &mut Merger, out: &mut Vec<Token>) {
@@ -151,7 +154,8 @@ impl Model {
         self.ids.get(text.as_bytes()).copied()
     }
 
-    /// A character that the vocabulary lacks falls back to its bytes.
+    /// A character that the vocabulary lacks falls back to its bytes. The text is merged in parts that no token can
+    /// join, which keeps the queue short.
     fn merge_characters(
         &self,
         text: &str,
@@ -159,12 +163,19 @@ impl Model {
         rank: impl Fn(&Symbol, &Symbol) -> Option<Merge>,
         out: &mut Vec<Token>,
     ) {
-        let characters = text.char_indices().map(|(i, c)| i..i + c.len_utf8());
-        for symbol in merger.run(characters.map(|bytes| Symbol { token: self.id(&text[bytes.clone()]), bytes }), rank) {
-            match symbol.token {
-                Some(token) => out.push(token),
-                None => out.extend(text[symbol.bytes.clone()].bytes().filter_map(|b| self.bytes[usize::from(b)])),
+        let is_cut = |&at: &usize| text[..at].chars().next_back().is_some_and(|c| !self.before_spaces.contains(&c));
+        let mut start = 0;
+        for end in text.match_indices(SPACE).map(|(at, _)| at).filter(is_cut).chain([text.len()]) {
+            let characters = text[start..end].char_indices().map(|(i, c)| start + i..start + i + c.len_utf8());
+            for symbol in
+                merger.run(characters.map(|bytes| Symbol { token: self.id(&text[bytes.clone()]), bytes }), &rank)
+            {
+                match symbol.token {
+                    Some(token) => out.push(token),
+                    None => out.extend(text[symbol.bytes.clone()].bytes().filter_map(|b| self.bytes[usize::from(b)])),
+                }
             }
+            start = end;
         }
     }
 }

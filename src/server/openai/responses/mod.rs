@@ -93,7 +93,7 @@ fn add_tools(list: &Field, namespace: Option<&str>, tools: &mut Vec<Tool>, origi
     for field in list.items()? {
         let kind: &str = field.get("type").req()?;
         match kind {
-            "namespace" => add_tools(&field.get("tools"), Some(field.get("name").req()?), tools, origins)?,
+            "namespace" => add_tools(&field.get("tools"), Some(chat::name(&field.get("name"))?), tools, origins)?,
             "function" | "custom" => {
                 let (mut tool, is_custom) = (chat::tool(&field)?, kind == "custom");
                 if is_custom {
@@ -130,7 +130,9 @@ fn extend(text: &mut String, more: &str) {
 
 fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
     let kind = item.get("type");
-    let name = || Ok::<_, crate::Error>(flat_name(item.get("namespace").opt()?, item.get("name").req()?));
+    let namespace =
+        || Some(item.get("namespace")).filter(|field| !field.is_null()).as_ref().map(chat::name).transpose();
+    let name = || Ok::<_, crate::Error>(flat_name(namespace()?, chat::name(&item.get("name"))?));
     match kind.text()? {
         "" | "message" => {
             let role = chat::sender(item)?;
