@@ -163,7 +163,8 @@ impl Cache {
             self.clock = self.clock.max(used.min(u64::MAX / 2));
             for Piece { group, end, blob } in blobs {
                 let same_group = self.store.get(blob).is_none_or(|known| known.group == group);
-                if same_group && end >= self.tree[id].end() && self.tree[id].blobs.get(group) == Some(&None) {
+                let is_sound = same_group && blob.0 <= u64::MAX / 2 && end >= self.tree[id].end();
+                if is_sound && self.tree[id].blobs.get(group) == Some(&None) {
                     self.store.on_disk(blob, group, end);
                     self.store.link(blob);
                     self.tree[id].blobs[group] = Some(blob);

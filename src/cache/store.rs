@@ -197,8 +197,9 @@ impl Store {
         id
     }
 
-    /// Takes note of a file that an earlier process wrote.
+    /// Takes note of a file that an earlier process wrote. No later blob gets its id.
     pub fn on_disk(&mut self, id: BlobId, group: usize, end: usize) {
+        self.next_blob = self.next_blob.max(id.0);
         if self.get(id).is_none() {
             self.disk_bytes += self.bytes(group);
             self.create(Some(id), group, end).1.on_disk = true;

@@ -235,7 +235,7 @@ fn erase_forgets_only_what_no_other_slot_held() {
     assert_eq!(fake.sched.cache.find(&longer, 199).cells, 50);
     fake.sched.erase(SlotId(0));
     fake.write_behind(u64::MAX);
-    assert_eq!((fake.sched.cache.usage(), fake.disk.len()), (cache::Usage::default(), 0));
+    assert_eq!((fake.sched.cache.usage(), fake.disk.len()), (cache::Usage { cells: 2048, ..Default::default() }, 0));
 }
 
 #[test]

@@ -149,6 +149,7 @@ fn both_tokenizer_kinds_convert() {
 #[test]
 fn what_cannot_be_converted_is_named_and_leaves_no_file() {
     let folder = tempfile::tempdir().unwrap();
+    checkpoint().iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
     let onto_folder = convert(folder.path(), "test", FileType::F16, folder.path());
     assert!(onto_folder.unwrap_err().to_string().contains("not a plain file"));
     let config = |key: &str, value: Json| with(checkpoint(), "config.json", |config| config[key] = value);
