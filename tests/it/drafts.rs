@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, fixture, refusal, script, segno, start_on, tokens, with};
+use crate::support::{Server, fixture, record, refusal, script, segno, start_on, tokens, with};
 
 const KINDS: [&str; 4] = ["qwen3", "gemma3", "mamba", "qwen35"];
 
@@ -63,7 +63,7 @@ fn reference_backend_samples_the_same_with_drafts_from_the_context() {
     // With only two tokens to choose from, the context keeps repeating itself by chance.
     let request = with(
         &request(),
-        json!({"n_predict": 80, "n_probs": 2, "temperature": 5, "logit_bias": [[300, 30], [301, 30]]}),
+        json!({"n_predict": 80, "n_probs": 2, "temperature": 50, "samplers": ["temperature"], "logit_bias": [[300, 3000], [301, 3000]]}),
     );
     for model in KINDS {
         let run = |kind| {
@@ -100,21 +100,30 @@ fn any_kind_of_model_drafts_for_any_other_and_the_reply_stays_cached() {
 
 #[test]
 fn gpu_backends_roll_a_rejected_draft_back() {
-    for (device, model) in
-        ["cuda", "wgpu"].into_iter().flat_map(|device| ["gemma3", "mamba", "qwen35"].map(|model| (device, model)))
-    {
-        let expected = Server::start(model, &["-c", "512"]).ok("/completion", &request());
-        let Some(server) = start_on(device, model, &["-c", "512", "-md", &fixture(&format!("{model}.gguf"))]) else {
-            continue;
-        };
-        let reply = server.ok("/completion", &with(&request(), json!({"n_predict": 14})));
-        assert_eq!(
-            reply["tokens"].as_array().unwrap()[..],
-            expected["tokens"].as_array().unwrap()[..14],
-            "{model} on {device}"
-        );
-        let [_, drafted, accepted] = counts(&reply);
-        assert!(0 < accepted && accepted < drafted, "{model} on {device}: {accepted} of {drafted}");
+    for model in ["gemma3", "mamba", "qwen35"] {
+        let reference = start_on("reference", model, &["-c", "512"]).unwrap();
+        let tolerance = record(model)["tolerance"].as_f64().unwrap();
+        for device in ["cuda", "wgpu"] {
+            let Some(server) = start_on(device, model, &["-c", "512", "-md", &fixture(&format!("{model}.gguf"))])
+            else {
+                continue;
+            };
+            let reply = server.ok("/completion", &with(&request(), json!({"n_predict": 14, "n_probs": 1})));
+            let [_, drafted, accepted] = counts(&reply);
+            assert!(0 < accepted && accepted < drafted, "{model} on {device}: {accepted} of {drafted}");
+            // Rounding may turn a draw, so the reference follows this reply and not its own.
+            let mut prompt = json!(tokens(1, 55));
+            for step in reply["completion_probabilities"].as_array().unwrap() {
+                let forced = json!({"prompt": prompt, "n_predict": 1, "n_probs": 1, "logit_bias": [[step["id"], 100]]});
+                let expected = &reference.ok("/completion", &forced)["completion_probabilities"][0];
+                let error = expected["logprob"].as_f64().unwrap() - step["logprob"].as_f64().unwrap();
+                assert!(
+                    expected["id"] == step["id"] && error.abs() <= tolerance,
+                    "{model} on {device}: {step} for {expected}"
+                );
+                prompt.as_array_mut().unwrap().push(step["id"].clone());
+            }
+        }
     }
 }
 

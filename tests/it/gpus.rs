@@ -19,7 +19,7 @@ fn cuda_failures_name_their_cause_and_a_remedy() {
     for (setting, words) in [
         (("PTXSIM_DRIVER_VERSION", "12020"), ["CUDA 12.2", "install release 550"]),
         (("PTXSIM_DEVICES", "0"), ["no CUDA-capable device", "CUDA_VISIBLE_DEVICES"]),
-        (("PTXSIM_MEMORY_MB", "1"), ["has 1 MiB free", "smaller quantisation"]),
+        (("PTXSIM_MEMORY_MB", "1"), ["has 1 MiB free", "-ngl 1 would fit"]),
         // The weights fit, so it is the driver that refuses the scratch memory.
         (("PTXSIM_MEMORY_MB", "4"), ["out of memory", "use a smaller model"]),
         (("PTXSIM_LOSE_AFTER", "20"), ["the GPU is lost", "nvidia-smi"]),

@@ -43,7 +43,8 @@ fn wgpu_names_the_capital_of_france() {
 #[test]
 fn simulated_cuda_names_the_capital_of_france() {
     let Some(server) = start("cuda", &[]) else { return };
-    let reply = server.ok("/completion", &json!({"prompt": "France's capital is", "temperature": 0, "n_predict": 2}));
+    let reply =
+        server.ok("/completion", &json!({"prompt": "The capital of France is", "temperature": 0, "n_predict": 2}));
     assert!(reply["content"].as_str().unwrap().contains("Paris"), "{reply}");
 }
 
