@@ -167,7 +167,7 @@ fn attend(
     Kernel { sequences, depth, cache_type, ..kernel }
 }
 
-fn small_ops(rows: usize) -> [Kernel; 6] {
+fn small_ops(rows: usize) -> [Kernel; 9] {
     let embed = Kernel::new("embed Q4_K 4096", rows, [], |r, []| {
         OpKind::Embed(Embed { table: r.linear(DType::Q4_K, 1, TOKENS, WIDTH, false).weight, scale: 1.0 })
     });
@@ -189,7 +189,16 @@ fn small_ops(rows: usize) -> [Kernel; 6] {
     let glu = Kernel::new("elementwise GLU 4096", rows, [WIDTH; 2], |_, [gate, up]| {
         OpKind::Elementwise(Elementwise::Glu { glu: Glu::Gelu, gate, up })
     });
-    [embed, norm, rope, conv, route, glu]
+    let gated_add = Kernel::new("elementwise gated add 4096", rows, [WIDTH, WIDTH, 1], |_, [base, x, gate]| {
+        OpKind::Elementwise(Elementwise::GatedAdd { base, x, gate })
+    });
+    let concat = Kernel::new("elementwise concat 2x4096", rows, [WIDTH; 2], |_, [left, right]| {
+        OpKind::Elementwise(Elementwise::Concat { left, right })
+    });
+    let soft_cap = Kernel::new("elementwise soft cap 4096", rows, [WIDTH], |_, [x]| {
+        OpKind::Elementwise(Elementwise::SoftCap { x, cap: 30.0 })
+    });
+    [embed, norm, rope, conv, route, glu, gated_add, concat, soft_cap]
 }
 
 fn scan(name: &'static str, rows: usize) -> Kernel {
