@@ -27,6 +27,7 @@ pub const TARGETS: [Target; 7] = [
     crate::server::fuzz::REQUESTS,
 ];
 
+/// A file in tests/models.
 pub(crate) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models").join(name)
 }

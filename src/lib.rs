@@ -10,6 +10,7 @@ mod check;
 mod cli;
 mod engine;
 mod error;
+mod folders;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

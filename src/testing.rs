@@ -1,15 +1,11 @@
 //! What the unit tests share: the reference models and the rule for skipping.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::backend::Device;
 use crate::backend::reference::Reference;
 use crate::check::model::{Feed, Recorded, Trial, recorded_models};
-
-/// A file in tests/models.
-pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models").join(name)
-}
+pub(crate) use crate::fuzz::fixture;
 
 /// Skips aloud on a bare machine. CI installs everything, so there a skip is a failure.
 pub fn skip(reason: impl std::fmt::Display) {

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -9,10 +10,16 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+def tokens(rng: random.Random, count: int) -> list[int]:
+    """Ordinary tokens of the test models' vocabulary."""
+    return rng.choices(range(280, 760), k=count)
 
 
 class Server:
@@ -40,6 +47,14 @@ class Server:
     def metric(self, name: str) -> float:
         lines = self.send("/metrics")[1].splitlines()
         return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
+    def routing_ms(self, prompt: list[int], rounds: int) -> tuple[int, list[float]]:
+        """Computes a prompt, then resends it. Gives the tokens reused, and the time to route each resend."""
+        totals = []
+        for _ in range(rounds + 1):
+            cached = self.ok("/completion", {"prompt": prompt, "n_predict": 1})["timings"]["cache_n"]
+            totals.append(self.metric("segno:routing_seconds_total") * 1e3)
+        return cached, [after - before for before, after in pairwise(totals)]
 
 
 @contextmanager

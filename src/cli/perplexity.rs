@@ -45,7 +45,7 @@ pub fn run(args: Args) -> Result<()> {
     let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
     for (index, chunk) in tokens.chunks_exact_mut(context).take(args.chunks.map_or(usize::MAX, Into::into)).enumerate()
     {
-        chunk[0] = tokenizer.bos().filter(|_| tokenizer.adds_bos()).unwrap_or(chunk[0]);
+        chunk[0] = tokenizer.added_bos().unwrap_or(chunk[0]);
         sequences.rewind(0, 0);
         for start in (0..context - 1).step_by(rows) {
             let end = (start + rows).min(context - 1);

@@ -39,12 +39,10 @@ pub struct Hub {
 impl Hub {
     pub fn from_env(offline: bool) -> Result<Self> {
         let variable = |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
-        let cache = std::env::var_os("SEGNO_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let cache = cache.or_else(|| Some(dirs::cache_dir()?.join("segno")));
         Ok(Self {
             endpoint: variable("HF_ENDPOINT").or(variable("MODEL_ENDPOINT")).unwrap_or("https://huggingface.co".into()),
             token: variable("HF_TOKEN"),
-            cache: cache.context(|| "there is no home folder to keep models in: set SEGNO_CACHE")?,
+            cache: crate::folders::cache().context(|| "there is no home folder to keep models in: set SEGNO_CACHE")?,
             offline,
             retry_delay: Duration::from_secs(1),
         })

@@ -1,6 +1,6 @@
 //! The reference models, rewritten as other converters write them, and with other RoPE settings.
 
-use std::fs::{self, File};
+use std::fs;
 
 use serde::Deserialize;
 use tempfile::NamedTempFile;
@@ -49,9 +49,7 @@ impl Variant {
         let (file, mut writer) = (NamedTempFile::with_suffix(" modèle.gguf").unwrap(), Writer::new());
         self.keys.iter().for_each(|(key, value)| writer.set(key, value.clone()));
         self.tensors.iter().for_each(|tensor| writer.declare(&tensor.name, tensor.dtype, &tensor.dims).unwrap());
-        let mut data = writer.start(File::create(&file).unwrap()).unwrap();
-        self.tensors.iter().for_each(|tensor| data.write(&tensor.data).unwrap());
-        data.finish().unwrap();
+        writer.save(file.path(), |data| self.tensors.iter().try_for_each(|tensor| data.write(&tensor.data))).unwrap();
         file
     }
 

@@ -58,6 +58,11 @@ impl Program {
         let mut seen = std::collections::HashSet::new();
         self.ops.iter().flat_map(|op| op.kind.weights()).filter(|weight| seen.insert(&weight.name)).collect()
     }
+
+    /// The weights of every product, once for each use. A table that is only looked up is not among them.
+    pub fn multiplied(&self) -> impl Iterator<Item = &Weight> {
+        self.ops.iter().filter(|op| !matches!(op.kind, OpKind::Embed(_))).flat_map(|op| op.kind.weights())
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -67,7 +67,7 @@ impl Call {
 }
 
 pub(super) fn handler(method: &Method, path: &str) -> Option<Handler> {
-    let bare = path.strip_prefix("/v1").unwrap_or(path);
+    let bare = unversioned(path);
     Some(match (method.as_str(), bare) {
         ("GET" | "HEAD", "/props") => llama::info::props,
         ("POST", "/props") => llama::info::set_props,
@@ -107,8 +107,12 @@ pub(super) fn handler(method: &Method, path: &str) -> Option<Handler> {
     })
 }
 
+fn unversioned(path: &str) -> &str {
+    path.strip_prefix("/v1").unwrap_or(path)
+}
+
 fn is_absent(path: &str) -> bool {
-    ABSENT.split(' ').any(|absent| path.strip_prefix("/v1").unwrap_or(path) == absent)
+    ABSENT.split(' ').any(|absent| unversioned(path) == absent)
 }
 
 /// llama-server's routes for what segno does not do.
@@ -126,7 +130,7 @@ pub async fn answer(server: &Server, request: Request<Incoming>, is_local: bool)
                 let discard = async { while let Some(Ok(_)) = body.frame().await {} };
                 let _ = tokio::time::timeout(DISCARD_TIME, discard).await;
             }
-            let envelope = match path.strip_prefix("/v1").unwrap_or(path).split('/').nth(1) {
+            let envelope = match unversioned(path).split('/').nth(1) {
                 Some("messages") => Envelope::Anthropic,
                 Some("responses") => Envelope::Responses,
                 _ => Envelope::Llama,

@@ -76,6 +76,11 @@ impl Choice {
         text_of(&self.parts)
     }
 
+    /// The last token, if there is one yet.
+    pub fn latest(&self) -> &[Sampled] {
+        &self.sampled[self.sampled.len().saturating_sub(1)..]
+    }
+
     pub fn has_calls(&self) -> bool {
         self.parts.iter().any(|part| matches!(part, Part::Call(_)))
     }

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, fixture, joined, script, tokens, wait_until, with};
+use crate::support::{Server, joined, record, script, tokens, wait_until, with};
 
 /// The test models' token for a byte.
 fn byte(value: u8) -> u32 {
@@ -21,7 +21,7 @@ fn forced(tokens: &[u32]) -> Value {
 
 #[test]
 fn greedy_tokens_and_probabilities_are_those_of_transformers() {
-    let record: Value = serde_json::from_slice(&std::fs::read(fixture("llama.json")).unwrap()).unwrap();
+    let record = record("llama");
     let server = Server::start("llama", &[]);
     let request = json!({"prompt": record["tokens"], "n_predict": 1, "temperature": 0, "n_probs": 5});
     let reply = server.ok("/completion", &with(&request, json!({"return_tokens": true})));

@@ -13,7 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["program"],
     &["gguf"],
     &["quant"],
-    &["error"],
+    &["error", "folders"],
 ];
 
 const LIBRARIES: &[(&str, &[&str])] = &[

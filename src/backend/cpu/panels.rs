@@ -16,7 +16,7 @@ use super::simd::{MAX_LANES, prefetch};
 use super::team::Team;
 use crate::error::Result;
 use crate::gguf::Bytes;
-use crate::program::{OpKind, Program, Weight};
+use crate::program::{Program, Weight};
 use crate::quant::DType;
 
 /// Strips in a panel.
@@ -78,7 +78,7 @@ impl<'a> Panel<'a> {
 /// Every weight that a program multiplies by.
 pub struct Weights {
     memory: MmapMut,
-    lanes: usize,
+    pub lanes: usize,
     /// The size of a quarter.
     spacing: usize,
     by_name: HashMap<String, Packed>,
@@ -86,9 +86,8 @@ pub struct Weights {
 
 impl Weights {
     pub fn pack(program: &Program, lanes: usize, team: &Team) -> Result<Self> {
-        let multiplied = program.ops.iter().filter(|op| !matches!(op.kind, OpKind::Embed(_)));
         let (mut by_name, mut copies, mut end) = (HashMap::new(), Vec::new(), 0);
-        for weight in multiplied.flat_map(|op| op.kind.weights()) {
+        for weight in program.multiplied() {
             by_name.entry(weight.name.clone()).or_insert_with(|| {
                 let &Weight { dtype, rows, cols, .. } = weight;
                 let (panels, strip_bytes) = (rows.div_ceil(STRIPS * lanes), lanes * dtype.row_bytes(cols));

@@ -9,7 +9,6 @@ use crate::program::{Program, Weight};
 
 pub struct SharedWeights {
     weights: Weights,
-    lanes: usize,
     /// Known by their addresses, which nothing else can take while they are held here.
     sources: Vec<Weight>,
 }
@@ -32,8 +31,7 @@ impl SharedWeights {
         if let Some(known) = packed().iter().filter_map(Weak::upgrade).find(fits) {
             return Ok(known);
         }
-        let new =
-            Arc::new(Self { weights: threads.enter(|team| Weights::pack(program, lanes, team))?, lanes, sources });
+        let new = Arc::new(Self { weights: threads.enter(|team| Weights::pack(program, lanes, team))?, sources });
         packed().retain(|known| known.strong_count() > 0);
         packed().push(Arc::downgrade(&new));
         Ok(new)

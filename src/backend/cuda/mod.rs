@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::Result;
-use crate::program::{OpKind, Program};
+use crate::program::Program;
 use driver::{Card, Context, Stream};
 use resources::Queue;
 use tuning::Tuning;
@@ -68,8 +68,7 @@ impl Cuda {
         let card = (&self.info.description, self.queue.stream.context.card.multiprocessors);
         let key = format!("{:?}", (env!("CARGO_PKG_VERSION"), card, matrices, sizes));
         let name = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(key.as_bytes()));
-        let cache = std::env::var_os("SEGNO_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
-        Some(cache.or_else(|| Some(dirs::cache_dir()?.join("segno")))?.join("cuda").join(name))
+        Some(crate::folders::cache()?.join("cuda").join(name))
     }
 }
 
@@ -88,10 +87,9 @@ impl Device for Cuda {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         let mut loaded = loaded::Loaded::new(&self.queue, program, limits, self.fixed.unwrap_or_default())?;
-        let products =
-            program.ops.iter().filter(|op| !matches!(op.kind, OpKind::Embed(_))).flat_map(|op| op.kind.weights());
+        let bytes: usize = program.multiplied().map(|weight| weight.bytes()).sum();
         let is_model = !limits.pages.is_empty() && !limits.pages.contains(&0);
-        if self.fixed.is_none() && is_model && products.map(|weight| weight.bytes()).sum::<usize>() >= TUNED_BYTES {
+        if self.fixed.is_none() && is_model && bytes >= TUNED_BYTES {
             loaded.tune(self.tuning_file(program, limits).as_deref())?;
         }
         Ok(Box::new(loaded))

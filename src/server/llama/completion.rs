@@ -52,7 +52,7 @@ impl Render for Completion {
         if step != Step::Token && !report::shows_progress(run, step) {
             return;
         }
-        let sampled = &choice.sampled[choice.sampled.len().saturating_sub(1)..];
+        let sampled = choice.latest();
         let mut frame = json!({
             "index": index,
             "content": text_of(&parts),

@@ -39,6 +39,6 @@ pub fn infill(call: &Call) -> Result<Reply> {
     if service.features.suffix_first {
         halves.reverse();
     }
-    let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
+    let bos = tokenizer.added_bos();
     completion::start(call, settings, vec![[extra, bos.as_slice(), &halves.concat(), &[middle]].concat()])
 }

@@ -24,7 +24,7 @@ pub fn apply_template(call: &Call) -> Result<Reply> {
     let (prompt, _) = chat::prompt(&call.service, conversation(call)?, &call.settings()?)?;
     // Whoever tokenises the text adds BOS again.
     let tokenizer = &call.service.tokenizer;
-    let bos = tokenizer.decode(tokenizer.bos().filter(|_| tokenizer.adds_bos()).as_slice(), true);
+    let bos = tokenizer.decode(tokenizer.added_bos().as_slice(), true);
     Ok(Reply::Json(json!({"prompt": prompt.text.strip_prefix(&bos).unwrap_or(&prompt.text)})))
 }
 
@@ -154,7 +154,7 @@ impl Render for Completion {
             out.data(&chunk(json!({"role": "assistant", "content": null}), None));
             0
         });
-        let sampled = &choice.sampled[choice.sampled.len().saturating_sub(1)..];
+        let sampled = choice.latest();
         let probabilities = report::probabilities(run, sampled).filter(|_| step == Step::Token);
         if is_progress || !parts.is_empty() || probabilities.is_some() {
             let mut chunk = chunk(describe(&parts, Some(next_call)), None);

@@ -54,9 +54,8 @@ impl Render for Completion {
     }
 
     fn update(&mut self, run: &Run, Update { index, step, parts }: Update, out: &mut Frames) {
-        let sampled = &run.choices[index].sampled;
         let sampled = match step {
-            Step::Token => &sampled[sampled.len() - 1..],
+            Step::Token => run.choices[index].latest(),
             _ if step == Step::Done || report::shows_progress(run, step) => &[],
             _ => return,
         };

@@ -36,6 +36,8 @@ pub struct Abilities {
     pub typed_reasoning: bool,
     /// Whether it shows the reasoning of earlier turns.
     pub keeps_reasoning: bool,
+    /// Firefunction's fails without a `functions` of its own, and then gets its tools in the generic form.
+    pub needs_functions: bool,
 }
 
 /// How a template takes `reasoning_effort`.
@@ -125,6 +127,7 @@ impl Abilities {
             user_after_tool: shows(&[one, vec![second]].concat(), &tools, &["Zresult", "Ztwo"]),
             typed_reasoning,
             keeps_reasoning: keeps_reasoning || typed_reasoning,
+            needs_functions: source.contains("+ functions "),
         }
     }
 }

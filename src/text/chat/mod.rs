@@ -193,8 +193,7 @@ impl ChatFormat {
         for (name, format) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
             kwargs.entry(name).or_insert_with(|| chrono::Local::now().format(format).to_string().into());
         }
-        // Firefunction's fails without a list of its own, and then gets its tools in the generic form.
-        if self.template.source(false).contains("+ functions ") {
+        if self.abilities.needs_functions {
             kwargs.entry("functions").or_insert("".into());
         }
         let begun = messages.pop_if(|_| ending == Ending::Continue).unwrap_or_default();

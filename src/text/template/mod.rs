@@ -125,7 +125,7 @@ impl ChatTemplate {
             tokens.extend(insert);
             start = marker.end;
         }
-        if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos)) {
+        if let Some(bos) = tokenizer.added_bos().filter(|bos| tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
         Ok(Prompt { text: pieces.join(inserts::MEDIA_MARKER), tokens })

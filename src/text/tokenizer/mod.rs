@@ -194,6 +194,11 @@ impl Tokenizer {
         self.add_bos
     }
 
+    /// BOS, if a prompt starts with it.
+    pub fn added_bos(&self) -> Option<Token> {
+        self.bos().filter(|_| self.adds_bos())
+    }
+
     pub fn fim(&self) -> Fim {
         self.roles.fim
     }
