@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use flate2::bufread::GzDecoder;
 
 use crate::error::{Context as _, Error, Result, ensure};
 
@@ -110,14 +111,15 @@ unsafe impl<T> Sync for Handle<T> {}
 #[derive(Clone, Copy)]
 pub struct Module {
     pub name: &'static str,
-    pub ptx: &'static str,
+    /// Compressed with gzip, which keeps the repository and the binary about 5 MB smaller.
+    pub ptx: &'static [u8],
 }
 
 macro_rules! module {
     ($($name:expr),+) => {
         $crate::backend::cuda::driver::Module {
             name: concat!($($name),+),
-            ptx: include_str!(concat!("../../../kernels/ptx/", $($name),+, ".ptx")),
+            ptx: include_bytes!(concat!("../../../kernels/ptx/", $($name),+, ".ptx.gz")),
         }
     };
 }
@@ -183,9 +185,11 @@ impl Context {
         arguments: Vec<u8>,
     ) -> Result<Launch> {
         let Compiled { modules, functions } = &mut *self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
-        let c_string = |text: &str| CString::new(text).context(|| format!("kernel module {}", module.name));
+        let failed = || format!("kernel module {}", module.name);
+        let c_string = |text: &str| CString::new(text).context(failed);
         if !modules.contains_key(module.name) {
-            let (mut loaded, ptx) = (null_mut(), c_string(module.ptx)?);
+            let text = std::io::read_to_string(GzDecoder::new(module.ptx)).context(failed)?;
+            let (mut loaded, ptx) = (null_mut(), c_string(&text)?);
             call!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast())).map_err(|error| error.during(module.name))?;
             modules.insert(module.name, Handle(loaded));
         }
