@@ -70,7 +70,7 @@ def serving(*command: object) -> Iterator[Server]:
                 with suppress(OSError):
                     if server.send("/health")[0] == 200:
                         break
-                time.sleep(0.02)
+                time.sleep(0.01)
             else:
                 log.seek(0)
                 sys.exit(f"{command[0]} did not start:\n{log.read()}")
