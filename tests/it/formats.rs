@@ -1,11 +1,11 @@
-//! What users stored with a release opens in every later one. tests/formats has a file of each version, made by
-//! qwen35.gguf with qwen3.gguf as its draft model from the prompt below. They are never made again.
+//! What users stored with a release opens in every later one. tests/formats has a file of each version, which is never
+//! made again. The states are those of qwen35.gguf, with qwen3.gguf as its draft model, after the prompt below.
 
 use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::{Server, fixture};
+use crate::support::{Server, fixture, segno};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
 
@@ -48,4 +48,17 @@ fn disk_cache_of_version_1_is_used() {
     let folder = tempfile::tempdir().unwrap();
     copy(&Path::new(FOLDER).join("disk-v1"), folder.path());
     assert_state_is_whole(&start(&["--cache-disk", folder.path().to_str().unwrap()]));
+}
+
+/// The expected log-probabilities are those of the safetensors that it was converted from, computed in NumPy.
+#[test]
+fn conversion_of_version_1_is_served_without_its_source() {
+    let mut command = segno(&["-hf", "owner/tiny:F16", "--offline", "--device", "cpu", "-t", "1"]);
+    let server = Server::spawn(command.env("SEGNO_CACHE", Path::new(FOLDER).join("models-v1"))).unwrap();
+    let reply = server.ok("/completion", &json!({"prompt": "ab ab ba", "n_predict": 1, "n_probs": 8}));
+    let top = reply["completion_probabilities"][0]["top_logprobs"].as_array().unwrap();
+    for (id, expected) in [-3.202, -2.548, -2.689, -1.234, -3.235, -2.007, -1.169, -3.283].into_iter().enumerate() {
+        let found = top.iter().find(|entry| entry["id"] == id).unwrap()["logprob"].as_f64().unwrap();
+        assert!((found - expected).abs() < 0.005, "token {id}: {found}");
+    }
 }
