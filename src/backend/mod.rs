@@ -12,7 +12,7 @@ mod wgpu;
 use std::time::Duration;
 
 use crate::error::{Result, bail};
-use crate::program::{CacheSpec, CacheType, PageId, Program, Step};
+use crate::program::{CacheSpec, CacheType, PageId, Program, Step, Weight};
 
 /// A device as `--list-devices` shows it.
 #[derive(Debug, Clone)]
@@ -30,6 +30,11 @@ pub trait Device: Send {
 
     /// The bytes that a program and its pools can still take, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
+
+    /// The bytes that a weight takes in the device's own layout.
+    fn weight_bytes(&self, weight: &Weight) -> usize {
+        weight.bytes()
+    }
 
     /// Whether the programs on it use the same memory for their activations.
     fn shares_scratch(&self) -> bool {

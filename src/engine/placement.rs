@@ -129,7 +129,8 @@ impl Devices {
         let (mut fixed, mut scratch) = (vec![0; self.members.len()], vec![0; self.members.len()]);
         for (index, Stage { device, program, .. }) in stages.iter().enumerate() {
             let limits = stage_limits(stages, index, limits);
-            fixed[*device] += weight_bytes(program) + limits.pool_bytes(&program.cache);
+            let weights = program.weights().into_iter().map(|weight| self.members[*device].weight_bytes(weight));
+            fixed[*device] += weights.sum::<usize>() as u64 + limits.pool_bytes(&program.cache);
             let (known, own) = (scratch[*device], activation_bytes(program, &limits));
             scratch[*device] = if self.members[*device].shares_scratch() { own.max(known) } else { own + known };
         }

@@ -6,7 +6,7 @@ use crate::backend::cpu::host;
 use crate::backend::select::DeviceId;
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::error::Result;
-use crate::program::Program;
+use crate::program::{Program, Weight};
 
 /// Calls `start` for each of `options.replicas` in turn.
 pub fn start_each<T>(
@@ -80,6 +80,10 @@ impl Device for Share {
 
     fn free_memory(&self) -> Option<u64> {
         Some(self.allowance?.saturating_sub(self.at_first?.saturating_sub(self.device.free_memory()?)))
+    }
+
+    fn weight_bytes(&self, weight: &Weight) -> usize {
+        self.device.weight_bytes(weight)
     }
 
     fn shares_scratch(&self) -> bool {

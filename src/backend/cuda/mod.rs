@@ -25,8 +25,9 @@ use std::sync::Arc;
 
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::Result;
-use crate::program::Program;
+use crate::program::{Program, Weight};
 use driver::{Card, Context, Stream};
+use repack::{Format, GROUP_ROWS};
 use resources::Queue;
 use tuning::Tuning;
 
@@ -79,6 +80,11 @@ impl Device for Cuda {
 
     fn free_memory(&self) -> Option<u64> {
         self.queue.stream.context.free_memory().ok()
+    }
+
+    fn weight_bytes(&self, weight: &Weight) -> usize {
+        let (slabs, headers) = Format::of(weight.dtype).group_bytes(weight.cols);
+        weight.matrices.len() * weight.rows.div_ceil(GROUP_ROWS) * (slabs + headers)
     }
 
     fn shares_scratch(&self) -> bool {
