@@ -5,7 +5,7 @@
 
 use super::lane::Lane;
 use crate::Token;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::sched::{Outcome, Scheduler, SequenceId};
 use crate::text::Tokenizer;
 
@@ -100,6 +100,8 @@ pub struct Drafter {
     /// The tokens that both models know.
     pub vocabulary: usize,
     pub context: usize,
+    /// A step of the model has failed. It drafts again once no request is running.
+    pub is_resting: bool,
 }
 
 /// A draft model's draft as it grows.
@@ -126,6 +128,7 @@ impl Drafter {
     /// Has the draft model's cache take up and end the same sequences as the target's.
     pub fn follow(&mut self, target: &Scheduler) {
         self.model.iter_mut().for_each(|lane| lane.sched.follow(target));
+        self.is_resting &= target.slots().iter().any(|slot| slot.sequence.is_some());
     }
 
     /// Gives the target drafts for these sequences: each with its pace, and the most that its request allows.
@@ -155,9 +158,20 @@ impl Drafter {
         Ok(())
     }
 
+    /// If the draft model's device still answers, a failed step costs only speed.
+    fn rest(&mut self, error: Error) -> Result<()> {
+        let lane = self.model.as_mut().expect("only a model can fail");
+        lane.tiers.probe().map_err(|_| error.clone())?;
+        tracing::warn!("the draft model rests until the server is idle: {error}");
+        lane.sched.end_speculation();
+        lane.sched.fail_step();
+        self.is_resting = true;
+        lane.perform()
+    }
+
     /// Lets the draft model catch up, by one step at least, and continue each draft greedily.
     fn grow(&mut self, target: &Scheduler, drafts: &mut [Growing]) -> Result<()> {
-        let Some(lane) = &mut self.model else { return Ok(()) };
+        let Some(lane) = self.model.as_mut().filter(|_| !self.is_resting) else { return Ok(()) };
         let (vocabulary, width, least_probability) = (self.vocabulary, lane.vocabulary, self.options.least_probability);
         let mut behind: Vec<_> = drafts.iter().map(|draft| draft.id).collect();
         // Returns the token to go on from, if the draft is to grow further.
@@ -178,7 +192,10 @@ impl Drafter {
             let moved = step.is_some() || lane.sched.is_transferring();
             if let Some(step) = step {
                 rows += step.tokens.len();
-                let logits = lane.tiers.run(step, width)?;
+                let logits = match lane.tiers.run(step, width) {
+                    Ok(logits) => logits,
+                    Err(error) => return self.rest(error),
+                };
                 for Outcome { id, output, .. } in lane.sched.complete() {
                     behind.retain(|&other| other != id || output.is_none());
                     next.extend(output.and_then(|output| take(id, &logits[output * width..][..width])));
@@ -193,7 +210,10 @@ impl Drafter {
             && !ids.is_empty()
         {
             lane.perform()?;
-            let logits = lane.tiers.run(step, width)?;
+            let logits = match lane.tiers.run(step, width) {
+                Ok(logits) => logits,
+                Err(error) => return self.rest(error),
+            };
             next = ids.into_iter().zip(logits.chunks(width)).filter_map(|(id, logits)| take(id, logits)).collect();
         }
         lane.sched.end_speculation();

@@ -5,6 +5,8 @@ mod budget;
 pub mod device;
 mod disk;
 mod draft;
+#[cfg(test)]
+mod fake_card;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod generation;

@@ -67,7 +67,7 @@ impl Engine {
 
         let vocabulary = lane.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
-        let drafter = Drafter { options: options.drafts, model: draft, vocabulary: shared, context };
+        let drafter = Drafter { options: options.drafts, model: draft, vocabulary: shared, context, is_resting: false };
         let draft_kinds = drafter.kinds();
         let worker = Worker::new(lane, drafter, encoder, tokenizer.clone(), context);
         let (status, lookout, log) = (worker.status(), worker.lookout.clone(), tracing::Span::current());

@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::atomic::AtomicIsize;
 
 use super::device::Choice;
+use super::fake_card::Card;
 use super::slots::Restored;
 use super::*;
 use crate::backend::select::DeviceId;
@@ -265,6 +267,50 @@ fn llama_servers_files_are_recomputed() {
     assert_eq!(engine.ask(&[400, 401, 402, 403].map(Token)).computed, 1);
     assert!(restore(&[u32::MAX, 1, 1, u32::MAX, 1, 0]).unwrap_err().to_string().contains("images"));
     assert!(restore(&[9999]).unwrap_err().to_string().contains("vocabulary"));
+}
+
+/// `llama` with `mamba2` as its draft model. The count is of the steps that one of them takes before one step fails.
+fn start_failing(in_draft: bool) -> (Engine, Arc<AtomicIsize>) {
+    let steps_left = Arc::new(AtomicIsize::new(-1));
+    let countdown = steps_left.clone();
+    let card = Card::boxed("cpu", 0, move |attention_layers| {
+        let fails = (attention_layers == 0) == in_draft && countdown.fetch_sub(1, Ordering::Relaxed) == 0;
+        if fails { Err(Error::system("out of memory")) } else { Ok(()) }
+    });
+    let devices = Devices::new(vec![card], || unreachable!(), Wishes::default()).unwrap();
+    let files = ["llama.gguf", "mamba2.gguf"].map(|name| Gguf::open(&fixture(name)).unwrap());
+    let models = files.each_ref().map(|file| Model::new(file).unwrap());
+    let [target, draft] = [0, 1].map(|index| Source { gguf: &files[index], model: &models[index] });
+    let companions = Companions { draft: Some(draft), projector: None };
+    let tokenizer = Arc::new(Tokenizer::from_gguf(target.gguf).unwrap());
+    (Engine::start(target, companions, tokenizer, &devices, &options()).unwrap(), steps_left)
+}
+
+#[test]
+fn failed_step_loses_only_its_own_request() {
+    let (engine, steps_left) = start_failing(false);
+    let before = engine.ask(&text(1, 40));
+    steps_left.store(1, Ordering::Relaxed);
+    let (sink, events) = mpsc::channel();
+    let _open = engine.submit(engine.request(&text(2, 40), 6), move |event| drop(sink.send(event))).unwrap();
+    assert!(events.iter().any(|event| matches!(event, Event::Failed(error) if error.to_string() == "out of memory")));
+    let after = engine.ask(&text(1, 40));
+    assert_eq!((after.computed, after.tokens()), (1, before.tokens()));
+}
+
+#[test]
+fn failed_step_of_the_draft_model_loses_nothing() {
+    let (plain, (engine, steps_left)) = (start("llama", &options()), start_failing(true));
+    // Catching up and speculating each take some of the first steps.
+    for steps in 0..5 {
+        steps_left.store(steps, Ordering::Relaxed);
+        let prompt = text(steps as u64, 40);
+        assert_eq!(engine.ask(&prompt).tokens(), plain.ask(&prompt).tokens());
+        assert_eq!(steps_left.load(Ordering::Relaxed), -1, "the draft model rests after its failure");
+    }
+    let drafts = engine.status().counters.drafts;
+    engine.ask(&text(9, 40));
+    assert!(engine.status().counters.drafts > drafts);
 }
 
 #[test]

@@ -27,7 +27,7 @@ const LIBRARIES: &[(&str, &[&str])] = &[
 fn sources(folder: &Path, prefix: &str) -> Vec<(String, String)> {
     let read = |entry: std::fs::DirEntry| {
         let (path, name) = (entry.path(), format!("{prefix}{}", entry.file_name().display()));
-        let is_test = ["tests", "testing.rs", "fake.rs", "published.rs", "fuzz"].iter().any(|word| name.contains(word));
+        let is_test = ["tests", "testing.rs", "fake", "published.rs", "fuzz"].iter().any(|word| name.contains(word));
         if path.is_dir() {
             return sources(&path, &format!("{name}/"));
         }

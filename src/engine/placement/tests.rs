@@ -3,65 +3,22 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::*;
 use crate::Token;
-use crate::backend::Ticket;
 use crate::backend::select::DeviceId;
 use crate::backend::sequences::Sequences;
+use crate::engine::fake_card::Card;
 use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::program::{CacheType, PageId, Step};
 use crate::testing::{assert_models_match, fixture};
 
-/// The CPU under another name, with a memory of any size, counting the steps that it is given. A size of 0 is unknown.
-struct Card {
-    info: DeviceInfo,
-    free: u64,
-    steps: Arc<AtomicUsize>,
-}
-
-struct Counted(Box<dyn Backend>, Arc<AtomicUsize>);
-
-impl Device for Card {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn free_memory(&self) -> Option<u64> {
-        Some(self.free).filter(|&free| free > 0)
-    }
-
-    fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(Counted(DeviceId::Cpu.open(Some(1))?.load(program, limits)?, self.steps.clone())))
-    }
-}
-
-impl Backend for Counted {
-    fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        self.1.fetch_add(1, Ordering::Relaxed);
-        self.0.submit(step)
-    }
-
-    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]> {
-        self.0.wait(ticket)
-    }
-
-    fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {
-        self.0.copy_page(group, from, to)
-    }
-
-    fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
-        self.0.read_pages(group, pages, out)
-    }
-
-    fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
-        self.0.write_pages(group, pages, data)
-    }
-}
-
 fn cards(memories: &[u64], wishes: Wishes) -> (Devices, Arc<AtomicUsize>) {
     let steps = Arc::new(AtomicUsize::new(0));
     let card = |(index, &free): (usize, &u64)| {
-        let info = DeviceInfo { id: format!("card:{index}"), description: String::new(), hardware: true };
-        Box::new(Card { info, free, steps: steps.clone() }) as Box<dyn Device>
+        let steps = steps.clone();
+        Card::boxed(&format!("card:{index}"), free, move |_| {
+            steps.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        })
     };
     let members = memories.iter().enumerate().map(card).collect();
     (Devices::new(members, || DeviceId::Cpu.open(Some(1)), wishes).unwrap(), steps)
@@ -170,8 +127,7 @@ fn weights_that_nearly_fill_the_host_leave_the_context_alone() {
     let (program, _, limits) = model("llama");
     let rest = crate::engine::device::footprint(&program, &limits) - weight_bytes(&program);
     let holds = |spare: u64| {
-        let info = DeviceInfo { id: "cpu".into(), description: String::new(), hardware: true };
-        let host = Box::new(Card { info, free: weight_bytes(&program) + spare, steps: Arc::default() });
+        let host = Card::boxed("cpu", weight_bytes(&program) + spare, |_| Ok(()));
         Devices::new(vec![host], || unreachable!(), Wishes::default()).unwrap().holds(&program, &limits, 0, true)
     };
     assert_eq!([rest * 3 / 2, rest].map(holds), [true, false]);
