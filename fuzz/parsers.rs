@@ -1,10 +1,10 @@
-//! One binary for all the targets of src/fuzz.rs. `SEGNO_FUZZ` names the one to run.
+//! One binary for all the targets of src/fuzz. `SEGNO_FUZZ` names the one to run.
 
 #![no_main]
 
 use std::sync::LazyLock;
 
-use segno::fuzz::{TARGETS, Target};
+use segno::fuzz::{TARGETS, Target, mutate_json};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = std::env::var("SEGNO_FUZZ").unwrap_or_default();
@@ -21,3 +21,13 @@ fn sow() {
 }
 
 libfuzzer_sys::fuzz_target!(init: sow(), |data: &[u8]| (TARGET.run)(data));
+
+libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    match mutate_json(&data[..size], seed.into()).filter(|new| !seed.is_multiple_of(4) && new.len() <= most) {
+        Some(new) => {
+            data[..new.len()].copy_from_slice(&new);
+            new.len()
+        }
+        None => libfuzzer_sys::fuzzer_mutate(data, size, most),
+    }
+});

@@ -121,6 +121,7 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Compiling can take a while, so call this off the engine's thread, and once for all of a request's completions.
     pub fn new(constraint: &Constraint, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
         let compile = || {
             let parser = factory(tokenizer)?.create_parser(constraint.grammar(tokenizer)?).map_err(one_line)?;
@@ -134,6 +135,11 @@ impl Progress {
             thread.map_err(Error::system)?.join().unwrap_or_else(|_| Err(Error::invalid("it cannot be compiled")))
         })
         .map_err(|error| error.during(constraint.field()))
+    }
+
+    /// A copy that goes its own way.
+    pub(super) fn fork(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), ..*self }
     }
 
     fn timed<T, E: std::fmt::Display>(

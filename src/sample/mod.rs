@@ -18,13 +18,12 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::{
     budget::Budget,
-    constraint::Constraint,
+    constraint::{Constraint, Progress},
     params::{Params, Stage, integer},
     stream::{LineLimits, TextStream},
 };
 use self::{
     candidates::{Candidate, Candidates},
-    constraint::Progress,
     feedback::Feedback,
     params::{Biased, RANDOM_SEED},
     repetition::History,
@@ -68,11 +67,10 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Compiling a constraint can take a while, so call this off the engine's thread.
     pub fn new(
         params: &Params,
         tokenizer: &Arc<Tokenizer>,
-        constraint: Option<&Constraint>,
+        constraint: Option<&Progress>,
         prompt: &[Token],
     ) -> Result<Self> {
         let mut params = params.clone().normalized()?;
@@ -98,7 +96,7 @@ impl Sampler {
             "ignore_eos and logit_bias cannot ban the end of generation when a grammar is set"
         );
         Ok(Self {
-            progress: constraint.map(|constraint| Progress::new(constraint, tokenizer)).transpose()?,
+            progress: constraint.map(Progress::fork),
             history: History::new(&params, tokenizer, prompt),
             feedback: Feedback::new(&params),
             tokenizer: tokenizer.clone(),

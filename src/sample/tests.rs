@@ -209,7 +209,7 @@ fn settings_parse_as_clients_write_them() {
 }
 
 fn constrained(constraint: &Constraint) -> Result<Sampler> {
-    Sampler::new(&Params { seed: 1, ..Params::default() }, &tiny(), Some(constraint), &[])
+    Sampler::new(&Params { seed: 1, ..Params::default() }, &tiny(), Some(&Progress::new(constraint, &tiny())?), &[])
 }
 
 /// Whether a model that wants to write `text` and stop is let to.
@@ -364,7 +364,7 @@ fn the_logits_that_a_sampler_needs_decide_its_tokens() {
 
 #[test]
 fn a_grammar_leaves_the_odds_of_an_allowed_end_as_they_are() {
-    let (tokenizer, any) = (tiny(), Constraint::Regex("(?s:.*)".into()));
+    let (tokenizer, any) = (tiny(), Progress::new(&Constraint::Regex("(?s:.*)".into()), &tiny()).unwrap());
     let end = tokenizer.eos().unwrap();
     let ends = |seed: &u32| {
         let params = Params { seed: *seed, temperature: 1.0, ..Params::default() };
@@ -381,4 +381,17 @@ fn a_grammar_that_has_used_its_time_is_an_error() {
     let mut progress = Progress::new(&Constraint::Gbnf("root ::= root root | . | \"\"".into()), &tiny()).unwrap();
     progress.time_left = std::time::Duration::ZERO;
     assert!(progress.mask(&mut logits(&FOUR)).unwrap_err().to_string().contains("too long to follow"));
+}
+
+#[test]
+fn samplers_of_one_compiled_grammar_go_their_own_ways() {
+    let (tokenizer, grammar) = (tiny(), Progress::new(&Constraint::Regex("ax|by".into()), &tiny()).unwrap());
+    let byte = |letter: u8| (0..).map(Token).find(|&token| tokenizer.piece(token, true) == [letter]).unwrap();
+    let mut samplers = [b'a', b'b'].map(|first| {
+        let mut sampler = Sampler::new(&Params::default(), &tokenizer, Some(&grammar), &[]).unwrap();
+        sampler.accept(byte(first)).unwrap();
+        sampler
+    });
+    let next = samplers.each_mut().map(|sampler| sampler.sample(&mut [0.0; 768]).unwrap().token);
+    assert_eq!(tokenizer.decode(&next, true), "xy");
 }

@@ -7,7 +7,7 @@ use super::json::Field;
 use super::run::Plan;
 use super::{Service, Settings};
 use crate::error::{Result, ensure};
-use crate::sample::{Budget, Constraint, Sampler};
+use crate::sample::{Budget, Constraint, Progress};
 use crate::text::chat::{Call, Conversation, Ending, Message, Parser, Role, Shape, Tool, ToolChoice};
 use crate::text::{Prompt, inserts};
 
@@ -155,16 +155,16 @@ pub fn count_tokens(service: &Service, conversation: Conversation, settings: &Se
 pub fn plan(service: &Service, conversation: Conversation, settings: &Settings) -> Result<Plan> {
     let (prompt, shape) = prompt(service, conversation, settings)?;
     let tokenizer = &service.tokenizer;
-    let mut plan = Plan::raw(vec![prompt.tokens], settings);
+    let mut plan = Plan { prompts: vec![prompt.tokens], ..Plan::default() };
     plan.shown = shape.markers(tokenizer);
     plan.parser = service.features.parse_replies.then(|| Parser::new(&shape, settings.reasoning_format));
     // A grammar that spells the tag describes the reasoning too.
     let is_whole = |source: &String| source.contains(shape.tags.close) && !shape.must_call();
     if matches!(&settings.constraint, Some(Constraint::Gbnf(source) | Constraint::Regex(source)) if is_whole(source)) {
-        return Ok(plan);
+        return Ok(Plan { constraint: settings.compiled(tokenizer)?, ..plan });
     }
     if shape.must_call() || settings.constraint.is_some() {
-        plan.constraint = constraint(service, &shape, settings);
+        plan.constraint = constraint(service, &shape, settings)?;
     }
     let is_off = settings.template_kwargs.get("enable_thinking").is_some_and(|value| value == false);
     plan.budget = if is_off { Some(0) } else { settings.reasoning_budget }.map(|tokens| {
@@ -177,20 +177,27 @@ pub fn plan(service: &Service, conversation: Conversation, settings: &Settings) 
 }
 
 /// A tool whose schema the grammar engine cannot express takes any arguments.
-fn constraint(service: &Service, shape: &Shape, settings: &Settings) -> Option<Constraint> {
+fn constraint(service: &Service, shape: &Shape, settings: &Settings) -> Result<Option<Progress>> {
     let answer = settings.constraint.clone().filter(|_| !shape.must_call());
-    let over = |tools: &[Tool]| match shape.grammar(tools, &service.tokenizer) {
-        Some(grammar) => Some(Constraint::Reply(grammar, answer.clone().map(Box::new))),
-        None => answer.clone(),
+    let compile = |tools: &[Tool]| {
+        let whole = match shape.grammar(tools, &service.tokenizer) {
+            Some(grammar) => Some(Constraint::Reply(grammar, answer.clone().map(Box::new))),
+            None => answer.clone(),
+        };
+        whole.map(|whole| Progress::new(&whole, &service.tokenizer)).transpose()
     };
-    let compiles =
-        |tools: &[Tool]| Sampler::new(&Default::default(), &service.tokenizer, over(tools).as_ref(), &[]).is_ok();
     let tools = shape.tools();
-    if tools.is_empty() || compiles(tools) {
-        return over(tools);
+    let strict = compile(tools);
+    if strict.is_ok() || tools.is_empty() {
+        return strict;
     }
     let relaxed = |tool: &Tool| Tool { parameters: json!({}), ..tool.clone() };
-    let is_sound = |tool: &Tool| tools.len() <= MAX_TOOLS_TRIED_ALONE && compiles(std::slice::from_ref(tool));
+    // If this fails too, the tools are not the cause.
+    let loose = compile(&tools.iter().map(relaxed).collect::<Vec<_>>())?;
+    if tools.len() > MAX_TOOLS_TRIED_ALONE {
+        return Ok(loose);
+    }
+    let is_sound = |tool: &Tool| compile(std::slice::from_ref(tool)).is_ok();
     let some: Vec<_> = tools.iter().map(|tool| if is_sound(tool) { tool.clone() } else { relaxed(tool) }).collect();
-    if compiles(&some) { over(&some) } else { over(&tools.iter().map(relaxed).collect::<Vec<_>>()) }
+    compile(&some).or(Ok(loose))
 }

@@ -1,14 +1,16 @@
-//! Every route's handler under any body. A request that is accepted is cancelled at once.
+//! Every route's handler under any body. A request that is accepted is cancelled after its first few updates.
 
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use serde_json::json;
 
-use super::routes::{Call, handler};
+use super::routes::{Call, Reply, handler};
+use super::stream::Frames;
 use super::{Card, Engines, Features, Service, Settings};
 use crate::ErrorKind;
 use crate::engine::{Companions, Engine, Options, Policy, Source, Wishes, device};
+use crate::error::Result;
 use crate::fuzz::{Target, fixture};
 use crate::gguf::Gguf;
 use crate::models::Model;
@@ -16,6 +18,7 @@ use crate::text::{ChatTemplate, Tokenizer, chat::ChatFormat};
 
 pub const REQUESTS: Target = Target { name: "requests", run, seeds };
 
+const MAX_UPDATES: usize = 8;
 const PATHS: [&str; 9] = [
     "/completion",
     "/v1/completions",
@@ -33,7 +36,7 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
     let gguf = &Gguf::open(&path).unwrap();
     let (model, tokenizer) = (&Model::new(gguf).unwrap(), Arc::new(Tokenizer::from_gguf(gguf).unwrap()));
     let devices = device::choose(&"cpu".parse().unwrap(), Wishes::default(), Some(1), &model.program).unwrap();
-    let options = Options { context: Some(1024), step_rows: 4, ..Options::default() };
+    let options = Options { context: Some(1024), step_rows: 64, ..Options::default() };
     let engine = Engine::start(Source { gguf, model }, Companions::default(), tokenizer.clone(), &devices, &options);
     let (name, aliases, tags, weight_type, is_byte_level, trained_context, width, parameters, bytes) =
         Default::default();
@@ -55,7 +58,7 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
             bytes,
             loaded,
         },
-        defaults: Settings::default(),
+        defaults: Settings { max_tokens: Some(2), ..Settings::default() },
         features: Features { prefill_assistant: true, parse_replies: true, infill_window: 64, ..Features::default() },
     })
 });
@@ -88,7 +91,24 @@ fn run(data: &[u8]) {
     let Some((&choice, body)) = data.split_first() else { return };
     let path = PATHS[usize::from(choice) % PATHS.len()];
     let handle = handler(&hyper::Method::POST, path).unwrap();
-    if let Err(error) = Call::new(SERVICE.clone(), path.into(), String::new(), body).and_then(|call| handle(&call)) {
+    if let Err(error) =
+        Call::new(SERVICE.clone(), path.into(), String::new(), body).and_then(|call| render(handle(&call)?))
+    {
         assert_ne!(error.kind(), ErrorKind::System, "{error}");
     }
+}
+
+/// Writes a run both as a stream and whole.
+fn render(reply: Reply) -> Result<()> {
+    let (Reply::Run(mut run, mut render), mut out) = (reply, Frames::default()) else { return Ok(()) };
+    render.begin(&run, &mut out);
+    for _ in 0..MAX_UPDATES {
+        let update = pollster::block_on(std::future::poll_fn(|context| run.poll(context)))?;
+        render.update(&run, update, &mut out);
+        if run.is_done() {
+            render.whole(&run);
+            break;
+        }
+    }
+    Ok(())
 }

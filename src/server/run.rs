@@ -10,7 +10,7 @@ use super::{Service, Settings, engines::Task, pace::Pacer, unix_time};
 use crate::Token;
 use crate::engine::{Claim, Event, Finish, Image, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::sample::{Budget, Constraint, Sampled, Sampler};
+use crate::sample::{Budget, Progress, Sampled, Sampler};
 use crate::text::chat::{Parser, Part};
 
 const MAX_PROMPTS: usize = 256;
@@ -24,7 +24,7 @@ const MAX_BACKLOG: usize = 1 << 20;
 #[derive(Default)]
 pub struct Plan {
     pub prompts: Vec<Vec<Token>>,
-    pub constraint: Option<Constraint>,
+    pub constraint: Option<Progress>,
     pub budget: Option<Budget>,
     /// Without one, all that the model writes is text.
     pub parser: Option<Parser>,
@@ -34,8 +34,8 @@ pub struct Plan {
 
 impl Plan {
     /// Plain continuations of these prompts.
-    pub fn raw(prompts: Vec<Vec<Token>>, settings: &Settings) -> Self {
-        Self { prompts, constraint: settings.constraint.clone(), ..Self::default() }
+    pub fn raw(service: &Service, prompts: Vec<Vec<Token>>, settings: &Settings) -> Result<Self> {
+        Ok(Self { prompts, constraint: settings.compiled(&service.tokenizer)?, ..Self::default() })
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::json::Field;
 use crate::Token;
 use crate::error::{Result, ensure};
-use crate::sample::{Constraint, LineLimits, Params, Sampler};
+use crate::sample::{Constraint, LineLimits, Params, Progress, Sampler};
 use crate::text::{Tokenizer, chat::ReasoningFormat};
 
 const MAX_STRINGS: usize = 256;
@@ -164,7 +164,11 @@ impl Settings {
 
     /// Fails as every request would that took these as its defaults.
     pub fn check(&self, tokenizer: &Arc<Tokenizer>) -> Result<()> {
-        Sampler::new(&self.sampling, tokenizer, self.constraint.as_ref(), &[]).map(drop)
+        Sampler::new(&self.sampling, tokenizer, self.compiled(tokenizer)?.as_ref(), &[]).map(drop)
+    }
+
+    pub fn compiled(&self, tokenizer: &Arc<Tokenizer>) -> Result<Option<Progress>> {
+        self.constraint.as_ref().map(|constraint| Progress::new(constraint, tokenizer)).transpose()
     }
 
     fn read_probs(&mut self, body: &Field) -> Result<()> {

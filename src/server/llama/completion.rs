@@ -15,7 +15,8 @@ pub fn complete(call: &Call) -> Result<Reply> {
 }
 
 pub fn start(call: &Call, settings: Settings, prompts: Vec<Vec<Token>>) -> Result<Reply> {
-    let (plan, fields) = (Plan::raw(prompts, &settings), settings::strings(&call.body().get("response_fields"))?);
+    let (plan, fields) =
+        (Plan::raw(&call.service, prompts, &settings)?, settings::strings(&call.body().get("response_fields"))?);
     call.run(settings, plan, Completion { fields })
 }
 

@@ -19,7 +19,7 @@ pub fn complete(call: &Call) -> Result<Reply> {
     ensure!(body.get("suffix").text()?.is_empty(), "suffix: is not supported here; use /infill");
     let best_of = body.get("best_of").opt::<usize>()?;
     ensure!(best_of.is_none_or(|count| count <= settings.completions), "best_of: must not be above n");
-    let plan = Plan::raw(tokens::prompts(&body.get("prompt"), call)?, &settings);
+    let plan = Plan::raw(&call.service, tokens::prompts(&body.get("prompt"), call)?, &settings)?;
     call.run(settings, plan, Completion { id: random_id("cmpl-") })
 }
 

@@ -32,7 +32,7 @@ pub fn generate(call: &Call) -> Result<Reply> {
         names_tokens: body.get("return_text_in_logprobs").opt()?.unwrap_or(false),
         start: Instant::now(),
     };
-    let plan = Plan::raw(prompts, &settings);
+    let plan = Plan::raw(&call.service, prompts, &settings)?;
     call.run(settings, plan, render)
 }
 

@@ -2,7 +2,7 @@ use serde_json::json;
 
 pub(super) use super::fuzz::{parse, tool};
 use super::{fuzz::shape, *};
-use crate::sample::{Constraint, Params, Sampler};
+use crate::sample::{Constraint, Params, Progress, Sampler};
 use crate::text::TokenKind;
 
 /// Bytes, and the markers of every family as control tokens.
@@ -20,6 +20,7 @@ pub(super) fn vocabulary() -> Arc<Tokenizer> {
 /// Whether the grammar of a required call lets a model write this and stop.
 pub(super) fn is_allowed(shape: &Shape, text: &str, tokenizer: &Arc<Tokenizer>) -> bool {
     let constraint = Constraint::Reply(shape.grammar(&shape.tools, tokenizer).unwrap(), None);
+    let constraint = Progress::new(&constraint, tokenizer).unwrap();
     let mut sampler = Sampler::new(&Params::default(), tokenizer, Some(&constraint), &[]).unwrap();
     tokenizer.encode(text, false, true).into_iter().chain(tokenizer.eos()).all(|token| {
         let mut logits = vec![0.0; tokenizer.vocab_size()];

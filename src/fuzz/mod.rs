@@ -1,13 +1,22 @@
 //! The parsers under arbitrary bytes. The crate in fuzz/ drives these targets with libFuzzer, and a test with seeded
 //! mutations. A target must not panic, hang or allocate without bound.
 
+mod json;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+pub use json::mutate_json;
+
+use crate::Token;
+use crate::backend::{select::DeviceId, sequences::Sequences};
+use crate::engine::device;
+use crate::error::Result;
 use crate::gguf::{Gguf, Writer};
 use crate::models::{Model, Projector};
-use crate::sample::{Constraint, Params, Sampler};
+use crate::program::{CacheType, Program, Step};
+use crate::sample::{Constraint, Params, Progress, Sampler};
 use crate::text::Tokenizer;
 
 pub struct Target {
@@ -26,6 +35,9 @@ pub const TARGETS: [Target; 7] = [
     crate::text::chat::fuzz::TOOL_CALLS,
     crate::server::fuzz::REQUESTS,
 ];
+
+const MODELS: [&str; 9] =
+    ["llama", "gemma3", "gemma3-mmproj", "gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "qwen35"];
 
 /// A file in tests/models.
 pub(crate) fn fixture(name: &str) -> PathBuf {
@@ -56,9 +68,7 @@ fn headers() -> Vec<Vec<u8>> {
         let (bytes, model) = (fs::read(&path).unwrap(), Gguf::open(&path).unwrap());
         bytes[..bytes.len() - model.tensors().iter().map(|tensor| tensor.data.len()).sum::<usize>()].to_vec()
     };
-    ["llama", "gemma3", "gemma3-mmproj", "gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "qwen35"]
-        .map(header)
-        .into()
+    MODELS.map(header).into()
 }
 
 fn gguf(data: &[u8]) {
@@ -67,8 +77,24 @@ fn gguf(data: &[u8]) {
     fs::write(&path, data).unwrap();
     File::options().write(true).open(&path).and_then(|file| file.set_len(4 << 20)).unwrap();
     let Ok(file) = Gguf::open(&path) else { return };
-    let _ = (Model::new(&file), Projector::new(&file));
+    load(&file);
     let _ = Tokenizer::from_gguf(&file).map(|tokenizer| tokenizer.encode("a b é\n<s>", true, true));
+}
+
+fn load(file: &Gguf) {
+    let _ = (Model::new(file).and_then(|model| prefill_and_decode(&model.program)), Projector::new(file));
+}
+
+/// A model that was accepted has shapes that the kernels can take.
+fn prefill_and_decode(program: &Program) -> Result<()> {
+    let mut sequences = Sequences::new(&program.cache, 1, 8, 0);
+    let limits = sequences.limits(2, 1, CacheType::F16);
+    let mut backend = device::load(&*DeviceId::Cpu.open(Some(1))?, program, &limits)?;
+    [2, 1].into_iter().try_for_each(|rows| {
+        let mut step = Step::default();
+        sequences.extend(&mut step, 0, &vec![Token(0); rows], 1);
+        backend.run(&step).map(drop)
+    })
 }
 
 static SENTENCEPIECE: LazyLock<Arc<Tokenizer>> =
@@ -108,10 +134,10 @@ fn grammars() -> Vec<Vec<u8>> {
 
 fn gbnf(data: &[u8]) {
     let grammar = Constraint::Gbnf(String::from_utf8_lossy(data).into());
-    if let Ok(mut sampler) = Sampler::new(&Params { seed: 1, ..Params::default() }, &SENTENCEPIECE, Some(&grammar), &[])
-    {
-        let _ = (0..3).try_for_each(|_| sampler.sample(&mut [0.0; 768]).map(drop));
-    }
+    let Ok(grammar) = Progress::new(&grammar, &SENTENCEPIECE) else { return };
+    let params = Params { seed: 1, ..Params::default() };
+    let mut sampler = Sampler::new(&params, &SENTENCEPIECE, Some(&grammar), &[]).unwrap();
+    let _ = (0..3).try_for_each(|_| sampler.sample(&mut [0.0; 768]).map(drop));
 }
 
 #[test]
@@ -125,7 +151,28 @@ fn mutated_inputs_break_no_parser() {
                     (rng.usize(..data.len()), if rng.bool() { rng.u8(..) } else { data[rng.usize(..data.len())] });
                 data.splice(at..at + rng.usize(..2), [byte]);
             }
+            let data = mutate_json(&seeds[round % seeds.len()], round as u64).filter(|_| rng.bool()).unwrap_or(data);
             assert!(std::panic::catch_unwind(|| run(&data)).is_ok(), "{name} fails in round {round}");
         }
     }
+}
+
+/// Changed bytes seldom hit these few numbers, on which every shape depends.
+#[test]
+fn no_value_of_a_size_breaks_a_model() {
+    let mut faults = Vec::new();
+    for name in MODELS {
+        let open = || Gguf::open(&fixture(&format!("{name}.gguf"))).unwrap();
+        let original = open();
+        for (key, _) in original.metadata().filter(|(key, _)| !key.starts_with("tokenizer.")) {
+            let Ok(size) = original.req::<u32>(key).map(i64::from) else { continue };
+            for value in [-1, 0, 1, 2, 3, size - 1, size + 1, size / 2, size * 2, 1 << 31, u32::MAX.into(), i64::MAX] {
+                let (mut file, setting) = (open(), format!("{key}=int:{value}"));
+                file.set_override(&setting).unwrap();
+                let run = std::panic::AssertUnwindSafe(|| load(&file));
+                faults.extend(std::panic::catch_unwind(run).err().map(|_| setting));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
