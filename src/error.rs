@@ -41,6 +41,14 @@ impl Error {
         Self::new(ErrorKind::System, message)
     }
 
+    /// In llama-server's words, which clients look for.
+    pub(crate) fn too_long(prompt_tokens: usize, context: usize) -> Self {
+        let message = format_args!(
+            "request ({prompt_tokens} tokens) exceeds the available context size ({context} tokens), try increasing it"
+        );
+        Self::new(ErrorKind::ContextExceeded { prompt_tokens, context }, message)
+    }
+
     /// Says what was being done, keeping the kind.
     pub(crate) fn during(self, what: impl Display) -> Self {
         Self::new(self.kind, format_args!("{what}: {self}"))

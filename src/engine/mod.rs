@@ -148,10 +148,7 @@ impl Engine {
         ensure!(prompt_tokens > 0, "the prompt is empty");
         let Self { context, slots, vocabulary, .. } = *self;
         if prompt_tokens >= context {
-            let message = format_args!(
-                "request ({prompt_tokens} tokens) exceeds the available context size ({context} tokens), try increasing it"
-            );
-            return Err(Error::new(ErrorKind::ContextExceeded { prompt_tokens, context }, message));
+            return Err(Error::too_long(prompt_tokens, context));
         }
         let mut index = 0;
         for run in request.prompt.chunk_by(|a, b| a.is_media() && b.is_media()) {

@@ -153,6 +153,7 @@ pub fn count_tokens(service: &Service, conversation: Conversation, settings: &Se
 }
 
 pub fn plan(service: &Service, conversation: Conversation, settings: &Settings) -> Result<Plan> {
+    let conversation = Conversation { context: Some(service.engines.context()), ..conversation };
     let (prompt, shape) = prompt(service, conversation, settings)?;
     let tokenizer = &service.tokenizer;
     let mut plan = Plan { prompts: vec![prompt.tokens], ..Plan::default() };

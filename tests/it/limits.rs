@@ -23,3 +23,21 @@ fn what_would_multiply_is_refused() {
         server.refuses(path, &body, words);
     }
 }
+
+/// Its start has a token in each byte and the rest one in eleven, so the count shows that the rest was not read.
+#[test]
+fn huge_prompt_is_refused_by_its_start_in_each_dialects_words() {
+    let (server, text) = (Server::start("llama", &["-c", "512"]), "你".repeat(10_000) + &"<tool_call>".repeat(100_000));
+    let messages = json!([{"role": "user", "content": text}]);
+    for (path, body) in
+        [("/completion", json!({"prompt": text})), ("/v1/chat/completions", json!({"messages": messages}))]
+    {
+        let error = &server.post(path, &body).json()["error"];
+        assert_eq!(error["type"], "exceed_context_size_error");
+        assert!(error["n_prompt_tokens"].as_u64() > Some(1_000_000), "{error}");
+    }
+    server.refuses("/v1/messages", &json!({"messages": messages}), "prompt is too long");
+    assert!(server.post("/v1/responses", &json!({"input": text, "stream": true})).text.contains("response.failed"));
+    let counted = server.ok("/v1/messages/count_tokens", &json!({"messages": messages}))["input_tokens"].as_u64();
+    assert!((130_000..130_100).contains(&counted.unwrap()), "{counted:?}");
+}

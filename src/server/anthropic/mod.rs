@@ -49,6 +49,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
         single_call: choice.get("disable_parallel_tool_use").opt()?.unwrap_or(false),
         runs_of_a_role: true,
         inserts: call.images.inserts(),
+        context: None,
     })
 }
 

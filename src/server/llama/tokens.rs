@@ -47,6 +47,9 @@ pub fn prompts(field: &Field, call: &Call) -> Result<Vec<Vec<Token>>> {
         let media = field.get("multimodal_data");
         let has_media = media.items()?.next().is_some() || (field.value.is_object() && call.images.are_supported());
         let field = if field.value.is_object() { field.get("prompt_string") } else { field };
+        let parts = field.value.as_array().map_or(std::slice::from_ref(field.value), Vec::as_slice);
+        let mut texts = parts.iter().filter_map(Value::as_str);
+        texts.try_for_each(|text| tokenizer.refuse_huge(text, call.service.engines.context()))?;
         let mut tokens =
             if has_media { with_images(&field, &media, call)? } else { sequence(&field, tokenizer, true, true)? };
         // Text that a chat template wrote may already start with BOS.

@@ -79,6 +79,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
         runs_of_a_role: false,
         inserts: call.images.inserts(),
+        context: None,
         ending,
     })
 }

@@ -104,6 +104,8 @@ pub struct Conversation {
     pub ending: Ending,
     /// The tokens of the images that are marked in the messages.
     pub inserts: Vec<Vec<Token>>,
+    /// The context that the prompt is for, if it is to be computed and not only counted.
+    pub context: Option<usize>,
 }
 
 /// What a model writes around its reasoning.
@@ -185,7 +187,8 @@ impl ChatFormat {
 
     /// `kwargs` are more variables for the template. Thinking is on unless its `enable_thinking` is false.
     pub fn prepare(&self, conversation: Conversation, kwargs: &Map<String, Value>) -> Result<(Prompt, Shape)> {
-        let Conversation { mut messages, tools, choice, single_call, runs_of_a_role, ending, inserts } = conversation;
+        let Conversation { mut messages, tools, choice, single_call, runs_of_a_role, ending, inserts, context } =
+            conversation;
         let Abilities { syntax, tags, .. } = self.abilities;
         let mut kwargs = kwargs.clone();
         let thinking = *kwargs.entry("enable_thinking").or_insert(true.into()) != false;
@@ -205,6 +208,7 @@ impl ChatFormat {
             kwargs: Some(&kwargs),
             add_generation_prompt,
             inserts: &inserts,
+            context,
             ..Chat::default()
         };
         let mut prompt = self.template.render(&chat)?;

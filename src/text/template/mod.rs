@@ -39,6 +39,8 @@ pub struct Chat<'a> {
     pub prefill_controls: &'a [Token],
     /// What each [`inserts::marker`] in the messages stands for.
     pub inserts: &'a [Vec<Token>],
+    /// The context that the prompt is for, if it is to be computed.
+    pub context: Option<usize>,
 }
 
 impl Default for Chat<'_> {
@@ -51,6 +53,7 @@ impl Default for Chat<'_> {
             prefill: "",
             prefill_controls: &[],
             inserts: &[],
+            context: None,
         }
     }
 }
@@ -111,6 +114,7 @@ impl ChatTemplate {
         text.push_str(chat.prefill);
 
         let tokenizer = &*self.tokenizer;
+        chat.context.map_or(Ok(()), |context| tokenizer.refuse_huge(&text, context))?;
         let (mut tokens, mut pieces, mut start) = (Vec::new(), Vec::new(), 0);
         for (marker, insert) in
             inserts::find(&text, chat.inserts).into_iter().chain([(text.len()..text.len(), &[][..])])

@@ -4,6 +4,9 @@ use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 use crate::Token;
 
+/// A longer word is merged in parts of this many symbols. That bounds the memory, at about 70 bytes a symbol.
+const MAX_SYMBOLS: usize = 1 << 18;
+
 /// A stretch of a word, and its token if the vocabulary has one.
 #[derive(Clone)]
 pub struct Symbol {
@@ -34,12 +37,22 @@ pub struct Merger {
 }
 
 impl Merger {
-    /// Merges the best pair, leftmost first, until none is left. Each merge costs two look-ups and a heap step.
     pub fn run(
         &mut self,
         symbols: impl Iterator<Item = Symbol>,
         rank: impl Fn(&Symbol, &Symbol) -> Option<Merge>,
-    ) -> impl Iterator<Item = &Symbol> {
+        mut emit: impl FnMut(&Symbol),
+    ) {
+        let mut symbols = symbols.peekable();
+        while symbols.peek().is_some() {
+            self.merge(symbols.by_ref().take(MAX_SYMBOLS), &rank);
+            std::iter::successors(self.nodes.first(), |node| self.nodes.get(node.next))
+                .for_each(|node| emit(&node.symbol));
+        }
+    }
+
+    /// Merges the best pair, leftmost first, until none is left. Each merge costs two look-ups and a heap step.
+    fn merge(&mut self, symbols: impl Iterator<Item = Symbol>, rank: impl Fn(&Symbol, &Symbol) -> Option<Merge>) {
         self.nodes.clear();
         let node = |(i, symbol): (usize, _)| Node { symbol, previous: i.wrapping_sub(1), next: i + 1, merge: None };
         self.nodes.extend(symbols.enumerate().map(node));
@@ -60,7 +73,6 @@ impl Merger {
             self.offer(before, &rank);
             self.offer(left, &rank);
         }
-        std::iter::successors(self.nodes.first(), |node| self.nodes.get(node.next)).map(|node| &node.symbol)
     }
 
     fn offer(&mut self, left: usize, rank: impl Fn(&Symbol, &Symbol) -> Option<Merge>) {

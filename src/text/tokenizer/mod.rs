@@ -22,9 +22,15 @@ pub use self::{
 };
 use crate::{
     Token,
-    error::{Context, Result, bail, ensure},
+    error::{Context, Error, Result, bail, ensure},
     gguf::Gguf,
 };
+
+/// A text up to this size is counted exactly even when it does not fit.
+const COUNTED_BYTES: usize = 1 << 20;
+/// A longer one is first counted in pieces of this size, and each cut is taken to add up to `CUT_TOKENS`.
+const PIECE_BYTES: usize = 16 << 10;
+const CUT_TOKENS: usize = 16;
 
 pub struct Tokenizer {
     model: Model,
@@ -113,6 +119,25 @@ impl Tokenizer {
         self.encode_where(text, |token, _| parse_special || !self.kind(token).is_hidden(), &mut tokens);
         tokens.extend(self.eos().filter(|_| add_special && self.add_eos));
         tokens
+    }
+
+    /// Refuses a text that is far too long for a context, in a time that depends on the context and not on the text.
+    /// The error's count is estimated from the text's start. A text that passes may still be too long.
+    pub fn refuse_huge(&self, text: &str, context: usize) -> Result<()> {
+        // Few texts have eight bytes in a token, so those that fit are seldom encoded twice.
+        if text.len() <= COUNTED_BYTES.max(8 * context) {
+            return Ok(());
+        }
+        let (mut start, mut count) = (0, 0);
+        while start < text.len() {
+            let end = text.ceil_char_boundary(start + PIECE_BYTES);
+            count += self.encode(&text[start..end], false, true).len().saturating_sub(CUT_TOKENS);
+            if count >= context {
+                return Err(Error::too_long(count * text.len() / end, context));
+            }
+            start = end;
+        }
+        Ok(())
     }
 
     /// Encodes text in which a special token counts only if `is_meant(token, byte offset)`.

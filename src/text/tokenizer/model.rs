@@ -120,8 +120,8 @@ impl Model {
                     return out.push(token);
                 }
                 let byte = |(i, byte)| Symbol { bytes: i..i + 1, token: self.bytes[usize::from(byte)] };
-                let merged = merger.run(word.bytes().enumerate().map(byte), |a, b| listed(merges, a, b));
-                out.extend(merged.filter_map(|symbol| symbol.token));
+                let symbols = word.bytes().enumerate().map(byte);
+                merger.run(symbols, |a, b| listed(merges, a, b), |symbol| out.extend(symbol.token));
             }),
             Method::SentencePiece { ranks, space_prefix } => {
                 let mut text = text.replace(' ', SPACE);
@@ -167,14 +167,11 @@ impl Model {
         let mut start = 0;
         for end in text.match_indices(SPACE).map(|(at, _)| at).filter(is_cut).chain([text.len()]) {
             let characters = text[start..end].char_indices().map(|(i, c)| start + i..start + i + c.len_utf8());
-            for symbol in
-                merger.run(characters.map(|bytes| Symbol { token: self.id(&text[bytes.clone()]), bytes }), &rank)
-            {
-                match symbol.token {
-                    Some(token) => out.push(token),
-                    None => out.extend(text[symbol.bytes.clone()].bytes().filter_map(|b| self.bytes[usize::from(b)])),
-                }
-            }
+            let symbols = characters.map(|bytes| Symbol { token: self.id(&text[bytes.clone()]), bytes });
+            merger.run(symbols, &rank, |symbol| match symbol.token {
+                Some(token) => out.push(token),
+                None => out.extend(text[symbol.bytes.clone()].bytes().filter_map(|b| self.bytes[usize::from(b)])),
+            });
             start = end;
         }
     }

@@ -61,6 +61,24 @@ fn check_long_runs(tokenizer: &Tokenizer) {
 }
 
 #[test]
+fn word_that_is_merged_in_parts_loses_nothing() {
+    let (tokenizer, word) = (tiny(), "the".repeat(200_000));
+    let (short, long) = (tokenizer.encode(&word[..6000], false, true), tokenizer.encode(&word, false, true));
+    assert!(tokenizer.decode(&long, true) == word && long.len().abs_diff(100 * short.len()) <= 6);
+}
+
+#[test]
+fn huge_text_is_refused_only_if_it_does_not_fit() {
+    // Special tokens make it sparse enough to be counted in pieces, which cut through some of them.
+    let (tokenizer, count) = (tiny(), 100_000);
+    let text = "<|im_start|>".repeat(count);
+    assert!(tokenizer.refuse_huge(&text, count + 1).is_ok());
+    let refusal = tokenizer.refuse_huge(&text, 5000).unwrap_err().kind();
+    let crate::ErrorKind::ContextExceeded { prompt_tokens, context: 5000 } = refusal else { panic!("{refusal:?}") };
+    assert!(prompt_tokens.abs_diff(count) < count / 50, "{prompt_tokens}");
+}
+
+#[test]
 fn sentencepiece_matches_its_reference() {
     check_cases(&tiny(), "tiny-tokenizer.json", "cases");
     check_long_runs(&tiny());

@@ -30,8 +30,8 @@ type Origins = HashMap<String, Origin>;
 pub fn respond(call: &Call) -> Result<Reply> {
     let (settings, (conversation, origins)) = (call.settings()?, conversation(call)?);
     ensure!(settings.completions == 1, "n: must be 1 on this route");
-    let (is_streamed, plan) = (settings.stream, chat::plan(&call.service, conversation, &settings)?);
-    match call.run(settings, plan, Response::new(call, origins)) {
+    let (is_streamed, plan) = (settings.stream, chat::plan(&call.service, conversation, &settings));
+    match plan.and_then(|plan| call.run(settings, plan, Response::new(call, origins))) {
         // Codex compacts its history only when it reads this in the stream.
         Err(error) if is_streamed && matches!(error.kind(), ErrorKind::ContextExceeded { .. }) => {
             let (mut response, mut frames) = (Response::new(call, Origins::new()), Frames::default());
