@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 
 use super::model::{ModelArgs, cache_type};
-use crate::engine::DraftOptions;
+use crate::engine::{DraftOptions, Synthetic};
 use crate::error::{Result, bail, ensure};
 use crate::gguf::Gguf;
 use crate::models::Projector;
@@ -56,6 +56,12 @@ pub struct CompanionArgs {
     /// A draft model stops before a token to which it gives a lower probability
     #[arg(long, alias = "draft-p-min", env = "LLAMA_ARG_SPEC_DRAFT_P_MIN", default_value_t = 0.0, value_name = "P")]
     spec_draft_p_min: f32,
+    /// For benchmarks: accept drafts by chance, so that a step with a full draft gives this many tokens on average
+    #[arg(long, env = "LLAMA_ARG_SPEC_SYNTH_LEN", conflicts_with = "spec_synth_rates", value_name = "L")]
+    spec_synth_len: Option<f64>,
+    /// For benchmarks: accept drafts by chance, at least 1, 2, ... tokens of them with these probabilities
+    #[arg(long, env = "LLAMA_ARG_SPEC_SYNTH_RATES", value_delimiter = ',', value_name = "P,...")]
+    spec_synth_rates: Option<Vec<f64>>,
     /// How the draft model's keys are stored: f16 or q8_0
     #[arg(long, visible_alias = "ctkd", alias = "cache-type-k-draft", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K")]
     #[arg(default_value = "f16", value_parser = cache_type, value_name = "TYPE")]
@@ -83,6 +89,10 @@ impl CompanionArgs {
             most: self.spec_draft_n_max,
             least: self.spec_draft_n_min,
             least_probability: self.spec_draft_p_min,
+            synthetic: self
+                .spec_synth_len
+                .map(Synthetic::Length)
+                .or(self.spec_synth_rates.clone().map(Synthetic::Rates)),
         }
     }
 

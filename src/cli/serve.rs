@@ -13,7 +13,7 @@ use super::read_text;
 use crate::engine::{Options, Policy, SlotFolder};
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
-use crate::server::{self, Access, Card, Config, Engines, Features, Listener, Service, Settings};
+use crate::server::{self, Access, Card, Config, Engines, Features, Listener, MediaFolder, Service, Settings};
 use crate::text::{ChatTemplate, chat::ChatFormat};
 
 #[derive(Debug, clap::Args)]
@@ -54,6 +54,9 @@ pub struct Args {
     /// The folder in which slots are saved
     #[arg(long, env = "LLAMA_ARG_SLOT_SAVE_PATH", value_name = "DIR")]
     slot_save_path: Option<PathBuf>,
+    /// A folder whose images clients may name, as file://PATH
+    #[arg(long, value_name = "DIR")]
+    media_path: Option<PathBuf>,
     /// Engines behind this port, which share out the devices; -c and -np hold for each
     #[arg(long, env = "LLAMA_ARG_REPLICAS", default_value_t = 1, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
@@ -128,6 +131,7 @@ pub fn run(args: Args) -> Result<()> {
         metrics: is_on("metrics"),
         props: is_on("props"),
         slot_folder: args.slot_save_path.as_deref().map(SlotFolder::open).transpose()?,
+        media_folder: args.media_path.as_deref().map(MediaFolder::open).transpose()?,
         context_shift: is_on("context-shift"),
         show_special: is_on("special"),
         prefill_assistant: is_on("prefill-assistant"),

@@ -4,6 +4,7 @@
 //! drafts change the speed and never the output.
 
 use super::lane::Lane;
+use super::synthetic::Synthetic;
 use crate::Token;
 use crate::error::{Error, Result, ensure};
 use crate::sched::{Outcome, Scheduler, SequenceId};
@@ -22,7 +23,7 @@ const CATCH_UP_ROWS: usize = 1024;
 /// Relatives pad their vocabularies differently.
 const VOCABULARY_SLACK: usize = 128;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct DraftOptions {
     pub ngram: bool,
     /// The longest draft.
@@ -31,6 +32,7 @@ pub struct DraftOptions {
     pub least: usize,
     /// A draft model stops before a token to which it gives less than this.
     pub least_probability: f32,
+    pub synthetic: Option<Synthetic>,
 }
 
 impl DraftOptions {
@@ -100,6 +102,8 @@ pub struct Drafter {
     /// The tokens that both models know.
     pub vocabulary: usize,
     pub context: usize,
+    /// Those of [`Synthetic::chances`], or none if the target decides.
+    pub chances: Vec<f64>,
     /// A step of the model has failed. It drafts again once no request is running.
     pub is_resting: bool,
 }

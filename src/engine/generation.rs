@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::draft::Pace;
+use super::synthetic;
 use super::{Counters, Event, Finish, Image, Request, Served, Shift, Timings};
 use crate::Token;
 use crate::error::{Error, Result};
@@ -148,6 +149,7 @@ impl Generation {
         index: usize,
         logits: &mut [f32],
         drafts: &[Token],
+        chances: &[f64],
         tokenizer: &Tokenizer,
         context: usize,
     ) -> (usize, Result<Next>) {
@@ -157,9 +159,14 @@ impl Generation {
         self.completions[index].timings.drafted += drafts.len();
         let (width, mut accepted) = (logits.len() / (1 + drafts.len()), 0);
         loop {
-            let next = self.sample(index, &mut logits[accepted * width..][..width], tokenizer, context);
+            let (row, mut draft) = (&mut logits[accepted * width..][..width], drafts.get(accepted));
+            if let Some(&chance) = chances.get(accepted) {
+                draft = draft.filter(|_| self.completions[index].sampler.toss(chance));
+                draft.into_iter().for_each(|&token| synthetic::favour(row, token));
+            }
+            let next = self.sample(index, row, tokenizer, context);
             let Completion { timings, pace, .. } = &mut self.completions[index];
-            if !matches!(next, Ok(Next::Push(token)) if drafts.get(accepted) == Some(&token)) {
+            if !matches!(next, Ok(Next::Push(token)) if draft == Some(&token)) {
                 pace.note(drafts.len(), accepted);
                 return (accepted, next);
             }

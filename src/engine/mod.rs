@@ -23,6 +23,7 @@ mod slot_file;
 mod slots;
 mod start;
 mod status;
+mod synthetic;
 #[cfg(test)]
 mod tests;
 mod tiers;
@@ -44,6 +45,7 @@ pub use routing::{Claim, Policy, Router};
 pub use slots::SlotFolder;
 pub use start::{Companions, Source};
 pub use status::{Counters, Served, SlotStatus, Status};
+pub use synthetic::Synthetic;
 use worker::Worker;
 
 use crate::Token;

@@ -51,6 +51,14 @@ impl Engine {
         let image_rows = images.as_ref().map_or(0, |reader| reader.tokens);
         let work = budget::Workload { target: target.model, draft: draft.map(|draft| draft.model), image_rows };
         let (budget, draft_budget) = budget::plan(&work, devices, options)?;
+        let longest = options.drafts.longest(draft.is_some());
+        let chances =
+            options.drafts.synthetic.as_ref().map_or(Ok(Vec::new()), |synthetic| synthetic.chances(longest))?;
+        if !chances.is_empty() {
+            tracing::warn!(
+                "drafts are accepted by chance, so replies are not the model's: use this only for benchmarks"
+            );
+        }
         let (slots, context) = (options.slots, budget.limits.max_cells);
 
         let (commands, inbox) = mpsc::channel();
@@ -67,7 +75,14 @@ impl Engine {
 
         let vocabulary = lane.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
-        let drafter = Drafter { options: options.drafts, model: draft, vocabulary: shared, context, is_resting: false };
+        let drafter = Drafter {
+            options: options.drafts.clone(),
+            model: draft,
+            vocabulary: shared,
+            context,
+            chances,
+            is_resting: false,
+        };
         let draft_kinds = drafter.kinds();
         let worker = Worker::new(lane, drafter, encoder, tokenizer.clone(), context);
         let (status, lookout, log) = (worker.status(), worker.lookout.clone(), tracing::Span::current());

@@ -213,7 +213,8 @@ impl Worker {
                 logits.clone_into(&mut self.shared_logits);
                 logits = &mut self.shared_logits;
             }
-            let (accepted, next) = request.read(id.index, logits, &drafts, &self.tokenizer, self.context);
+            let (accepted, next) =
+                request.read(id.index, logits, &drafts, &self.drafter.chances, &self.tokenizer, self.context);
             self.counters.drafts += u64::from(!drafts.is_empty());
             let computed = sched.verify(id, accepted);
             match next {

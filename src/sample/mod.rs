@@ -186,12 +186,14 @@ impl Sampler {
         self.progress.as_mut().map_or(Ok(()), |progress| progress.accept(token))
     }
 
+    /// True with this chance. It is drawn for the next token, apart from the draws that pick it.
+    pub fn toss(&self, chance: f64) -> bool {
+        uniform(self.params.seed, [self.position, u64::MAX, 0]) < chance
+    }
+
     fn pick(&mut self, logits: &mut [f32], attempt: u64) -> Result<(Sampled, Feedback)> {
         let p = &self.params;
-        let uniform = |purpose: u64| {
-            let counter = [self.position, attempt, purpose].map(u64::to_le_bytes);
-            (xxh3_64_with_seed(counter.as_flattened(), p.seed.into()) >> 11) as f64 / (1u64 << 53) as f64
-        };
+        let uniform = |purpose: u64| uniform(p.seed, [self.position, attempt, purpose]);
         for &(token, bias) in &self.biases {
             if let Some(logit) = logits.get_mut(token.0 as usize) {
                 *logit += bias;
@@ -239,4 +241,9 @@ impl Sampler {
             top: self.list.iter().map(|c| (c.token, log_probability(c.logit))).collect(),
         }
     }
+}
+
+/// A number in `[0, 1)` that depends on nothing else.
+fn uniform(seed: u32, counter: [u64; 3]) -> f64 {
+    (xxh3_64_with_seed(counter.map(u64::to_le_bytes).as_flattened(), seed.into()) >> 11) as f64 / (1u64 << 53) as f64
 }

@@ -16,7 +16,8 @@ use crate::text::inserts;
 const MAX_IMAGES: usize = 256;
 /// In all the images of a request. A few kilobytes of PNG can take a second to decode.
 const MAX_PIXELS: u64 = 512_000_000;
-const NO_FETCHING: &str = "this server fetches no URL or file: send the image itself, in base64 or as a data URL";
+const NO_FETCHING: &str =
+    "this server fetches no URL, and no file without --media-path: send the image itself, in base64 or as a data URL";
 
 pub struct Images {
     service: Arc<Service>,
@@ -33,11 +34,12 @@ impl Images {
         self.service.engines.first().takes_images()
     }
 
-    /// Decodes base64 or a data URL, and returns the image's tokens.
+    /// Decodes base64, a data URL or a file in the media folder, and returns the image's tokens.
     pub fn add(&self, field: &Field) -> Result<Vec<Token>> {
-        let (text, mut read) = (field.req()?, self.read.borrow_mut());
+        let (text, mut read) = (field.req::<&str>()?, self.read.borrow_mut());
         ensure!(read.len() < MAX_IMAGES, "a request holds at most {MAX_IMAGES} images");
-        let image = bytes(text).and_then(|bytes| {
+        let local = self.service.features.media_folder.as_ref().zip(text.strip_prefix("file://"));
+        let image = local.map_or_else(|| bytes(text), |(folder, path)| folder.read(path)).and_then(|bytes| {
             // What is wrong with a single image is for its decoder to say.
             self.pixels.update(|pixels| pixels + crate::vision::pixels(&bytes).unwrap_or(0));
             ensure!(self.pixels.get() <= MAX_PIXELS, "a request's images have at most {MAX_PIXELS} pixels together");

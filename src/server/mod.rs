@@ -13,6 +13,7 @@ mod images;
 mod json;
 mod listen;
 mod llama;
+mod media;
 mod openai;
 mod pace;
 mod page;
@@ -26,7 +27,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-pub use self::{access::Access, engines::Engines, json::decode_text, listen::Listener, settings::Settings};
+pub use self::{
+    access::Access, engines::Engines, json::decode_text, listen::Listener, media::MediaFolder, settings::Settings,
+};
 use crate::engine::SlotFolder;
 use crate::error::{Error, Result};
 use crate::text::{Tokenizer, chat::ChatFormat};
@@ -81,6 +84,7 @@ pub struct Features {
     pub metrics: bool,
     pub props: bool,
     pub slot_folder: Option<SlotFolder>,
+    pub media_folder: Option<MediaFolder>,
     pub context_shift: bool,
     pub show_special: bool,
     pub prefill_assistant: bool,

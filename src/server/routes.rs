@@ -20,7 +20,7 @@ use super::stream::{EventStream, Frames, Render};
 use super::{Server, Service, Settings, anthropic, cache, llama, openai, page, sglang};
 use crate::error::{Error, ErrorKind, Result};
 
-const MAX_BODY_BYTES: usize = 32 << 20;
+pub(super) const MAX_BODY_BYTES: usize = 32 << 20;
 /// How long the rest of a refused body is read, because a client that is still sending would miss the answer.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 

@@ -211,3 +211,19 @@ fn draft_with_another_vocabulary_is_refused() {
     ]));
     assert!(message.contains("draft model") && message.contains("vocabulary differs"), "{message}");
 }
+
+#[test]
+fn synthetic_rates_decide_what_is_accepted() {
+    let run = |draft: &str, rate: &str| {
+        let flags = ["-md", &fixture(draft), "--spec-draft-n-max", "1", "--spec-synth-rates", rate, "-c", "512"];
+        let server = Server::start("qwen3", &flags);
+        assert!(server.log().contains("only for benchmarks"));
+        server.ok("/completion", &with(&request(), json!({"n_predict": 300})))
+    };
+    // A model agrees with its own drafts, and hardly ever with another's.
+    let (never, half) = (run("qwen3.gguf", "0"), run("mamba.gguf", "0.5"));
+    assert!(matches!(counts(&never), [_, 290..300, 0]), "{never}");
+    let [_, drafted, accepted] = counts(&half);
+    // Four standard deviations of 200 fair draws.
+    assert!(drafted > 150 && accepted.abs_diff(drafted / 2) <= 28, "{accepted} of {drafted}");
+}

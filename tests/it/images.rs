@@ -176,3 +176,31 @@ fn a_repository_brings_its_projector_unless_that_is_declined() {
         assert_eq!(server.get("/props").ok()["modalities"]["vision"], sees);
     }
 }
+
+#[test]
+fn media_path_opens_its_own_files_and_no_others() {
+    let outer = tempfile::tempdir().unwrap();
+    let folder = outer.path().join("media");
+    std::fs::create_dir_all(folder.join("été")).unwrap();
+    for copy in [folder.join("été/a b.png"), outer.path().join("outside.png")] {
+        std::fs::copy(fixture("image-a.png"), copy).unwrap();
+    }
+    #[cfg(unix)]
+    std::os::unix::fs::symlink("../outside.png", folder.join("link.png")).unwrap();
+    std::fs::File::create(folder.join("huge.png")).unwrap().set_len(33 << 20).unwrap();
+    let chat = |url: &str| {
+        let content = json!([{"type": "image_url", "image_url": {"url": url}}]);
+        json!({"messages": [{"role": "user", "content": content}], "max_tokens": 1})
+    };
+    let (server, route) = (start(&["--media-path", folder.to_str().unwrap()]), "/v1/chat/completions");
+    server.ok(route, &chat(&image("image-a.png")));
+    for url in ["file://été/a b.png", "file:////été//a b.png"] {
+        assert_eq!(server.ok(route, &chat(url))["timings"]["prompt_n"], 1);
+    }
+    for path in ["../outside.png", outer.path().join("outside.png").to_str().unwrap(), "link.png", "été", "absent", ""]
+    {
+        server.refuses(route, &chat(&format!("file://{path}")), "no such file under --media-path");
+    }
+    server.refuses(route, &chat("file://huge.png"), "larger than 32 MiB");
+    start(&[]).refuses(route, &chat("file://été/a b.png"), "no file without --media-path");
+}

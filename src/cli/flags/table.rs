@@ -100,7 +100,7 @@ pub const IGNORED: &[&str] = &[
     "--mmproj-offload LLAMA_ARG_MMPROJ_OFFLOAD",
     "--no-mmproj-offload", "--mmproj-device -mmdev =V", "--image-min-tokens =N LLAMA_ARG_IMAGE_MIN_TOKENS",
     "--image-max-tokens =N LLAMA_ARG_IMAGE_MAX_TOKENS", "--mtmd-batch-max-tokens =N LLAMA_ARG_MTMD_BATCH_MAX_TOKENS",
-    "--media-path =V", "--media-allow-private-urls LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS",
+    "--media-allow-private-urls LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS",
 
 
     "--spec-draft-p-split --draft-p-split =N LLAMA_ARG_SPEC_DRAFT_P_SPLIT",
@@ -161,7 +161,6 @@ pub const REFUSED: &[(&str, &[&str])] = &[
     ("give -c and -np without --kv-unified", &["--kv-unified-per-slot =N LLAMA_ARG_KV_UNIFIED_PER_SLOT"]),
     ("run segno completions bash", &["--completion-bash"]),
     ("segno has nothing like it", &[
-        "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR", "--spec-synth-len =N LLAMA_ARG_SPEC_SYNTH_LEN",
-        "--spec-synth-rates =V LLAMA_ARG_SPEC_SYNTH_RATES", "--cache-list -cl",
+        "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR", "--cache-list -cl",
     ]),
 ];
