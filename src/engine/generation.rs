@@ -1,12 +1,12 @@
 //! A request while it runs: its samplers, its text, its clock, and when it ends.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::draft::Pace;
 use super::synthetic;
-use super::{Counters, Event, Finish, Image, Request, Served, Shift, Timings};
+use super::{Counters, Event, Finish, Image, Request, Served, Shift, Status, Timings};
 use crate::Token;
 use crate::error::{Error, Result};
 use crate::sample::{Sampler, TextStream};
@@ -27,6 +27,7 @@ pub struct Generation {
     /// Taken when the request is over, so that nothing follows its last event.
     sink: Option<Box<dyn FnMut(Event) + Send>>,
     _open: Arc<()>,
+    status: Arc<Mutex<Status>>,
 }
 
 struct Completion {
@@ -54,7 +55,12 @@ pub enum Next {
 }
 
 impl Generation {
-    pub fn new(request: Request, sink: Box<dyn FnMut(Event) + Send>, open: Arc<()>) -> Self {
+    pub fn new(
+        request: Request,
+        sink: Box<dyn FnMut(Event) + Send>,
+        open: Arc<()>,
+        status: Arc<Mutex<Status>>,
+    ) -> Self {
         let Request {
             prompt, images, samplers, max_tokens, stop, lines, cache_prompt, show_special, shown, shift, ..
         } = request;
@@ -80,6 +86,7 @@ impl Generation {
             images,
             sink: Some(sink),
             _open: open,
+            status,
         }
     }
 
@@ -237,9 +244,11 @@ impl Generation {
     }
 }
 
-/// However the engine ends, no client is left waiting.
+/// However the engine ends, no client is left waiting, nor without the cause.
 impl Drop for Generation {
     fn drop(&mut self) {
-        self.emit(Event::Failed(super::stopping()));
+        if let Some(sink) = &mut self.sink {
+            sink(Event::Failed(super::why_stopped(&self.status)));
+        }
     }
 }

@@ -140,7 +140,7 @@ impl Engine {
             slot: request.slot.map(|slot| self.slot(slot)).transpose()?,
             reuse: request.cache_prompt,
         };
-        let generation = generation::Generation::new(request, Box::new(sink), open);
+        let generation = generation::Generation::new(request, Box::new(sink), open, self.status.clone());
         self.send(move |worker| worker.submit(job, generation))?;
         Ok(Submission { id, commands: self.commands.clone() })
     }
@@ -169,9 +169,8 @@ impl Engine {
         Ok(SlotId(index))
     }
 
-    /// Why the engine no longer answers.
     fn stopped(&self) -> Error {
-        self.status().failure.unwrap_or_else(stopping)
+        why_stopped(&self.status)
     }
 
     fn send(&self, command: impl FnOnce(&mut Worker) + Send + 'static) -> Result<()> {
@@ -191,6 +190,11 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// Why an engine no longer answers.
+fn why_stopped(status: &Mutex<Status>) -> Error {
+    status.lock().unwrap_or_else(PoisonError::into_inner).failure.clone().unwrap_or_else(stopping)
 }
 
 fn stopping() -> Error {

@@ -24,9 +24,14 @@ fn options() -> Options {
 }
 
 fn start_on(device: DeviceId, path: &Path, options: &Options) -> Engine {
+    let choice = Choice::Named(vec![device]);
+    start_with(path, options, |model| device::choose(&choice, Wishes::default(), Some(1), &model.program).unwrap())
+}
+
+fn start_with(path: &Path, options: &Options, devices: impl FnOnce(&Model) -> Devices) -> Engine {
     let gguf = Gguf::open(path).unwrap();
     let (model, tokenizer) = (Model::new(&gguf).unwrap(), Arc::new(Tokenizer::from_gguf(&gguf).unwrap()));
-    let devices = device::choose(&Choice::Named(vec![device]), Wishes::default(), Some(1), &model.program).unwrap();
+    let devices = devices(&model);
     Engine::start(Source { gguf: &gguf, model: &model }, Companions::default(), tokenizer, &devices, options).unwrap()
 }
 
@@ -311,6 +316,24 @@ fn failed_step_of_the_draft_model_loses_nothing() {
     let drafts = engine.status().counters.drafts;
     engine.ask(&text(9, 40));
     assert!(engine.status().counters.drafts > drafts);
+}
+
+#[test]
+fn request_that_the_engine_never_saw_is_told_why() {
+    let gate = Arc::new(std::sync::Barrier::new(2));
+    let in_step = gate.clone();
+    let card = Card::boxed("cpu", 0, move |_| {
+        (0..2).for_each(|_| _ = in_step.wait());
+        panic!("a fault in a backend")
+    });
+    let devices = Devices::new(vec![card], || unreachable!(), Wishes::default()).unwrap();
+    let engine = start_with(&fixture("llama.gguf"), &options(), |_| devices);
+    let (sink, events) = mpsc::channel();
+    let _running = engine.submit(engine.request(&text(1, 5), 1), drop).unwrap();
+    gate.wait();
+    let _queued = engine.submit(engine.request(&text(2, 5), 1), move |event| drop(sink.send(event))).unwrap();
+    gate.wait();
+    assert!(matches!(events.recv().unwrap(), Event::Failed(error) if error.to_string().contains("has crashed")));
 }
 
 #[test]
