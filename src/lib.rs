@@ -10,6 +10,7 @@ mod check;
 mod cli;
 mod engine;
 mod error;
+mod fleet;
 mod folders;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -17,17 +18,19 @@ pub mod fuzz;
 mod gguf;
 mod hub;
 mod library;
+mod media;
 mod models;
+mod placement;
 mod program;
 mod quant;
 mod sample;
 mod sched;
 mod server;
+mod storage;
 mod synth;
 #[cfg(test)]
 mod testing;
 mod text;
-mod vision;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -5,14 +5,15 @@ use std::sync::{Arc, mpsc};
 
 use serde_json::Map;
 
-use crate::Token;
-use crate::engine::{self, Companions, Engine, Event, Request, Source, Submission, Wishes};
+use crate::engine::{Engine, Event, Request, Submission};
 use crate::error::{Result, bail};
+use crate::fleet::{self, LoadPlan, LoadedModel};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
 use crate::sample::{Params, Sampler};
 use crate::text::chat::{ChatFormat, Conversation, Message, Role};
 use crate::text::{ChatTemplate, Tokenizer};
+use crate::{Token, placement};
 
 /// How a model is loaded. Start from the default, and set what differs.
 #[derive(Debug, Clone, Default)]
@@ -48,13 +49,13 @@ impl Model {
     /// Loads a GGUF file.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let gguf = Gguf::open(path.as_ref())?;
-        let (model, tokenizer) = (crate::models::Model::new(&gguf)?, Arc::new(Tokenizer::from_gguf(&gguf)?));
-        let choice = options.device.as_deref().map(str::parse).transpose()?.unwrap_or_default();
-        let devices = engine::device::choose(&choice, Wishes::default(), None, &model.program)?;
-        let (source, options) =
-            (Source { gguf: &gguf, model: &model }, engine::Options { context: options.context, ..Default::default() });
-        let engine = Engine::start(source, Companions::default(), tokenizer.clone(), &devices, &options)?;
-        Ok(Self::new(engine, tokenizer, &gguf))
+        let plan = LoadPlan {
+            device: options.device.as_deref().map(str::parse).transpose()?.unwrap_or_default(),
+            options: placement::Options { context: options.context, ..Default::default() },
+            ..LoadPlan::default()
+        };
+        let LoadedModel { gguf, tokenizer, mut engines, .. } = fleet::load(gguf, &plan)?;
+        Ok(Self::new(engines.remove(0), tokenizer, &gguf))
     }
 
     /// Loads `OWNER/NAME[:QUANT]` from the Hugging Face hub, or from the cache that `-hf` keeps.

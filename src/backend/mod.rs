@@ -28,6 +28,11 @@ pub struct DeviceInfo {
 pub trait Device: Send {
     fn info(&self) -> &DeviceInfo;
 
+    /// Whether it computes in the host's own memory, and takes what no other device has room for.
+    fn is_host(&self) -> bool {
+        false
+    }
+
     /// The bytes that a program and its pools can still take, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
 

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::program::{CacheSpec, CacheType, PageId, Program, Span, Stage, Step};
 
 pub struct Split {
-    parts: Vec<Part>,
+    parts: Vec<LoadedStage>,
     /// The length of a row of the step's own inputs.
     input_width: usize,
     /// The size of a whole page of each group.
@@ -16,7 +16,7 @@ pub struct Split {
     spare: Vec<Vec<f32>>,
 }
 
-struct Part {
+struct LoadedStage {
     stage: Stage,
     backend: Box<dyn Backend>,
     /// For each of its groups, where the runs of its page lie in a whole page.
@@ -45,11 +45,11 @@ fn page_runs(whole: &CacheSpec, stage: &Stage, group: usize, types: CacheType) -
 impl Split {
     /// `backends` are the loaded `stages` of `program`.
     pub fn new(program: &Program, types: CacheType, stages: Vec<Stage>, backends: Vec<Box<dyn Backend>>) -> Self {
-        let mut parts: Vec<Part> = Vec::new();
+        let mut parts: Vec<LoadedStage> = Vec::new();
         for (index, (stage, backend)) in stages.into_iter().zip(backends).enumerate() {
             stage.imports.iter().filter_map(|import| import.stage).for_each(|from| parts[from].last_reader = index);
             let runs = stage.groups.iter().map(|&group| page_runs(&program.cache, &stage, group, types)).collect();
-            parts.push(Part { stage, backend, runs, last_reader: index, result: Vec::new() });
+            parts.push(LoadedStage { stage, backend, runs, last_reader: index, result: Vec::new() });
         }
         let page_bytes = (0..program.cache.groups.len()).map(|group| program.cache.page_bytes(group, types)).collect();
         Self { parts, input_width: program.input_width(), page_bytes, spare: Vec::new() }
@@ -79,7 +79,7 @@ impl Split {
 
     /// The backends that hold some of a group, each with its own index for it and the runs that it holds.
     fn holders(&mut self, group: usize) -> impl Iterator<Item = (&mut Box<dyn Backend>, usize, &[Range<usize>])> {
-        self.parts.iter_mut().filter_map(move |Part { stage, backend, runs, .. }| {
+        self.parts.iter_mut().filter_map(move |LoadedStage { stage, backend, runs, .. }| {
             let own = stage.groups.iter().position(|&known| known == group)?;
             Some((backend, own, &runs[own][..]))
         })
@@ -99,7 +99,7 @@ impl Backend for Split {
             self.prepare(index, step, &mut own);
             let read = self.parts[..index].iter_mut().filter(|part| part.last_reader == index);
             self.spare.extend(read.map(|part| std::mem::take(&mut part.result)));
-            let Part { backend, result, .. } = &mut self.parts[index];
+            let LoadedStage { backend, result, .. } = &mut self.parts[index];
             *result = self.spare.pop().unwrap_or(std::mem::take(result));
             backend.run(&own)?.clone_into(result);
         }

@@ -4,14 +4,13 @@
 //! and not from the device's last cache. The device times the whole run of copies.
 
 use super::{Work, median};
-use crate::Token;
 use crate::backend::sequences::Sequences;
 use crate::backend::{Backend, Device, Limits};
 use crate::check::random::{Random, TOKENS};
-use crate::engine::device;
 use crate::error::Result;
 use crate::program::*;
 use crate::quant::DType;
+use crate::{Token, placement};
 
 const WIDTH: usize = 4096;
 const HIDDEN: usize = 14_336;
@@ -79,13 +78,13 @@ impl Kernel {
         let mut built = self.program(1);
         let work = Work::of(&built.0.ops[built.3[0]], &built.0, &built.1, self.cache_type);
         // A copy may own much more than a step touches, as a stack of experts does.
-        let owned = device::footprint(&built.0, &built.2) as usize;
+        let owned = placement::footprint(&built.0, &built.2) as usize;
         let copies = ((rotation as f64 / work.bytes).ceil() as usize).min(8 * rotation / owned).clamp(1, MAX_COPIES);
         if copies > 1 {
             built = self.program(copies);
         }
         let (program, step, limits, cuts) = built;
-        let mut backend = device::load(device, &program, &limits)?;
+        let mut backend = placement::load(device, &program, &limits)?;
         fill_pools(&mut *backend, &program, &limits)?;
         let run = |_| Ok(backend.profile(&step, &cuts)?[0].as_secs_f64() / copies as f64);
         let mut samples = (0..=repetitions).map(run).collect::<Result<Vec<_>>>()?;

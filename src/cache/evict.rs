@@ -22,7 +22,7 @@ const SLOT_WORTH: f32 = 1e30;
 type Rank = (u32, u64, Reverse<usize>);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Shelf {
+enum Loan {
     Device(usize),
     Ram,
     Disk,
@@ -33,7 +33,7 @@ enum Shelf {
 pub struct Victims {
     ranks: HashMap<BlobId, Rank>,
     /// The next to go is last.
-    queues: HashMap<Shelf, Vec<BlobId>>,
+    queues: HashMap<Loan, Vec<BlobId>>,
     nodes_after_pruning: usize,
 }
 
@@ -57,7 +57,7 @@ impl Cache {
             if let Some(page) = self.store.take_free(group) {
                 return page;
             }
-            let id = self.victim(Shelf::Device(group)).expect("a page that is neither held nor free has a blob");
+            let id = self.victim(Loan::Device(group)).expect("a page that is neither held nor free has a blob");
             if self.store.get(id).is_some_and(|blob| blob.pins > 0) || self.config.ram_bytes >= self.store.bytes(group)
             {
                 self.store.spill(id);
@@ -71,7 +71,7 @@ impl Cache {
 
     pub(super) fn trim_ram(&mut self) {
         while self.store.ram_bytes > self.config.ram_bytes
-            && let Some(id) = self.victim(Shelf::Ram)
+            && let Some(id) = self.victim(Loan::Ram)
         {
             self.write_if_due(id);
             self.store.drop_ram(id);
@@ -80,7 +80,7 @@ impl Cache {
 
     pub(super) fn trim_disk(&mut self) {
         while self.store.disk_bytes > self.config.disk_bytes
-            && let Some(id) = self.victim(Shelf::Disk)
+            && let Some(id) = self.victim(Loan::Disk)
         {
             self.store.drop_disk(id);
         }
@@ -91,7 +91,7 @@ impl Cache {
         if self.config.disk_bytes == 0 {
             return;
         }
-        for piece in self.survey(tokens).pieces() {
+        for piece in self.survey(tokens).pages() {
             let blob = self.store.get_mut(piece.blob).expect("a survey lists live blobs");
             if !blob.on_disk && !std::mem::replace(&mut blob.due_on_disk, true) {
                 self.unwritten.push_back(piece.blob);
@@ -116,9 +116,9 @@ impl Cache {
         let group = blob.group;
         let bytes = self.store.bytes(group);
         while self.store.disk_bytes + bytes > self.config.disk_bytes {
-            let Some(victim) = self.victim(Shelf::Disk) else { return 0 };
+            let Some(victim) = self.victim(Loan::Disk) else { return 0 };
             if self.victims.ranks.get(&id).is_some_and(|own| self.victims.ranks.get(&victim) > Some(own)) {
-                self.victims.queues.entry(Shelf::Disk).or_default().push(victim);
+                self.victims.queues.entry(Loan::Disk).or_default().push(victim);
                 return 0;
             }
             self.store.drop_disk(victim);
@@ -127,17 +127,17 @@ impl Cache {
         bytes
     }
 
-    fn can_leave(&self, shelf: Shelf, blob: &Blob) -> bool {
+    fn can_leave(&self, shelf: Loan, blob: &Blob) -> bool {
         match shelf {
-            Shelf::Device(group) => {
+            Loan::Device(group) => {
                 blob.group == group && blob.page.is_some_and(|page| !self.store.is_held(group, page))
             }
-            Shelf::Ram => blob.in_ram && blob.pins == 0,
-            Shelf::Disk => blob.on_disk && blob.pins == 0,
+            Loan::Ram => blob.in_ram && blob.pins == 0,
+            Loan::Disk => blob.on_disk && blob.pins == 0,
         }
     }
 
-    fn victim(&mut self, shelf: Shelf) -> Option<BlobId> {
+    fn victim(&mut self, shelf: Loan) -> Option<BlobId> {
         while let Some(id) = self.victims.queues.get_mut(&shelf).and_then(Vec::pop) {
             if self.store.get(id).is_some_and(|blob| self.can_leave(shelf, blob)) {
                 return Some(id);

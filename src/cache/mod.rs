@@ -19,9 +19,9 @@ use std::collections::{HashMap, HashSet, VecDeque};
 pub use hold::Hold;
 pub use outline::Branch;
 pub use resume::{Load, Progress, Resume, splits_image};
-pub use snapshot::{Index, IndexNode, Piece, Snapshot};
+pub use snapshot::{Index, IndexNode, Snapshot, StoredPage};
 use store::Store;
-pub use store::{BlobId, Place, Tier};
+pub use store::{BlobId, Residence, Tier};
 pub use tree::{Mark, Owners, common_prefix};
 use tree::{NodeId, Tree};
 

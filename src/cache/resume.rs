@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::store::{BlobId, Place, Tier};
+use super::store::{BlobId, Residence, Tier};
 use super::tree::NodeId;
 use super::{Action, Cache, Hold};
 use crate::Token;
@@ -103,7 +103,7 @@ impl Cache {
 
     /// The slowest tier that resuming reads.
     pub fn tier(&self, resume: &Resume) -> Option<Tier> {
-        resume.blobs.iter().filter_map(|&blob| self.place(blob)).map(Place::tier).max()
+        resume.blobs.iter().filter_map(|&blob| self.place(blob)).map(Residence::tier).max()
     }
 
     fn unheld_full_pages<'a>(&self, blobs: impl Iterator<Item = &'a BlobId>) -> usize {
@@ -143,19 +143,19 @@ impl Cache {
                 return Progress::Lost;
             };
             let page = match place {
-                Place::Device(page) => {
+                Residence::Device(page) => {
                     self.store.hold(group, page);
                     page
                 }
-                Place::Ram if *budget > 0 && self.store.available(group) > 0 => {
+                Residence::Ram if *budget > 0 && self.store.available(group) > 0 => {
                     *budget = budget.saturating_sub(self.store.bytes(group));
                     let page = self.allocate(group);
                     self.store.fill(id, page);
                     page
                 }
-                Place::Ram | Place::Disk => {
+                Residence::Ram | Residence::Disk => {
                     self.read_ahead(&load);
-                    return Progress::Pending { load, busy: place == Place::Ram && *budget == 0 };
+                    return Progress::Pending { load, busy: place == Residence::Ram && *budget == 0 };
                 }
             };
             match self.group(group) {
@@ -173,7 +173,7 @@ impl Cache {
         for &id in &load.missing {
             let Some(blob) = self.store.get_mut(id).filter(|_| bytes < READ_AHEAD_BYTES) else { break };
             let group = blob.group;
-            if blob.place() == Place::Disk && !std::mem::replace(&mut blob.fetching, true) {
+            if blob.place() == Residence::Disk && !std::mem::replace(&mut blob.fetching, true) {
                 self.store.actions.push(Action::Fetch { blob: id, group });
             }
             bytes += self.store.bytes(group);
@@ -184,7 +184,7 @@ impl Cache {
     pub fn fetched(&mut self, id: BlobId, whole: bool) -> bool {
         let Some(blob) = self.store.get_mut(id) else { return false };
         blob.fetching = false;
-        let wanted = whole && blob.pins > 0 && blob.place() == Place::Disk;
+        let wanted = whole && blob.pins > 0 && blob.place() == Residence::Disk;
         if wanted {
             self.store.arrived_in_ram(id);
         } else if !whole {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::store::{BlobId, Place};
+use super::store::{BlobId, Residence};
 use super::tree::{NodeId, ROOT};
 use super::{Cache, Mark, Owners, SlotId};
 use crate::Token;
@@ -10,7 +10,7 @@ use crate::program::{Group, PAGE_CELLS};
 
 /// The page of a group that holds the cells up to `end`, or the recurrent state at `end`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Piece<B> {
+pub struct StoredPage<B> {
     pub group: usize,
     pub end: usize,
     pub blob: B,
@@ -20,14 +20,14 @@ pub struct Piece<B> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snapshot<B> {
     pub tokens: Vec<Token>,
-    pub state: Vec<Piece<B>>,
-    /// Each has only the pieces that nothing before it has.
-    pub checkpoints: Vec<(usize, Mark, Vec<Piece<B>>)>,
+    pub state: Vec<StoredPage<B>>,
+    /// Each has only the pages that nothing before it has.
+    pub checkpoints: Vec<(usize, Mark, Vec<StoredPage<B>>)>,
 }
 
 impl<B> Snapshot<B> {
-    pub fn pieces(&self) -> impl Iterator<Item = &Piece<B>> {
-        self.state.iter().chain(self.checkpoints.iter().flat_map(|(_, _, pieces)| pieces))
+    pub fn pages(&self) -> impl Iterator<Item = &StoredPage<B>> {
+        self.state.iter().chain(self.checkpoints.iter().flat_map(|(_, _, pages)| pages))
     }
 }
 
@@ -43,7 +43,7 @@ pub struct IndexNode {
     pub mark: Option<Mark>,
     pub owners: Owners,
     pub used: u64,
-    pub blobs: Vec<Piece<BlobId>>,
+    pub blobs: Vec<StoredPage<BlobId>>,
 }
 
 impl Cache {
@@ -55,14 +55,14 @@ impl Cache {
         let mut state = Vec::new();
         for (group, kind) in self.groups() {
             let needed = self.needed(&path, group, if self.keeps_all(kind) { Group::Full } else { kind }, cells);
-            state.extend(needed.into_iter().map(|(end, blob)| Piece { group, end, blob }));
+            state.extend(needed.into_iter().map(|(end, blob)| StoredPage { group, end, blob }));
         }
         seen.extend(state.iter().map(|piece| (piece.group, piece.end)));
 
         let mut checkpoints = Vec::new();
         for (index, &node) in path.iter().enumerate().rev().filter(|(_, node)| self.tree[**node].end() < cells) {
             let (Some(mark), position) = (self.tree[node].mark, self.tree[node].end()) else { continue };
-            let mut pieces = Vec::new();
+            let mut pages = Vec::new();
             for (group, kind) in self.groups().filter(|(_, kind)| !self.keeps_all(*kind)) {
                 let mut needed = self.needed(&path[..=index], group, kind, position);
                 // The page that the checkpoint lies in is stored whole, so that later checkpoints can share it.
@@ -75,9 +75,9 @@ impl Cache {
                     }
                 }
                 let fresh = needed.into_iter().filter(|&(end, _)| seen.insert((group, end)));
-                pieces.extend(fresh.map(|(end, blob)| Piece { group, end, blob }));
+                pages.extend(fresh.map(|(end, blob)| StoredPage { group, end, blob }));
             }
-            checkpoints.push((position, mark, pieces));
+            checkpoints.push((position, mark, pages));
         }
         Snapshot { tokens: tokens.to_vec(), state, checkpoints }
     }
@@ -85,28 +85,28 @@ impl Cache {
     /// As `survey`, with every piece pinned until it is given to [`Self::unpin`].
     pub fn snapshot(&mut self, tokens: &[Token]) -> Snapshot<BlobId> {
         let snapshot = self.survey(tokens);
-        snapshot.pieces().for_each(|piece| self.store.pin(piece.blob));
+        snapshot.pages().for_each(|piece| self.store.pin(piece.blob));
         snapshot
     }
 
     /// Where a pinned blob can be read, unless its only copy was a damaged file.
-    pub fn place(&self, blob: BlobId) -> Option<Place> {
+    pub fn place(&self, blob: BlobId) -> Option<Residence> {
         self.store.get(blob).map(|blob| blob.place())
     }
 
-    /// Adds a snapshot to the tree. Returns the pieces that the tree lacked, pinned, for the caller to put in RAM.
+    /// Adds a snapshot to the tree. Returns the pages that the tree lacked, pinned, for the caller to put in RAM.
     /// No piece or checkpoint lies beyond the tokens.
     pub fn restore<B>(&mut self, snapshot: Snapshot<B>, slot: SlotId) -> Vec<(BlobId, B)> {
         self.tick();
-        let Snapshot { tokens, state: mut pieces, checkpoints } = snapshot;
+        let Snapshot { tokens, state: mut pages, checkpoints } = snapshot;
         let mut path = self.tree.insert(&tokens, &mut self.store);
-        self.mark(&mut path, pieces.iter().map(|piece| piece.end).max().unwrap_or(0), Mark::Boundary);
+        self.mark(&mut path, pages.iter().map(|piece| piece.end).max().unwrap_or(0), Mark::Boundary);
         for (position, mark, more) in checkpoints {
             self.mark(&mut path, position, mark);
-            pieces.extend(more);
+            pages.extend(more);
         }
         let mut taken = Vec::new();
-        for Piece { group, end, blob: bytes } in pieces {
+        for StoredPage { group, end, blob: bytes } in pages {
             let length = self.tree.cut(&mut path, end, &mut self.store);
             let mut made = None;
             self.offer(&path[..length], group, |store| *made.insert(store.in_ram(group, end)));
@@ -127,7 +127,7 @@ impl Cache {
         self.store.index_is_stale = false;
         let on_disk = |node: NodeId| {
             let blobs = self.tree[node].blobs.iter().flatten().filter_map(|&id| Some((id, self.store.get(id)?)));
-            blobs.filter(|(_, blob)| blob.on_disk).map(|(id, blob)| Piece {
+            blobs.filter(|(_, blob)| blob.on_disk).map(|(id, blob)| StoredPage {
                 group: blob.group,
                 end: blob.end,
                 blob: id,
@@ -161,7 +161,7 @@ impl Cache {
             let id = self.tree.add(parent, tokens);
             (self.tree[id].mark, self.tree[id].owners, self.tree[id].used) = (mark, owners, used);
             self.clock = self.clock.max(used.min(u64::MAX / 2));
-            for Piece { group, end, blob } in blobs {
+            for StoredPage { group, end, blob } in blobs {
                 let same_group = self.store.get(blob).is_none_or(|known| known.group == group);
                 let is_sound = same_group && blob.0 <= u64::MAX / 2 && end >= self.tree[id].end();
                 if is_sound && self.tree[id].blobs.get(group) == Some(&None) {

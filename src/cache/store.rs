@@ -19,13 +19,13 @@ pub enum Tier {
 
 /// A blob's nearest copy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum Residence {
     Device(PageId),
     Ram,
     Disk,
 }
 
-impl Place {
+impl Residence {
     pub fn tier(self) -> Tier {
         match self {
             Self::Device(_) => Tier::Device,
@@ -51,8 +51,8 @@ pub struct Blob {
 }
 
 impl Blob {
-    pub fn place(&self) -> Place {
-        self.page.map_or(if self.in_ram { Place::Ram } else { Place::Disk }, Place::Device)
+    pub fn place(&self) -> Residence {
+        self.page.map_or(if self.in_ram { Residence::Ram } else { Residence::Disk }, Residence::Device)
     }
 }
 

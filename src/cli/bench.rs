@@ -7,14 +7,13 @@ use serde::Serialize;
 
 use super::model::ModelArgs;
 use super::say;
-use crate::Token;
 use crate::backend::Backend;
 use crate::backend::sequences::Sequences;
 use crate::bench::profile::{Share, split_by_op};
-use crate::engine::device;
 use crate::error::{Result, ensure};
 use crate::models::Model;
 use crate::program::Step;
+use crate::{Token, placement};
 
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -149,7 +148,7 @@ pub fn run(args: Args) -> Result<()> {
     let rows = args.model.step_rows().min(deepest.max(longest));
     let device = args.model.open_devices(&program)?;
     let backend =
-        device::load(&device, &program, &sequences.limits(rows.max(together), together, args.model.cache_type()))?;
+        placement::load(&device, &program, &sequences.limits(rows.max(together), together, args.model.cache_type()))?;
     let vocabulary = program.output_width() as u32;
     let mut runner = Runner { backend, sequences, vocabulary, top_k: args.top_k, rng: fastrand::Rng::with_seed(0) };
 

@@ -1,17 +1,14 @@
 //! The flags of the commands that start an engine, and the start itself.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::builder::BoolishValueParser;
 
 use super::companions::CompanionArgs;
 use super::model::ModelArgs;
-use crate::engine::{Companions, Devices, Engine, Options, Source, replicas};
 use crate::error::Result;
-use crate::gguf::Gguf;
-use crate::models::Model;
-use crate::text::Tokenizer;
+use crate::fleet::{self, LoadPlan, LoadedModel};
+use crate::placement::Options;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Context and cache")]
@@ -58,16 +55,6 @@ pub struct EngineArgs {
     companions: CompanionArgs,
 }
 
-/// Running engines, with the file that they came from.
-pub struct Started {
-    pub path: PathBuf,
-    pub gguf: Gguf,
-    pub model: Model,
-    pub tokenizer: Arc<Tokenizer>,
-    /// One for each replica.
-    pub engines: Vec<Engine>,
-}
-
 impl EngineArgs {
     pub fn options(&self) -> Options {
         let (defaults, slots) = (Options::default(), usize::try_from(self.parallel).ok());
@@ -82,31 +69,24 @@ impl EngineArgs {
             disk_bytes: self.cache_disk_size << 20,
             swa_full: self.swa_full,
             similarity: self.slot_prompt_similarity,
-            drafts: self.companions.drafts(),
             draft_cache_type: self.companions.draft_cache_type(),
             ..defaults
         }
     }
 
     /// Gets the model, chooses the device and loads. `options` are [`Self::options`], perhaps with changes.
-    pub fn start(&self, options: &Options) -> Result<Started> {
+    pub fn start(&self, options: Options) -> Result<(PathBuf, LoadedModel)> {
         let path = self.model.path()?;
         let gguf = self.model.open(&path)?;
-        let projector =
-            self.companions.projector_path(&self.model, &gguf)?.map(|path| Gguf::open(&path)).transpose()?;
-        let model = if projector.is_some() { Model::with_images(&gguf)? } else { Model::new(&gguf)? };
-        let open_draft = |path: PathBuf| Gguf::open(&path).and_then(|gguf| Ok((Model::new(&gguf)?, gguf)));
-        let draft = self.companions.draft_path(&self.model)?.map(open_draft).transpose();
-        let draft = draft.map_err(|error| error.during("cannot use the draft model"))?;
-        let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf)?);
-        let draft = draft.as_ref().map(|(model, gguf)| Source { gguf, model });
-        let (target, companions) =
-            (Source { gguf: &gguf, model: &model }, Companions { draft, projector: projector.as_ref() });
-        let start = |devices: &Devices, options: &Options| {
-            Engine::start(target, companions, tokenizer.clone(), devices, options)
+        let plan = LoadPlan {
+            projector: self.companions.projector_path(&self.model, &gguf)?,
+            draft: self.companions.draft_path(&self.model)?,
+            drafts: self.companions.drafts(),
+            device: self.model.device.clone(),
+            offload: self.model.offload(),
+            threads: self.model.threads(),
+            options,
         };
-        let wanted = (&self.model.device, self.model.wishes(), self.model.threads());
-        let engines = replicas::start_each(wanted, &model.program, options, start)?;
-        Ok(Started { path, gguf, model, tokenizer, engines })
+        Ok((path, fleet::load(gguf, &plan)?))
     }
 }

@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use super::rope::RopeArgs;
-use crate::engine::device::{self, Choice};
-use crate::engine::{Devices, Wishes};
 use crate::error::{Context, Result, bail};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
+use crate::placement;
+use crate::placement::{DeviceChoice, Devices, Offload};
 use crate::program::{CacheType, Program};
 use crate::quant::DType;
 
@@ -35,7 +35,7 @@ pub struct ModelArgs {
     override_kv: Vec<String>,
     /// auto, or a list of cpu, cuda[:N], wgpu[:N] and reference
     #[arg(long, visible_alias = "dev", env = "LLAMA_ARG_DEVICE", default_value = "auto")]
-    pub device: Choice,
+    pub device: DeviceChoice,
     /// How many of the last layers, the head among them, run on the GPUs: a number, all, or auto for as many as fit
     #[arg(long, visible_alias = "ngl", alias = "gpu-layers", env = "LLAMA_ARG_N_GPU_LAYERS", value_name = "N")]
     #[arg(default_value = "auto", allow_negative_numbers = true, value_parser = gpu_layers)]
@@ -117,8 +117,8 @@ impl ModelArgs {
         usize::try_from(self.threads).ok().filter(|&threads| threads > 0)
     }
 
-    pub fn wishes(&self) -> Wishes {
-        Wishes {
+    pub fn offload(&self) -> Offload {
+        Offload {
             gpu_layers: self.n_gpu_layers,
             shares: self.tensor_split.clone().unwrap_or_default(),
             cpu_experts: self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe),
@@ -126,7 +126,7 @@ impl ModelArgs {
     }
 
     pub fn open_devices(&self, program: &Program) -> Result<Devices> {
-        device::choose(&self.device, self.wishes(), self.threads(), program)
+        placement::choose(&self.device, self.offload(), self.threads(), program)
     }
 
     pub fn repository(&self) -> Option<&str> {

@@ -7,9 +7,9 @@ use super::model::ModelArgs;
 use super::say;
 use crate::backend::sequences::Sequences;
 use crate::check::model::log_softmax;
-use crate::engine::device;
 use crate::error::{Context, Result, ensure};
 use crate::models::Model;
+use crate::placement;
 use crate::program::Step;
 use crate::text::Tokenizer;
 
@@ -41,7 +41,7 @@ pub fn run(args: Args) -> Result<()> {
     let rows = args.model.step_rows().min(context / 2);
     let mut sequences = Sequences::new(&program.cache, 1, context, 0);
     let limits = sequences.limits(rows, rows, args.model.cache_type());
-    let mut backend = device::load(&args.model.open_devices(&program)?, &program, &limits)?;
+    let mut backend = placement::load(&args.model.open_devices(&program)?, &program, &limits)?;
     let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
     for (index, chunk) in tokens.chunks_exact_mut(context).take(args.chunks.map_or(usize::MAX, Into::into)).enumerate()
     {

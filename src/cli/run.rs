@@ -2,9 +2,10 @@
 
 use std::io::{BufRead, IsTerminal, Write};
 
-use super::engine::{EngineArgs, Started};
-use crate::engine::Options;
+use super::engine::EngineArgs;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::fleet::LoadedModel;
+use crate::placement::Options;
 use crate::{Model, Reply, Sampling};
 
 #[derive(Debug, clap::Args)]
@@ -29,8 +30,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Started { gguf, tokenizer, mut engines, .. } =
-        args.engine.start(&Options { slots: 1, ..args.engine.options() })?;
+    let (_, LoadedModel { gguf, tokenizer, mut engines, .. }) =
+        args.engine.start(Options { slots: 1, ..args.engine.options() })?;
     let model = Model::new(engines.remove(0), tokenizer, &gguf);
     let sampling =
         Sampling { temperature: args.temp, seed: args.seed, max_tokens: usize::try_from(args.n_predict).ok() };

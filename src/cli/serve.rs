@@ -7,14 +7,18 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 
-use super::engine::{EngineArgs, Started};
+use super::engine::EngineArgs;
 use super::flags::{Flags, switch};
 use super::read_text;
-use crate::engine::{Options, Policy, SlotFolder};
 use crate::error::{Context, Result, ensure};
+use crate::fleet::{LoadedModel, Policy};
 use crate::gguf::Gguf;
-use crate::server::{self, Access, Card, Config, Engines, Features, Listener, MediaFolder, Service, Settings};
-use crate::text::{ChatTemplate, chat::ChatFormat};
+use crate::placement::Options;
+use crate::server;
+use crate::server::{Access, Config, Engines, Features, Listener, MediaFolder, ModelCard, Service, Settings};
+use crate::storage::SlotFolder;
+use crate::text::ChatTemplate;
+use crate::text::chat::ChatFormat;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -120,7 +124,7 @@ fn names(listed: &[String]) -> Vec<String> {
 
 pub fn run(args: Args) -> Result<()> {
     if args.list_devices {
-        return crate::engine::device::list().into_iter().try_for_each(super::say);
+        return crate::placement::list().into_iter().try_for_each(super::say);
     }
     args.flags.check()?;
     let defaults = args.flags.request_defaults()?;
@@ -150,9 +154,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     server::serve(listeners, config, move || {
         let (slot_files, replicas) = (features.slot_folder.is_some(), args.replicas.into());
-        let started = args.engine.start(&Options { slot_files, replicas, ..args.engine.options() })?;
-        let card = card(&args, &started)?;
-        let Started { gguf, tokenizer, engines, .. } = started;
+        let (path, loaded) = args.engine.start(Options { slot_files, replicas, ..args.engine.options() })?;
+        let card = card(&args, path, &loaded)?;
+        let LoadedModel { gguf, tokenizer, engines, .. } = loaded;
         let template = match &template {
             Some(source) => ChatTemplate::new(source, &tokenizer)?,
             None => ChatTemplate::from_gguf(&gguf, &tokenizer)?,
@@ -177,7 +181,7 @@ fn advised_sampling(gguf: &Gguf) -> Value {
     renamed.into_iter().chain(same.map(|key| (key, key))).filter_map(read).collect::<Map<_, _>>().into()
 }
 
-fn card(args: &Args, Started { path, gguf, model, .. }: &Started) -> Result<Card> {
+fn card(args: &Args, path: PathBuf, LoadedModel { gguf, model, .. }: &LoadedModel) -> Result<ModelCard> {
     let mut counts = HashMap::<String, u64>::new();
     for tensor in gguf.tensors() {
         *counts.entry(tensor.dtype.to_string()).or_default() += tensor.dims.iter().product::<usize>() as u64;
@@ -187,11 +191,11 @@ fn card(args: &Args, Started { path, gguf, model, .. }: &Started) -> Result<Card
     if aliases.is_empty() {
         aliases.push(source);
     }
-    Ok(Card {
+    Ok(ModelCard {
         name: aliases[0].clone(),
         aliases,
         tags: names(&args.tags),
-        path: path.clone(),
+        path,
         parameters: counts.values().sum(),
         weight_type: counts.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default().0,
         is_byte_level: gguf.req::<String>("tokenizer.ggml.model")? != "llama",

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::draft::Pace;
-use super::synthetic;
-use super::{Counters, Event, Finish, Image, Request, Served, Shift, Status, Timings};
+use super::draft::{DraftLength, synthetic};
+use super::request::{Event, Finish, Request, Shift, Timings};
+use super::status::{Counters, Served, Status, why_stopped};
 use crate::Token;
 use crate::error::{Error, Result};
+use crate::media::Image;
 use crate::sample::{Sampler, TextStream};
 use crate::sched::{Admission, RequestId, SequenceId};
 use crate::text::Tokenizer;
@@ -35,7 +36,7 @@ struct Completion {
     stream: TextStream,
     timings: Timings,
     phase: Phase,
-    pace: Pace,
+    draft_length: DraftLength,
 }
 
 enum Phase {
@@ -69,7 +70,7 @@ impl Generation {
             stream: TextStream::new(&stop).with_limits(lines),
             timings: Timings::default(),
             phase: Phase::Queued,
-            pace: Pace::default(),
+            draft_length: DraftLength::default(),
         };
         let completions = samplers.into_iter().map(completion).collect();
         let (prompt_tokens, max_tokens) = (prompt.len(), max_tokens.unwrap_or(usize::MAX));
@@ -117,12 +118,12 @@ impl Generation {
         &self.images
     }
 
-    /// Each completion that is generating, with its pace and the most drafted tokens that it could use.
-    pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, Pace, usize)> {
+    /// Each completion that is generating, with its draft_length and the most drafted tokens that it could use.
+    pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, DraftLength, usize)> {
         let generating =
             self.completions.iter().enumerate().filter(|(_, own)| matches!(own.phase, Phase::Generating(_)));
         generating.map(move |(index, own)| {
-            (SequenceId { request, index }, own.pace, self.max_tokens - own.timings.generated - 1)
+            (SequenceId { request, index }, own.draft_length, self.max_tokens - own.timings.generated - 1)
         })
     }
 
@@ -172,9 +173,9 @@ impl Generation {
                 draft.into_iter().for_each(|&token| synthetic::favour(row, token));
             }
             let next = self.sample(index, row, tokenizer, context);
-            let Completion { timings, pace, .. } = &mut self.completions[index];
+            let Completion { timings, draft_length, .. } = &mut self.completions[index];
             if !matches!(next, Ok(Next::Push(token)) if draft == Some(&token)) {
-                pace.note(drafts.len(), accepted);
+                draft_length.note(drafts.len(), accepted);
                 return (accepted, next);
             }
             (accepted, timings.accepted, timings.cells) = (accepted + 1, timings.accepted + 1, timings.cells + 1);
@@ -248,7 +249,7 @@ impl Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         if let Some(sink) = &mut self.sink {
-            sink(Event::Failed(super::why_stopped(&self.status)));
+            sink(Event::Failed(why_stopped(&self.status)));
         }
     }
 }

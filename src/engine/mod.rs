@@ -1,71 +1,47 @@
 //! The thread that owns a scheduler and its backend, and the handle that the rest of the program talks to it through.
 
 mod boundaries;
-mod budget;
-pub mod device;
-mod disk;
+mod command;
 mod draft;
-#[cfg(test)]
-mod fake_card;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod generation;
-mod identity;
-mod images;
-mod lane;
-mod lookout;
-mod placement;
-mod record;
-pub mod replicas;
 mod request;
-mod routing;
-mod slot_file;
+mod runner;
+mod shared_cache;
 mod slots;
 mod start;
 mod status;
-mod synthetic;
 #[cfg(test)]
 mod tests;
-mod tiers;
 mod worker;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
-pub use budget::Options;
-pub use draft::DraftOptions;
-use identity::Identity;
-pub use images::Image;
-use images::ImageReader;
-use lookout::Lookout;
-pub use placement::{Devices, Wishes};
+use command::Command;
+pub use draft::{DraftOptions, Synthetic};
 pub use request::*;
-pub use routing::{Claim, Policy, Router};
-pub use slots::SlotFolder;
+use shared_cache::SharedCache;
 pub use start::{Companions, Source};
-pub use status::{Counters, Served, SlotStatus, Status};
-pub use synthetic::Synthetic;
-use worker::Worker;
+pub use status::{Served, SlotStatus, Status};
 
 use crate::Token;
-use crate::cache::{Branch, SlotId};
+use crate::cache::{Branch, Cache, SlotId};
 use crate::error::{Context, Error, ErrorKind, Result, ensure};
+use crate::media::{Image, ImageReader};
 use crate::sched::{Job, RequestId};
+use crate::storage::identity::Identity;
 use crate::text::Tokenizer;
 
 /// The most requests that may be running or waiting. One more is refused at once.
 pub const MAX_REQUESTS: usize = 1024;
-
-/// Runs on the engine's thread, between two steps.
-type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 
 /// Dropping it stops the engine, as [`Engine::stop`] does.
 pub struct Engine {
     commands: mpsc::Sender<Command>,
     thread: Mutex<Option<JoinHandle<()>>>,
     status: Arc<Mutex<Status>>,
-    lookout: Arc<Lookout>,
+    shared_cache: Arc<SharedCache>,
     /// Each open request has a clone.
     open: Arc<()>,
     next_request: AtomicU64,
@@ -119,7 +95,16 @@ impl Engine {
 
     /// As [`crate::cache::Cache::outline`]. It does not wait for a step.
     pub fn outline(&self, most: usize) -> (Vec<Branch>, usize) {
-        self.lookout.ask(move |cache| cache.outline(most))()
+        self.ask_cache(move |cache| cache.outline(most))()
+    }
+
+    /// As [`SharedCache::ask`].
+    pub fn ask_cache<T, Q>(&self, question: Q) -> impl FnOnce() -> T + use<T, Q>
+    where
+        T: Default + Send + 'static,
+        Q: FnOnce(&Cache) -> T + Send + 'static,
+    {
+        self.shared_cache.ask(question)
     }
 
     /// Checks a request and queues it. `sink` is called on the engine's thread, so it must not block. Its last event
@@ -141,7 +126,7 @@ impl Engine {
             reuse: request.cache_prompt,
         };
         let generation = generation::Generation::new(request, Box::new(sink), open, self.status.clone());
-        self.send(move |worker| worker.submit(job, generation))?;
+        self.send(Command::Submit(job, Box::new(generation)))?;
         Ok(Submission { id, commands: self.commands.clone() })
     }
 
@@ -170,16 +155,16 @@ impl Engine {
     }
 
     fn stopped(&self) -> Error {
-        why_stopped(&self.status)
+        status::why_stopped(&self.status)
     }
 
-    fn send(&self, command: impl FnOnce(&mut Worker) + Send + 'static) -> Result<()> {
-        self.commands.send(Box::new(command)).map_err(|_| self.stopped())
+    fn send(&self, command: Command) -> Result<()> {
+        self.commands.send(command).map_err(|_| self.stopped())
     }
 
     /// Ends every request, writes the disk tier, and waits for both.
     pub fn stop(&self) {
-        let _ = self.send(Worker::stop);
+        let _ = self.send(Command::Stop);
         if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
             let _ = thread.join();
         }
@@ -190,15 +175,6 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-/// Why an engine no longer answers.
-fn why_stopped(status: &Mutex<Status>) -> Error {
-    status.lock().unwrap_or_else(PoisonError::into_inner).failure.clone().unwrap_or_else(stopping)
-}
-
-fn stopping() -> Error {
-    Error::new(ErrorKind::Unavailable, "the engine has stopped")
 }
 
 /// Dropping it cancels the request within a step. What was computed stays cached.
@@ -216,7 +192,6 @@ impl Submission {
 
 impl Drop for Submission {
     fn drop(&mut self) {
-        let id = self.id;
-        let _ = self.commands.send(Box::new(move |worker| worker.cancel(id)));
+        let _ = self.commands.send(Command::Cancel(self.id));
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Image;
 use crate::Token;
 use crate::error::Error;
+use crate::media::Image;
 use crate::sample::{LineLimits, Sampled, Sampler};
 
 pub struct Request {

@@ -3,57 +3,24 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc;
 
-use super::identity::Identity;
-use super::lane::Role;
-use super::record::{Reader, Writer};
-use super::slot_file::{self, Contents};
-use super::tiers::{Page, TRANSFER_BYTES};
-use super::worker::Worker;
+use super::command::{Command, SlotCommand};
+use super::runner::ModelRole;
 use super::{Engine, Event, Request};
 use crate::Token;
 use crate::cache::{BlobId, SlotId, Snapshot};
 use crate::error::{Context, Error, ErrorKind, Result, bail, ensure};
 use crate::sample::{Params, Sampler};
+use crate::storage::identity::Identity;
+use crate::storage::record::{Reader, Writer};
+use crate::storage::slot_file::{self, Contents};
+use crate::storage::tiers::TRANSFER_BYTES;
+use crate::storage::{PARTIAL_PREFIX, Page};
 
-const PARTIAL_PREFIX: &str = ".segno-partial-";
-const MAX_NAME_BYTES: usize = 255;
 /// Other requests may push out a state that was computed for a save before the save gets it.
 const SAVE_ATTEMPTS: usize = 8;
-
-/// The folder that `--slot-save-path` names.
-#[derive(Debug, Clone)]
-pub struct SlotFolder(PathBuf);
-
-impl SlotFolder {
-    /// Deletes what saves that were killed have left. A save in progress keeps its file locked.
-    pub fn open(path: &Path) -> Result<Self> {
-        let entries = fs::read_dir(path).context(|| format!("cannot use --slot-save-path {}", path.display()))?;
-        for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX)) {
-            if File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
-                let _ = fs::remove_file(entry.path());
-            }
-        }
-        Ok(Self(path.to_owned()))
-    }
-
-    /// The path of a file that a client names. The name must mean the same, and stay inside, on every system.
-    pub fn file(&self, name: &str) -> Result<PathBuf> {
-        let forbidden = |c: char| c.is_control() || "/\\:*?\"<>|\u{FEFF}\u{FFFD}\u{FF0E}\u{2215}\u{2216}".contains(c);
-        let fault = match name.chars().find(|&c| forbidden(c)) {
-            Some(c) => format!("has the character {c:?}"),
-            None if name.is_empty() => "is empty".into(),
-            None if name.len() > MAX_NAME_BYTES => format!("is longer than {MAX_NAME_BYTES} bytes"),
-            None if name.trim() != name => "has a space at one end".into(),
-            None if name.ends_with('.') => "ends with a dot".into(),
-            None if name.starts_with(PARTIAL_PREFIX) => "is reserved".into(),
-            None => return Ok(self.0.join(name)),
-        };
-        bail!("Invalid filename: it {fault}")
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Saved {
@@ -71,19 +38,10 @@ pub struct Restored {
 }
 
 impl Engine {
-    /// Runs `work` on the engine's thread once the slot is idle.
-    fn with_slot<T: Send + 'static>(
-        &self,
-        slot: SlotId,
-        work: impl FnOnce(&mut Worker) -> T + Send + 'static,
-    ) -> Result<T> {
+    /// Waits until the slot is idle, and then for the command's answer.
+    fn with_slot<T>(&self, slot: SlotId, command: impl FnOnce(mpsc::Sender<T>) -> SlotCommand) -> Result<T> {
         let (reply, answer) = mpsc::channel();
-        let command = move |worker: &mut Worker| {
-            let result = work(worker);
-            worker.show_status();
-            let _ = reply.send(result);
-        };
-        self.send(move |worker| worker.when_idle(slot, Box::new(command)))?;
+        self.send(Command::Slot(slot, command(reply)))?;
         answer.recv().map_err(|_| self.stopped())
     }
 
@@ -95,13 +53,13 @@ impl Engine {
     /// Returns the number of tokens that the slot held.
     pub fn erase(&self, slot: usize) -> Result<usize> {
         let slot = self.slot(slot)?;
-        self.with_slot(slot, move |worker| worker.lanes().map(|lane| lane.sched.erase(slot)).collect::<Vec<_>>()[0])
+        self.with_slot(slot, SlotCommand::Erase)
     }
 
     /// Empties the slots and the cache, and tells whether it could: no request may be open.
     pub fn flush(&self) -> Result<bool> {
         let (reply, answer) = mpsc::channel();
-        self.send(move |worker| _ = reply.send(worker.flush()))?;
+        self.send(Command::Flush(reply))?;
         answer.recv().map_err(|_| self.stopped())
     }
 
@@ -113,11 +71,7 @@ impl Engine {
         let written =
             self.write(identities, &snapshots, &partial, path).inspect_err(|_| drop(fs::remove_file(&partial)));
         let tokens = snapshots[0].tokens.len();
-        self.send(move |worker| {
-            for (lane, snapshot) in worker.lanes().zip(snapshots) {
-                lane.sched.cache.unpin(snapshot.pieces().map(|piece| piece.blob));
-            }
-        })?;
+        self.send(Command::Unpin(snapshots))?;
         let bytes = written.map_err(|error| {
             let kind = if error.kind() == io::ErrorKind::IsADirectory { ErrorKind::Invalid } else { ErrorKind::System };
             Error::new(kind, format_args!("cannot save {}: {error}", name(path)))
@@ -127,15 +81,8 @@ impl Engine {
 
     /// Each model's state of a slot, pinned. What the cache has had to drop of it is first computed again.
     fn snapshots(&self, slot: SlotId) -> Result<Vec<Snapshot<BlobId>>> {
-        let take = move |worker: &mut Worker| {
-            let tokens = worker.target.sched.slots()[slot.0].tokens.clone();
-            if worker.target.sched.cache.find(&tokens, tokens.len()).cells < tokens.len() {
-                return Err(tokens);
-            }
-            Ok(worker.lanes().map(|lane| lane.sched.cache.snapshot(&tokens)).collect())
-        };
         for _ in 0..SAVE_ATTEMPTS {
-            match self.with_slot(slot, take)? {
+            match self.with_slot(slot, SlotCommand::Snapshot)? {
                 Ok(snapshots) => return Ok(snapshots),
                 Err(tokens) if tokens.iter().any(|token| token.is_media()) => break,
                 Err(tokens) => self.compute(slot, tokens)?,
@@ -155,30 +102,23 @@ impl Engine {
         let _ = out.file().try_lock();
         // The engine reads the next batch of pages while this thread writes the last.
         let sections = slot_file::sections(snapshots);
-        let mut pieces = sections.flat_map(|(model, _, pieces)| pieces.iter().map(move |&piece| (model, piece)));
+        let mut pages = sections.flat_map(|(model, _, pages)| pages.iter().map(move |&piece| (model, piece)));
         let mut coming = VecDeque::<mpsc::Receiver<Option<Page>>>::new();
         let mut last_batch = 0;
         let next_page = || {
             while coming.len() <= last_batch {
                 let (mut bytes, mut batch) = (0, Vec::new());
-                while let Some((model, piece)) = (bytes < TRANSFER_BYTES / 2).then(|| pieces.next()).flatten() {
+                while let Some((model, piece)) = (bytes < TRANSFER_BYTES / 2).then(|| pages.next()).flatten() {
                     let (reply, answer) = mpsc::channel();
                     bytes += identities[model].page_bytes(piece.group) as u64;
-                    batch.push((Role::ALL[model], piece, reply));
+                    batch.push((ModelRole::ALL[model], piece, reply));
                     coming.push_back(answer);
                 }
                 if batch.is_empty() {
                     break;
                 }
                 last_batch = batch.len();
-                let export = move |worker: &mut Worker| {
-                    for (role, piece, reply) in batch {
-                        let lane = worker.lane(role);
-                        let place = lane.sched.cache.place(piece.blob);
-                        lane.tiers.export(piece.blob, piece.group, place, move |page| drop(reply.send(page)));
-                    }
-                };
-                self.send(export).map_err(io::Error::other)?;
+                self.send(Command::Export(batch)).map_err(io::Error::other)?;
             }
             let page = coming.pop_front().and_then(|answer| answer.recv().ok()?);
             page.ok_or_else(|| io::Error::other("part of the slot's state cannot be read"))
@@ -209,11 +149,7 @@ impl Engine {
         if recomputed && tokens > 0 {
             self.compute(slot, snapshots[0].tokens.clone())?;
         } else {
-            self.with_slot(slot, move |worker| {
-                for (lane, snapshot) in worker.lanes().zip(snapshots) {
-                    lane.tiers.ram.extend(lane.sched.restore(slot, snapshot));
-                }
-            })?;
+            self.with_slot(slot, |reply| SlotCommand::Restore(snapshots, reply))?;
         }
         Ok(Restored { tokens, bytes: input.size, recomputed, damaged_checkpoints })
     }

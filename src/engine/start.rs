@@ -4,17 +4,17 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, mpsc};
 
 use super::Engine;
-use super::budget::{self, Options};
-use super::draft::{Drafter, check_vocabularies};
-use super::identity::Identity;
-use super::images::Encoder;
-use super::lane::{Lane, Role};
-use super::placement::Devices;
+use super::command::Command;
+use super::draft::{DraftOptions, Drafter, MAX_DRAFT, check_vocabularies};
+use super::runner::{ModelRole, ModelRunner};
 use super::worker::Worker;
 use crate::backend::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
+use crate::media::Encoder;
 use crate::models::Model;
+use crate::placement::{Devices, Options, budget};
+use crate::storage::identity::Identity;
 use crate::text::Tokenizer;
 
 /// A model with the file that it came from.
@@ -25,9 +25,10 @@ pub struct Source<'a> {
 }
 
 /// What may run beside the main model.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Companions<'a> {
     pub draft: Option<Source<'a>>,
+    pub drafts: DraftOptions,
     /// An image projector. The main model is then one made by [`Model::with_images`].
     pub projector: Option<&'a Gguf>,
 }
@@ -35,7 +36,7 @@ pub struct Companions<'a> {
 impl Engine {
     pub fn start(
         target: Source,
-        Companions { draft, projector }: Companions,
+        &Companions { draft, ref drafts, projector }: &Companions,
         tokenizer: Arc<Tokenizer>,
         devices: &Devices,
         options: &Options,
@@ -49,11 +50,16 @@ impl Engine {
         let encoder = projector.map(|file| Encoder::load(file, target.model, &tokenizer, devices.main()));
         let (encoder, images) = encoder.transpose().map_err(|error| error.during("cannot use the projector"))?.unzip();
         let image_rows = images.as_ref().map_or(0, |reader| reader.tokens);
-        let work = budget::Workload { target: target.model, draft: draft.map(|draft| draft.model), image_rows };
+        let longest = drafts.longest(draft.is_some());
+        ensure!(longest <= MAX_DRAFT, "--spec-draft-n-max is {longest}: the limit is {MAX_DRAFT}");
+        let work = budget::Workload {
+            target: target.model,
+            draft: draft.map(|draft| draft.model),
+            image_rows,
+            longest_draft: longest,
+        };
         let (budget, draft_budget) = budget::plan(&work, devices, options)?;
-        let longest = options.drafts.longest(draft.is_some());
-        let chances =
-            options.drafts.synthetic.as_ref().map_or(Ok(Vec::new()), |synthetic| synthetic.chances(longest))?;
+        let chances = drafts.synthetic.as_ref().map_or(Ok(Vec::new()), |synthetic| synthetic.chances(longest))?;
         if !chances.is_empty() {
             tracing::warn!(
                 "drafts are accepted by chance, so replies are not the model's: use this only for benchmarks"
@@ -62,30 +68,27 @@ impl Engine {
         let (slots, context) = (options.slots, budget.limits.max_cells);
 
         let (commands, inbox) = mpsc::channel();
-        let load = |role: Role, Source { gguf, model }: Source, device: &dyn Device, budget: budget::Budget| {
+        let load = |role: ModelRole, Source { gguf, model }: Source, device: &dyn Device, budget: budget::Budget| {
             let stores = options.slot_files || options.disk.is_some();
             let identity = stores.then(|| Identity::new(gguf, model, budget.limits.cache_type));
             let disk = options.disk.as_deref().zip(identity.as_ref());
-            Lane::load(role, &model.program, device, budget, disk, commands.clone()).map(|lane| (lane, identity))
+            let commands = commands.clone();
+            let on_fetched = Arc::new(move |blob, page| drop(commands.send(Command::Fetched(role, blob, page))));
+            ModelRunner::load(role, &model.program, device, budget, disk, on_fetched).map(|runner| (runner, identity))
         };
-        let draft = draft.zip(draft_budget).map(|(draft, budget)| load(Role::Draft, draft, devices.main(), budget));
+        let draft =
+            draft.zip(draft_budget).map(|(draft, budget)| load(ModelRole::Draft, draft, devices.main(), budget));
         let (draft, draft_identity) = draft.transpose().map_err(about_draft)?.unzip();
         // Last, since it is placed by what memory is left.
-        let (lane, identity) = load(Role::Target, target, devices, budget)?;
+        let (runner, identity) = load(ModelRole::Target, target, devices, budget)?;
 
-        let vocabulary = lane.vocabulary;
+        let vocabulary = runner.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
-        let drafter = Drafter {
-            options: options.drafts.clone(),
-            model: draft,
-            vocabulary: shared,
-            context,
-            chances,
-            is_resting: false,
-        };
+        let drafter =
+            Drafter { options: drafts.clone(), model: draft, vocabulary: shared, context, chances, is_resting: false };
         let draft_kinds = drafter.kinds();
-        let worker = Worker::new(lane, drafter, encoder, tokenizer.clone(), context);
-        let (status, lookout, log) = (worker.status(), worker.lookout.clone(), tracing::Span::current());
+        let worker = Worker::new(runner, drafter, encoder, tokenizer.clone(), context);
+        let (status, shared_cache, log) = (worker.status(), worker.shared_cache.clone(), tracing::Span::current());
         let run = move || log.in_scope(|| worker.run(&inbox));
         let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
         let thread = thread.map_err(|error| Error::system(format_args!("cannot start a thread: {error}")))?;
@@ -93,7 +96,7 @@ impl Engine {
             commands,
             thread: Mutex::new(Some(thread)),
             status,
-            lookout,
+            shared_cache,
             open: Arc::new(()),
             next_request: AtomicU64::new(0),
             tokenizer,

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::Timings;
+use super::request::Timings;
 use crate::cache::{Tier, Usage};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::sched::{Admission, SlotReason};
 
 const RECENT_REQUESTS: usize = 20;
@@ -34,6 +35,15 @@ impl Status {
     }
 }
 
+/// Why an engine no longer answers.
+pub fn why_stopped(status: &Mutex<Status>) -> Error {
+    status.lock().unwrap_or_else(PoisonError::into_inner).failure.clone().unwrap_or_else(stopping)
+}
+
+pub fn stopping() -> Error {
+    Error::new(ErrorKind::Unavailable, "the engine has stopped")
+}
+
 /// How much of a request's prompt the cache gave, and why not more.
 #[derive(Debug, Clone, Copy)]
 pub struct Served {
@@ -48,7 +58,7 @@ impl Served {
         let Admission { matched, reused, .. } = admission;
         let shortfall = match matched - reused {
             _ if !cache_prompt => "cache_prompt is off",
-            0 if matched == 0 => "no cached prompt starts so",
+            0 if matched == 0 => "the cache has nothing with this beginning",
             0 => "the rest is new",
             _ if reused + 1 == prompt_tokens => "the last token is computed for its logits",
             _ => "the state after that is evicted or was never a checkpoint",

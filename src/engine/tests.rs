@@ -4,17 +4,18 @@ use std::fs;
 use std::path::Path;
 use std::sync::atomic::AtomicIsize;
 
-use super::device::Choice;
-use super::fake_card::Card;
 use super::slots::Restored;
 use super::*;
 use crate::backend::select::DeviceId;
 use crate::check::model::Recorded;
 use crate::gguf::Gguf;
 use crate::models::Model;
+use crate::placement::{self, DeviceChoice, Devices, Offload, Options};
 use crate::program::CacheType;
 use crate::quant::DType;
 use crate::sample::{Params, Sampled, Sampler};
+use crate::storage::SlotFolder;
+use crate::testing::card::Card;
 use crate::testing::fixture;
 
 const KINDS: [&str; 4] = ["llama", "gemma3", "mamba2", "qwen35"];
@@ -24,15 +25,15 @@ fn options() -> Options {
 }
 
 fn start_on(device: DeviceId, path: &Path, options: &Options) -> Engine {
-    let choice = Choice::Named(vec![device]);
-    start_with(path, options, |model| device::choose(&choice, Wishes::default(), Some(1), &model.program).unwrap())
+    let choice = DeviceChoice::Named(vec![device]);
+    start_with(path, options, |model| placement::choose(&choice, Offload::default(), Some(1), &model.program).unwrap())
 }
 
 fn start_with(path: &Path, options: &Options, devices: impl FnOnce(&Model) -> Devices) -> Engine {
     let gguf = Gguf::open(path).unwrap();
     let (model, tokenizer) = (Model::new(&gguf).unwrap(), Arc::new(Tokenizer::from_gguf(&gguf).unwrap()));
     let devices = devices(&model);
-    Engine::start(Source { gguf: &gguf, model: &model }, Companions::default(), tokenizer, &devices, options).unwrap()
+    Engine::start(Source { gguf: &gguf, model: &model }, &Companions::default(), tokenizer, &devices, options).unwrap()
 }
 
 fn start(name: &str, options: &Options) -> Engine {
@@ -282,13 +283,13 @@ fn start_failing(in_draft: bool) -> (Engine, Arc<AtomicIsize>) {
         let fails = (attention_layers == 0) == in_draft && countdown.fetch_sub(1, Ordering::Relaxed) == 0;
         if fails { Err(Error::system("out of memory")) } else { Ok(()) }
     });
-    let devices = Devices::new(vec![card], || unreachable!(), Wishes::default()).unwrap();
+    let devices = Devices::new(vec![card], || unreachable!(), Offload::default()).unwrap();
     let files = ["llama.gguf", "mamba2.gguf"].map(|name| Gguf::open(&fixture(name)).unwrap());
     let models = files.each_ref().map(|file| Model::new(file).unwrap());
     let [target, draft] = [0, 1].map(|index| Source { gguf: &files[index], model: &models[index] });
-    let companions = Companions { draft: Some(draft), projector: None };
+    let companions = Companions { draft: Some(draft), ..Companions::default() };
     let tokenizer = Arc::new(Tokenizer::from_gguf(target.gguf).unwrap());
-    (Engine::start(target, companions, tokenizer, &devices, &options()).unwrap(), steps_left)
+    (Engine::start(target, &companions, tokenizer, &devices, &options()).unwrap(), steps_left)
 }
 
 #[test]
@@ -326,7 +327,7 @@ fn request_that_the_engine_never_saw_is_told_why() {
         (0..2).for_each(|_| _ = in_step.wait());
         panic!("a fault in a backend")
     });
-    let devices = Devices::new(vec![card], || unreachable!(), Wishes::default()).unwrap();
+    let devices = Devices::new(vec![card], || unreachable!(), Offload::default()).unwrap();
     let engine = start_with(&fixture("llama.gguf"), &options(), |_| devices);
     let (sink, events) = mpsc::channel();
     let _running = engine.submit(engine.request(&text(1, 5), 1), drop).unwrap();

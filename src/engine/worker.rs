@@ -6,31 +6,33 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::command::{Command, SlotCommand, Snapshots};
 use super::draft::Drafter;
 use super::generation::{Generation, Next};
-use super::images::Encoder;
-use super::lane::{Lane, Role};
-use super::lookout::Lookout;
-use super::{Command, Counters, Finish, SlotStatus, Status};
+use super::request::Finish;
+use super::runner::{self, ModelRole, ModelRunner};
+use super::shared_cache::SharedCache;
+use super::status::{Counters, SlotStatus, Status, stopping};
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
+use crate::media::Encoder;
 use crate::program::Step;
-use crate::sched::{Job, Outcome, RequestId, SequenceId};
+use crate::sched::{Outcome, RequestId, SequenceId};
 use crate::text::Tokenizer;
 
 /// How often an otherwise idle engine looks whether the disk can take more.
 const DISK_POLL: Duration = Duration::from_millis(2);
 
 pub struct Worker {
-    pub target: Lane,
-    pub lookout: Arc<Lookout>,
+    target: ModelRunner,
+    pub shared_cache: Arc<SharedCache>,
     drafter: Drafter,
     encoder: Option<Encoder>,
     tokenizer: Arc<Tokenizer>,
     context: usize,
     requests: HashMap<RequestId, Generation>,
     /// Commands that wait for a slot to be idle.
-    deferred: Vec<(SlotId, Command)>,
+    deferred: Vec<(SlotId, SlotCommand)>,
     counters: Counters,
     status: Arc<Mutex<Status>>,
     /// A copy of logits that several completions sample from.
@@ -40,25 +42,24 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(
-        target: Lane,
+        target: ModelRunner,
         drafter: Drafter,
         encoder: Option<Encoder>,
         tokenizer: Arc<Tokenizer>,
         context: usize,
     ) -> Self {
-        let (requests, deferred, counters, status, shared_logits) = Default::default();
         let worker = Self {
             target,
-            lookout: Arc::new(Lookout::new()),
+            shared_cache: Arc::new(SharedCache::new()),
             drafter,
             encoder,
             tokenizer,
             context,
-            requests,
-            deferred,
-            counters,
-            status,
-            shared_logits,
+            requests: HashMap::new(),
+            deferred: Vec::new(),
+            counters: Counters::default(),
+            status: Arc::default(),
+            shared_logits: Vec::new(),
             running: true,
         };
         worker.show_status();
@@ -69,18 +70,18 @@ impl Worker {
         self.status.clone()
     }
 
-    /// In the order of [`Role::ALL`].
-    pub fn lanes(&mut self) -> impl Iterator<Item = &mut Lane> {
+    /// In the order of [`ModelRole::ALL`].
+    fn runners(&mut self) -> impl Iterator<Item = &mut ModelRunner> {
         std::iter::once(&mut self.target).chain(&mut self.drafter.model)
     }
 
-    pub fn lane(&mut self, role: Role) -> &mut Lane {
-        self.lanes().nth(role as usize).expect("only a loaded model is asked for")
+    fn runner(&mut self, role: ModelRole) -> &mut ModelRunner {
+        self.runners().nth(role as usize).expect("only a loaded model is asked for")
     }
 
     pub fn run(mut self, inbox: &Receiver<Command>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.serve(inbox)));
-        self.lookout.close();
+        self.shared_cache.close();
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::system("the engine has crashed"))) {
             let error = Error::system(format_args!("{error}: restart the server"));
             tracing::error!("{error}");
@@ -93,9 +94,9 @@ impl Worker {
         let mut patience = None;
         while self.running {
             let wait = || patience.map_or_else(|| inbox.recv().ok(), |limit| inbox.recv_timeout(limit).ok());
-            let first = self.lookout.lend(&mut self.target.sched.cache, wait);
+            let first = self.shared_cache.lend(&mut self.target.sched.cache, wait);
             for command in first.into_iter().chain(inbox.try_iter()) {
-                command(self);
+                self.obey(command);
                 self.run_deferred()?;
             }
             if self.drafter.is_on() {
@@ -114,7 +115,7 @@ impl Worker {
             patience = if busy { Some(Duration::ZERO) } else { writing.then_some(DISK_POLL) };
         }
         for id in self.requests.keys().copied().collect::<Vec<_>>() {
-            self.abort(id, Some(super::stopping()));
+            self.abort(id, Some(stopping()));
         }
         self.run_deferred()?;
         while self.write_behind()? {
@@ -124,20 +125,69 @@ impl Worker {
     }
 
     fn write_behind(&mut self) -> Result<bool> {
-        self.lanes().try_fold(false, |more, lane| Ok(lane.write_behind()? || more))
+        self.runners().try_fold(false, |more, runner| Ok(runner.write_behind()? || more))
     }
 
-    pub fn stop(&mut self) {
-        self.running = false;
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Submit(job, generation) => {
+                self.requests.insert(job.id, *generation);
+                self.target.sched.submit(job);
+            }
+            Command::Cancel(id) => self.abort(id, None),
+            Command::Flush(reply) => _ = reply.send(self.flush()),
+            Command::Slot(slot, command) => self.deferred.push((slot, command)),
+            Command::Export(pages) => {
+                for (role, page, reply) in pages {
+                    let runner = self.runner(role);
+                    let place = runner.sched.cache.place(page.blob);
+                    runner.tiers.export(page.blob, page.group, place, move |bytes| drop(reply.send(bytes)));
+                }
+            }
+            Command::Unpin(snapshots) => {
+                for (runner, snapshot) in self.runners().zip(snapshots) {
+                    runner.sched.cache.unpin(snapshot.pages().map(|page| page.blob));
+                }
+            }
+            Command::Fetched(role, blob, bytes) => {
+                let runner = self.runner(role);
+                if runner.sched.cache.fetched(blob, bytes.is_some()) {
+                    runner.tiers.ram.extend(bytes.map(|bytes| (blob, bytes)));
+                }
+            }
+            Command::Stop => self.running = false,
+        }
     }
 
-    pub fn submit(&mut self, job: Job, generation: Generation) {
-        self.requests.insert(job.id, generation);
-        self.target.sched.submit(job);
+    /// The status changes first, so that whoever has the answer also sees its effect.
+    fn obey_on_idle(&mut self, slot: SlotId, command: SlotCommand) {
+        match command {
+            SlotCommand::Erase(reply) => {
+                let held: Vec<usize> = self.runners().map(|runner| runner.sched.erase(slot)).collect();
+                self.show_status();
+                let _ = reply.send(held[0]);
+            }
+            SlotCommand::Snapshot(reply) => {
+                let snapshots = self.snapshots(slot);
+                self.show_status();
+                let _ = reply.send(snapshots);
+            }
+            SlotCommand::Restore(snapshots, reply) => {
+                for (runner, snapshot) in self.runners().zip(snapshots) {
+                    runner.tiers.ram.extend(runner.sched.restore(slot, snapshot));
+                }
+                self.show_status();
+                let _ = reply.send(());
+            }
+        }
     }
 
-    pub fn cancel(&mut self, id: RequestId) {
-        self.abort(id, None);
+    fn snapshots(&mut self, slot: SlotId) -> Snapshots {
+        let tokens = self.target.sched.slots()[slot.0].tokens.clone();
+        if self.target.sched.cache.find(&tokens, tokens.len()).cells < tokens.len() {
+            return Err(tokens);
+        }
+        Ok(self.runners().map(|runner| runner.sched.cache.snapshot(&tokens)).collect())
     }
 
     fn abort(&mut self, id: RequestId, error: Option<Error>) {
@@ -148,32 +198,28 @@ impl Worker {
     }
 
     /// Forgets everything in every tier, unless a request is open.
-    pub fn flush(&mut self) -> bool {
+    fn flush(&mut self) -> bool {
         if !self.requests.is_empty() {
             return false;
         }
-        for Lane { sched, .. } in self.lanes() {
+        for ModelRunner { sched, .. } in self.runners() {
             (0..sched.slots().len()).for_each(|slot| _ = sched.erase(SlotId(slot)));
             sched.cache.retain(std::iter::empty());
         }
         true
     }
 
-    /// Runs a command once the slot is idle, ahead of any request that waits for it.
-    pub fn when_idle(&mut self, slot: SlotId, command: Command) {
-        self.deferred.push((slot, command));
-    }
-
     /// Leaves no cache action undone.
     fn run_deferred(&mut self) -> Result<()> {
         self.drafter.follow(&self.target.sched);
         loop {
-            self.lanes().try_for_each(Lane::perform)?;
+            self.runners().try_for_each(ModelRunner::perform)?;
             let slots = self.target.sched.slots();
             let Some(index) = self.deferred.iter().position(|(slot, _)| slots[slot.0].sequence.is_none()) else {
                 return Ok(());
             };
-            self.deferred.remove(index).1(self);
+            let (slot, command) = self.deferred.remove(index);
+            self.obey_on_idle(slot, command);
         }
     }
 
@@ -188,14 +234,14 @@ impl Worker {
         self.counters.steps += 1;
         self.counters.sequences_in_steps += step.spans.len() as u64;
         step.top_k = self.logits_needed(step.outputs.len().saturating_sub(1)).unwrap_or(0);
-        let Lane { sched, tiers, vocabulary } = &mut self.target;
+        let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
         let image =
             |media: &[_]| self.requests.values().flat_map(Generation::images).find(|image| image.media() == media);
         let run = || {
             let filled = self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image));
-            filled.and_then(|()| tiers.run(step, *vocabulary))
+            filled.and_then(|()| runner::run(tiers, step, *vocabulary))
         };
-        let logits = match self.lookout.lend(&mut sched.cache, run) {
+        let logits = match self.shared_cache.lend(&mut sched.cache, run) {
             Ok(logits) => logits,
             Err(error) => return self.fail_step(error),
         };
@@ -261,7 +307,7 @@ impl Worker {
         self.requests.retain(|_, request| !request.is_over());
     }
 
-    pub fn show_status(&self) {
+    fn show_status(&self) {
         let (sched, mut status) = (&self.target.sched, self.status.lock().unwrap_or_else(PoisonError::into_inner));
         status.slots.clear();
         status.slots.extend(sched.slots().iter().map(|slot| SlotStatus {

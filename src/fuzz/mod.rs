@@ -2,6 +2,9 @@
 //! mutations. A target must not panic, hang or allocate without bound.
 
 mod json;
+mod requests;
+mod storage;
+pub(crate) mod tool_calls;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -9,15 +12,15 @@ use std::sync::{Arc, LazyLock};
 
 pub use json::mutate_json;
 
-use crate::Token;
-use crate::backend::{select::DeviceId, sequences::Sequences};
-use crate::engine::device;
+use crate::backend::select::DeviceId;
+use crate::backend::sequences::Sequences;
 use crate::error::Result;
 use crate::gguf::{Gguf, Writer};
 use crate::models::{Model, Projector};
 use crate::program::{CacheType, Program, Step};
 use crate::sample::{Constraint, Params, Progress, Sampler};
 use crate::text::Tokenizer;
+use crate::{Token, placement};
 
 pub struct Target {
     pub name: &'static str,
@@ -28,12 +31,12 @@ pub struct Target {
 
 pub const TARGETS: [Target; 7] = [
     Target { name: "gguf", run: gguf, seeds: headers },
-    crate::engine::fuzz::SLOT_FILE,
-    crate::engine::fuzz::DISK_CACHE,
+    storage::SLOT_FILE,
+    storage::DISK_CACHE,
     Target { name: "tokenizers", run: tokenize, seeds: || vec!["It's 12345 \t\r\n 漢字 e\u{301}<|im_end|> ".into()] },
     Target { name: "gbnf", run: gbnf, seeds: grammars },
-    crate::text::chat::fuzz::TOOL_CALLS,
-    crate::server::fuzz::REQUESTS,
+    tool_calls::TOOL_CALLS,
+    requests::REQUESTS,
 ];
 
 const MODELS: [&str; 9] =
@@ -89,7 +92,7 @@ fn load(file: &Gguf) {
 fn prefill_and_decode(program: &Program) -> Result<()> {
     let mut sequences = Sequences::new(&program.cache, 1, 8, 0);
     let limits = sequences.limits(2, 1, CacheType::F16);
-    let mut backend = device::load(&*DeviceId::Cpu.open(Some(1))?, program, &limits)?;
+    let mut backend = placement::load(&*DeviceId::Cpu.open(Some(1))?, program, &limits)?;
     [2, 1].into_iter().try_for_each(|rows| {
         let mut step = Step::default();
         sequences.extend(&mut step, 0, &vec![Token(0); rows], 1);

@@ -1,8 +1,8 @@
 //! Gemma 3: five window layers to each global one, with a norm on both sides of every block.
 
-use super::attention::{self, Attention};
-use super::feed_forward;
-use super::net::{Join, Net};
+use super::blocks::attention::Attention;
+use super::blocks::net::{Join, Net};
+use super::blocks::{attention, feed_forward};
 use crate::error::Result;
 use crate::program::{Glu, Pairing};
 

@@ -4,9 +4,9 @@
 use std::collections::HashMap;
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use super::attention::{self, Attention};
-use super::feed_forward;
-use super::net::{Join, Net, repeat};
+use super::blocks::attention::Attention;
+use super::blocks::net::{Join, Net, repeat};
+use super::blocks::{attention, feed_forward};
 use crate::error::{Context, Result};
 use crate::program::*;
 

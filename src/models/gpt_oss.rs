@@ -1,8 +1,8 @@
 //! gpt-oss: window and global layers in turn, attention sinks, and experts with a clamped SwiGLU.
 
-use super::attention::{self, Attention};
-use super::feed_forward;
-use super::net::{Join, Net};
+use super::blocks::attention::Attention;
+use super::blocks::net::{Join, Net};
+use super::blocks::{attention, feed_forward};
 use crate::error::Result;
 use crate::program::{Glu, Pairing};
 

@@ -1,8 +1,8 @@
 //! Granite's hybrids: Mamba-2 with a few attention layers, and scale factors in place of special initialisation.
 
-use super::attention::Attention;
-use super::net::{Join, Net};
-use super::{feed_forward, recurrent, rope};
+use super::blocks::attention::Attention;
+use super::blocks::net::{Join, Net};
+use super::blocks::{feed_forward, recurrent, rope};
 use crate::error::Result;
 use crate::program::{Glu, Pairing};
 

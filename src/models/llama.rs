@@ -1,8 +1,8 @@
 //! Llama, Mistral, Mixtral and the plain Qwens: pre-norm attention, then a dense or routed SwiGLU.
 
-use super::attention::Attention;
-use super::feed_forward;
-use super::net::{Join, Net};
+use super::blocks::attention::Attention;
+use super::blocks::feed_forward;
+use super::blocks::net::{Join, Net};
 use crate::error::Result;
 use crate::program::{Glu, Pairing};
 

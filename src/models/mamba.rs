@@ -1,7 +1,7 @@
 //! Mamba and Mamba-2: nothing but recurrent blocks.
 
-use super::net::{Join, Net};
-use super::recurrent;
+use super::blocks::net::{Join, Net};
+use super::blocks::recurrent;
 use crate::error::Result;
 use crate::program::View;
 

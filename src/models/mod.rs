@@ -1,7 +1,6 @@
 //! Turns a GGUF file into a [`Program`]: one small file for each family, over shared blocks.
 
-mod attention;
-mod feed_forward;
+mod blocks;
 #[cfg(test)]
 mod file_tests;
 mod gemma3;
@@ -10,15 +9,12 @@ mod gpt_oss;
 mod granite;
 mod llama;
 mod mamba;
-mod net;
 mod qwen_hybrid;
-mod recurrent;
-mod rope;
 mod siglip;
 #[cfg(test)]
 mod tests;
 
-use net::Net;
+use blocks::net::Net;
 pub use siglip::Projector;
 
 use crate::error::{Context, Result, ensure};

@@ -1,8 +1,8 @@
 //! Qwen3-Next and Qwen3.5: three gated DeltaNet layers to each gated attention layer.
 
-use super::attention::Attention;
-use super::net::{Join, Net};
-use super::{feed_forward, recurrent};
+use super::blocks::attention::Attention;
+use super::blocks::net::{Join, Net};
+use super::blocks::{feed_forward, recurrent};
 use crate::error::Result;
 use crate::program::{Glu, Pairing};
 

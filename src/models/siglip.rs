@@ -1,11 +1,12 @@
 //! Gemma 3's eyes: a SigLIP encoder over square patches, then pooling and a projection to the text model's width.
 
-use super::net::{Join, Net, floats};
-use super::rope;
+use super::blocks::net::{Join, Net, floats};
+use super::blocks::rope;
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
 use crate::program::*;
-use crate::quant::{self, DType};
+use crate::quant;
+use crate::quant::DType;
 
 /// Patches are averaged in squares of this side unless the file says otherwise.
 const POOL: usize = 4;

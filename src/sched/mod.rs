@@ -6,8 +6,10 @@
 mod admit;
 mod batch;
 mod draft;
+// It checks the scheduler's private state, so it is a module of this one.
 #[cfg(test)]
-mod fake;
+#[path = "../testing/simulation.rs"]
+mod simulation;
 mod slots;
 #[cfg(test)]
 mod tests;

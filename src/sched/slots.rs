@@ -75,13 +75,13 @@ impl Scheduler {
         self.cache.snapshot(&self.slots[slot.0].tokens)
     }
 
-    /// Replaces an idle slot's contents. The caller puts the pieces that come back in RAM.
+    /// Replaces an idle slot's contents. The caller puts the pages that come back in RAM.
     pub fn restore<B>(&mut self, slot: SlotId, snapshot: Snapshot<B>) -> Vec<(BlobId, B)> {
         self.slots[slot.0].tokens = snapshot.tokens.clone();
         let taken = self.cache.restore(snapshot, slot);
         let before = std::mem::take(&mut self.slots[slot.0].restored);
         // The slot may have held the same file, whose blobs then serve the new contents.
-        let pinned = self.save(slot).pieces().map(|piece| piece.blob).collect();
+        let pinned = self.save(slot).pages().map(|piece| piece.blob).collect();
         self.slots[slot.0].restored = pinned;
         self.cache.unpin(before.into_iter().chain(taken.iter().map(|(blob, _)| *blob)));
         self.vacate(slot);

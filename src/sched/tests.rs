@@ -1,8 +1,10 @@
 use super::batch::CHECKPOINT_INTERVAL;
-use super::fake::{Fake, lone_run};
+use super::simulation::{Fake, lone_run};
 use super::*;
-use crate::cache::{self, Mark, PoolConfig};
-use crate::program::Group::{self, Full, Recurrent, Window};
+use crate::cache;
+use crate::cache::{Mark, PoolConfig};
+use crate::program::Group;
+use crate::program::Group::{Full, Recurrent, Window};
 
 const KINDS: [&[Group]; 5] = [&[Full], &[Window(64), Full], &[Recurrent], &[Recurrent, Full], &[Window(33)]];
 const HYBRID: &[Group] = &[Recurrent, Full];

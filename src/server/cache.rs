@@ -2,16 +2,16 @@
 
 use serde_json::{Value, json};
 
+use super::http::exchange::{Exchange, Reply};
 use super::llama::require;
-use super::routes::{Call, Reply};
 use crate::engine::{Engine, Served};
 use crate::error::Result;
 
 const MOST_BRANCHES: usize = 48;
 
 /// One object for each engine, with sizes and no text.
-pub fn describe(call: &Call) -> Result<Reply> {
-    let features = &call.service.features;
+pub fn describe(exchange: &Exchange) -> Result<Reply> {
+    let features = &exchange.service.features;
     require(features.slots, "--slots")?;
     let mut first_slot = 0;
     let describe = |engine: &Engine| {
@@ -37,6 +37,6 @@ pub fn describe(call: &Call) -> Result<Reply> {
             "requests": status.recent.iter().rev().map(request).collect::<Value>(),
         })
     };
-    let engines: Value = call.service.engines.all().iter().map(describe).collect();
+    let engines: Value = exchange.service.engines.all().iter().map(describe).collect();
     Ok(Reply::Json(json!({"slot_files": features.slot_folder.is_some(), "engines": engines})))
 }

@@ -2,13 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
+use super::http::json::Field;
 use super::images::Images;
-use super::json::Field;
 use super::run::Plan;
 use super::{Service, Settings};
 use crate::error::{Result, ensure};
 use crate::sample::{Budget, Constraint, Progress};
-use crate::text::chat::{Call, Conversation, Ending, Message, Parser, Role, Shape, Tool, ToolChoice};
+use crate::text::chat::{Conversation, Ending, Message, Parser, Role, Shape, Tool, ToolCall, ToolChoice};
 use crate::text::{Prompt, inserts};
 
 const MAX_TOOLS: usize = 1024;
@@ -102,7 +102,7 @@ pub fn tool(definition: &Field) -> Result<Tool> {
 }
 
 /// A past call. Arguments that are no JSON object, as when another server cut them off, are kept as text.
-pub fn call(id: &Field, name: String, arguments: &Field) -> Result<Call> {
+pub fn call(id: &Field, name: String, arguments: &Field) -> Result<ToolCall> {
     let as_text = |value: &Value| Map::from_iter([("arguments".into(), value.clone())]);
     let arguments = match arguments.value {
         Value::Object(arguments) => arguments.clone(),
@@ -111,7 +111,7 @@ pub fn call(id: &Field, name: String, arguments: &Field) -> Result<Call> {
         Value::String(text) => serde_json::from_str(text).unwrap_or_else(|_| as_text(arguments.value)),
         other => as_text(other),
     };
-    Ok(Call { id: id.text()?.into(), name, arguments })
+    Ok(ToolCall { id: id.text()?.into(), name, arguments })
 }
 
 /// `tool_choice` in any dialect.

@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::Settings;
 use crate::Token;
-use crate::engine::{Claim, Engine, Event, Policy, Request, Router, Status, Submission, Timings};
+use crate::engine::{Engine, Event, Request, Status, Submission, Timings};
 use crate::error::{Result, ensure};
+use crate::fleet::{Claim, Policy, Router};
 
 pub struct Engines {
     engines: Vec<Engine>,

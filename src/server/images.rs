@@ -7,10 +7,10 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 
 use super::Service;
-use super::json::Field;
+use super::http::json::Field;
 use crate::Token;
-use crate::engine::Image;
 use crate::error::{Context, Result, ensure};
+use crate::media::Image;
 use crate::text::inserts;
 
 const MAX_IMAGES: usize = 256;
@@ -41,7 +41,7 @@ impl Images {
         let local = self.service.features.media_folder.as_ref().zip(text.strip_prefix("file://"));
         let image = local.map_or_else(|| bytes(text), |(folder, path)| folder.read(path)).and_then(|bytes| {
             // What is wrong with a single image is for its decoder to say.
-            self.pixels.update(|pixels| pixels + crate::vision::pixels(&bytes).unwrap_or(0));
+            self.pixels.update(|pixels| pixels + crate::media::pixels(&bytes).unwrap_or(0));
             ensure!(self.pixels.get() <= MAX_PIXELS, "a request's images have at most {MAX_PIXELS} pixels together");
             self.service.engines.first().read_image(&bytes)
         });

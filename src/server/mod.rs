@@ -1,38 +1,31 @@
 //! The HTTP server. Each dialect turns its request into [`settings::Settings`] and prompts, and renders one
 //! [`run::Run`].
 
-mod access;
 mod anthropic;
 mod cache;
 mod chat;
 mod engines;
-mod failure;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
+pub mod http;
 mod images;
-mod json;
-mod listen;
 mod llama;
-mod media;
+mod media_folder;
 mod openai;
 mod pace;
 mod page;
-mod routes;
 mod run;
 mod settings;
 mod sglang;
-mod stream;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-pub use self::{
-    access::Access, engines::Engines, json::decode_text, listen::Listener, media::MediaFolder, settings::Settings,
-};
-use crate::engine::SlotFolder;
+pub use self::http::{access::Access, json::decode_text, listen::Listener};
+pub use self::{engines::Engines, media_folder::MediaFolder, settings::Settings};
 use crate::error::{Error, Result};
-use crate::text::{Tokenizer, chat::ChatFormat};
+use crate::storage::SlotFolder;
+use crate::text::Tokenizer;
+use crate::text::chat::ChatFormat;
 
 /// Templates and schemas recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
@@ -55,14 +48,14 @@ pub struct Service {
     pub engines: Engines,
     pub tokenizer: Arc<Tokenizer>,
     pub chat: ChatFormat,
-    pub card: Card,
+    pub card: ModelCard,
     /// What a request gets for the fields that it leaves out.
     pub defaults: Settings,
     pub features: Features,
 }
 
 /// What the server says of its model.
-pub struct Card {
+pub struct ModelCard {
     pub name: String,
     pub aliases: Vec<String>,
     pub tags: Vec<String>,
@@ -111,7 +104,7 @@ pub fn serve(
     let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build().map_err(failed)?;
     let server = Arc::new(Server { config, service: OnceLock::new() });
     let outcome = runtime.block_on(async {
-        let mut signals = listen::Signals::new().map_err(failed)?;
+        let mut signals = http::listen::Signals::new().map_err(failed)?;
         let addresses = listeners.iter().map(Listener::to_string).collect::<Vec<_>>().join(", ");
         let _listening: Vec<_> =
             listeners.into_iter().map(|listener| listener.start(&server)).collect::<Result<_>>()?;

@@ -6,12 +6,16 @@ use std::time::{Instant, SystemTime};
 
 use tokio::sync::mpsc;
 
-use super::{Service, Settings, engines::Task, pace::Pacer, unix_time};
+use super::engines::Task;
+use super::pace::Pacer;
+use super::{Service, Settings, unix_time};
 use crate::Token;
-use crate::engine::{Claim, Event, Finish, Image, Request, Shift, Submission, Timings};
+use crate::engine::{Event, Finish, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::fleet::Claim;
+use crate::media::Image;
 use crate::sample::{Budget, Progress, Sampled, Sampler};
-use crate::text::chat::{Parser, Part};
+use crate::text::chat::{Parser, ReplyPart};
 
 const MAX_PROMPTS: usize = 256;
 const MAX_BIASES: usize = 1 << 20;
@@ -61,7 +65,7 @@ pub struct Run {
 /// A completion so far.
 #[derive(Default, Clone)]
 pub struct Choice {
-    pub parts: Vec<Part>,
+    pub parts: Vec<ReplyPart>,
     pub sampled: Vec<Sampled>,
     pub timings: Timings,
     pub finish: Option<Finish>,
@@ -82,7 +86,7 @@ impl Choice {
     }
 
     pub fn has_calls(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part, Part::Call(_)))
+        self.parts.iter().any(|part| matches!(part, ReplyPart::Call(_)))
     }
 
     /// Whether a limit ended it, and not the model or a stop string.
@@ -91,8 +95,8 @@ impl Choice {
     }
 }
 
-pub fn text_of(parts: &[Part]) -> String {
-    parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None }).collect()
+pub fn text_of(parts: &[ReplyPart]) -> String {
+    parts.iter().filter_map(|part| if let ReplyPart::Text(text) = part { Some(text.as_str()) } else { None }).collect()
 }
 
 /// A change to one choice, which already shows it.
@@ -100,7 +104,7 @@ pub struct Update {
     pub index: usize,
     pub step: Step,
     /// What is new.
-    pub parts: Vec<Part>,
+    pub parts: Vec<ReplyPart>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -246,7 +250,7 @@ impl Run {
         choice.reasoning_tokens += usize::from(was_reasoning && step == Step::Token);
         let parts = match &mut choice.parser {
             Some(parser) => parser.push(&text, step == Step::Done),
-            None => Vec::from_iter((!text.is_empty()).then_some(Part::Text(text))),
+            None => Vec::from_iter((!text.is_empty()).then_some(ReplyPart::Text(text))),
         };
         parts.iter().for_each(|part| part.clone().append_to(&mut choice.parts));
         choice.sampled.extend(sampled);

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::json::Field;
+use super::http::json::Field;
 use crate::Token;
 use crate::error::{Result, ensure};
 use crate::sample::{Constraint, LineLimits, Params, Progress, Sampler};
-use crate::text::{Tokenizer, chat::ReasoningFormat};
+use crate::text::Tokenizer;
+use crate::text::chat::ReasoningFormat;
 
 const MAX_STRINGS: usize = 256;
 const MAX_STRING_BYTES: usize = 1024;

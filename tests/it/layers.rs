@@ -6,9 +6,12 @@ use std::path::Path;
 const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["server", "library", "bench"],
+    &["fleet"],
     &["engine"],
-    &["check"],
-    &["sched", "backend", "sample", "hub", "vision", "synth"],
+    &["media"],
+    &["placement"],
+    &["check", "storage"],
+    &["sched", "backend", "sample", "hub", "synth"],
     &["cache", "models", "text"],
     &["program"],
     &["gguf"],
@@ -27,7 +30,7 @@ const LIBRARIES: &[(&str, &[&str])] = &[
 fn sources(folder: &Path, prefix: &str) -> Vec<(String, String)> {
     let read = |entry: std::fs::DirEntry| {
         let (path, name) = (entry.path(), format!("{prefix}{}", entry.file_name().display()));
-        let is_test = ["tests", "testing.rs", "fake", "published.rs", "fuzz"].iter().any(|word| name.contains(word));
+        let is_test = ["tests", "testing", "published.rs", "fuzz"].iter().any(|word| name.contains(word));
         if path.is_dir() {
             return sources(&path, &format!("{name}/"));
         }

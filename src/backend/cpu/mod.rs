@@ -108,6 +108,10 @@ impl Device for Cpu {
         &self.info
     }
 
+    fn is_host(&self) -> bool {
+        true
+    }
+
     fn free_memory(&self) -> Option<u64> {
         host::free_memory()
     }

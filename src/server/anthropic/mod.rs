@@ -5,29 +5,31 @@ mod reply;
 use serde_json::{Value, json};
 
 use super::chat;
+use super::http::exchange::{Exchange, Reply};
+use super::http::json::Field;
 use super::images::Images;
-use super::json::Field;
-use super::routes::{Call, Reply};
 use crate::error::{Result, ensure};
 use crate::text::chat::{Conversation, Message, Role};
 
 /// Claude Code's first system line. It differs between conversations, and would keep them from sharing any prefix.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
-pub fn respond(call: &Call) -> Result<Reply> {
-    let settings = call.settings()?;
+pub fn respond(exchange: &Exchange) -> Result<Reply> {
+    let settings = exchange.settings()?;
     ensure!(settings.completions == 1, "n: must be 1 on this route");
-    let plan = chat::plan(&call.service, conversation(call)?, &settings)?;
-    call.run(settings, plan, reply::Blocks::new())
+    let plan = chat::plan(&exchange.service, conversation(exchange)?, &settings)?;
+    exchange.run(settings, plan, reply::Blocks::new())
 }
 
-pub fn count_tokens(call: &Call) -> Result<Reply> {
-    Ok(Reply::Json(json!({"input_tokens": chat::count_tokens(&call.service, conversation(call)?, &call.settings()?)?})))
+pub fn count_tokens(exchange: &Exchange) -> Result<Reply> {
+    Ok(Reply::Json(
+        json!({"input_tokens": chat::count_tokens(&exchange.service, conversation(exchange)?, &exchange.settings()?)?}),
+    ))
 }
 
-fn conversation(call: &Call) -> Result<Conversation> {
-    let body = call.body();
-    let mut system = chat::texts(&body.get("system"), Role::System, &call.images)?;
+fn conversation(exchange: &Exchange) -> Result<Conversation> {
+    let body = exchange.body();
+    let mut system = chat::texts(&body.get("system"), Role::System, &exchange.images)?;
     for text in system.iter_mut().filter(|text| text.starts_with(BILLING_HEADER)) {
         *text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).into();
     }
@@ -35,20 +37,20 @@ fn conversation(call: &Call) -> Result<Conversation> {
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system.join("\n"))));
     body.get("messages").req::<&[Value]>()?;
     for message in body.get("messages").items()? {
-        add_message(&message, &call.images, &mut messages)?;
+        add_message(&message, &exchange.images, &mut messages)?;
     }
     // Tools of any other type, such as web_search, run on Anthropic's servers.
     let is_clients = |tool: &Field| tool.value["type"].as_str().is_none_or(|kind| kind == "custom");
     let tools = body.get("tools").items()?.filter(is_clients).map(|tool| chat::tool(&tool)).collect::<Result<_>>()?;
     let choice = body.get("tool_choice");
     Ok(Conversation {
-        ending: chat::default_ending(&call.service, &messages),
+        ending: chat::default_ending(&exchange.service, &messages),
         messages,
         tools,
         choice: chat::tool_choice(&choice)?,
         single_call: choice.get("disable_parallel_tool_use").opt()?.unwrap_or(false),
         runs_of_a_role: true,
-        inserts: call.images.inserts(),
+        inserts: exchange.images.inserts(),
         context: None,
     })
 }

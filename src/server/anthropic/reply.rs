@@ -5,11 +5,11 @@ use std::mem::discriminant;
 use serde_json::{Value, json};
 
 use crate::engine::Finish;
-use crate::server::failure::{Envelope, Failure};
+use crate::server::http::failure::{Envelope, Failure};
+use crate::server::http::stream::{Frames, Render};
 use crate::server::random_id;
 use crate::server::run::{Choice, Run, Step, Update, Usage};
-use crate::server::stream::{Frames, Render};
-use crate::text::chat::Part;
+use crate::text::chat::ReplyPart;
 
 /// Clients drop thinking that has no signature. Nothing here checks one.
 const SIGNATURE: &str = "c2Vnbm8=";
@@ -19,14 +19,14 @@ pub struct Blocks {
     /// How many blocks are closed.
     index: usize,
     /// The first part of the open block.
-    open: Option<Part>,
+    open: Option<ReplyPart>,
 }
 
-fn block(part: &Part) -> Value {
+fn block(part: &ReplyPart) -> Value {
     match part {
-        Part::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
-        Part::Text(text) => json!({"type": "text", "text": text}),
-        Part::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}),
+        ReplyPart::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
+        ReplyPart::Text(text) => json!({"type": "text", "text": text}),
+        ReplyPart::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}),
     }
 }
 
@@ -58,14 +58,14 @@ impl Blocks {
         out.event(&json!({"type": "content_block_delta", "index": self.index, "delta": delta}));
     }
 
-    fn add(&mut self, part: Part, out: &mut Frames) {
+    fn add(&mut self, part: ReplyPart, out: &mut Frames) {
         let (empty, delta) = match &part {
-            Part::Reasoning(text) => (
+            ReplyPart::Reasoning(text) => (
                 json!({"type": "thinking", "thinking": "", "signature": ""}),
                 json!({"type": "thinking_delta", "thinking": text}),
             ),
-            Part::Text(text) => (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text})),
-            Part::Call(call) => (
+            ReplyPart::Text(text) => (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text})),
+            ReplyPart::Call(call) => (
                 json!({"type": "tool_use", "id": call.id, "name": call.name, "input": {}}),
                 json!({"type": "input_json_delta", "partial_json": call.arguments_text()}),
             ),
@@ -75,14 +75,14 @@ impl Blocks {
             out.event(&json!({"type": "content_block_start", "index": self.index, "content_block": empty}));
         }
         self.delta(delta, out);
-        if let Part::Call(_) = self.open.get_or_insert(part) {
+        if let ReplyPart::Call(_) = self.open.get_or_insert(part) {
             self.close(out);
         }
     }
 
     fn close(&mut self, out: &mut Frames) {
         let Some(part) = self.open.take() else { return };
-        if let Part::Reasoning(_) = part {
+        if let ReplyPart::Reasoning(_) = part {
             self.delta(json!({"type": "signature_delta", "signature": SIGNATURE}), out);
         }
         out.event(&json!({"type": "content_block_stop", "index": self.index}));

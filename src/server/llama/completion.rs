@@ -5,19 +5,21 @@ use serde_json::{Value, json};
 use super::{report, tokens};
 use crate::Token;
 use crate::error::Result;
-use crate::server::routes::{Call, Reply};
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::stream::{Frames, Render};
 use crate::server::run::{Plan, Run, Step, Update, text_of};
-use crate::server::stream::{Frames, Render};
 use crate::server::{Settings, settings};
 
-pub fn complete(call: &Call) -> Result<Reply> {
-    start(call, call.settings()?, tokens::prompts(&call.body().get("prompt"), call)?)
+pub fn complete(exchange: &Exchange) -> Result<Reply> {
+    start(exchange, exchange.settings()?, tokens::prompts(&exchange.body().get("prompt"), exchange)?)
 }
 
-pub fn start(call: &Call, settings: Settings, prompts: Vec<Vec<Token>>) -> Result<Reply> {
-    let (plan, fields) =
-        (Plan::raw(&call.service, prompts, &settings)?, settings::strings(&call.body().get("response_fields"))?);
-    call.run(settings, plan, Completion { fields })
+pub fn start(exchange: &Exchange, settings: Settings, prompts: Vec<Vec<Token>>) -> Result<Reply> {
+    let (plan, fields) = (
+        Plan::raw(&exchange.service, prompts, &settings)?,
+        settings::strings(&exchange.body().get("response_fields"))?,
+    );
+    exchange.run(settings, plan, Completion { fields })
 }
 
 struct Completion {

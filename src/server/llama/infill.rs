@@ -1,11 +1,12 @@
 //! `/infill`: code between a prefix and a suffix, in the repository-level layout of Qwen2.5-Coder's report.
 
-use super::{completion, tokens::sequence};
+use super::completion;
+use super::tokens::sequence;
 use crate::error::{Error, ErrorKind, Result};
-use crate::server::routes::{Call, Reply};
+use crate::server::http::exchange::{Exchange, Reply};
 
-pub fn infill(call: &Call) -> Result<Reply> {
-    let (body, settings, service) = (call.body(), call.settings()?, &call.service);
+pub fn infill(exchange: &Exchange) -> Result<Reply> {
+    let (body, settings, service) = (exchange.body(), exchange.settings()?, &exchange.service);
     let (tokenizer, fim) = (&service.tokenizer, service.tokenizer.fim());
     let (Some(before), Some(after), Some(middle)) = (fim.prefix, fim.suffix, fim.middle) else {
         return Err(Error::new(ErrorKind::Unsupported, "this model has no fill-in-the-middle tokens"));
@@ -40,5 +41,5 @@ pub fn infill(call: &Call) -> Result<Reply> {
         halves.reverse();
     }
     let bos = tokenizer.added_bos();
-    completion::start(call, settings, vec![[extra, bos.as_slice(), &halves.concat(), &[middle]].concat()])
+    completion::start(exchange, settings, vec![[extra, bos.as_slice(), &halves.concat(), &[middle]].concat()])
 }

@@ -5,16 +5,16 @@ use serde_json::{Value, json};
 use super::{report, require};
 use crate::Token;
 use crate::error::Result;
-use crate::server::routes::{Call, Reply};
-use crate::server::stream::Frames;
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::stream::Frames;
 use crate::server::{BUILD, Service, unix_time};
 
-pub fn props(call: &Call) -> Result<Reply> {
-    let Service { engines, tokenizer, chat, card, defaults, features } = &*call.service;
+pub fn props(exchange: &Exchange) -> Result<Reply> {
+    let Service { engines, tokenizer, chat, card, defaults, features } = &*exchange.service;
     let spelling = |token: Option<Token>| tokenizer.decode(token.as_slice(), true);
     let (source, for_tools, able) = (chat.template.source(false), chat.template.source(true), &chat.abilities);
     let mut props = json!({
-        "default_generation_settings": {"params": report::public_settings(&call.service, defaults), "n_ctx": engines.context()},
+        "default_generation_settings": {"params": report::public_settings(&exchange.service, defaults), "n_ctx": engines.context()},
         "total_slots": engines.slots(),
         "model_alias": card.name,
         "model_ftype": card.weight_type,
@@ -54,8 +54,8 @@ pub fn props(call: &Call) -> Result<Reply> {
 }
 
 /// llama-server has no property to set either.
-pub fn set_props(call: &Call) -> Result<Reply> {
-    require(call.service.features.props, "--props").map(|()| Reply::Json(json!({"success": true})))
+pub fn set_props(exchange: &Exchange) -> Result<Reply> {
+    require(exchange.service.features.props, "--props").map(|()| Reply::Json(json!({"success": true})))
 }
 
 fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
@@ -81,23 +81,24 @@ fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
     })
 }
 
-pub fn models(call: &Call) -> Result<Reply> {
-    let name = &call.service.card.name;
+pub fn models(exchange: &Exchange) -> Result<Reply> {
+    let name = &exchange.service.card.name;
     let details = json!({
         "parent_model": "", "format": "gguf", "family": "", "families": [""], "parameter_size": "",
         "quantization_level": "",
     });
-    let capabilities = &["completion", "multimodal"][..1 + usize::from(call.service.engines.first().takes_images())];
+    let capabilities =
+        &["completion", "multimodal"][..1 + usize::from(exchange.service.engines.first().takes_images())];
     let for_ollama = json!({
         "name": name, "model": name, "modified_at": "", "size": "", "digest": "", "type": "model", "description": "",
         "tags": [""], "capabilities": capabilities, "parameters": "", "details": details,
     });
-    Ok(Reply::Json(json!({"models": [for_ollama], "object": "list", "data": [model(&call.service)]})))
+    Ok(Reply::Json(json!({"models": [for_ollama], "object": "list", "data": [model(&exchange.service)]})))
 }
 
 /// The one model is loaded and stays so, which leaves one event to tell.
-pub fn model_events(call: &Call) -> Result<Reply> {
-    let (mut frames, data) = (Frames::default(), json!({"status": "loaded", "info": model(&call.service)}));
-    frames.data(&json!({"model": call.service.card.name, "event": "status_change", "data": data}));
+pub fn model_events(exchange: &Exchange) -> Result<Reply> {
+    let (mut frames, data) = (Frames::default(), json!({"status": "loaded", "info": model(&exchange.service)}));
+    frames.data(&json!({"model": exchange.service.card.name, "event": "status_change", "data": data}));
     Ok(Reply::Events(frames))
 }

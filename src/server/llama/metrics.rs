@@ -4,15 +4,16 @@ use std::fmt::Write;
 
 use http_body_util::Full;
 
-use super::{report::ratio, require};
+use super::report::ratio;
+use super::require;
 use crate::engine::Status;
 use crate::error::Result;
-use crate::server::routes::{Call, Reply, response};
+use crate::server::http::exchange::{Exchange, Reply, response};
 use crate::server::unix_time;
 
-pub fn metrics(call: &Call) -> Result<Reply> {
-    require(call.service.features.metrics, "--metrics")?;
-    let statuses = call.service.engines.statuses();
+pub fn metrics(exchange: &Exchange) -> Result<Reply> {
+    require(exchange.service.features.metrics, "--metrics")?;
+    let statuses = exchange.service.engines.statuses();
     let sum = |of: fn(&Status) -> f64| statuses.iter().map(of).sum::<f64>();
     let (prompt, prompt_time) =
         (sum(|s| s.counters.prompt_tokens as f64), sum(|s| s.counters.prompt_time.as_secs_f64()));
@@ -22,7 +23,7 @@ pub fn metrics(call: &Call) -> Result<Reply> {
     let longest = statuses.iter().map(|status| status.counters.longest_sequence).max().unwrap_or(0);
     let busy = sum(|s| s.slots.iter().filter(|slot| slot.running.is_some()).count() as f64);
 
-    let routed = call.service.engines.router.totals();
+    let routed = exchange.service.engines.router.totals();
     let routing_time = routed.iter().map(|(_, time)| time.as_secs_f64()).sum();
 
     let counters = [
@@ -75,6 +76,6 @@ pub fn metrics(call: &Call) -> Result<Reply> {
         }
     }
     let mut response = response("text/plain; version=0.0.4", Full::from(text));
-    response.headers_mut().insert("process-start-time-unix", unix_time(call.service.card.loaded).into());
+    response.headers_mut().insert("process-start-time-unix", unix_time(exchange.service.card.loaded).into());
     Ok(Reply::Raw(response))
 }

@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use super::{report, require};
 use crate::engine::SlotStatus;
 use crate::error::{Context, Error, ErrorKind, Result, bail};
-use crate::server::routes::{Call, Reply};
+use crate::server::http::exchange::{Exchange, Reply};
 
-pub fn list(call: &Call) -> Result<Reply> {
-    require(call.service.features.slots, "--slots")?;
-    let engines = &call.service.engines;
+pub fn list(exchange: &Exchange) -> Result<Reply> {
+    require(exchange.service.features.slots, "--slots")?;
+    let engines = &exchange.service.engines;
     let slots: Vec<_> = engines.statuses().into_iter().flat_map(|status| status.slots).collect();
-    if call.parameter("fail_on_no_slot").is_some_and(|value| value != "0")
+    if exchange.parameter("fail_on_no_slot").is_some_and(|value| value != "0")
         && slots.iter().all(|slot| slot.running.is_some())
     {
         return Err(Error::new(ErrorKind::Unavailable, "no slot available"));
@@ -33,7 +33,7 @@ pub fn list(call: &Call) -> Result<Reply> {
                 "id_task": task.id,
                 "n_prompt_tokens_processed": timings.computed,
                 "n_prompt_tokens_cache": timings.cached,
-                "params": report::public_settings(&call.service, &task.settings),
+                "params": report::public_settings(&exchange.service, &task.settings),
                 "next_token": [{
                     "has_next_token": running.is_some(),
                     "has_new_line": running.is_some() && task.has_new_line,
@@ -48,18 +48,18 @@ pub fn list(call: &Call) -> Result<Reply> {
     Ok(Reply::Json(slots.iter().enumerate().map(describe).collect()))
 }
 
-pub fn act(call: &Call) -> Result<Reply> {
-    let id: usize = call.path.rsplit('/').next().and_then(|id| id.parse().ok()).context(|| "Invalid slot ID")?;
-    let (engine, slot) = call.service.engines.locate(id)?;
-    let folder = &call.service.features.slot_folder;
+pub fn act(exchange: &Exchange) -> Result<Reply> {
+    let id: usize = exchange.path.rsplit('/').next().and_then(|id| id.parse().ok()).context(|| "Invalid slot ID")?;
+    let (engine, slot) = exchange.service.engines.locate(id)?;
+    let folder = &exchange.service.features.slot_folder;
     let file = || {
         require(folder.is_some(), "--slot-save-path")?;
-        let name: &str = call.body().get("filename").req()?;
+        let name: &str = exchange.body().get("filename").req()?;
         Ok::<_, Error>((name, folder.as_ref().context(|| "no folder")?.file(name)?))
     };
     let start = Instant::now();
     let elapsed = || start.elapsed().as_secs_f64() * 1e3;
-    Ok(Reply::Json(match call.parameter("action") {
+    Ok(Reply::Json(match exchange.parameter("action") {
         Some("erase") => json!({"id_slot": id, "n_erased": engine.erase(slot)?}),
         Some("save") => {
             let (name, path) = file()?;

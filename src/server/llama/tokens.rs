@@ -4,9 +4,10 @@ use serde_json::{Value, json};
 
 use crate::Token;
 use crate::error::{Result, ensure};
-use crate::server::json::{Field, Read};
-use crate::server::routes::{Call, Reply};
-use crate::text::{Tokenizer, inserts::MEDIA_MARKER};
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::json::{Field, Read};
+use crate::text::Tokenizer;
+use crate::text::inserts::MEDIA_MARKER;
 
 const MAX_PIECES: usize = 1 << 18;
 
@@ -41,17 +42,17 @@ pub fn ids(field: &Field, tokenizer: &Tokenizer) -> Result<Vec<Token>> {
 }
 
 /// One prompt, or a batch: an array that holds no bare token id.
-pub fn prompts(field: &Field, call: &Call) -> Result<Vec<Vec<Token>>> {
-    let tokenizer = &*call.service.tokenizer;
+pub fn prompts(field: &Field, exchange: &Exchange) -> Result<Vec<Vec<Token>>> {
+    let tokenizer = &*exchange.service.tokenizer;
     let prompt = |field: Field| {
         let media = field.get("multimodal_data");
-        let has_media = media.items()?.next().is_some() || (field.value.is_object() && call.images.are_supported());
+        let has_media = media.items()?.next().is_some() || (field.value.is_object() && exchange.images.are_supported());
         let field = if field.value.is_object() { field.get("prompt_string") } else { field };
         let parts = field.value.as_array().map_or(std::slice::from_ref(field.value), Vec::as_slice);
         let mut texts = parts.iter().filter_map(Value::as_str);
-        texts.try_for_each(|text| tokenizer.refuse_huge(text, call.service.engines.context()))?;
+        texts.try_for_each(|text| tokenizer.refuse_huge(text, exchange.service.engines.context()))?;
         let mut tokens =
-            if has_media { with_images(&field, &media, call)? } else { sequence(&field, tokenizer, true, true)? };
+            if has_media { with_images(&field, &media, exchange)? } else { sequence(&field, tokenizer, true, true)? };
         // Text that a chat template wrote may already start with BOS.
         let is_text = field.value.is_string() || field.value[0].is_string();
         if is_text && tokenizer.adds_bos() && tokens.get(1).copied() == tokenizer.bos() {
@@ -68,7 +69,7 @@ pub fn prompts(field: &Field, call: &Call) -> Result<Vec<Vec<Token>>> {
 }
 
 /// A text with an image in the place of each marker.
-fn with_images(text: &Field, media: &Field, call: &Call) -> Result<Vec<Token>> {
+fn with_images(text: &Field, media: &Field, exchange: &Exchange) -> Result<Vec<Token>> {
     let pieces: Vec<_> = text.req::<&str>()?.split(MEDIA_MARKER).collect();
     let (markers, images) = (pieces.len() - 1, media.items()?.count());
     if markers != images {
@@ -76,16 +77,16 @@ fn with_images(text: &Field, media: &Field, call: &Call) -> Result<Vec<Token>> {
             media.invalid(format_args!("has {images} images, and the prompt has {markers} {MEDIA_MARKER} markers"))
         );
     }
-    let mut tokens = call.service.tokenizer.encode(pieces[0], true, true);
+    let mut tokens = exchange.service.tokenizer.encode(pieces[0], true, true);
     for (image, piece) in media.items()?.zip(&pieces[1..]) {
-        tokens.extend(call.images.add(&image)?);
-        tokens.extend(call.service.tokenizer.encode(piece, false, true));
+        tokens.extend(exchange.images.add(&image)?);
+        tokens.extend(exchange.service.tokenizer.encode(piece, false, true));
     }
     Ok(tokens)
 }
 
-pub fn tokenize(call: &Call) -> Result<Reply> {
-    let (body, tokenizer) = (call.body(), &call.service.tokenizer);
+pub fn tokenize(exchange: &Exchange) -> Result<Reply> {
+    let (body, tokenizer) = (exchange.body(), &exchange.service.tokenizer);
     let flag = |name, default| body.get(name).opt().map(|given| given.unwrap_or(default));
     let tokens = sequence(&body.get("content"), tokenizer, flag("add_special", false)?, flag("parse_special", true)?)?;
     let with_piece = |&token: &Token| {
@@ -98,8 +99,8 @@ pub fn tokenize(call: &Call) -> Result<Reply> {
     Ok(Reply::Json(json!({"tokens": tokens})))
 }
 
-pub fn detokenize(call: &Call) -> Result<Reply> {
-    let tokenizer = &call.service.tokenizer;
-    let tokens = ids(&call.body().get("tokens"), tokenizer)?;
+pub fn detokenize(exchange: &Exchange) -> Result<Reply> {
+    let tokenizer = &exchange.service.tokenizer;
+    let tokens = ids(&exchange.body().get("tokens"), tokenizer)?;
     Ok(Reply::Json(json!({"content": tokenizer.decode(&tokens, true)})))
 }

@@ -4,32 +4,32 @@ use serde_json::{Value, json};
 
 use super::{add_summary, envelope, finish_reason, token_count, usage};
 use crate::error::{Result, bail, ensure};
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::json::Field;
+use crate::server::http::stream::{Frames, Render};
 use crate::server::images::Images;
-use crate::server::json::Field;
 use crate::server::llama::report;
-use crate::server::routes::{Call, Reply};
 use crate::server::run::{Run, Step, Update, text_of};
-use crate::server::stream::{Frames, Render};
 use crate::server::{chat, random_id};
-use crate::text::chat::{Conversation, Ending, Message, Part, Role};
+use crate::text::chat::{Conversation, Ending, Message, ReplyPart, Role};
 
-pub fn complete(call: &Call) -> Result<Reply> {
-    let settings = call.settings()?;
-    let include_usage = call.body().get("stream_options").object()?.get("include_usage").opt()?.unwrap_or(false);
-    let plan = chat::plan(&call.service, conversation(call)?, &settings)?;
-    call.run(settings, plan, Completion { id: random_id("chatcmpl-"), include_usage, calls_sent: Vec::new() })
+pub fn complete(exchange: &Exchange) -> Result<Reply> {
+    let settings = exchange.settings()?;
+    let include_usage = exchange.body().get("stream_options").object()?.get("include_usage").opt()?.unwrap_or(false);
+    let plan = chat::plan(&exchange.service, conversation(exchange)?, &settings)?;
+    exchange.run(settings, plan, Completion { id: random_id("chatcmpl-"), include_usage, calls_sent: Vec::new() })
 }
 
-pub fn apply_template(call: &Call) -> Result<Reply> {
-    let (prompt, _) = chat::prompt(&call.service, conversation(call)?, &call.settings()?)?;
+pub fn apply_template(exchange: &Exchange) -> Result<Reply> {
+    let (prompt, _) = chat::prompt(&exchange.service, conversation(exchange)?, &exchange.settings()?)?;
     // Whoever tokenises the text adds BOS again.
-    let tokenizer = &call.service.tokenizer;
+    let tokenizer = &exchange.service.tokenizer;
     let bos = tokenizer.decode(tokenizer.added_bos().as_slice(), true);
     Ok(Reply::Json(json!({"prompt": prompt.text.strip_prefix(&bos).unwrap_or(&prompt.text)})))
 }
 
-pub fn count_tokens(call: &Call) -> Result<Reply> {
-    chat::count_tokens(&call.service, conversation(call)?, &call.settings()?).map(token_count)
+pub fn count_tokens(exchange: &Exchange) -> Result<Reply> {
+    chat::count_tokens(&exchange.service, conversation(exchange)?, &exchange.settings()?).map(token_count)
 }
 
 fn message(field: &Field, images: &Images) -> Result<Message> {
@@ -48,24 +48,24 @@ fn message(field: &Field, images: &Images) -> Result<Message> {
     })
 }
 
-fn conversation(call: &Call) -> Result<Conversation> {
-    let body = call.body();
+fn conversation(exchange: &Exchange) -> Result<Conversation> {
+    let body = exchange.body();
     let fields = body.get("messages");
     fields.req::<&[Value]>()?;
-    let mut messages: Vec<_> = fields.items()?.map(|field| message(&field, &call.images)).collect::<Result<_>>()?;
+    let mut messages: Vec<_> = fields.items()?.map(|field| message(&field, &exchange.images)).collect::<Result<_>>()?;
     // llama-server's web app also says which part of the message to continue.
     let continues = !matches!(body.get("continue_final_message").value, Value::Null | Value::Bool(false));
     let ending = match (body.get("add_generation_prompt").opt()?, continues) {
         (Some(true), true) => bail!("add_generation_prompt and continue_final_message cannot both be true"),
         (_, true) => Ending::Continue,
         (Some(false), false) => Ending::Nothing,
-        _ => chat::default_ending(&call.service, &messages),
+        _ => chat::default_ending(&exchange.service, &messages),
     };
     if ending == Ending::Continue {
         let own = messages.iter().rev().take_while(|message| message.role == Role::Assistant).count();
         ensure!(own == 1, "messages: to be continued, they must end with exactly one assistant message");
         if let (Some(last), Some(field)) = (messages.last_mut(), fields.items()?.last()) {
-            last.content = chat::texts(&field.get("content"), last.role, &call.images)?.join("\n\n");
+            last.content = chat::texts(&field.get("content"), last.role, &exchange.images)?.join("\n\n");
         }
     }
     let tool = |tool: Field| match tool.get("type") {
@@ -78,7 +78,7 @@ fn conversation(call: &Call) -> Result<Conversation> {
         choice: chat::tool_choice(&body.get("tool_choice"))?,
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
         runs_of_a_role: false,
-        inserts: call.images.inserts(),
+        inserts: exchange.images.inserts(),
         context: None,
         ending,
     })
@@ -92,13 +92,13 @@ struct Completion {
 }
 
 /// A message or a delta. A delta numbers its calls on from `next_call`.
-fn describe(parts: &[Part], mut next_call: Option<&mut usize>) -> Value {
+fn describe(parts: &[ReplyPart], mut next_call: Option<&mut usize>) -> Value {
     let (mut reasoning, mut calls) = (String::new(), Vec::new());
     for part in parts {
         match part {
-            Part::Text(_) => {}
-            Part::Reasoning(text) => reasoning += text,
-            Part::Call(call) => {
+            ReplyPart::Text(_) => {}
+            ReplyPart::Reasoning(text) => reasoning += text,
+            ReplyPart::Call(call) => {
                 let function = json!({"name": call.name, "arguments": call.arguments_text()});
                 let mut call = json!({"id": call.id, "type": "function", "function": function});
                 if let Some(next) = &mut next_call {

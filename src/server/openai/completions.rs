@@ -5,22 +5,22 @@ use serde_json::{Value, json};
 use super::{add_summary, envelope, finish_reason, usage};
 use crate::error::{Result, ensure};
 use crate::sample::Sampled;
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::stream::{Frames, Render};
 use crate::server::llama::{report, tokens};
 use crate::server::random_id;
-use crate::server::routes::{Call, Reply};
 use crate::server::run::{Plan, Run, Step, Update, text_of};
-use crate::server::stream::{Frames, Render};
 
 const OBJECT: &str = "text_completion";
 
-pub fn complete(call: &Call) -> Result<Reply> {
-    let (body, settings) = (call.body(), call.settings()?);
+pub fn complete(exchange: &Exchange) -> Result<Reply> {
+    let (body, settings) = (exchange.body(), exchange.settings()?);
     ensure!(body.get("echo").opt()? != Some(true), "echo: is not supported");
     ensure!(body.get("suffix").text()?.is_empty(), "suffix: is not supported here; use /infill");
     let best_of = body.get("best_of").opt::<usize>()?;
     ensure!(best_of.is_none_or(|count| count <= settings.completions), "best_of: must not be above n");
-    let plan = Plan::raw(&call.service, tokens::prompts(&body.get("prompt"), call)?, &settings)?;
-    call.run(settings, plan, Completion { id: random_id("cmpl-") })
+    let plan = Plan::raw(&exchange.service, tokens::prompts(&body.get("prompt"), exchange)?, &settings)?;
+    exchange.run(settings, plan, Completion { id: random_id("cmpl-") })
 }
 
 struct Completion {

@@ -41,6 +41,6 @@ fn finish_reason(choice: &Choice) -> Option<&'static str> {
     choice.finish.as_ref().map(|_| if choice.is_cut() { "length" } else { ended })
 }
 
-fn token_count(tokens: usize) -> super::routes::Reply {
-    super::routes::Reply::Json(json!({"object": "response.input_tokens", "input_tokens": tokens}))
+fn token_count(tokens: usize) -> super::http::exchange::Reply {
+    super::http::exchange::Reply::Json(json!({"object": "response.input_tokens", "input_tokens": tokens}))
 }

@@ -7,38 +7,38 @@ use serde_json::{Map, Value, json};
 use crate::Token;
 use crate::engine::Finish;
 use crate::error::{Context, Result, ensure};
-use crate::server::json::Field;
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::json::Field;
+use crate::server::http::stream::{Frames, Render};
 use crate::server::llama::tokens;
-use crate::server::routes::{Call, Reply};
 use crate::server::run::{Plan, Run, Step, Update};
-use crate::server::stream::{Frames, Render};
 use crate::server::{Settings, random_id, settings};
 
 /// SGLang's own limit for a request that sets none.
 const DEFAULT_MAX_TOKENS: usize = 128;
 
-pub fn generate(call: &Call) -> Result<Reply> {
-    let body = call.body();
+pub fn generate(exchange: &Exchange) -> Result<Reply> {
+    let body = exchange.body();
     for media in ["image_data", "video_data", "audio_data", "input_embeds", "lora_path"] {
         ensure!(body.get(media).is_null() || body.value[media] == json!([]), "{media}: is not supported on this route");
     }
-    let (prompts, is_batch) = prompts(call)?;
-    let settings = read_settings(call)?;
+    let (prompts, is_batch) = prompts(exchange)?;
+    let settings = read_settings(exchange)?;
     let ids = settings::strings(&body.get("rid"))?;
     let id = |choice: usize| ids.get(choice / settings.completions).cloned().unwrap_or_else(|| random_id(""));
     let render = Generation {
-        ids: (0..prompts.len() * settings.completions.min(call.service.engines.slots())).map(id).collect(),
+        ids: (0..prompts.len() * settings.completions.min(exchange.service.engines.slots())).map(id).collect(),
         is_batch: is_batch || settings.completions > 1,
         names_tokens: body.get("return_text_in_logprobs").opt()?.unwrap_or(false),
         start: Instant::now(),
     };
-    let plan = Plan::raw(&call.service, prompts, &settings)?;
-    call.run(settings, plan, render)
+    let plan = Plan::raw(&exchange.service, prompts, &settings)?;
+    exchange.run(settings, plan, render)
 }
 
 /// The prompts, and whether they came as a batch. Token ids win over text, unless they start with nothing.
-fn prompts(call: &Call) -> Result<(Vec<Vec<Token>>, bool)> {
-    let (ids, text) = (call.body().get("input_ids"), call.body().get("text"));
+fn prompts(exchange: &Exchange) -> Result<(Vec<Vec<Token>>, bool)> {
+    let (ids, text) = (exchange.body().get("input_ids"), exchange.body().get("text"));
     let first = ids.opt::<&[Value]>()?.and_then(<[Value]>::first);
     let has_ids = first.is_some_and(|first| *first != json!([]) || text.is_null());
     ensure!(has_ids || !text.is_null(), "text or input_ids is required, and must not be empty");
@@ -48,7 +48,11 @@ fn prompts(call: &Call) -> Result<(Vec<Vec<Token>>, bool)> {
         if is_empty {
             return Err(one.invalid("must not be empty"));
         }
-        if has_ids { tokens::ids(&one, &call.service.tokenizer) } else { Ok(tokens::prompts(&one, call)?.concat()) }
+        if has_ids {
+            tokens::ids(&one, &exchange.service.tokenizer)
+        } else {
+            Ok(tokens::prompts(&one, exchange)?.concat())
+        }
     };
     let prompts =
         if is_batch { field.items()?.map(prompt).collect::<Result<_>>()? } else { vec![prompt(field.clone())?] };
@@ -57,8 +61,8 @@ fn prompts(call: &Call) -> Result<(Vec<Vec<Token>>, bool)> {
 }
 
 /// The shared fields may stand at the top or in `sampling_params`.
-fn read_settings(call: &Call) -> Result<Settings> {
-    let (body, mut params) = (call.body(), call.body().get("sampling_params"));
+fn read_settings(exchange: &Exchange) -> Result<Settings> {
+    let (body, mut params) = (exchange.body(), exchange.body().get("sampling_params"));
     if let Value::Array(each) = params.value {
         ensure!(each.windows(2).all(|pair| pair[0] == pair[1]), "sampling_params: must be the same for a whole batch");
         params = params.items()?.next().unwrap_or_else(|| params.get(""));
@@ -78,7 +82,7 @@ fn read_settings(call: &Call) -> Result<Settings> {
         ensure!(start.is_none_or(|start| start < 0), "logprob_start_len: must be -1, since only replies are scored");
         fields["logprobs"] = body.get("top_logprobs_num").opt::<usize>()?.unwrap_or(0).into();
     }
-    let mut settings = call.service.defaults.overridden(&fields)?;
+    let mut settings = exchange.service.defaults.overridden(&fields)?;
     settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     Ok(settings)
 }

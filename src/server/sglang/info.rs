@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use crate::engine::Status;
 use crate::error::{Result, ensure};
+use crate::server::http::exchange::{Exchange, Reply, response};
 use crate::server::llama::report::ratio;
-use crate::server::routes::{Call, Reply, response};
 use crate::server::{Service, unix_time};
 
-pub fn model(call: &Call) -> Result<Reply> {
-    let Service { card, engines, .. } = &*call.service;
+pub fn model(exchange: &Exchange) -> Result<Reply> {
+    let Service { card, engines, .. } = &*exchange.service;
     Ok(Reply::Json(json!({
         "model_path": card.name,
         "tokenizer_path": card.path.to_string_lossy(),
@@ -22,8 +22,8 @@ pub fn model(call: &Call) -> Result<Reply> {
     })))
 }
 
-pub fn server(call: &Call) -> Result<Reply> {
-    let Service { card, engines, .. } = &*call.service;
+pub fn server(exchange: &Exchange) -> Result<Reply> {
+    let Service { card, engines, .. } = &*exchange.service;
     Ok(Reply::Json(json!({
         "served_model_name": card.name,
         "model_path": card.name,
@@ -58,25 +58,25 @@ fn replica_loads(service: &Service) -> impl Iterator<Item = Value> {
     service.engines.statuses().into_iter().enumerate().filter(|(_, status)| status.failure.is_none()).map(load)
 }
 
-pub fn loads(call: &Call) -> Result<Reply> {
-    let loads: Vec<_> = replica_loads(&call.service).collect();
+pub fn loads(exchange: &Exchange) -> Result<Reply> {
+    let loads: Vec<_> = replica_loads(&exchange.service).collect();
     let now = chrono::DateTime::from_timestamp_secs(unix_time(SystemTime::now()) as i64).unwrap_or_default();
     Ok(Reply::Json(json!({"timestamp": now.to_rfc3339(), "dp_rank_count": loads.len(), "loads": loads})))
 }
 
 /// The older form of [`loads`].
-pub fn load(call: &Call) -> Result<Reply> {
+pub fn load(exchange: &Exchange) -> Result<Reply> {
     let older = |load: Value| {
         json!({
             "dp_rank": load["dp_rank"], "num_reqs": load["num_total_reqs"],
             "num_waiting_reqs": load["num_waiting_reqs"], "num_tokens": load["num_used_tokens"],
         })
     };
-    Ok(Reply::Json(replica_loads(&call.service).map(older).collect()))
+    Ok(Reply::Json(replica_loads(&exchange.service).map(older).collect()))
 }
 
-pub fn flush_cache(call: &Call) -> Result<Reply> {
-    for engine in call.service.engines.all().iter().filter(|engine| !engine.has_failed()) {
+pub fn flush_cache(exchange: &Exchange) -> Result<Reply> {
+    for engine in exchange.service.engines.all().iter().filter(|engine| !engine.has_failed()) {
         ensure!(engine.flush()?, "the cache cannot be flushed while requests run or wait");
     }
     Ok(Reply::Raw(response("text/plain", Full::from("Cache flushed.\n"))))

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Call, Tool,
+    Tool, ToolCall,
     cursor::{Cursor, GEMMA_QUOTE, Miss, Read},
 };
 
@@ -77,7 +77,7 @@ impl Syntax {
     }
 
     /// Reads one call to a tool in `tools`, or one list of them.
-    pub(super) fn read(self, text: &mut Cursor, tools: &[Tool]) -> Read<Vec<Call>> {
+    pub(super) fn read(self, text: &mut Cursor, tools: &[Tool]) -> Read<Vec<ToolCall>> {
         let call = match self {
             Self::Hermes | Self::Generic if text.eat("<tool_call>")? => {
                 let call = from_object(text.value()?, tools)?;
@@ -140,7 +140,7 @@ fn named<'t>(text: &mut Cursor, tools: &'t [Tool], ends: &[&'static str]) -> Rea
 }
 
 /// The id is unique, which the model's own need not be, and ends with the model's own so that history repeats it.
-pub(super) fn call(tool: &Tool, arguments: Value, own_id: Option<&str>) -> Read<Call> {
+pub(super) fn call(tool: &Tool, arguments: Value, own_id: Option<&str>) -> Read<ToolCall> {
     let arguments = match arguments {
         Value::Object(arguments) => arguments,
         Value::Null => Map::new(),
@@ -151,10 +151,10 @@ pub(super) fn call(tool: &Tool, arguments: Value, own_id: Option<&str>) -> Read<
     if let Some(own) = own_id.filter(|id| is_mistral_id(id)) {
         id.extend(["_", own]);
     }
-    Ok(Call { id, name: tool.name.clone(), arguments })
+    Ok(ToolCall { id, name: tool.name.clone(), arguments })
 }
 
-fn from_object(object: Value, tools: &[Tool]) -> Read<Call> {
+fn from_object(object: Value, tools: &[Tool]) -> Read<ToolCall> {
     let tool = tools.iter().find(|tool| object["name"] == tool.name).ok_or(Miss::Wrong)?;
     let arguments = object.get("arguments").or(object.get("parameters"));
     if arguments.is_none() && object.as_object().is_some_and(|object| object.len() > 1) {
@@ -163,7 +163,7 @@ fn from_object(object: Value, tools: &[Tool]) -> Read<Call> {
     call(tool, arguments.cloned().unwrap_or_default(), object["id"].as_str())
 }
 
-fn xml(text: &mut Cursor, tools: &[Tool]) -> Read<Call> {
+fn xml(text: &mut Cursor, tools: &[Tool]) -> Read<ToolCall> {
     let wrapped = text.eat("<tool_call>")?;
     text.expect("<function=")?;
     let (tool, _) = named(text, tools, &[">"])?;

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::{HARMONY_ANSWER, HARMONY_TURN, Place, Shape, Syntax, Tool, calls::types, cursor::GEMMA_QUOTE};
+use super::{HARMONY_ANSWER, HARMONY_TURN, Section, Shape, Syntax, Tool, calls::types, cursor::GEMMA_QUOTE};
 use crate::text::Tokenizer;
 
 /// Lark, in which `@answer` stands for the caller's constraint and `@schemaN` for `schemas[N]`.
@@ -20,11 +20,11 @@ impl Shape {
     pub fn grammar(&self, tools: &[Tool], tokenizer: &Tokenizer) -> Option<Grammar> {
         let mut writer = Writer { tokenizer, rules: String::new(), count: 0, schemas: Vec::new(), has_any: false };
         let harmony = self.syntax == Syntax::Harmony;
-        let thinks = self.place == Place::Reasoning || self.place == Place::Start && self.may_think;
+        let thinks = self.place == Section::Reasoning || self.place == Section::Start && self.may_think;
         let mut bodies = Vec::new();
         if !self.must_call {
             let header =
-                if harmony && self.place != Place::Content { writer.literal(HARMONY_ANSWER) } else { "".into() };
+                if harmony && self.place != Section::Content { writer.literal(HARMONY_ANSWER) } else { "".into() };
             if !thinks && header.is_empty() && tools.is_empty() {
                 return None;
             }
@@ -37,7 +37,7 @@ impl Shape {
         if thinks {
             let after = if harmony { writer.literal(HARMONY_TURN) } else { r"/\n{1,2}/?".into() };
             reasoning = format!("{} {after}", writer.until(self.tags.close));
-            if self.place == Place::Start {
+            if self.place == Section::Start {
                 reasoning = format!("({} {reasoning})?", writer.literal(self.tags.open));
             }
         }

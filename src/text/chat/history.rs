@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Abilities, Call, Message, Role, Syntax, Tool};
+use super::{Abilities, Message, Role, Syntax, Tool, ToolCall};
 
 /// The messages and tools for the template.
 pub fn adapt(mut messages: Vec<Message>, tools: &[Tool], runs: bool, able: &Abilities) -> (Vec<Value>, Vec<Value>) {
@@ -110,7 +110,7 @@ fn describe(tools: &[Value]) -> String {
 
 /// Writes calls and results into the content, as [`describe`] announces them.
 fn spell_out(message: &mut Message) {
-    for Call { name, arguments, .. } in message.calls.drain(..) {
+    for ToolCall { name, arguments, .. } in message.calls.drain(..) {
         let gap = if message.content.is_empty() { "" } else { "\n" };
         let (name, arguments) = (Value::from(name), Value::from(arguments));
         message.content += &format!("{gap}<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>");
@@ -154,7 +154,7 @@ fn for_template(message: Message, able: &Abilities) -> Value {
         json["tool_call_id"] = id(call_id).into();
     }
     if !calls.is_empty() {
-        let call = |call: Call| json!({"id": id(call.id), "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+        let call = |call: ToolCall| json!({"id": id(call.id), "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
         json["tool_calls"] = calls.into_iter().map(call).collect();
     }
     json

@@ -3,8 +3,6 @@
 mod abilities;
 mod calls;
 mod cursor;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod grammar;
 mod history;
 mod parser;
@@ -21,7 +19,7 @@ pub use self::{
     abilities::{Abilities, Efforts},
     calls::Syntax,
     grammar::Grammar,
-    parser::{Parser, Part, ReasoningFormat},
+    parser::{Parser, ReasoningFormat, ReplyPart},
 };
 use super::{Chat, ChatTemplate, Prompt, Tokenizer};
 use crate::{Token, error::Result};
@@ -40,7 +38,7 @@ pub struct Message {
     pub role: Role,
     pub content: String,
     pub reasoning: String,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
     pub call_id: String,
     pub name: Option<String>,
@@ -53,13 +51,13 @@ impl Message {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Call {
+pub struct ToolCall {
     pub id: String,
     pub name: String,
     pub arguments: Map<String, Value>,
 }
 
-impl Call {
+impl ToolCall {
     pub fn arguments_text(&self) -> String {
         Value::Object(self.arguments.clone()).to_string()
     }
@@ -120,7 +118,7 @@ const HARMONY_ANSWER: &str = "<|channel|>final<|message|>";
 
 /// Where a reply starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum Section {
     /// Reasoning may yet be opened.
     Start,
     Reasoning,
@@ -132,7 +130,7 @@ enum Place {
 pub struct Shape {
     syntax: Syntax,
     pub tags: Tags,
-    place: Place,
+    place: Section,
     /// Whether the reply goes on with text that the client wrote.
     continues: bool,
     may_think: bool,
@@ -143,8 +141,22 @@ pub struct Shape {
 }
 
 impl Shape {
+    #[cfg(any(test, fuzzing))]
+    pub fn demanding_a_call(syntax: Syntax, tags: Tags, tool: Tool) -> Self {
+        Self {
+            syntax,
+            tags,
+            place: Section::Start,
+            continues: false,
+            may_think: true,
+            tools: [tool].into(),
+            must_call: true,
+            single_call: false,
+        }
+    }
+
     pub fn starts_in_reasoning(&self) -> bool {
-        self.place == Place::Reasoning
+        self.place == Section::Reasoning
     }
 
     pub fn must_call(&self) -> bool {
@@ -223,7 +235,7 @@ impl ChatFormat {
         let mut shape = Shape {
             syntax,
             tags,
-            place: if add_generation_prompt && end.ends_with(tags.open) { Place::Reasoning } else { Place::Start },
+            place: if add_generation_prompt && end.ends_with(tags.open) { Section::Reasoning } else { Section::Start },
             continues: !begun.content.is_empty() || !begun.reasoning.is_empty(),
             may_think: thinking && self.abilities.thinks && !closed,
             tools: tools.into_iter().filter(callable).collect(),
@@ -248,26 +260,26 @@ fn begin_reply(shape: &mut Shape, begun: &Message, thinking: bool) -> String {
     let Tags { open, close } = shape.tags;
     let (reasoning, content) = match begun.content.trim_start().strip_prefix(open) {
         Some(rest) if !rest.contains(close) => (Some(rest), ""),
-        Some(rest) if shape.place == Place::Reasoning => {
-            shape.place = Place::Content;
+        Some(rest) if shape.place == Section::Reasoning => {
+            shape.place = Section::Content;
             return rest.trim_start().into();
         }
         _ => (Some(begun.reasoning.as_str()).filter(|text| !text.is_empty()), begun.content.as_str()),
     };
     let mut text = String::new();
     if let Some(reasoning) = reasoning {
-        text = [if shape.place == Place::Reasoning { "" } else { open }, reasoning].concat();
-        shape.place = Place::Reasoning;
+        text = [if shape.place == Section::Reasoning { "" } else { open }, reasoning].concat();
+        shape.place = Section::Reasoning;
     }
-    if content.is_empty() && (thinking || reasoning.is_some() || shape.place == Place::Start) {
+    if content.is_empty() && (thinking || reasoning.is_some() || shape.place == Section::Start) {
         return text;
     }
     match (shape.place, shape.syntax) {
-        (Place::Reasoning, Syntax::Harmony) => text.extend([close, HARMONY_TURN, HARMONY_ANSWER]),
-        (Place::Reasoning, _) => text += close,
+        (Section::Reasoning, Syntax::Harmony) => text.extend([close, HARMONY_TURN, HARMONY_ANSWER]),
+        (Section::Reasoning, _) => text += close,
         (_, Syntax::Harmony) => text += HARMONY_ANSWER,
         _ => {}
     }
-    shape.place = Place::Content;
+    shape.place = Section::Content;
     text + content
 }

@@ -1,7 +1,7 @@
 //! Splits a reply into reasoning, text and tool calls as it streams. How the text is cut into pieces changes nothing.
 
 use super::{
-    Call, HARMONY_TURN, Place, Shape, Syntax, calls,
+    HARMONY_TURN, Section, Shape, Syntax, ToolCall, calls,
     cursor::{Cursor, Miss, Read},
 };
 
@@ -9,14 +9,14 @@ use super::{
 const PATIENCE: usize = 256;
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Part {
+pub enum ReplyPart {
     Reasoning(String),
     Text(String),
     /// Always complete, and to a declared tool.
-    Call(Call),
+    Call(ToolCall),
 }
 
-impl Part {
+impl ReplyPart {
     /// Adds it to a list, in which two texts of one kind become one.
     pub fn append_to(self, parts: &mut Vec<Self>) {
         match (parts.last_mut(), self) {
@@ -42,7 +42,7 @@ pub enum ReasoningFormat {
 pub struct Parser {
     shape: Shape,
     format: ReasoningFormat,
-    place: Place,
+    place: Section,
     /// What may yet turn out to be a tag, a call, or blanks before one.
     held: String,
     /// Whether blanks are dropped, as they are after a tag or a call.
@@ -50,23 +50,23 @@ pub struct Parser {
     /// Whether no text has come since the start or the last call.
     fresh: bool,
     has_called: bool,
-    parts: Vec<Part>,
+    parts: Vec<ReplyPart>,
 }
 
 impl Parser {
     pub fn new(shape: &Shape, format: ReasoningFormat) -> Self {
         let (place, fresh) = (shape.place, !shape.continues);
-        let trims = fresh && place != Place::Start && format == ReasoningFormat::Apart;
+        let trims = fresh && place != Section::Start && format == ReasoningFormat::Apart;
         let (shape, held, parts) = (shape.clone(), String::new(), Vec::new());
         Self { shape, format, place, held, trims, fresh, has_called: false, parts }
     }
 
     pub fn is_reasoning(&self) -> bool {
-        self.place == Place::Reasoning
+        self.place == Section::Reasoning
     }
 
     /// What has become certain. After `finished`, nothing is held back.
-    pub fn push(&mut self, text: &str, finished: bool) -> Vec<Part> {
+    pub fn push(&mut self, text: &str, finished: bool) -> Vec<ReplyPart> {
         let waits = self.held.len() > PATIENCE && !self.held.trim_end().ends_with(['>', '}', ']', '<']);
         self.held.push_str(text);
         if finished || !waits || text.contains(['>', '}', ']']) {
@@ -81,11 +81,15 @@ impl Parser {
         let mut text = Cursor { rest: &held, finished };
         let outcome = match self.place {
             _ if held.is_empty() => Err(Miss::Short),
-            Place::Start if self.shape.syntax == Syntax::Harmony => self.header(&mut text),
-            Place::Start => text.eat(self.shape.tags.open).map(|opened| {
-                if opened { self.enter(Place::Reasoning, self.shape.tags.open) } else { self.place = Place::Content }
+            Section::Start if self.shape.syntax == Syntax::Harmony => self.header(&mut text),
+            Section::Start => text.eat(self.shape.tags.open).map(|opened| {
+                if opened {
+                    self.enter(Section::Reasoning, self.shape.tags.open)
+                } else {
+                    self.place = Section::Content
+                }
             }),
-            Place::Reasoning | Place::Content => self.body(&mut text),
+            Section::Reasoning | Section::Content => self.body(&mut text),
         };
         let taken = held.len() - text.rest.len();
         self.held = held;
@@ -93,10 +97,10 @@ impl Parser {
         outcome
     }
 
-    fn enter(&mut self, place: Place, tag: &str) {
+    fn enter(&mut self, place: Section, tag: &str) {
         self.trims = self.format == ReasoningFormat::Apart;
         if !self.trims {
-            Part::Text(tag.into()).append_to(&mut self.parts);
+            ReplyPart::Text(tag.into()).append_to(&mut self.parts);
         }
         self.place = place;
     }
@@ -104,16 +108,16 @@ impl Parser {
     fn emit(&mut self, text: &str) {
         let text = if self.trims { text.trim_start() } else { text };
         self.trims &= text.is_empty();
-        let reasoning = self.place == Place::Reasoning;
+        let reasoning = self.place == Section::Reasoning;
         self.fresh &= reasoning || text.trim().is_empty();
         let apart = reasoning && self.format == ReasoningFormat::Apart;
-        if apart { Part::Reasoning(text.into()) } else { Part::Text(text.into()) }.append_to(&mut self.parts);
+        if apart { ReplyPart::Reasoning(text.into()) } else { ReplyPart::Text(text.into()) }.append_to(&mut self.parts);
     }
 
-    fn accept(&mut self, calls: Vec<Call>) {
+    fn accept(&mut self, calls: Vec<ToolCall>) {
         for call in calls {
             if !(std::mem::replace(&mut self.has_called, true) && self.shape.single_call) {
-                self.parts.push(Part::Call(call));
+                self.parts.push(ReplyPart::Call(call));
             }
         }
         (self.trims, self.fresh) = (true, true);
@@ -122,7 +126,7 @@ impl Parser {
     /// Reads up to the next tag or call, and that.
     fn body(&mut self, text: &mut Cursor) -> Read<()> {
         let Shape { syntax, tags, .. } = self.shape;
-        let (reasoning, has_tools) = (self.place == Place::Reasoning, !self.shape.tools.is_empty());
+        let (reasoning, has_tools) = (self.place == Section::Reasoning, !self.shape.tools.is_empty());
         let close = (reasoning || syntax == Syntax::Harmony).then_some(tags.close);
         let openers = if has_tools { syntax.openers() } else { &[] };
         let bare = has_tools && !reasoning && self.fresh && syntax.allows_bare_json();
@@ -149,7 +153,7 @@ impl Parser {
             if !is_apart {
                 self.emit(&whole[certain.len()..at]);
             }
-            let next = if syntax == Syntax::Harmony { Place::Start } else { Place::Content };
+            let next = if syntax == Syntax::Harmony { Section::Start } else { Section::Content };
             self.enter(next, if reasoning { close } else { "" });
         } else {
             match self.calls(&mut ahead) {
@@ -168,10 +172,10 @@ impl Parser {
 
     /// Models quote calls while they reason, and also forget to close their reasoning before a real one. A real one
     /// is known by the reply's ending with it.
-    fn calls(&self, text: &mut Cursor) -> Read<Vec<Call>> {
+    fn calls(&self, text: &mut Cursor) -> Read<Vec<ToolCall>> {
         let Shape { syntax, tools, .. } = &self.shape;
         let mut calls = syntax.read(text, tools)?;
-        while self.place == Place::Reasoning && !(text.finished && text.rest.trim().is_empty()) {
+        while self.place == Section::Reasoning && !(text.finished && text.rest.trim().is_empty()) {
             calls.extend(syntax.read(text, tools)?);
         }
         Ok(calls)
@@ -188,7 +192,7 @@ impl Parser {
         let header = match header {
             Ok(header) => header,
             Err(Miss::Wrong) => {
-                (self.place, *text) = (Place::Content, ahead);
+                (self.place, *text) = (Section::Content, ahead);
                 return Ok(());
             }
             // A header that is cut off holds nothing for the client.
@@ -213,9 +217,9 @@ impl Parser {
             }
         }
         if header.contains("<|channel|>analysis") {
-            self.enter(Place::Reasoning, self.shape.tags.open);
+            self.enter(Section::Reasoning, self.shape.tags.open);
         } else {
-            self.enter(Place::Content, "");
+            self.enter(Section::Content, "");
         }
         *text = ahead;
         Ok(())

@@ -102,7 +102,7 @@ fn published_templates_write_calls_that_are_parsed_and_allowed() {
             format.prepare(Conversation { messages, tools, choice, ..Conversation::default() }, &kwargs)
         };
         let call =
-            Call { id: "call00001".into(), name: "f".into(), arguments: arguments().as_object().unwrap().clone() };
+            ToolCall { id: "call00001".into(), name: "f".into(), arguments: arguments().as_object().unwrap().clone() };
         let messages = [
             Message::new(Role::User, "Question"),
             Message { calls: vec![call], ..Message::new(Role::Assistant, "") },

@@ -1,7 +1,8 @@
 use serde_json::json;
 
-pub(super) use super::fuzz::{parse, tool};
-use super::{fuzz::shape, *};
+use super::*;
+use crate::fuzz::tool_calls::shape;
+pub(super) use crate::fuzz::tool_calls::{parse, tool};
 use crate::sample::{Constraint, Params, Progress, Sampler};
 use crate::text::TokenKind;
 
@@ -128,7 +129,7 @@ fn plain_answers_pass_unchanged() {
 #[test]
 fn a_template_without_tools_is_taught_the_generic_form() {
     let format = ChatFormat::new(ChatTemplate::new("chatml", &vocabulary()).unwrap());
-    let call = Call { id: "1".into(), name: "f".into(), arguments: Map::from_iter([("s".into(), "a".into())]) };
+    let call = ToolCall { id: "1".into(), name: "f".into(), arguments: Map::from_iter([("s".into(), "a".into())]) };
     let messages = vec![
         Message::new(Role::User, "Hi"),
         Message { calls: vec![call], ..Message::new(Role::Assistant, "") },

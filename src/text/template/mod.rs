@@ -1,9 +1,9 @@
 //! Chat templates: from messages to a prompt.
 
+mod escape;
 pub mod inserts;
 mod named;
 mod python;
-mod shield;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +12,7 @@ use std::{error::Error as _, sync::Arc};
 use minijinja::{Environment, Value};
 use serde_json::{Map, Value as Json};
 
-use self::{python::Refusal, shield::Shield};
+use self::{escape::Escaper, python::Refusal};
 use super::Tokenizer;
 use crate::{
     Token,
@@ -71,7 +71,7 @@ pub struct ChatTemplate {
     source: String,
     tool_use_source: Option<String>,
     pub(super) tokenizer: Arc<Tokenizer>,
-    shield: Shield,
+    escaper: Escaper,
 }
 
 impl ChatTemplate {
@@ -98,8 +98,8 @@ impl ChatTemplate {
             let added = environment.add_template_owned(name, python::prepare(source));
             added.context(|| "the chat template is not valid Jinja (give another with --chat-template-file)")?;
         }
-        let shield = Shield::new(tokenizer)?;
-        Ok(Self { environment, source: source.into(), tool_use_source, tokenizer: tokenizer.clone(), shield })
+        let escaper = Escaper::new(tokenizer)?;
+        Ok(Self { environment, source: source.into(), tool_use_source, tokenizer: tokenizer.clone(), escaper })
     }
 
     /// The Jinja source in use for a chat with or without tools.
@@ -109,7 +109,7 @@ impl ChatTemplate {
 
     /// A template's refusal is an [`Invalid`](crate::ErrorKind::Invalid) error with exactly its message.
     pub fn render(&self, chat: &Chat) -> Result<Prompt> {
-        let (mut text, quoted) = shield::lower(&self.render_shielded(chat)?);
+        let (mut text, quoted) = escape::lower(&self.render_shielded(chat)?);
         let prefill_start = text.len();
         text.push_str(chat.prefill);
 
@@ -137,13 +137,13 @@ impl ChatTemplate {
 
     fn render_shielded(&self, chat: &Chat) -> Result<String> {
         let spelling = |token: Option<Token>| Value::from(self.tokenizer.decode(token.as_slice(), true));
-        let list = |items: &[Json]| items.iter().map(|item| self.shield.raise(item)).collect::<Value>();
+        let list = |items: &[Json]| items.iter().map(|item| self.escaper.raise(item)).collect::<Value>();
         let defaults = [
             ("bos_token", spelling(self.tokenizer.bos())),
             ("eos_token", spelling(self.tokenizer.eos())),
             ("documents", Value::from(())),
         ];
-        let kwargs = chat.kwargs.into_iter().flatten().map(|(name, value)| (name.as_str(), self.shield.raise(value)));
+        let kwargs = chat.kwargs.into_iter().flatten().map(|(name, value)| (name.as_str(), self.escaper.raise(value)));
         let conversation = [
             ("messages", list(chat.messages)),
             ("tools", if chat.tools.is_empty() { Value::from(()) } else { list(chat.tools) }),
@@ -158,7 +158,7 @@ impl ChatTemplate {
                 Some(refusal) => refusal.to_string(),
                 None => format!("the chat template cannot render these messages: {error}"),
             };
-            Error::invalid(shield::lower(&message).0)
+            Error::invalid(escape::lower(&message).0)
         })
     }
 }

@@ -8,7 +8,7 @@ use minijinja::{
     value::{Kwargs, ValueKind},
 };
 
-use super::shield::MARK;
+use super::escape::MARK;
 
 /// Instructions for one rendering: a few seconds' worth, and far above what a full context of messages needs.
 const FUEL: u64 = 50_000_000;

@@ -129,7 +129,7 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
     let planned = device.weight_bytes(weights.iter().find(|weight| weight.name.contains("attn_output")).unwrap());
     assert!(calls(&loading, "allocate").any(|line| line.bytes == planned as u64), "{planned}");
     let allocated: u64 = calls(&loading, "allocate").map(|line| line.bytes).sum();
-    let spare = (allocated - crate::engine::device::weight_bytes(&program) - limits.pool_bytes(&program.cache)) >> 20;
+    let spare = (allocated - crate::placement::weight_bytes(&program) - limits.pool_bytes(&program.cache)) >> 20;
     assert!(spare < 150, "{spare} MiB");
     println!(
         "{preset:?} {mix}: {in_layer} launches a layer, {touched:.3} times the bytes needed, sectors {efficiency:.3} full, \

@@ -10,10 +10,10 @@ use self::reply::Response;
 use super::token_count;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::server::chat;
+use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::json::Field;
+use crate::server::http::stream::{Frames, Render};
 use crate::server::images::Images;
-use crate::server::json::Field;
-use crate::server::routes::{Call, Reply};
-use crate::server::stream::{Frames, Render};
 use crate::text::chat::{self as text, Conversation, Message, Role, Tool};
 
 /// How the client knows a tool that the model sees as a plain function.
@@ -27,14 +27,14 @@ struct Origin {
 /// By the names that the model sees.
 type Origins = HashMap<String, Origin>;
 
-pub fn respond(call: &Call) -> Result<Reply> {
-    let (settings, (conversation, origins)) = (call.settings()?, conversation(call)?);
+pub fn respond(exchange: &Exchange) -> Result<Reply> {
+    let (settings, (conversation, origins)) = (exchange.settings()?, conversation(exchange)?);
     ensure!(settings.completions == 1, "n: must be 1 on this route");
-    let (is_streamed, plan) = (settings.stream, chat::plan(&call.service, conversation, &settings));
-    match plan.and_then(|plan| call.run(settings, plan, Response::new(call, origins))) {
+    let (is_streamed, plan) = (settings.stream, chat::plan(&exchange.service, conversation, &settings));
+    match plan.and_then(|plan| exchange.run(settings, plan, Response::new(exchange, origins))) {
         // Codex compacts its history only when it reads this in the stream.
         Err(error) if is_streamed && matches!(error.kind(), ErrorKind::ContextExceeded { .. }) => {
-            let (mut response, mut frames) = (Response::new(call, Origins::new()), Frames::default());
+            let (mut response, mut frames) = (Response::new(exchange, Origins::new()), Frames::default());
             response.open(&mut frames);
             response.fail(&error.into(), &mut frames);
             Ok(Reply::Events(frames))
@@ -43,12 +43,12 @@ pub fn respond(call: &Call) -> Result<Reply> {
     }
 }
 
-pub fn count_tokens(call: &Call) -> Result<Reply> {
-    chat::count_tokens(&call.service, conversation(call)?.0, &call.settings()?).map(token_count)
+pub fn count_tokens(exchange: &Exchange) -> Result<Reply> {
+    chat::count_tokens(&exchange.service, conversation(exchange)?.0, &exchange.settings()?).map(token_count)
 }
 
-fn conversation(call: &Call) -> Result<(Conversation, Origins)> {
-    let body = call.body();
+fn conversation(exchange: &Exchange) -> Result<(Conversation, Origins)> {
+    let body = exchange.body();
     for stored in ["previous_response_id", "conversation"] {
         ensure!(body.get(stored).is_null(), "{stored}: nothing is stored here; send the whole history as input");
     }
@@ -63,7 +63,7 @@ fn conversation(call: &Call) -> Result<(Conversation, Origins)> {
             for item in input.items()? {
                 match item.get("type").text()? {
                     "additional_tools" => add_tools(&item.get("tools"), None, &mut tools, &mut origins)?,
-                    _ => add_item(&item, &call.images, &mut messages)?,
+                    _ => add_item(&item, &exchange.images, &mut messages)?,
                 }
             }
         }
@@ -75,7 +75,7 @@ fn conversation(call: &Call) -> Result<(Conversation, Origins)> {
         choice: chat::tool_choice(&body.get("tool_choice"))?,
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
         runs_of_a_role: true,
-        inserts: call.images.inserts(),
+        inserts: exchange.images.inserts(),
         ..Conversation::default()
     };
     Ok((conversation, origins))
@@ -156,7 +156,7 @@ fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Resul
         }
         "custom_tool_call" => {
             let arguments = Map::from_iter([("input".into(), item.get("input").text()?.into())]);
-            turn(messages).calls.push(text::Call { id: item.get("call_id").req()?, name: name()?, arguments });
+            turn(messages).calls.push(text::ToolCall { id: item.get("call_id").req()?, name: name()?, arguments });
         }
         "function_call_output" | "custom_tool_call_output" => {
             let result = Message::new(Role::Tool, chat::content(&item.get("output"), Role::Tool, images)?);

@@ -6,13 +6,13 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::Origins;
-use crate::server::failure::{Envelope, Failure};
+use crate::server::http::exchange::Exchange;
+use crate::server::http::failure::{Envelope, Failure};
+use crate::server::http::stream::{Frames, Render};
 use crate::server::llama::report;
-use crate::server::routes::Call;
 use crate::server::run::{Run, Step, Update, Usage};
-use crate::server::stream::{Frames, Render};
 use crate::server::{random_id, unix_time};
-use crate::text::chat::Part;
+use crate::text::chat::ReplyPart;
 
 pub struct Response {
     /// Without its output.
@@ -21,16 +21,16 @@ pub struct Response {
     /// The finished items.
     output: Vec<Value>,
     /// The id and text of the item that is being streamed.
-    open: Vec<Part>,
+    open: Vec<ReplyPart>,
     open_id: String,
     sequence: usize,
 }
 
-fn item_id(part: &Part) -> String {
+fn item_id(part: &ReplyPart) -> String {
     random_id(match part {
-        Part::Reasoning(_) => "rs_",
-        Part::Text(_) => "msg_",
-        Part::Call(_) => "fc_",
+        ReplyPart::Reasoning(_) => "rs_",
+        ReplyPart::Text(_) => "msg_",
+        ReplyPart::Call(_) => "fc_",
     })
 }
 
@@ -45,15 +45,15 @@ fn text_event(item: &Value) -> (&'static str, &'static str) {
 }
 
 impl Response {
-    pub fn new(call: &Call, origins: Origins) -> Self {
-        let body = call.body().value;
+    pub fn new(exchange: &Exchange, origins: Origins) -> Self {
+        let body = exchange.body().value;
         let given =
             |key: &str, default: Value| Some(body[key].clone()).filter(|value| !value.is_null()).unwrap_or(default);
         let object = json!({
             "id": random_id("resp_"),
             "object": "response",
             "created_at": unix_time(SystemTime::now()),
-            "model": call.service.card.name,
+            "model": exchange.service.card.name,
             "status": "in_progress",
             "error": null,
             "incomplete_details": null,
@@ -66,17 +66,17 @@ impl Response {
         Self { object, origins, output: Vec::new(), open: Vec::new(), open_id: String::new(), sequence: 0 }
     }
 
-    fn item(&self, id: &str, part: &Part, status: &str) -> Value {
+    fn item(&self, id: &str, part: &ReplyPart, status: &str) -> Value {
         let mut item = match part {
-            Part::Reasoning(text) => json!({
+            ReplyPart::Reasoning(text) => json!({
                 "type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}],
                 "encrypted_content": "",
             }),
-            Part::Text(text) => json!({
+            ReplyPart::Text(text) => json!({
                 "type": "message", "role": "assistant",
                 "content": [{"type": "output_text", "text": text, "annotations": [], "logprobs": []}],
             }),
-            Part::Call(call) => {
+            ReplyPart::Call(call) => {
                 let origin = &self.origins[&call.name];
                 let mut item = match call.arguments.get("input") {
                     Some(Value::String(input)) if origin.is_custom => {
@@ -120,7 +120,7 @@ impl Response {
         self.ping(out);
     }
 
-    fn add(&mut self, part: Part, run: &Run, out: &mut Frames) {
+    fn add(&mut self, part: ReplyPart, run: &Run, out: &mut Frames) {
         if self.open.first().is_some_and(|open| discriminant(open) != discriminant(&part)) {
             self.close("completed", out);
         }
@@ -129,7 +129,7 @@ impl Response {
             self.open_id = item_id(&part);
         }
         let mut item = self.item(&self.open_id, &part, "in_progress");
-        let ((event, key), is_call) = (text_event(&item), matches!(part, Part::Call(_)));
+        let ((event, key), is_call) = (text_event(&item), matches!(part, ReplyPart::Call(_)));
         let holder = if is_call { &mut item } else { &mut item["content"][0] };
         let mut delta = json!({"delta": std::mem::replace(&mut holder[key], "".into())});
         if is_new {

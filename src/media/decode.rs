@@ -1,0 +1,44 @@
+//! Images: from a file's bytes to the pixels that an encoder takes.
+
+use std::io::Cursor;
+
+use image::{DynamicImage, ImageDecoder, ImageReader};
+
+use super::resize;
+use crate::error::{Context, Result, ensure};
+
+/// The most pixels in an image. It is checked before anything is decoded.
+pub const MAX_PIXELS: u64 = 64_000_000;
+
+const FAILURE: &str = "the image is not a whole PNG, JPEG, WebP or GIF";
+
+/// Reads the header alone, and gives the number of pixels too.
+fn open(bytes: &[u8]) -> Result<(impl ImageDecoder, u64)> {
+    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().context(|| FAILURE)?;
+    let decoder = reader.into_decoder().context(|| FAILURE)?;
+    let (width, height) = decoder.dimensions();
+    let pixels = u64::from(width) * u64::from(height);
+    ensure!(
+        (1..=MAX_PIXELS).contains(&pixels),
+        "the image has {width}x{height} pixels: the limit is {MAX_PIXELS} in all"
+    );
+    Ok((decoder, pixels))
+}
+
+pub fn pixels(bytes: &[u8]) -> Result<u64> {
+    Ok(open(bytes)?.1)
+}
+
+/// Decodes a PNG, JPEG, WebP or GIF, turns it upright, and stretches it to `size` by `size` RGB pixels. As in
+/// transformers, alpha is dropped, and of an animation the first frame counts.
+pub fn decode(bytes: &[u8], size: usize) -> Result<Vec<u8>> {
+    let (mut decoder, _) = open(bytes)?;
+    let orientation = decoder.orientation();
+    let mut image = DynamicImage::from_decoder(decoder).context(|| FAILURE)?;
+    // Damaged EXIF data is no reason to refuse a picture.
+    if let Ok(orientation) = orientation {
+        image.apply_orientation(orientation);
+    }
+    let image = image.into_rgb8();
+    Ok(resize::bilinear(&image, [image.width() as usize, image.height() as usize], [size, size]))
+}

@@ -1,0 +1,173 @@
+//! Images in prompts. An image stands in a prompt as a run of media tokens made from a hash of its pixels, so the
+//! cache treats it like text, and it is encoded only when a step has to compute it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use crate::backend::sequences::Sequences;
+use crate::backend::{Backend, Device};
+use crate::error::{Context, Result, ensure};
+use crate::gguf::Gguf;
+use crate::models::{Model, Projector};
+use crate::program::{CacheType, Program, Step};
+use crate::storage::identity;
+use crate::text::Tokenizer;
+use crate::{Token, placement};
+
+/// The embeddings of this many images are kept, for when the text before an image changes.
+const REMEMBERED: usize = 16;
+
+#[derive(Clone)]
+pub struct Image {
+    pixels: Arc<[u8]>,
+    tokens: Arc<[Token]>,
+}
+
+impl Image {
+    /// What stands for the image in a prompt: its media tokens between their delimiters.
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    pub fn media(&self) -> &[Token] {
+        &self.tokens[1..self.tokens.len() - 1]
+    }
+}
+
+/// The part that works on any thread.
+pub struct ImageReader {
+    size: usize,
+    pub tokens: usize,
+    delimiters: [Token; 2],
+    /// Another projector makes other cells of the same pixels.
+    fingerprint: u128,
+}
+
+impl ImageReader {
+    pub fn read(&self, bytes: &[u8]) -> Result<Image> {
+        let pixels = crate::media::decode(bytes, self.size)?;
+        let digest = Sha256::new().chain_update(self.fingerprint.to_le_bytes()).chain_update(&pixels).finalize();
+        let words = digest.as_chunks().0.iter().map(|&word| Token::media(u32::from_le_bytes(word)));
+        let [start, end] = self.delimiters;
+        let tokens = [start].into_iter().chain(words.cycle().take(self.tokens)).chain([end]).collect();
+        Ok(Image { pixels: pixels.into(), tokens })
+    }
+}
+
+/// A program that takes all its rows at once.
+struct Whole {
+    backend: Box<dyn Backend>,
+    step: Step,
+}
+
+impl Whole {
+    fn new(device: &dyn Device, program: &Program, rows: usize) -> Result<Self> {
+        let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, rows, 0), Step::default());
+        sequences.extend(&mut step, 0, &(0..rows as u32).map(Token).collect::<Vec<_>>(), rows);
+        step.spans[0].bidirectional = true;
+        Ok(Self { backend: placement::load(device, program, &sequences.limits(rows, rows, CacheType::F16))?, step })
+    }
+
+    fn run(&mut self, inputs: Vec<f32>) -> Result<&mut [f32]> {
+        self.step.inputs = inputs;
+        self.backend.run(&self.step)
+    }
+}
+
+pub struct Encoder {
+    projector: Projector,
+    encoder: Whole,
+    projection: Whole,
+    recent: VecDeque<(Vec<Token>, Vec<f32>)>,
+    /// How many images have been encoded.
+    pub encoded: u64,
+}
+
+impl Encoder {
+    pub fn load(file: &Gguf, model: &Model, tokenizer: &Tokenizer, device: &dyn Device) -> Result<(Self, ImageReader)> {
+        let projector = Projector::new(file)?;
+        let (own, wanted) = (projector.projection.output_width(), model.width);
+        ensure!(own == wanted, "it makes embeddings of width {own}, and the model takes {wanted}: use the model's own");
+        let [start, end] = Projector::DELIMITERS.map(|text| {
+            tokenizer.special(text).context(|| format!("the model has no {text} token: use its own projector"))
+        });
+        let (size, tokens) = (projector.image_size, projector.tokens());
+        let reader =
+            ImageReader { size, tokens, delimiters: [start?, end?], fingerprint: identity::fingerprint(file, "clip") };
+        Ok((Self::new(projector, device)?, reader))
+    }
+
+    fn new(projector: Projector, device: &dyn Device) -> Result<Self> {
+        let encoder = Whole::new(device, &projector.encoder, projector.patches())?;
+        let projection = Whole::new(device, &projector.projection, projector.tokens())?;
+        Ok(Self { projector, encoder, projection, recent: VecDeque::new(), encoded: 0 })
+    }
+
+    fn embeddings(&mut self, image: &Image) -> Result<&[f32]> {
+        let known = self.recent.iter().position(|(media, _)| media == image.media());
+        let entry = match known.and_then(|index| self.recent.remove(index)) {
+            Some(entry) => entry,
+            None => {
+                let features = self.encoder.run(self.projector.cut(&image.pixels))?;
+                self.encoded += 1;
+                (image.media().to_vec(), self.projection.run(self.projector.pool(features))?.to_vec())
+            }
+        };
+        self.recent.truncate(REMEMBERED - 1);
+        self.recent.push_front(entry);
+        Ok(&self.recent[0].1)
+    }
+
+    /// Gives a step the inputs that [`Model::with_images`] takes. `image` finds the one with these media tokens.
+    pub fn fill<'a>(&mut self, step: &mut Step, image: impl Fn(&[Token]) -> Option<&'a Image>) -> Result<()> {
+        let width = self.projector.projection.output_width();
+        step.inputs.clear();
+        for span in &step.spans {
+            if !span.bidirectional {
+                span.rows.clone().for_each(|_| Model::push_input(&mut step.inputs, width, None));
+                continue;
+            }
+            let image = image(&step.tokens[span.rows.clone()]).expect("a request brings the images of its prompt");
+            self.embeddings(image)?.chunks(width).for_each(|row| Model::push_input(&mut step.inputs, width, Some(row)));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::select::DeviceId;
+    use crate::testing::fixture;
+
+    /// The real encoder's heads of 72 must be padded, and the test file's need not be, so here they are made to.
+    #[test]
+    fn padded_heads_give_the_embeddings_of_transformers() {
+        let record: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(fixture("gemma3-vision.json")).unwrap()).unwrap();
+        let expected: Vec<Vec<f32>> =
+            serde_json::from_value(record["image_embeddings"]["image-b.png"].clone()).unwrap();
+        let (file, device) =
+            (Gguf::open(&fixture("gemma3-mmproj.gguf")).unwrap(), DeviceId::Cpu.open(Some(1)).unwrap());
+        let projector = Projector::with_heads_padded_to(&file, 80).unwrap();
+        assert_eq!(projector.encoder.cache.layers[0].head_dim, 80);
+        let pixels =
+            crate::media::decode(&std::fs::read(fixture("image-b.png")).unwrap(), projector.image_size).unwrap();
+        let image = Image { pixels: pixels.into(), tokens: [Token(0); 3].into() };
+        let mut encoder = Encoder::new(projector, &*device).unwrap();
+        let errors = encoder
+            .embeddings(&image)
+            .unwrap()
+            .iter()
+            .zip(expected.concat())
+            .map(|(found, expected)| (found - expected).abs());
+        let errors: Vec<_> = errors.collect();
+        assert!(
+            errors.len() == 36 * 128 && errors.iter().all(|&error| error < 0.01),
+            "{:?}",
+            errors.iter().copied().reduce(f32::max)
+        );
+    }
+}

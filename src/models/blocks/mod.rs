@@ -1,0 +1,7 @@
+//! What the families share.
+
+pub mod attention;
+pub mod feed_forward;
+pub mod net;
+pub mod recurrent;
+pub mod rope;

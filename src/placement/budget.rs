@@ -1,0 +1,196 @@
+//! Sizes the context, the pools and the tiers.
+
+use std::path::PathBuf;
+
+use super::layers::Devices;
+use super::memory::footprint;
+use crate::backend::{Limits, cpu::host};
+use crate::cache::{self, Owners, PoolConfig};
+use crate::error::{Result, ensure};
+use crate::models::Model;
+use crate::program::{CacheType, Group, PAGE_CELLS};
+use crate::sched::{self, min_pages};
+
+pub const MAX_SLOTS: usize = Owners::MAX_SLOTS;
+const MAX_CONTEXT: usize = 1 << 24;
+const MIB: u64 = 1 << 20;
+/// The RAM tier's default size, where the machine has four times as much free beside the weights.
+const DEFAULT_RAM: u64 = 8192 * MIB;
+/// Device memory for checkpoints beyond the running sequences' own, in each window or recurrent pool.
+const SPARE_BYTES: u64 = 256 * MIB;
+/// The checkpoints that each slot may keep in RAM when there is no RAM tier.
+const CHECKPOINTS_PER_SLOT: u64 = 32;
+/// A context that is fitted to memory is not halved below this.
+const LEAST_FITTED_CONTEXT: usize = 4096;
+/// Experts leave for the host rather than have the context halved below this, which a coding agent needs.
+const CONTEXT_BEFORE_EXPERTS: usize = 32_768;
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    /// The cells that all sequences share. By default the model's own length, or as much of it as fits.
+    pub context: Option<usize>,
+    pub slots: usize,
+    /// Whether one sequence may take the whole context, and not only a slot's share.
+    pub unified: bool,
+    pub step_rows: usize,
+    pub cache_type: CacheType,
+    /// Zero keeps nothing beyond what the slots hold.
+    pub ram_bytes: Option<u64>,
+    pub disk: Option<PathBuf>,
+    pub disk_bytes: u64,
+    pub swa_full: bool,
+    /// Whether slots may be saved and restored.
+    pub slot_files: bool,
+    /// The share of a prompt that a slot must hold to be chosen for it.
+    pub similarity: f32,
+    /// The engines that divide `ram_bytes` and `disk_bytes` among them.
+    pub replicas: usize,
+    pub draft_cache_type: CacheType,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            context: None,
+            slots: 4,
+            unified: true,
+            step_rows: 512,
+            cache_type: CacheType::F16,
+            ram_bytes: None,
+            disk: None,
+            disk_bytes: 16_384 * MIB,
+            swa_full: false,
+            slot_files: false,
+            similarity: 0.1,
+            replicas: 1,
+            draft_cache_type: CacheType::F16,
+        }
+    }
+}
+
+pub struct Budget {
+    pub limits: Limits,
+    pub cache: cache::Config,
+    pub sched: sched::Config,
+}
+
+/// The models that share a context, and the cells of one image.
+pub struct Workload<'a> {
+    pub target: &'a Model,
+    pub draft: Option<&'a Model>,
+    pub image_rows: usize,
+    pub longest_draft: usize,
+}
+
+/// The target's budget and the draft model's.
+pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Budget, Option<Budget>)> {
+    let (slots, trained) = (options.slots, work.target.trained_context);
+    ensure!((1..=MAX_SLOTS).contains(&slots), "-np is {slots}: it must be from 1 to {MAX_SLOTS}");
+    let context = options.context.map_or_else(|| fit(work, devices, options), Ok)?;
+    let (target, draft) = work.limits(options, context)?;
+    if target.max_cells > trained {
+        tracing::warn!("the context is longer than the {trained} tokens that the model knows");
+    }
+    // The tiers are divided so that both models keep about the same tokens.
+    let pool_bytes = |model: &Model, limits: &Limits| limits.pool_bytes(&model.program.cache) as f64;
+    let draft = work.draft.zip(draft);
+    let draft_bytes = draft.as_ref().map_or(0.0, |(model, limits)| pool_bytes(model, limits));
+    let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target));
+    let free = host::free_memory().map(|free| free.saturating_sub(devices.host_weights(&work.target.program)));
+    let default_ram = free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4));
+    let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share));
+    Ok((budget(work.target, target, options, default_ram, 1.0 - share), draft))
+}
+
+/// `share` is the model's part of the RAM and disk tiers.
+fn budget(model: &Model, limits: Limits, options: &Options, default_ram: u64, share: f64) -> Budget {
+    let Options { slots, swa_full, .. } = *options;
+    let part = |bytes: u64| (bytes as f64 * share / options.replicas as f64) as u64;
+    let spec = &model.program.cache;
+    let pool = |(index, &group): (usize, &Group)| PoolConfig {
+        group,
+        pages: limits.pages[index],
+        page_bytes: spec.page_bytes(index, limits.cache_type) as u64,
+    };
+    let pools: Vec<_> = spec.groups.iter().enumerate().map(pool).collect();
+    let checkpoint: u64 = pools.iter().map(|pool| checkpoint_pages(pool.group) as u64 * pool.page_bytes).sum();
+    let ram_bytes = match options.ram_bytes {
+        Some(0) => default_ram.min(slots as u64 * CHECKPOINTS_PER_SLOT * checkpoint),
+        given => part(given.unwrap_or(default_ram)),
+    };
+    let disk_bytes = if options.disk.is_some() { part(options.disk_bytes) } else { 0 };
+    let sched = sched::Config {
+        slots,
+        step_rows: limits.max_rows,
+        draft_rows: limits.max_outputs - slots,
+        transfer_bytes: crate::storage::tiers::TRANSFER_BYTES,
+        slots_only: options.ram_bytes == Some(0) && disk_bytes == 0,
+        similarity: options.similarity,
+    };
+    Budget { limits, cache: cache::Config { pools, ram_bytes, disk_bytes, swa_full }, sched }
+}
+
+fn checkpoint_pages(group: Group) -> usize {
+    match group {
+        Group::Full => 0,
+        Group::Window(window) => window.div_ceil(PAGE_CELLS) + 1,
+        Group::Recurrent => 1,
+    }
+}
+
+/// The longest context, halving from the model's own, that leaves a share of the free memory alone.
+fn fit(work: &Workload, devices: &Devices, options: &Options) -> Result<usize> {
+    let trained = work.target.trained_context;
+    let mut context = trained.min(MAX_CONTEXT);
+    while context / 2 >= LEAST_FITTED_CONTEXT {
+        let (target, draft) = work.limits(options, context)?;
+        let more = work.draft.zip(draft).map_or(0, |(model, limits)| footprint(&model.program, &limits));
+        if devices.holds(&work.target.program, &target, more, context / 2 < CONTEXT_BEFORE_EXPERTS) {
+            break;
+        }
+        context /= 2;
+    }
+    if context < trained {
+        tracing::info!("the context is cut from {trained} to {context} tokens to fit in memory");
+    }
+    Ok(context)
+}
+
+impl Workload<'_> {
+    fn limits(&self, options: &Options, context: usize) -> Result<(Limits, Option<Limits>)> {
+        let slots = options.slots;
+        ensure!(context <= MAX_CONTEXT, "-c is {context}: the limit is {MAX_CONTEXT}");
+        let max_cells = if options.unified { context } else { context / slots };
+        ensure!(max_cells >= 2, "-c {context} leaves a sequence {max_cells} tokens: raise -c or lower -np");
+        let max_rows = options.step_rows.min(context).max(slots + self.image_rows);
+        let longest = self.longest_draft;
+        // Each output row is as long as the vocabulary, so a step checks only two full drafts' worth.
+        let max_outputs = max_rows.min(slots + longest * slots.min(2));
+        let (max_spans, cache_type) = (slots, options.cache_type);
+        let shape = Limits { max_rows, max_spans, max_outputs, max_cells, pages: vec![], cache_type, poison: false };
+        let draft = |model: &Model| {
+            let shape = Limits { max_outputs: slots, cache_type: options.draft_cache_type, ..shape.clone() };
+            // A draft grows while its sequence keeps the window before it.
+            with_pools(model, shape, options, context, slots * longest.next_multiple_of(PAGE_CELLS))
+        };
+        let draft = self.draft.map(draft);
+        Ok((with_pools(self.target, shape, options, context, 0), draft))
+    }
+}
+
+fn with_pools(model: &Model, shape: Limits, options: &Options, context: usize, more_rows: usize) -> Limits {
+    let (slots, spec) = (options.slots, &model.program.cache);
+    // Each sequence may have a last page that is partly filled, and a copy of it.
+    let whole = context.div_ceil(PAGE_CELLS) + 2 * slots;
+    let pages = |(index, &group): (usize, &Group)| {
+        let least = min_pages(group, slots, shape.max_rows + more_rows, shape.max_cells);
+        let spare = (SPARE_BYTES / spec.page_bytes(index, shape.cache_type) as u64) as usize;
+        match group {
+            Group::Full => whole,
+            Group::Window(_) if options.swa_full => whole.max(least),
+            Group::Window(_) => (least + spare).min(whole.max(least)),
+            Group::Recurrent => least + spare.min(8 * slots),
+        }
+    };
+    Limits { pages: spec.groups.iter().enumerate().map(pages).collect(), ..shape }
+}

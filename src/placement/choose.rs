@@ -1,0 +1,108 @@
+//! Chooses the devices for a model.
+
+use std::str::FromStr;
+
+use super::layers::{Devices, Offload};
+use super::memory::weight_bytes;
+use crate::backend::select::{self, DeviceId};
+use crate::backend::{Device, DeviceInfo};
+use crate::check;
+use crate::error::{Error, Result, ensure};
+use crate::program::Program;
+
+/// What `--device` says.
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    /// At least one.
+    Named(Vec<DeviceId>),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Error;
+
+    fn from_str(names: &str) -> Result<Self> {
+        if names.eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        let ids: Vec<DeviceId> = names.split(',').map(str::parse).collect::<Result<_>>()?;
+        ensure!((1..ids.len()).all(|index| !ids[..index].contains(&ids[index])), "a device is listed twice");
+        Ok(Self::Named(ids))
+    }
+}
+
+/// A named device opens or fails. `auto` takes the first of CUDA, hardware wgpu adapters and the CPU that passes a
+/// self-test of the kernels that `program` needs.
+pub fn choose(choice: &DeviceChoice, offload: Offload, threads: Option<usize>, program: &Program) -> Result<Devices> {
+    let (found, why) = match choice {
+        DeviceChoice::Named(ids) => (ids.iter().map(|id| id.open(threads)).collect::<Result<_>>()?, "as named".into()),
+        DeviceChoice::Auto if offload.gpu_layers == Some(0) => {
+            (vec![DeviceId::Cpu.open(threads)?], "since -ngl is 0".into())
+        }
+        DeviceChoice::Auto => match find_gpus(&offload, program) {
+            Ok(gpus) => (gpus, "a GPU that passes the self-test".into()),
+            Err(reasons) => {
+                let cpu = open_tested(DeviceId::Cpu, threads, program)?;
+                (vec![cpu], format!("since no GPU can be used ({reasons})"))
+            }
+        },
+    };
+    for device in &found {
+        tracing::info!("device: {} ({}), {why}", device.info().id, device.info().description);
+    }
+    Devices::new(found, || DeviceId::Cpu.open(threads), offload)
+}
+
+/// GPUs of one kind: as many as `-ts` has shares, or else until the weights take at most half of their memory, since
+/// one card is faster than two that take turns.
+pub fn find_gpus(offload: &Offload, program: &Program) -> std::result::Result<Vec<Box<dyn Device>>, String> {
+    let (mut found, mut reasons) = (Vec::<Box<dyn Device>>::new(), Vec::new());
+    type Family = (&'static str, fn() -> Result<Vec<DeviceInfo>>);
+    for (family, list) in [("CUDA", select::cuda_devices), ("wgpu", select::wgpu_devices)] as [Family; 2] {
+        let devices = list().map(|devices| devices.into_iter().filter(|info| info.hardware).collect::<Vec<_>>());
+        match &devices {
+            Err(error) => reasons.push(format!("{family}: {error}")),
+            Ok(none) if none.is_empty() => reasons.push(format!("{family}: no GPU")),
+            Ok(_) => {}
+        }
+        for info in devices.unwrap_or_default() {
+            match info.id.parse().and_then(|id| open_tested(id, None, program)) {
+                Ok(device) => found.push(device),
+                Err(error) => {
+                    tracing::warn!("passing over {} ({}): {error}", info.id, info.description);
+                    reasons.push(format!("{} was passed over", info.id));
+                }
+            }
+            let free = found.iter().map(|device| device.free_memory().unwrap_or(u64::MAX)).fold(0, u64::saturating_add);
+            if found.len() >= offload.shares.len().max(1) && free / 2 >= weight_bytes(program) {
+                break;
+            }
+        }
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    Err(reasons.join("; "))
+}
+
+/// A line for each device, and for each kind of which there is none.
+pub fn list() -> Vec<String> {
+    let cpu = DeviceId::Cpu.open(None).map(|cpu| vec![cpu.info().clone()]);
+    let lines = |(kind, found): (&str, Result<Vec<DeviceInfo>>)| match found {
+        Ok(devices) => devices.iter().map(|info| format!("{}: {}", info.id, info.description)).collect(),
+        Err(error) => vec![format!("no {kind} device: {error}")],
+    };
+    [("CUDA", select::cuda_devices()), ("wgpu", select::wgpu_devices()), ("CPU", cpu)]
+        .into_iter()
+        .flat_map(lines)
+        .collect()
+}
+
+fn open_tested(id: DeviceId, threads: Option<usize>, program: &Program) -> Result<Box<dyn Device>> {
+    let device = id.open(threads)?;
+    for case in check::quick(program) {
+        case.run(&*device, 1).map_err(|error| error.during(format_args!("the self-test failed in {}", case.name)))?;
+    }
+    Ok(device)
+}

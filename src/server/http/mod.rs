@@ -1,0 +1,9 @@
+//! HTTP itself: listening, access, routes, streams, JSON and failures.
+
+pub mod access;
+pub mod exchange;
+pub mod failure;
+pub mod json;
+pub mod listen;
+pub mod routes;
+pub mod stream;

@@ -1,0 +1,15 @@
+//! State outside the device: the RAM and disk tiers, slot files, and the fingerprint that ties them to a model.
+
+pub mod disk;
+pub mod identity;
+pub mod record;
+pub mod slot_file;
+mod slot_folder;
+pub mod tiers;
+
+use std::sync::Arc;
+
+pub use slot_folder::{PARTIAL_PREFIX, SlotFolder};
+
+/// One page in its portable form.
+pub type Page = Arc<Vec<u8>>;

@@ -1,0 +1,109 @@
+//! Carries out the cache's actions: moves pages between the device, RAM and the disk.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Page;
+use super::disk::Disk;
+use crate::backend::Backend;
+use crate::cache::{Action, BlobId, Cache, Residence};
+use crate::error::Result;
+use crate::program::{CacheSpec, CacheType, PageId};
+
+/// About how many bytes move for one purpose between two steps, so that running sequences hardly notice.
+pub const TRANSFER_BYTES: u64 = 16 << 20;
+/// Writing behind pauses while this much waits for the disk.
+const BACKLOG_BYTES: u64 = 128 << 20;
+/// Evicted pages are not written at all while this much waits.
+const MOST_BACKLOG_BYTES: u64 = 1 << 30;
+
+/// Takes what the disk has read for an [`Action::Fetch`], on the disk's thread: none if it cannot be read.
+pub type OnFetched = Arc<dyn Fn(BlobId, Option<Page>) + Send + Sync>;
+
+pub struct Tiers {
+    pub backend: Box<dyn Backend>,
+    spec: CacheSpec,
+    types: CacheType,
+    pub ram: HashMap<BlobId, Page>,
+    disk: Option<Disk>,
+    on_fetched: OnFetched,
+}
+
+impl Tiers {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        spec: CacheSpec,
+        types: CacheType,
+        disk: Option<Disk>,
+        on_fetched: OnFetched,
+    ) -> Self {
+        Self { backend, spec, types, ram: HashMap::new(), disk, on_fetched }
+    }
+
+    fn read(&mut self, group: usize, page: PageId) -> Result<Page> {
+        let mut bytes = vec![0; self.spec.page_bytes(group, self.types)];
+        self.backend.read_pages(group, &[page], &mut bytes)?;
+        Ok(Arc::new(bytes))
+    }
+
+    /// Fails if the device no longer answers.
+    pub fn probe(&mut self) -> Result<()> {
+        self.read(0, PageId(0)).map(drop)
+    }
+
+    pub fn perform(&mut self, cache: &mut Cache) -> Result<()> {
+        for action in cache.take_actions() {
+            match action {
+                Action::Copy { group, from, to } => self.backend.copy_page(group, from, to)?,
+                Action::Spill { blob, group, page } => {
+                    let bytes = self.read(group, page)?;
+                    self.ram.insert(blob, bytes);
+                }
+                Action::Fill { blob, group, page } => self.backend.write_pages(group, &[page], &self.ram[&blob])?,
+                Action::Forget(blob) => drop(self.ram.remove(&blob)),
+                Action::Persist { blob, group, page, cells } => {
+                    let bytes = if let Some(page) = page { self.read(group, page)? } else { self.ram[&blob].clone() };
+                    if let Some(disk) = self.disk.as_ref().filter(|disk| disk.backlog() < MOST_BACKLOG_BYTES) {
+                        disk.write(blob, group, cells, bytes);
+                    }
+                }
+                Action::Fetch { blob, group } => {
+                    let on_fetched = self.on_fetched.clone();
+                    self.export(blob, group, Some(Residence::Disk), move |bytes| on_fetched(blob, bytes));
+                }
+                Action::Delete(blob) => self.disk.iter().for_each(|disk| disk.delete(blob)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands over a blob's bytes, now or from the disk's thread; none if they cannot be read.
+    pub fn export(
+        &mut self,
+        blob: BlobId,
+        group: usize,
+        place: Option<Residence>,
+        take: impl FnOnce(Option<Page>) + Send + 'static,
+    ) {
+        match (place, &self.disk) {
+            (Some(Residence::Device(page)), _) => take(self.read(group, page).ok()),
+            (Some(Residence::Ram), _) => take(self.ram.get(&blob).cloned()),
+            (Some(Residence::Disk), Some(disk)) => disk.read(blob, group, Box::new(take)),
+            _ => take(None),
+        }
+    }
+
+    /// Sends the disk some of what is due, and then a new index. Returns whether to call again.
+    pub fn write_behind(&mut self, cache: &mut Cache) -> Result<bool> {
+        let paused = self.disk.as_ref().is_some_and(|disk| disk.backlog() >= BACKLOG_BYTES || disk.is_indexing());
+        let more = paused || cache.flush(TRANSFER_BYTES);
+        self.perform(cache)?;
+        if let Some(disk) = self.disk.as_ref().filter(|_| !more)
+            && let Some(index) = cache.take_index()
+        {
+            disk.write_index(index);
+            self.perform(cache)?;
+        }
+        Ok(more)
+    }
+}

@@ -1,0 +1,88 @@
+//! What the unit tests share: the reference models and the rule for skipping.
+
+pub mod card;
+
+use std::path::PathBuf;
+
+use crate::backend::Device;
+use crate::backend::reference::Reference;
+use crate::check::model::{Feed, Recorded, Trial, recorded_models};
+pub(crate) use crate::fuzz::fixture;
+
+/// Skips aloud on a bare machine. CI installs everything, so there a skip is a failure.
+pub fn skip(reason: impl std::fmt::Display) {
+    use std::io::Write;
+    assert!(std::env::var_os("CI").is_none(), "cannot skip in CI: {reason}");
+    // The harness captures `eprintln!` but not the stream itself.
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
+}
+
+/// Every kernel against the reference.
+pub fn assert_kernels_match(device: &dyn Device) {
+    let failure = |case: &crate::check::Case| case.run(device, 1).err().map(|error| format!("{}: {error}", case.name));
+    let failures: Vec<_> = crate::check::all().iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// For each of `names`, the case of that name or else the first that starts with it.
+pub fn assert_cases_match(device: &dyn Device, names: &[&str]) {
+    let cases = crate::check::all();
+    for name in names {
+        let starts = || cases.iter().find(|case| case.name.starts_with(name));
+        let case =
+            cases.iter().find(|case| case.name == *name).or_else(starts).unwrap_or_else(|| panic!("no case is {name}"));
+        case.run(device, 2).unwrap_or_else(|error| panic!("{}: {error}", case.name));
+    }
+}
+
+/// Every model against transformers, fed in every way. `SEGNO_TEST_MODELS` names a larger folder than tests/models.
+pub fn assert_models_match(device: &dyn Device) {
+    let folder = std::env::var_os("SEGNO_TEST_MODELS").map_or(fixture(""), PathBuf::from);
+    let mut failures = Vec::new();
+    for path in recorded_models(&folder).unwrap() {
+        let record = Recorded::beside(&path).unwrap();
+        let mut trial = Trial::new(device, &path, record.tokens.len(), record.positions.len()).unwrap();
+        let failure = |feed| record.run(&mut trial, feed).err().map(|error| format!("{path:?}, {feed:?}: {error}"));
+        failures.extend(Feed::ALL.into_iter().filter_map(failure));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// A device's ceilings can be measured, and its profile has a time for each run of ops.
+pub fn assert_timers_work(device: &dyn Device) {
+    let ceilings = device.ceilings(1 << 20).unwrap();
+    assert!(ceilings.bytes_per_second.is_normal() && ceilings.operations_per_second.is_normal(), "{ceilings:?}");
+    let kernel = crate::bench::kernels::all().into_iter().find(|kernel| kernel.name.starts_with("norm")).unwrap();
+    assert!(kernel.measure(device, 1 << 20, 1).unwrap().seconds.is_normal());
+}
+
+/// llama.gguf as llama-quantize leaves it. The mean error of the log-probabilities against the reference backend's,
+/// over every token at every position, may be twice what llama.cpp f5e6915c2 has on AVX2.
+pub fn assert_quantised_models_match(device: &dyn Device) {
+    let tokens = Recorded::beside(&fixture("llama.gguf")).unwrap().tokens;
+    let positions: Vec<_> = (0..tokens.len()).collect();
+    for (quant, peer) in [("q4_k_m", 0.05398), ("q6_k", 0.05397), ("iq4_xs", 0.05401)] {
+        let path = fixture(&format!("quantised/llama-{quant}.gguf"));
+        let logprobs = |device, feed| {
+            let mut trial = Trial::new(device, &path, tokens.len(), tokens.len()).unwrap();
+            trial.logprobs(&tokens, &positions, feed).unwrap().concat()
+        };
+        let reference = Reference::new();
+        let expected = logprobs(&reference as &dyn Device, Feed::Whole);
+        // A GPU rounds activations to f16 in prefill, and to int8 in decode.
+        for feed in [Feed::OddChunks, Feed::TokenByToken] {
+            let errors = logprobs(device, feed).into_iter().zip(&expected).map(|(a, b)| f64::from(a - b).abs());
+            let error = errors.sum::<f64>() / expected.len() as f64;
+            println!("{quant}, {feed:?}: a mean error of {error:.5}, and llama.cpp has {peer}");
+            assert!(error <= 2.0 * peer, "{quant}, {feed:?}");
+        }
+    }
+}
+
+/// SmolLM2-135M-Instruct as `f16`, `q8_0` or `q4_0`, through the user's model cache. The first caller downloads and
+/// converts it while the others wait.
+pub fn smollm2(quant: &str) -> Option<PathBuf> {
+    let spec = format!("HuggingFaceTB/SmolLM2-135M-Instruct:{quant}");
+    let path = crate::hub::Hub::from_env(false).and_then(|hub| hub.resolve(&spec));
+    path.map_err(|error| skip(format_args!("{spec} cannot be had: {error}"))).ok()
+}

@@ -1,0 +1,298 @@
+//! A stand-in for the engine and its device. Every cell and state holds a hash of the tokens before it, and every
+//! read checks that hash, so a step that sees a wrong, stale or freed page fails at once.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::*;
+use crate::cache;
+use crate::cache::{Action, BlobId, Index, PoolConfig, Residence, Snapshot, StoredPage};
+use crate::program::{Group, PAGE_CELLS, PageId, Step};
+
+pub type Cells = [u64; PAGE_CELLS];
+const JUNK: Cells = [0xDEAD; PAGE_CELLS];
+
+fn chain(hash: u64, token: Token) -> u64 {
+    (hash ^ u64::from(token.0)).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(23)
+}
+
+fn sample(hash: u64, completion: usize) -> Token {
+    Token((hash.rotate_left(7 * completion as u32) % 3) as u32)
+}
+
+/// What a completion gives with no cache and no neighbours.
+pub fn lone_run(prompt: &[Token], completion: usize, length: usize) -> Vec<Token> {
+    let mut hash = prompt.iter().copied().fold(0, chain);
+    let next = || {
+        let token = sample(hash, completion);
+        hash = chain(hash, token);
+        token
+    };
+    std::iter::repeat_with(next).take(length).collect()
+}
+
+pub struct Open {
+    pub prompt: Vec<Token>,
+    pub length: usize,
+    pub replies: Vec<Vec<Token>>,
+    pub admission: Option<Admission>,
+}
+
+pub struct Fake {
+    pub sched: Scheduler,
+    cache_config: cache::Config,
+    device: HashMap<(usize, PageId), Cells>,
+    ram: BTreeMap<BlobId, Cells>,
+    pub disk: BTreeMap<BlobId, Cells>,
+    index: Index,
+    /// Reads that the disk has done and not yet reported.
+    pub fetches: VecDeque<(BlobId, Option<Cells>)>,
+    pub open: BTreeMap<RequestId, Open>,
+    pub done: BTreeMap<RequestId, Open>,
+    next_id: u64,
+    pub rows_computed: usize,
+    /// Drafted tokens that were right, and those that were not.
+    pub verdicts: [usize; 2],
+}
+
+impl Fake {
+    /// Pools are as small as is allowed, plus `spare` pages. RAM and disk are in pages.
+    pub fn new(groups: &[Group], config: Config, max_cells: usize, spare: usize, ram: u64, disk: u64) -> Self {
+        let pages = |group| min_pages(group, config.slots, config.step_rows, max_cells) + spare;
+        let pools = groups.iter().map(|&group| PoolConfig { group, pages: pages(group), page_bytes: 1 }).collect();
+        Self::with(config, cache::Config { pools, ram_bytes: ram, disk_bytes: disk, swa_full: false })
+    }
+
+    pub fn with(config: Config, cache_config: cache::Config) -> Self {
+        let sched = Scheduler::new(config, Cache::new(cache_config.clone(), 0));
+        let (device, ram, disk, index, fetches, open, done, next_id, rows_computed) = Default::default();
+        Self {
+            sched,
+            cache_config,
+            device,
+            ram,
+            disk,
+            index,
+            fetches,
+            open,
+            done,
+            next_id,
+            rows_computed,
+            verdicts: [0; 2],
+        }
+    }
+
+    pub fn submit(&mut self, job: Job, length: usize) -> RequestId {
+        self.next_id += 1;
+        let id = RequestId(self.next_id);
+        let replies = vec![Vec::new(); job.completions];
+        self.open.insert(id, Open { prompt: job.prompt.clone(), length, replies, admission: None });
+        self.sched.submit(Job { id, ..job });
+        id
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        self.open.remove(&id).expect("a request ends once");
+        self.sched.cancel(id);
+    }
+
+    pub fn perform(&mut self) {
+        for action in self.sched.cache.take_actions() {
+            match action {
+                Action::Copy { group, from, to } => drop(self.device.insert((group, to), self.device[&(group, from)])),
+                Action::Spill { blob, group, page } => {
+                    assert!(self.ram.insert(blob, self.device[&(group, page)]).is_none());
+                }
+                Action::Fill { blob, group, page } => drop(self.device.insert((group, page), self.ram[&blob])),
+                Action::Forget(blob) => assert!(self.ram.remove(&blob).is_some()),
+                Action::Persist { blob, group, page, cells } => {
+                    let page = page.map_or_else(|| self.ram[&blob], |page| self.device[&(group, page)]);
+                    self.disk.insert(blob, self.cleared(group, page, cells));
+                }
+                Action::Fetch { blob, .. } => self.fetches.push_back((blob, self.disk.get(&blob).copied())),
+                Action::Delete(blob) => drop(self.disk.remove(&blob)),
+            }
+        }
+    }
+
+    fn cleared(&self, group: usize, mut page: Cells, cells: usize) -> Cells {
+        if self.cache_config.pools[group].group != Group::Recurrent {
+            page[cells..].fill(0);
+        }
+        page
+    }
+
+    pub fn deliver_fetch(&mut self) {
+        if let Some((blob, cells)) = self.fetches.pop_front()
+            && self.sched.cache.fetched(blob, cells.is_some())
+        {
+            self.perform();
+            self.ram.insert(blob, cells.unwrap());
+        }
+    }
+
+    pub fn write_behind(&mut self, budget: u64) {
+        self.sched.cache.flush(budget);
+        self.index = self.sched.cache.take_index().unwrap_or(std::mem::take(&mut self.index));
+        self.perform();
+    }
+
+    /// As after kill -9: only the disk's files and its last index are left.
+    pub fn restart(&mut self) {
+        self.next_id += 1;
+        self.sched =
+            Scheduler::new(self.sched.config.clone(), Cache::new(self.cache_config.clone(), self.next_id << 32));
+        (self.device, self.ram, self.fetches, self.open) = Default::default();
+        self.sched.cache.adopt(self.index.clone());
+        self.disk.retain(|&blob, _| self.sched.cache.place(blob).is_some());
+    }
+
+    /// `None` if a file that it needs is damaged.
+    pub fn save(&mut self, slot: SlotId) -> Option<Snapshot<Cells>> {
+        self.perform();
+        let snapshot = self.sched.save(slot);
+        let read = |pages: &[StoredPage<BlobId>]| -> Option<Vec<_>> {
+            let one = |&StoredPage { group, end, blob }: &StoredPage<BlobId>| {
+                let page = match self.sched.cache.place(blob)? {
+                    Residence::Device(page) => self.device[&(group, page)],
+                    Residence::Ram => self.ram[&blob],
+                    Residence::Disk => *self.disk.get(&blob)?,
+                };
+                Some(StoredPage { group, end, blob: self.cleared(group, page, (end - 1) % PAGE_CELLS + 1) })
+            };
+            pages.iter().map(one).collect()
+        };
+        let checkpoints: Option<_> =
+            snapshot.checkpoints.iter().map(|(at, mark, pages)| Some((*at, *mark, read(pages)?))).collect();
+        let saved = read(&snapshot.state).zip(checkpoints);
+        self.sched.cache.unpin(snapshot.pages().map(|piece| piece.blob));
+        saved.map(|(state, checkpoints)| Snapshot { tokens: snapshot.tokens, state, checkpoints })
+    }
+
+    pub fn restore(&mut self, slot: SlotId, snapshot: Snapshot<Cells>) {
+        self.ram.extend(self.sched.restore(slot, snapshot));
+    }
+
+    /// Gives every sequence that has begun its reply a draft, which may go wrong anywhere.
+    pub fn draft(&mut self, rng: &mut fastrand::Rng) {
+        for (&request, open) in &self.open {
+            for (index, reply) in open.replies.iter().enumerate().filter(|(_, reply)| !reply.is_empty()) {
+                let id = SequenceId { request, index };
+                if reply.len() < open.length && self.sched.draftable(id).is_some() {
+                    let mut drafts =
+                        lone_run(&open.prompt, index, rng.usize(reply.len()..open.length)).split_off(reply.len());
+                    drafts.iter_mut().filter(|_| rng.u8(..8) == 0).for_each(|token| token.0 += 1);
+                    self.sched.propose(id, drafts);
+                }
+            }
+        }
+    }
+
+    /// Plans and runs one step, or makes it fail. Returns whether there was one.
+    pub fn step(&mut self, fail: bool) -> bool {
+        let step = self.sched.plan();
+        self.perform();
+        for (id, admission) in self.sched.take_admissions().into_iter().filter(|(id, _)| id.index == 0) {
+            self.open.entry(id.request).and_modify(|open| assert!(open.admission.replace(admission).is_none()));
+        }
+        let Some(step) = step else { return false };
+        let outputs = self.compute(&step, fail);
+        if fail {
+            self.sched.fail_step().iter().for_each(|id| drop(self.open.remove(id).expect("a request ends once")));
+            return true;
+        }
+        for Outcome { id, output, drafts, .. } in self.sched.complete() {
+            let Some(output) = output else { continue };
+            let open = self.open.get_mut(&id.request).unwrap();
+            let tokens: Vec<_> =
+                outputs[output..=output + drafts.len()].iter().map(|&hash| sample(hash, id.index)).collect();
+            let accepted = cache::common_prefix(&tokens, &drafts);
+            self.verdicts = [self.verdicts[0] + accepted, self.verdicts[1] + drafts.len() - accepted];
+            self.sched.verify(id, accepted);
+            open.replies[id.index].extend(&tokens[..=accepted]);
+            if open.replies[id.index].len() < open.length {
+                self.sched.push(id, tokens[accepted]);
+                continue;
+            }
+            self.sched.finish(id);
+            assert_eq!(open.replies[id.index], lone_run(&open.prompt, id.index, open.length));
+            if open.replies.iter().all(|reply| reply.len() == open.length) {
+                self.done.extend(self.open.remove_entry(&id.request));
+            }
+        }
+        true
+    }
+
+    /// All spans write before any reads, as in a layer of a real model. A failing step leaves junk where it writes.
+    fn compute(&mut self, step: &Step, fail: bool) -> Vec<u64> {
+        assert!(step.tokens.len() <= self.sched.config.step_rows);
+        self.rows_computed += step.tokens.len();
+        let (mut reads, mut row_hashes) = (Vec::new(), Vec::new());
+        for (span, (id, _)) in step.spans.iter().zip(&self.sched.in_flight) {
+            let open = &self.open[&id.request];
+            let drafts = &self.sched.active[self.sched.position(*id)].drafts;
+            let tokens = [&open.prompt[..], &open.replies[id.index], drafts].concat();
+            let end = span.start + span.rows.len();
+            assert!(tokens[span.start..end].iter().all(|token| token.is_media() == span.bidirectional));
+            assert!(!cache::splits_image(&tokens, span.start) && !cache::splits_image(&tokens, end), "a split image");
+            assert_eq!(step.tokens[span.rows.clone()], tokens[span.start..end]);
+            let mut hashes = Vec::new();
+            tokens[..end].iter().for_each(|&token| hashes.push(chain(hashes.last().copied().unwrap_or(0), token)));
+            row_hashes.extend(&hashes[span.start..]);
+            for (group, pool) in self.cache_config.pools.iter().enumerate() {
+                let write = |device: &mut HashMap<_, Cells>, page: PageId, cell: usize, hash: u64| {
+                    assert!(page.index() < pool.pages);
+                    device.entry((group, page)).or_insert(JUNK)[cell] = if fail { JUNK[0] } else { hash };
+                };
+                let table = &span.tables[group];
+                if pool.group == Group::Recurrent {
+                    let slots = span.state.unwrap();
+                    let before = slots.from.map(|page| self.device[&(group, page)][0]);
+                    assert_eq!(before, span.start.checked_sub(1).map(|cell| hashes[cell]), "wrong state");
+                    write(&mut self.device, slots.to, 0, hashes[end - 1]);
+                    reads.push((group, slots.to, 0, hashes[end - 1]));
+                    continue;
+                }
+                assert_eq!(table.first..table.first + table.pages.len(), pool.group.pages_for(span.start..end));
+                (span.start..end)
+                    .for_each(|cell| write(&mut self.device, table.page_of(cell), cell % PAGE_CELLS, hashes[cell]));
+                let visible = pool.group.first_visible(span.start)..end;
+                reads.extend(visible.map(|cell| (group, table.page_of(cell), cell % PAGE_CELLS, hashes[cell])));
+            }
+        }
+        for (group, page, cell, hash) in reads.into_iter().filter(|_| !fail) {
+            assert_eq!(self.device[&(group, page)][cell], hash, "wrong cell in group {group}");
+        }
+        step.outputs.iter().map(|&row| row_hashes[row as usize]).collect()
+    }
+
+    /// Runs until every request has ended.
+    pub fn drain(&mut self) {
+        while !self.open.is_empty() {
+            let moved = self.step(false) || self.sched.is_transferring() || !self.fetches.is_empty();
+            assert!(moved, "the scheduler is stuck");
+            self.deliver_fetch();
+            self.audit();
+        }
+    }
+
+    pub fn audit(&mut self) {
+        self.perform();
+        let (mut holds, mut pins) = (Vec::new(), Vec::new());
+        for sequence in &self.sched.active {
+            match &sequence.life {
+                Life::Running(hold) => holds.push(hold),
+                Life::Loading(load) => {
+                    holds.push(load.parts().0);
+                    pins.extend(load.parts().1);
+                }
+                Life::Waiting | Life::Unforked => {}
+            }
+        }
+        pins.extend(self.sched.slots.iter().flat_map(|slot| &slot.restored));
+        let usage = self.sched.cache.usage();
+        assert_eq!(usage.ram_bytes, self.ram.len() as u64);
+        assert!(usage.ram_bytes <= self.cache_config.ram_bytes + pins.len() as u64, "RAM is over its budget");
+        assert!(self.disk.len() as u64 <= self.cache_config.disk_bytes, "the disk is over its budget");
+        self.sched.cache.audit(holds.into_iter(), pins.into_iter());
+    }
+}
