@@ -47,7 +47,9 @@ impl Split {
     pub fn new(program: &Program, types: CacheType, stages: Vec<Stage>, backends: Vec<Box<dyn Backend>>) -> Self {
         let mut parts: Vec<LoadedStage> = Vec::new();
         for (index, (stage, backend)) in stages.into_iter().zip(backends).enumerate() {
-            stage.imports.iter().filter_map(|import| import.stage).for_each(|from| parts[from].last_reader = index);
+            for from in stage.imports.iter().filter_map(|import| import.stage) {
+                parts[from].last_reader = index;
+            }
             let runs = stage.groups.iter().map(|&group| page_runs(&program.cache, &stage, group, types)).collect();
             parts.push(LoadedStage { stage, backend, runs, last_reader: index, result: Vec::new() });
         }
@@ -92,7 +94,8 @@ impl Split {
 
 impl Backend for Split {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        let (tokens, positions) = (step.tokens.clone(), step.positions.clone());
+        let tokens = step.tokens.clone();
+        let positions = step.positions.clone();
         let mut own = Step { outputs: (0..tokens.len() as u32).collect(), tokens, positions, ..Step::default() };
         let last = self.parts.len() - 1;
         for index in 0..last {

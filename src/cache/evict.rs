@@ -158,7 +158,8 @@ impl Cache {
     }
 
     fn rank(&self) -> HashMap<BlobId, Rank> {
-        let (nodes, recurrent) = (self.tree.nodes(), self.recurrent_group());
+        let nodes = self.tree.nodes();
+        let recurrent = self.recurrent_group();
         let mut last_checkpoint = vec![0; self.tree.capacity()];
         let mut own = vec![0.0_f32; self.tree.capacity()];
         for &id in &nodes {
@@ -194,7 +195,8 @@ impl Cache {
             for (group, kind) in self.groups() {
                 raise(id, group, if self.keeps_all(kind) { below[id.0] } else { own[id.0] });
                 if matches!(kind, Group::Window(_)) && own[id.0] > 0.0 {
-                    let (first, mut above) = (kind.first_visible(self.tree[id].end()), self.tree[id].parent());
+                    let first = kind.first_visible(self.tree[id].end());
+                    let mut above = self.tree[id].parent();
                     while above != ROOT && self.tree[above].end() > first {
                         raise(above, group, own[id.0]);
                         above = self.tree[above].parent();

@@ -73,7 +73,8 @@ impl Cache {
                 continue;
             }
             if hold.must_copy_tail(group) {
-                let (from, to) = (hold.tables[group].pages.pop().expect("there is a tail"), self.allocate(group));
+                let from = hold.tables[group].pages.pop().expect("there is a tail");
+                let to = self.allocate(group);
                 self.store.actions.push(Action::Copy { group, from, to });
                 self.store.release(group, from);
                 hold.tables[group].pages.push(to);
@@ -106,9 +107,13 @@ impl Cache {
         for (group, table) in hold.tables.iter_mut().enumerate() {
             // Rejected drafts may have had pages of their own.
             let reached = (cells.div_ceil(PAGE_CELLS) - table.first).min(table.pages.len());
-            table.pages.drain(reached..).for_each(|page| self.store.release(group, page));
+            for page in table.pages.drain(reached..) {
+                self.store.release(group, page);
+            }
             let behind = self.group(group).first_visible(cells) / PAGE_CELLS - table.first;
-            table.pages.drain(..behind).for_each(|page| self.store.release(group, page));
+            for page in table.pages.drain(..behind) {
+                self.store.release(group, page);
+            }
             table.first += behind;
         }
     }
@@ -120,7 +125,8 @@ impl Cache {
         }
         self.touch(&path, slot);
         for length in 1..=path.len() {
-            let (end, ends_page) = (self.tree[path[length - 1]].end(), self.tree[path[length - 1]].ends_page());
+            let end = self.tree[path[length - 1]].end();
+            let ends_page = self.tree[path[length - 1]].ends_page();
             for (group, table) in hold.tables.iter().enumerate().filter(|_| ends_page || length == path.len()) {
                 let index = ((end - 1) / PAGE_CELLS).checked_sub(table.first);
                 if let Some(&page) = index.and_then(|index| table.pages.get(index)) {
@@ -149,7 +155,9 @@ impl Cache {
 
     /// As [`Self::fork`], for a hold that does not grow until this one is released, so they can share a last page.
     pub fn trial(&mut self, hold: &Hold) -> Hold {
-        hold.pages(self.recurrent_group()).for_each(|(group, page)| self.store.hold(group, page));
+        for (group, page) in hold.pages(self.recurrent_group()) {
+            self.store.hold(group, page);
+        }
         hold.clone()
     }
 
@@ -163,6 +171,8 @@ impl Cache {
 
     /// Lets go of a sequence's pages. What it has not published is lost.
     pub fn release(&mut self, hold: Hold) {
-        hold.pages(self.recurrent_group()).for_each(|(group, page)| self.store.release(group, page));
+        for (group, page) in hold.pages(self.recurrent_group()) {
+            self.store.release(group, page);
+        }
     }
 }

@@ -115,7 +115,8 @@ pub struct Cache {
 impl Cache {
     /// Blob ids count up from `first_blob`, which keeps them apart from those of an earlier process's files.
     pub fn new(config: Config, first_blob: u64) -> Self {
-        let (tree, store) = (Tree::new(config.pools.len()), Store::new(&config.pools, first_blob));
+        let tree = Tree::new(config.pools.len());
+        let store = Store::new(&config.pools, first_blob);
         Self {
             config,
             tree,

@@ -31,16 +31,19 @@ impl Cache {
         let mut leaves = self.tree.nodes();
         leaves.retain(|&node| self.tree.is_leaf(node));
         leaves.sort_by_key(|&node| Reverse((self.tree[node].used, self.tree[node].end())));
-        let (mut drawn, mut branches) = (HashMap::<NodeId, usize>::new(), Vec::new());
+        let mut drawn = HashMap::<NodeId, usize>::new();
+        let mut branches = Vec::new();
         for &leaf in leaves.iter().take(most) {
             let upwards = std::iter::successors(Some(leaf), |&node| Some(self.tree[node].parent()));
             let own: Vec<_> = upwards.take_while(|node| *node != ROOT && !drawn.contains_key(node)).collect();
             let first = &self.tree[own[own.len() - 1]];
-            let (parent, start) = (drawn.get(&first.parent()).copied(), first.start);
+            let parent = drawn.get(&first.parent()).copied();
+            let start = first.start;
             let mut branch = Branch { parent, start, runs: Vec::new(), checkpoints: Vec::new() };
             for &node in own.iter().rev() {
                 drawn.insert(node, branches.len());
-                let (end, tier) = (self.tree[node].end(), self.slowest(node, |kind| kind == Group::Full));
+                let end = self.tree[node].end();
+                let tier = self.slowest(node, |kind| kind == Group::Full);
                 let tier = tier.or_else(|| self.slowest(node, |kind| matches!(kind, Group::Window(_))));
                 branch.runs.pop_if(|run| run.tier == tier);
                 branch.runs.push(Extent { end, tier });

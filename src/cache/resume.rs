@@ -73,7 +73,8 @@ impl Cache {
             let position = node.end().min(limit);
             let mut usable = !splits_image(tokens, position);
             for (group, kind) in self.groups() {
-                let (present, first) = (self.blob(id, group).is_some(), kind.first_visible(position));
+                let present = self.blob(id, group).is_some();
+                let first = kind.first_visible(position);
                 usable &= match kind {
                     Group::Recurrent => present && position == node.end(),
                     Group::Full | Group::Window(_) => first == position || (present && first >= runs[group]),
@@ -126,7 +127,9 @@ impl Cache {
     }
 
     pub fn begin_load(&mut self, resume: Resume) -> Load {
-        resume.blobs.iter().for_each(|&blob| self.store.pin(blob));
+        for &blob in resume.blobs.iter() {
+            self.store.pin(blob);
+        }
         let table = |(_, kind): (usize, Group)| PageTable {
             first: kind.first_visible(resume.cells) / PAGE_CELLS,
             pages: vec![],
@@ -199,7 +202,9 @@ impl Cache {
     }
 
     pub fn unpin(&mut self, blobs: impl IntoIterator<Item = BlobId>) {
-        blobs.into_iter().for_each(|blob| self.store.unpin(blob));
+        for blob in blobs {
+            self.store.unpin(blob);
+        }
         self.trim_ram();
     }
 }

@@ -85,7 +85,9 @@ impl Cache {
     /// As `survey`, with every piece pinned until it is given to [`Self::unpin`].
     pub fn snapshot(&mut self, tokens: &[Token]) -> Snapshot<BlobId> {
         let snapshot = self.survey(tokens);
-        snapshot.pages().for_each(|piece| self.store.pin(piece.blob));
+        for piece in snapshot.pages() {
+            self.store.pin(piece.blob);
+        }
         snapshot
     }
 
@@ -139,10 +141,13 @@ impl Cache {
             listed[node.0] |= on_disk(node).next().is_some();
             listed[self.tree[node].parent().0] |= listed[node.0];
         }
-        let (mut numbers, mut index) = (vec![0; self.tree.capacity()], Vec::new());
+        let mut numbers = vec![0; self.tree.capacity()];
+        let mut index = Vec::new();
         for id in nodes.into_iter().filter(|node| listed[node.0]) {
             let node = &self.tree[id];
-            let (parent, tokens, blobs) = (numbers[node.parent().0], node.tokens.clone(), on_disk(id).collect());
+            let parent = numbers[node.parent().0];
+            let tokens = node.tokens.clone();
+            let blobs = on_disk(id).collect();
             index.push(IndexNode { parent, tokens, mark: node.mark, owners: node.owners, used: node.used, blobs });
             numbers[id.0] = index.len();
         }
@@ -159,7 +164,9 @@ impl Cache {
                 break;
             }
             let id = self.tree.add(parent, tokens);
-            (self.tree[id].mark, self.tree[id].owners, self.tree[id].used) = (mark, owners, used);
+            self.tree[id].mark = mark;
+            self.tree[id].owners = owners;
+            self.tree[id].used = used;
             self.clock = self.clock.max(used.min(u64::MAX / 2));
             for StoredPage { group, end, blob } in blobs {
                 let same_group = self.store.get(blob).is_none_or(|known| known.group == group);

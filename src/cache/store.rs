@@ -92,8 +92,10 @@ impl Store {
             let free = (0..config.pages as u32).rev().map(PageId).collect();
             Pool { config, holders: vec![0; config.pages], blobs: vec![None; config.pages], free, held: 0 }
         };
-        let (pools, blobs) = (pools.iter().map(pool).collect(), BTreeMap::new());
-        let (actions, superseded) = (Vec::new(), Vec::new());
+        let pools = pools.iter().map(pool).collect();
+        let blobs = BTreeMap::new();
+        let actions = Vec::new();
+        let superseded = Vec::new();
         Self { pools, blobs, next_blob, ram_bytes: 0, disk_bytes: 0, actions, superseded, index_is_stale: false }
     }
 
@@ -167,8 +169,17 @@ impl Store {
     fn create(&mut self, id: Option<BlobId>, group: usize, end: usize) -> (BlobId, &mut Blob) {
         self.next_blob += 1;
         let id = id.unwrap_or(BlobId(self.next_blob));
-        let (in_ram, on_disk, fetching, due_on_disk) = Default::default();
-        let blob = Blob { group, end, page: None, in_ram, on_disk, fetching, due_on_disk, pins: 0, links: 0 };
+        let blob = Blob {
+            group,
+            end,
+            page: None,
+            in_ram: false,
+            on_disk: false,
+            fetching: false,
+            due_on_disk: false,
+            pins: 0,
+            links: 0,
+        };
         (id, self.blobs.entry(id).or_insert(blob))
     }
 
@@ -277,7 +288,9 @@ impl Store {
     }
 
     pub fn delete_superseded(&mut self) {
-        std::mem::take(&mut self.superseded).into_iter().for_each(|(id, group)| self.delete_file(id, group));
+        for (id, group) in std::mem::take(&mut self.superseded) {
+            self.delete_file(id, group);
+        }
     }
 
     pub fn spill(&mut self, id: BlobId) {
@@ -320,7 +333,9 @@ impl Store {
         pins: impl Iterator<Item = BlobId>,
     ) {
         let mut holders: Vec<_> = self.pools.iter().map(|pool| vec![0; pool.config.pages]).collect();
-        held.for_each(|(group, page)| holders[group][page.index()] += 1);
+        for (group, page) in held {
+            holders[group][page.index()] += 1;
+        }
         for (pool, holders) in self.pools.iter().zip(holders) {
             assert_eq!(pool.holders, holders);
             assert_eq!(pool.held, holders.iter().filter(|&&count| count > 0).count());
@@ -333,9 +348,15 @@ impl Store {
             }
         }
         let mut counts: BTreeMap<BlobId, (u32, u32)> = BTreeMap::new();
-        links.for_each(|id| counts.entry(id).or_default().0 += 1);
-        pins.for_each(|id| counts.entry(id).or_default().1 += 1);
-        self.all().for_each(|(id, blob)| assert_eq!(counts.get(&id), Some(&(blob.links, blob.pins)), "{id:?}"));
+        for id in links {
+            counts.entry(id).or_default().0 += 1;
+        }
+        for id in pins {
+            counts.entry(id).or_default().1 += 1;
+        }
+        for (id, blob) in self.all() {
+            assert_eq!(counts.get(&id), Some(&(blob.links, blob.pins)), "{id:?}");
+        }
         let total =
             |is: fn(&Blob) -> bool| self.all().filter(|(_, b)| is(b)).map(|(_, b)| self.bytes(b.group)).sum::<u64>();
         assert_eq!(self.ram_bytes, total(|blob| blob.in_ram));

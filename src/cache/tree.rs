@@ -112,7 +112,8 @@ impl Tree {
 
     /// Every node but the root, each after its parent.
     pub fn nodes(&self) -> Vec<NodeId> {
-        let (mut all, mut next) = (vec![ROOT], 0);
+        let mut all = vec![ROOT];
+        let mut next = 0;
         while let Some(&node) = all.get(next) {
             all.extend(self[node].children.iter().map(|&(_, child)| child));
             next += 1;
@@ -126,7 +127,9 @@ impl Tree {
 
     /// The nodes along `tokens` and the number of tokens that match, which may end inside the last node.
     pub fn walk(&self, tokens: &[Token]) -> (Vec<NodeId>, usize) {
-        let (mut path, mut matched, mut node) = (Vec::new(), 0, ROOT);
+        let mut path = Vec::new();
+        let mut matched = 0;
+        let mut node = ROOT;
         while let Some(child) = tokens.get(matched).and_then(|&token| self.child(node, token)) {
             path.push(child);
             matched += common_prefix(&self[child].tokens, &tokens[matched..]);
@@ -152,7 +155,9 @@ impl Tree {
     }
 
     pub fn add(&mut self, parent: NodeId, tokens: Vec<Token>) -> NodeId {
-        let (first, start, blobs) = (tokens[0], self[parent].end(), vec![None; self[ROOT].blobs.len()]);
+        let first = tokens[0];
+        let start = self[parent].end();
+        let blobs = vec![None; self[ROOT].blobs.len()];
         let id = self.allocate(Node { parent: parent.0, start, tokens, blobs, ..Node::default() });
         self[parent].children.push((first, id));
         id
@@ -175,15 +180,16 @@ impl Tree {
         let tokens: Vec<_> = self[lower].tokens.drain(..position - start).collect();
         // Pages serve both halves; a state belongs to the end alone.
         let blobs: Vec<_> = self[lower].blobs.iter().map(|blob| blob.filter(|&blob| store.is_page(blob))).collect();
-        blobs.iter().flatten().for_each(|&blob| store.link(blob));
+        for &blob in blobs.iter().flatten() {
+            store.link(blob);
+        }
         let children = vec![(self[lower].tokens[0], lower)];
         let upper = self.allocate(Node { parent, children, start, tokens, blobs, mark: None, owners, used });
-        (self[lower].parent, self[lower].start) = (upper.0, position);
-        self.nodes[parent]
-            .children
-            .iter_mut()
-            .filter(|(_, child)| *child == lower)
-            .for_each(|(_, child)| *child = upper);
+        self[lower].parent = upper.0;
+        self[lower].start = position;
+        for (_, child) in self.nodes[parent].children.iter_mut().filter(|(_, child)| *child == lower) {
+            *child = upper;
+        }
         path.insert(length - 1, upper);
         length
     }
@@ -193,7 +199,9 @@ impl Tree {
         let node = std::mem::take(&mut self[id]);
         debug_assert!(node.children.is_empty());
         self.nodes[node.parent].children.retain(|&(_, child)| child != id);
-        node.blobs.into_iter().flatten().for_each(|blob| store.unlink(blob, Removal::Forgotten));
+        for blob in node.blobs.into_iter().flatten() {
+            store.unlink(blob, Removal::Forgotten);
+        }
         self.free.push(id);
     }
 }

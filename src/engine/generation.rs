@@ -73,7 +73,8 @@ impl Generation {
             draft_length: DraftLength::default(),
         };
         let completions = samplers.into_iter().map(completion).collect();
-        let (prompt_tokens, max_tokens) = (prompt.len(), max_tokens.unwrap_or(usize::MAX));
+        let prompt_tokens = prompt.len();
+        let max_tokens = max_tokens.unwrap_or(usize::MAX);
         Self {
             completions,
             prompt_tokens,
@@ -165,12 +166,16 @@ impl Generation {
             return (0, Ok(Next::Finish(finish.clone())));
         }
         self.completions[index].timings.drafted += drafts.len();
-        let (width, mut accepted) = (logits.len() / (1 + drafts.len()), 0);
+        let width = logits.len() / (1 + drafts.len());
+        let mut accepted = 0;
         loop {
-            let (row, mut draft) = (&mut logits[accepted * width..][..width], drafts.get(accepted));
+            let row = &mut logits[accepted * width..][..width];
+            let mut draft = drafts.get(accepted);
             if let Some(&chance) = chances.get(accepted) {
                 draft = draft.filter(|_| self.completions[index].sampler.toss(chance));
-                draft.into_iter().for_each(|&token| synthetic::favour(row, token));
+                if let Some(&token) = draft {
+                    synthetic::favour(row, token);
+                }
             }
             let next = self.sample(index, row, tokenizer, context);
             let Completion { timings, draft_length, .. } = &mut self.completions[index];
@@ -178,7 +183,9 @@ impl Generation {
                 draft_length.note(drafts.len(), accepted);
                 return (accepted, next);
             }
-            (accepted, timings.accepted, timings.cells) = (accepted + 1, timings.accepted + 1, timings.cells + 1);
+            accepted += 1;
+            timings.accepted += 1;
+            timings.cells += 1;
         }
     }
 
@@ -194,11 +201,13 @@ impl Generation {
         let start = if let Phase::Generating(start) = *phase { start } else { Instant::now() };
         *phase = Phase::Generating(start);
         let sampled = sampler.sample(logits)?;
-        let (token, is_stop) = (sampled.token, self.stop_tokens.contains(&sampled.token));
+        let token = sampled.token;
+        let is_stop = self.stop_tokens.contains(&sampled.token);
         let ended = is_stop || tokenizer.is_end_of_generation(token);
         let piece = tokenizer.piece(token, self.show_special || self.shown.contains(&token));
         let text = stream.push(if is_stop { &[] } else { piece });
-        (timings.generated, timings.generation_time) = (timings.generated + 1, start.elapsed());
+        timings.generated += 1;
+        timings.generation_time = start.elapsed();
 
         let next = match (stream.stopped(), self.shift) {
             _ if ended => Next::Finish(Finish::End),
@@ -237,7 +246,9 @@ impl Generation {
     /// Ends the request early: with an error, or silently because its client has left.
     pub fn abort(mut self, error: Option<Error>, counters: &mut Counters) {
         let unfinished = self.completions.iter().filter(|completion| !matches!(completion.phase, Phase::Done));
-        unfinished.for_each(|completion| counters.add(&completion.timings));
+        for completion in unfinished {
+            counters.add(&completion.timings);
+        }
         if let Some(error) = error {
             self.emit(Event::Failed(error));
         }

@@ -131,7 +131,8 @@ impl Engine {
     }
 
     fn check(&self, request: &Request) -> Result<()> {
-        let (prompt_tokens, completions) = (request.prompt.len(), request.samplers.len());
+        let prompt_tokens = request.prompt.len();
+        let completions = request.samplers.len();
         ensure!(prompt_tokens > 0, "the prompt is empty");
         let Self { context, slots, vocabulary, .. } = *self;
         if prompt_tokens >= context {
@@ -139,7 +140,8 @@ impl Engine {
         }
         let mut index = 0;
         for run in request.prompt.chunk_by(|a, b| a.is_media() && b.is_media()) {
-            let (Token(token), ends_prompt) = (run[0], index + run.len() == prompt_tokens);
+            let Token(token) = run[0];
+            let ends_prompt = index + run.len() == prompt_tokens;
             let is_image = !ends_prompt && request.images.iter().any(|image| image.media() == run);
             let known = is_image || (token as usize) < vocabulary;
             ensure!(known, "token {token} at index {index} is outside the vocabulary of {vocabulary}");

@@ -34,20 +34,19 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Vec<Token>, sampler: Sampler) -> Self {
-        let (max_tokens, stop, lines, slot, show_special, shown, shift) = Default::default();
         Self {
             prompt,
             images: Vec::new(),
             samplers: vec![sampler],
-            max_tokens,
-            stop,
+            max_tokens: None,
+            stop: Vec::new(),
             stop_tokens: Vec::new(),
-            lines,
-            slot,
+            lines: LineLimits::default(),
+            slot: None,
             cache_prompt: true,
-            show_special,
-            shown,
-            shift,
+            show_special: false,
+            shown: Vec::new(),
+            shift: None,
         }
     }
 }

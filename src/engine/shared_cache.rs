@@ -30,7 +30,9 @@ impl SharedCache {
     /// Opens `cache` to questions while `work` runs.
     pub fn lend<T>(&self, cache: &mut Cache, work: impl FnOnce() -> T) -> T {
         let mut loan = self.loan();
-        loan.waiting.take().into_iter().flatten().for_each(|question| question(cache));
+        for question in loan.waiting.take().into_iter().flatten() {
+            question(cache);
+        }
         std::mem::swap(cache, &mut loan.cache);
         drop(loan);
         let result = work();

@@ -65,7 +65,8 @@ impl Engine {
 
     /// An earlier file of this name stays whole unless the save succeeds.
     pub fn save(&self, slot: usize, path: &Path) -> Result<Saved> {
-        let (slot, identities) = (self.slot(slot)?, self.identities()?);
+        let slot = self.slot(slot)?;
+        let identities = self.identities()?;
         let snapshots = self.snapshots(slot)?;
         let partial = path.with_file_name(format!("{PARTIAL_PREFIX}{:016x}", fastrand::u64(..)));
         let written =
@@ -107,7 +108,8 @@ impl Engine {
         let mut last_batch = 0;
         let next_page = || {
             while coming.len() <= last_batch {
-                let (mut bytes, mut batch) = (0, Vec::new());
+                let mut bytes = 0;
+                let mut batch = Vec::new();
                 while let Some((model, piece)) = (bytes < TRANSFER_BYTES / 2).then(|| pages.next()).flatten() {
                     let (reply, answer) = mpsc::channel();
                     bytes += identities[model].page_bytes(piece.group) as u64;
@@ -135,7 +137,8 @@ impl Engine {
 
     /// The slot keeps what it held unless the restore succeeds.
     pub fn restore(&self, slot: usize, path: &Path) -> Result<Restored> {
-        let (slot, identities) = (self.slot(slot)?, self.identities()?);
+        let slot = self.slot(slot)?;
+        let identities = self.identities()?;
         let failed = || format!("cannot restore {}", name(path));
         let mut input = Reader::open(path).context(failed)?;
         let contents = slot_file::read(&mut input, identities, |tokens| self.admit(tokens).map_err(io::Error::other));
@@ -156,7 +159,8 @@ impl Engine {
 
     /// Whether a slot can hold a file's tokens.
     fn admit(&self, tokens: &[Token]) -> Result<()> {
-        let (count, most) = (tokens.len(), self.context - 1);
+        let count = tokens.len();
+        let most = self.context - 1;
         ensure!(count <= most, "its {count} tokens are too many for a context that holds {most}: raise -c");
         let (media, text): (Vec<Token>, Vec<Token>) = tokens.iter().partition(|token| token.is_media());
         ensure!(media.is_empty() || self.takes_images(), "Cannot restore media tokens without an mmproj");

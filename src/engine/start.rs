@@ -65,7 +65,8 @@ impl Engine {
                 "drafts are accepted by chance, so replies are not the model's: use this only for benchmarks"
             );
         }
-        let (slots, context) = (options.slots, budget.limits.max_cells);
+        let slots = options.slots;
+        let context = budget.limits.max_cells;
 
         let (commands, inbox) = mpsc::channel();
         let load = |role: ModelRole, Source { gguf, model }: Source, device: &dyn Device, budget: budget::Budget| {
@@ -88,7 +89,9 @@ impl Engine {
             Drafter { options: drafts.clone(), model: draft, vocabulary: shared, context, chances, is_resting: false };
         let draft_kinds = drafter.kinds();
         let worker = Worker::new(runner, drafter, encoder, tokenizer.clone(), context);
-        let (status, shared_cache, log) = (worker.status(), worker.shared_cache.clone(), tracing::Span::current());
+        let status = worker.status();
+        let shared_cache = worker.shared_cache.clone();
+        let log = tracing::Span::current();
         let run = move || log.in_scope(|| worker.run(&inbox));
         let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
         let thread = thread.map_err(|error| Error::system(format_args!("cannot start a thread: {error}")))?;

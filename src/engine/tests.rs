@@ -31,7 +31,8 @@ fn start_on(device: DeviceId, path: &Path, options: &Options) -> Engine {
 
 fn start_with(path: &Path, options: &Options, devices: impl FnOnce(&Model) -> Devices) -> Engine {
     let gguf = Gguf::open(path).unwrap();
-    let (model, tokenizer) = (Model::new(&gguf).unwrap(), Arc::new(Tokenizer::from_gguf(&gguf).unwrap()));
+    let model = Model::new(&gguf).unwrap();
+    let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf).unwrap());
     let devices = devices(&model);
     Engine::start(Source { gguf: &gguf, model: &model }, &Companions::default(), tokenizer, &devices, options).unwrap()
 }
@@ -69,7 +70,8 @@ impl Engine {
         let (sink, events) = mpsc::channel();
         let submission = self.submit(request, move |event| drop(sink.send(event))).unwrap();
         move || {
-            let (_submission, mut all) = (submission, Vec::new());
+            let _submission = submission;
+            let mut all = Vec::new();
             loop {
                 match events.recv().unwrap() {
                     Event::Token { sampled, .. } => all.push(sampled),
@@ -129,8 +131,11 @@ fn greedy_tokens_match_transformers_among_other_requests_on_a_small_pool() {
 fn restored_slot_continues_and_branches_with_the_same_bits() {
     let q8_0 = CacheType { k: DType::Q8_0, v: DType::Q8_0 };
     for (name, cache_type) in KINDS.map(|name| (name, CacheType::F16)).into_iter().chain([("gemma3", q8_0)]) {
-        let (folder, options) = (tempfile::tempdir().unwrap(), Options { cache_type, ram_bytes: Some(0), ..options() });
-        let (live, other, file) = (start(name, &options), start(name, &options), folder.path().join("état 1.bin"));
+        let folder = tempfile::tempdir().unwrap();
+        let options = Options { cache_type, ram_bytes: Some(0), ..options() };
+        let live = start(name, &options);
+        let other = start(name, &options);
+        let file = folder.path().join("état 1.bin");
         let history = live.converse();
         let saved = live.save(0, &file).unwrap();
         let restored = other.restore(2, &file).unwrap();
@@ -157,7 +162,9 @@ fn state_from_ram_or_disk_gives_the_same_bits() {
 
         let crowded = start(name, &Options { disk: None, ..small });
         crowded.converse();
-        (10..16).for_each(|seed| drop(crowded.ask(&text(seed, 70))));
+        for seed in 10..16 {
+            crowded.ask(&text(seed, 70));
+        }
         assert!(crowded.status().usage.ram_bytes > 0);
         assert_eq!(crowded.follow_up(&history), expected, "{name} from RAM");
     }
@@ -166,7 +173,8 @@ fn state_from_ram_or_disk_gives_the_same_bits() {
 #[test]
 fn slot_file_moves_between_backends() {
     let folder = tempfile::tempdir().unwrap();
-    let (cpu, file) = (start("qwen35", &options()), folder.path().join("slot"));
+    let cpu = start("qwen35", &options());
+    let file = folder.path().join("slot");
     let reference = start_on(DeviceId::Reference, &fixture("qwen35.gguf"), &options());
     let history = cpu.converse();
     cpu.save(0, &file).unwrap();
@@ -203,7 +211,8 @@ fn damaged_disk_entries_are_misses() {
 #[test]
 fn bad_slot_file_is_refused_and_the_slot_keeps_what_it_held() {
     let folder = tempfile::tempdir().unwrap();
-    let (engine, file) = (start("qwen35", &options()), folder.path().join("slot"));
+    let engine = start("qwen35", &options());
+    let file = folder.path().join("slot");
     let history = engine.converse();
     engine.save(0, &file).unwrap();
     let whole = fs::read(&file).unwrap();
@@ -236,7 +245,8 @@ fn bad_slot_file_is_refused_and_the_slot_keeps_what_it_held() {
 #[test]
 fn damaged_checkpoint_alone_is_dropped() {
     let folder = tempfile::tempdir().unwrap();
-    let (engine, file) = (start("mamba2", &options()), folder.path().join("slot"));
+    let engine = start("mamba2", &options());
+    let file = folder.path().join("slot");
     let history = engine.converse();
     engine.save(0, &file).unwrap();
     let mut bytes = fs::read(&file).unwrap();
@@ -250,7 +260,8 @@ fn damaged_checkpoint_alone_is_dropped() {
 #[test]
 fn empty_slot_round_trips() {
     let folder = tempfile::tempdir().unwrap();
-    let (engine, file) = (start("gemma3", &options()), folder.path().join("slot"));
+    let engine = start("gemma3", &options());
+    let file = folder.path().join("slot");
     engine.converse();
     assert_eq!(engine.save(1, &file).unwrap().tokens, 0);
     assert_eq!(engine.restore(0, &file).unwrap().tokens, 0);
@@ -260,7 +271,8 @@ fn empty_slot_round_trips() {
 #[test]
 fn llama_servers_files_are_recomputed() {
     let folder = tempfile::tempdir().unwrap();
-    let (engine, file) = (start("qwen35", &options()), folder.path().join("slot"));
+    let engine = start("qwen35", &options());
+    let file = folder.path().join("slot");
     let restore = |words: &[u32]| {
         let words = [&[0x6767_7371, 4, words.len() as u32], words, &[7; 30]].concat();
         fs::write(&file, words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>()).unwrap();
@@ -306,7 +318,8 @@ fn failed_step_loses_only_its_own_request() {
 
 #[test]
 fn failed_step_of_the_draft_model_loses_nothing() {
-    let (plain, (engine, steps_left)) = (start("llama", &options()), start_failing(true));
+    let plain = start("llama", &options());
+    let (engine, steps_left) = start_failing(true);
     // Catching up and speculating each take some of the first steps.
     for steps in 0..5 {
         steps_left.store(steps, Ordering::Relaxed);
@@ -324,7 +337,9 @@ fn request_that_the_engine_never_saw_is_told_why() {
     let gate = Arc::new(std::sync::Barrier::new(2));
     let in_step = gate.clone();
     let card = Card::boxed("cpu", 0, move |_| {
-        (0..2).for_each(|_| _ = in_step.wait());
+        for _ in 0..2 {
+            in_step.wait();
+        }
         panic!("a fault in a backend")
     });
     let devices = Devices::new(vec![card], || unreachable!(), Offload::default()).unwrap();

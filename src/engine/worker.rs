@@ -86,7 +86,9 @@ impl Worker {
             let error = Error::system(format_args!("{error}: restart the server"));
             tracing::error!("{error}");
             self.status.lock().unwrap_or_else(PoisonError::into_inner).failure = Some(error.clone());
-            self.requests.drain().for_each(|(_, request)| request.abort(Some(error.clone()), &mut self.counters));
+            for (_, request) in self.requests.drain() {
+                request.abort(Some(error.clone()), &mut self.counters);
+            }
         }
     }
 
@@ -203,7 +205,9 @@ impl Worker {
             return false;
         }
         for ModelRunner { sched, .. } in self.runners() {
-            (0..sched.slots().len()).for_each(|slot| _ = sched.erase(SlotId(slot)));
+            for slot in 0..sched.slots().len() {
+                sched.erase(SlotId(slot));
+            }
             sched.cache.retain(std::iter::empty());
         }
         true
@@ -249,7 +253,8 @@ impl Worker {
         for (id, admission) in sched.take_admissions() {
             self.requests.get_mut(&id.request).expect("a forked request is open").admit(id, admission);
         }
-        let (mut finished, mut failed) = (Vec::new(), Vec::new());
+        let mut finished = Vec::new();
+        let mut failed = Vec::new();
         for Outcome { id, cells, output, drafts } in outcomes {
             let request = self.requests.get_mut(&id.request).expect("a running request is open");
             request.advance(id.index, cells);
@@ -275,8 +280,12 @@ impl Worker {
             }
         }
         // The first completion goes last, which makes its slot the most recently used.
-        finished.into_iter().rev().for_each(|(id, finish)| self.finish(id, finish));
-        failed.into_iter().for_each(|(id, error)| self.abort(id, Some(error)));
+        for (id, finish) in finished.into_iter().rev() {
+            self.finish(id, finish);
+        }
+        for (id, error) in failed {
+            self.abort(id, Some(error));
+        }
         Ok(())
     }
 
@@ -293,7 +302,9 @@ impl Worker {
     fn fail_step(&mut self, error: Error) -> Result<()> {
         self.target.tiers.probe().map_err(|_| error.clone())?;
         tracing::error!("{error}");
-        self.target.sched.fail_step().into_iter().for_each(|id| self.abort(id, Some(Error::system(&error))));
+        for id in self.target.sched.fail_step() {
+            self.abort(id, Some(Error::system(&error)));
+        }
         Ok(())
     }
 
@@ -308,13 +319,15 @@ impl Worker {
     }
 
     fn show_status(&self) {
-        let (sched, mut status) = (&self.target.sched, self.status.lock().unwrap_or_else(PoisonError::into_inner));
+        let sched = &self.target.sched;
+        let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
         status.slots.clear();
         status.slots.extend(sched.slots().iter().map(|slot| SlotStatus {
             tokens: slot.tokens.len(),
             running: slot.sequence.map(|id| (id.request.0, self.requests[&id.request].timings(id.index))),
         }));
-        (status.queued, status.usage) = (sched.queued(), sched.cache.usage());
+        status.queued = sched.queued();
+        status.usage = sched.cache.usage();
         let encoded_images = self.encoder.as_ref().map_or(0, |encoder| encoder.encoded);
         status.counters = Counters { preemptions: sched.preemptions, encoded_images, ..self.counters };
     }

@@ -27,7 +27,8 @@ pub fn start_each<T>(
     let start_one = |(index, hand): (usize, &Vec<DeviceId>)| {
         let _log = tracing::info_span!("replica", index).entered();
         let share = |device: Box<dyn Device>| -> Box<dyn Device> {
-            let (id, at_first) = (device.info().id.parse().ok(), device.free_memory());
+            let id = device.info().id.parse().ok();
+            let at_first = device.free_memory();
             let takers = hands[index..].iter().filter(|hand| id.is_some_and(|id| hand.contains(&id))).count().max(1);
             let allowance = if id == Some(DeviceId::Cpu) { of_host } else { at_first.map(|free| free / takers as u64) };
             Box::new(MemoryQuota { device, allowance, at_first })

@@ -81,7 +81,8 @@ impl Router {
 
     /// `prompt` is the first of a request's `sequences`. A replica that has failed is chosen only if all have.
     pub fn route(&self, engines: &[Engine], prompt: &[Token], sequences: usize, pinned: Option<usize>) -> Arc<Claim> {
-        let (start, prompt) = (Instant::now(), Arc::<[Token]>::from(prompt));
+        let start = Instant::now();
+        let prompt = Arc::<[Token]>::from(prompt);
         let mut loads = self.loads.lock().unwrap_or_else(PoisonError::into_inner);
         let alive: Vec<_> = (0..engines.len()).filter(|&index| !engines[index].has_failed()).collect();
         let chosen = match self.policy {
@@ -101,7 +102,8 @@ impl Router {
         let load = &mut loads[claim.replica];
         load.claims.retain(|claim| claim.strong_count() > 0);
         load.claims.push(Arc::downgrade(&claim));
-        (load.last_chosen, load.requests) = (routed + 1, load.requests + 1);
+        load.last_chosen = routed + 1;
+        load.requests += 1;
         load.time += start.elapsed();
         claim
     }

@@ -14,7 +14,10 @@ use crate::sample::Params;
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     fn quoted(path: &Path, words: &mut BTreeSet<String>) {
         if let Ok(entries) = fs::read_dir(path) {
-            return entries.flatten().for_each(|entry| quoted(&entry.path(), words));
+            for entry in entries.flatten() {
+                quoted(&entry.path(), words);
+            }
+            return;
         }
         let is_word = |text: &&str| text.bytes().all(|byte| byte.is_ascii_alphabetic() || b"_$".contains(&byte));
         words.extend(fs::read_to_string(path).unwrap_or_default().split('"').filter(is_word).map(String::from));
@@ -62,7 +65,10 @@ fn change(value: &mut Value, rng: &mut Rng) {
 /// A variation of an input, if that is one byte and then a JSON object.
 pub fn mutate_json(data: &[u8], seed: u64) -> Option<Vec<u8>> {
     let (&first, text) = data.split_first()?;
-    let (mut value, mut rng) = (Value::Object(serde_json::from_slice(text).ok()?), Rng::with_seed(seed));
-    (0..rng.u8(1..4)).for_each(|_| change(&mut value, &mut rng));
+    let mut value = Value::Object(serde_json::from_slice(text).ok()?);
+    let mut rng = Rng::with_seed(seed);
+    for _ in 0..rng.u8(1..4) {
+        change(&mut value, &mut rng);
+    }
     Some([&[first], value.to_string().as_bytes()].concat())
 }

@@ -68,7 +68,8 @@ impl Drop for Scratch {
 fn headers() -> Vec<Vec<u8>> {
     let header = |name: &str| {
         let path = fixture(&format!("{name}.gguf"));
-        let (bytes, model) = (fs::read(&path).unwrap(), Gguf::open(&path).unwrap());
+        let bytes = fs::read(&path).unwrap();
+        let model = Gguf::open(&path).unwrap();
         bytes[..bytes.len() - model.tensors().iter().map(|tensor| tensor.data.len()).sum::<usize>()].to_vec()
     };
     MODELS.map(header).into()
@@ -109,7 +110,8 @@ static BYTE_LEVEL: LazyLock<Vec<Tokenizer>> = LazyLock::new(|| {
     let alphabet = ('!'..='~').chain('¡'..='¬').chain('®'..='\u{143}').map(String::from);
     let tokens: Vec<_> = alphabet.chain(merges.map(|merge| merge.replace(' ', ""))).collect();
     let under = |rule: &&str| {
-        let (folder, mut writer) = (Scratch::new(), Writer::new());
+        let folder = Scratch::new();
+        let mut writer = Writer::new();
         writer.set("tokenizer.ggml.model", "gpt2");
         writer.set("tokenizer.ggml.pre", *rule);
         writer.set("tokenizer.ggml.tokens", tokens.clone());
@@ -126,7 +128,9 @@ fn tokenize(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     let round_trip = |tokenizer: &Tokenizer| tokenizer.decode(&tokenizer.encode(&text, false, true), true);
     assert_eq!(round_trip(&SENTENCEPIECE), text.replace('\u{2581}', " "));
-    BYTE_LEVEL.iter().for_each(|tokenizer| assert_eq!(round_trip(tokenizer), text));
+    for tokenizer in BYTE_LEVEL.iter() {
+        assert_eq!(round_trip(tokenizer), text);
+    }
 }
 
 fn grammars() -> Vec<Vec<u8>> {
@@ -146,12 +150,13 @@ fn gbnf(data: &[u8]) {
 #[test]
 fn mutated_inputs_break_no_parser() {
     for Target { name, run, seeds } in TARGETS {
-        let (seeds, mut rng) = (seeds(), fastrand::Rng::with_seed(1));
+        let seeds = seeds();
+        let mut rng = fastrand::Rng::with_seed(1);
         for round in 0..200 {
             let mut data = seeds[round % seeds.len()].clone();
             for _ in 0..(round / seeds.len()).min(3) {
-                let (at, byte) =
-                    (rng.usize(..data.len()), if rng.bool() { rng.u8(..) } else { data[rng.usize(..data.len())] });
+                let at = rng.usize(..data.len());
+                let byte = if rng.bool() { rng.u8(..) } else { data[rng.usize(..data.len())] };
                 data.splice(at..at + rng.usize(..2), [byte]);
             }
             let data = mutate_json(&seeds[round % seeds.len()], round as u64).filter(|_| rng.bool()).unwrap_or(data);
@@ -170,7 +175,8 @@ fn no_value_of_a_size_breaks_a_model() {
         for (key, _) in original.metadata().filter(|(key, _)| !key.starts_with("tokenizer.")) {
             let Ok(size) = original.req::<u32>(key).map(i64::from) else { continue };
             for value in [-1, 0, 1, 2, 3, size - 1, size + 1, size / 2, size * 2, 1 << 31, u32::MAX.into(), i64::MAX] {
-                let (mut file, setting) = (open(), format!("{key}=int:{value}"));
+                let mut file = open();
+                let setting = format!("{key}=int:{value}");
                 file.set_override(&setting).unwrap();
                 let run = std::panic::AssertUnwindSafe(|| load(&file));
                 faults.extend(std::panic::catch_unwind(run).err().map(|_| setting));

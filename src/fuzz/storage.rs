@@ -62,7 +62,9 @@ fn used() -> Scheduler {
 }
 
 fn saved() -> Vec<u8> {
-    let (folder, identity, mut sched) = (Scratch::new(), identity(), used());
+    let folder = Scratch::new();
+    let identity = identity();
+    let mut sched = used();
     let snapshots = [sched.cache.snapshot(&sched.slots()[0].tokens.clone())];
     let mut pages = snapshots[0].pages().map(|piece| Arc::new(vec![0; identity.page_bytes(piece.group)]));
     let mut out = Writer::create(&folder.0.join("slot")).unwrap();
@@ -90,14 +92,16 @@ fn index_path(folder: &Scratch) -> std::path::PathBuf {
 }
 
 fn index() -> Vec<u8> {
-    let (folder, mut sched) = (Scratch::new(), used());
+    let folder = Scratch::new();
+    let mut sched = used();
     sched.cache.flush(u64::MAX);
     Disk::open(&folder.0, &identity(), &mut scheduler().cache).unwrap().write_index(sched.cache.take_index().unwrap());
     fs::read(index_path(&folder)).unwrap()
 }
 
 fn adopt(data: &[u8]) {
-    let (folder, mut sched) = (Scratch::new(), scheduler());
+    let folder = Scratch::new();
+    let mut sched = scheduler();
     drop(Disk::open(&folder.0, &identity(), &mut sched.cache));
     fs::write(index_path(&folder), data).unwrap();
     drop(Disk::open(&folder.0, &identity(), &mut sched.cache));

@@ -54,13 +54,19 @@ pub fn shape(syntax: Syntax) -> Shape {
 pub fn parse(shape: &Shape, text: &str) -> Value {
     let mut random = fastrand::Rng::with_seed(1);
     let mut cut_up = |most: usize| {
-        let (mut parser, mut parts, mut rest) = (Parser::new(shape, ReasoningFormat::Apart), Vec::new(), text);
+        let mut parser = Parser::new(shape, ReasoningFormat::Apart);
+        let mut parts = Vec::new();
+        let mut rest = text;
         while !rest.is_empty() {
             let piece;
             (piece, rest) = rest.split_at(rest.ceil_char_boundary(random.usize(1..=most)));
-            parser.push(piece, false).into_iter().for_each(|part| part.append_to(&mut parts));
+            for part in parser.push(piece, false) {
+                part.append_to(&mut parts);
+            }
         }
-        parser.push("", true).into_iter().for_each(|part| part.append_to(&mut parts));
+        for part in parser.push("", true) {
+            part.append_to(&mut parts);
+        }
         let describe = |part| match part {
             ReplyPart::Reasoning(text) => json!({"reasoning": text}),
             ReplyPart::Text(text) => json!(text),

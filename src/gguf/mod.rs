@@ -115,7 +115,8 @@ impl Gguf {
             model.tensors.extend(part.tensors);
             model.file_bytes += part.file_bytes;
         }
-        let (found, name) = (model.tensors.len(), any_part.display());
+        let found = model.tensors.len();
+        let name = any_part.display();
         let wanted = model.opt("split.tensors.count")?.unwrap_or(found);
         ensure!(found == wanted, "the parts of {name} hold {found} tensors, not {wanted}: download them all again");
         Ok(model)

@@ -28,7 +28,8 @@ impl<'a> Cursor<'a> {
 
     /// Reads how many items of at least `item_bytes` follow.
     pub fn count(&mut self, item_bytes: usize) -> Result<usize> {
-        let (count, left) = (u64::read(self)?, self.rest.len());
+        let count = u64::read(self)?;
+        let left = self.rest.len();
         ensure!(count <= (left / item_bytes) as u64, "{count} items cannot fit in the {left} bytes left: {AGAIN}");
         Ok(count as usize)
     }
@@ -66,7 +67,8 @@ pub(super) fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
     let tensor_count = cursor.count(String::MIN_BYTES + 16)?;
     let key_count = cursor.count(String::MIN_BYTES + Value::MIN_BYTES)?;
 
-    let (mut metadata, mut keys) = (Metadata::default(), HashSet::new());
+    let mut metadata = Metadata::default();
+    let mut keys = HashSet::new();
     for _ in 0..key_count {
         let key = String::read(cursor)?;
         let value = Value::read(cursor).map_err(|error| error.during(format_args!("key {key:?}")))?;
@@ -120,7 +122,8 @@ impl Entry {
         let Self { name, dtype, dims, offset } = self;
         let len = tensor_bytes(&name, dtype, &dims)?;
         ensure!(offset.is_multiple_of(alignment as u64), "tensor {name:?} is not aligned to {alignment}: {AGAIN}");
-        let (end, size) = (data_start as u128 + u128::from(offset) + len as u128, file.len());
+        let end = data_start as u128 + u128::from(offset) + len as u128;
+        let size = file.len();
         ensure!(end <= size as u128, "tensor {name:?} ends at byte {end} of {size}: {AGAIN}");
         Ok(Tensor { name, dtype, dims, data: file.slice(end as usize - len..end as usize) })
     }
@@ -128,7 +131,8 @@ impl Entry {
 
 /// The size of a tensor's data, if its shape is possible.
 pub(super) fn tensor_bytes(name: &str, dtype: DType, dims: &[usize]) -> Result<usize> {
-    let (cols, block) = (dims[0], dtype.block_len());
+    let cols = dims[0];
+    let block = dtype.block_len();
     ensure!(cols.is_multiple_of(block), "tensor {name:?} has rows of {cols}, but {dtype} needs a multiple of {block}");
     // Zeros count as ones here, so that no product of any of the dimensions overflows later.
     let bound = dims.iter().try_fold(size_of::<f32>(), |product, &dim| product.checked_mul(dim.max(1)));

@@ -9,11 +9,17 @@ use crate::testing::fixture;
 /// A file with one F32 tensor of three values per name, each filled with its name's first byte.
 fn file(keys: &[(&str, Value)], tensors: &[&str]) -> Vec<u8> {
     let mut writer = Writer::new();
-    keys.iter().for_each(|(key, value)| writer.set(key, value.clone()));
-    tensors.iter().for_each(|name| writer.declare(name, DType::F32, &[3]).unwrap());
+    for (key, value) in keys.iter() {
+        writer.set(key, value.clone());
+    }
+    for name in tensors.iter() {
+        writer.declare(name, DType::F32, &[3]).unwrap();
+    }
     let mut data = writer.start(Vec::new()).unwrap();
     let bytes: Vec<_> = tensors.iter().flat_map(|name| [name.as_bytes()[0]; 12]).collect();
-    bytes.chunks(5).for_each(|piece| data.write(piece).unwrap());
+    for piece in bytes.chunks(5) {
+        data.write(piece).unwrap();
+    }
     data.finish().unwrap()
 }
 
@@ -54,8 +60,12 @@ fn every_type() -> Vec<(&'static str, Value)> {
 fn rewriting_a_converted_model_gives_the_same_bytes() {
     let model = Gguf::open(&fixture("mamba.gguf")).unwrap();
     let mut writer = Writer::new();
-    model.metadata().for_each(|(key, value)| writer.set(key, value.clone()));
-    model.tensors().iter().for_each(|tensor| writer.declare(&tensor.name, tensor.dtype, &tensor.dims).unwrap());
+    for (key, value) in model.metadata() {
+        writer.set(key, value.clone());
+    }
+    for tensor in model.tensors().iter() {
+        writer.declare(&tensor.name, tensor.dtype, &tensor.dims).unwrap();
+    }
     let mut data = writer.start(Vec::new()).unwrap();
     for tensor in model.tensors() {
         tensor.data.release();

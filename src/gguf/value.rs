@@ -74,7 +74,9 @@ impl<T: Wire> Wire for Vec<T> {
 
     fn write(&self, out: &mut Vec<u8>) {
         (self.len() as u64).write(out);
-        self.iter().for_each(|item| item.write(out));
+        for item in self.iter() {
+            item.write(out);
+        }
     }
 }
 

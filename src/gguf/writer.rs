@@ -72,7 +72,9 @@ impl Writer {
         for tensor in &self.tensors {
             tensor.name.write(&mut header);
             (tensor.dims.len() as u32).write(&mut header);
-            tensor.dims.iter().for_each(|&dim| (dim as u64).write(&mut header));
+            for &dim in tensor.dims.iter() {
+                (dim as u64).write(&mut header);
+            }
             tensor.dtype.id().write(&mut header);
             offset.write(&mut header);
             offset += tensor.bytes.next_multiple_of(alignment) as u64;
@@ -101,7 +103,8 @@ impl<W: Write> DataWriter<W> {
             let total = self.pending[0].bytes;
             let (piece, rest) = bytes.split_at(bytes.len().min(total - self.written));
             self.out.write_all(piece).map_err(failed)?;
-            (self.written, bytes) = (self.written + piece.len(), rest);
+            self.written = self.written + piece.len();
+            bytes = rest;
             if self.written == total {
                 self.pad(total)?;
                 self.pending.pop_front();

@@ -66,7 +66,8 @@ impl<'a> Client<'a> {
 
     /// Failures that may pass are of the kind [`ErrorKind::Unavailable`].
     fn get(&self, route: &str, from: u64) -> Result<Response<Body>> {
-        let (endpoint, repo) = (self.hub.endpoint.trim_end_matches('/'), self.repo);
+        let endpoint = self.hub.endpoint.trim_end_matches('/');
+        let repo = self.repo;
         let mut request = self.agent.get(format!("{endpoint}/{route}")).header("Accept-Encoding", "identity");
         if let Some(token) = &self.hub.token {
             request = request.header("Authorization", format!("Bearer {token}"));
@@ -89,7 +90,8 @@ impl<'a> Client<'a> {
     }
 
     pub fn list(&self) -> Result<Vec<Entry>> {
-        let (mut entries, mut query) = (Vec::new(), String::from("recursive=true"));
+        let mut entries = Vec::new();
+        let mut query = String::from("recursive=true");
         for _ in 0..MAX_PAGES {
             let mut response = self.get(&format!("api/models/{}/tree/main?{query}", self.repo), 0)?;
             let page = response.body_mut().read_to_vec().map_err(unavailable)?;
@@ -129,7 +131,8 @@ impl<'a> Client<'a> {
 
         tracing::info!("downloading {}/{}", self.repo, entry.path);
         let bar = progress_bar(entry.path.clone(), entry.size);
-        let (mut furthest, mut failures) = (0, 0);
+        let mut furthest = 0;
+        let mut failures = 0;
         while let Err(error) = self.resume(entry, &mut file, &bar, disk) {
             failures = if bar.position() > furthest { 0 } else { failures + 1 };
             furthest = furthest.max(bar.position());
@@ -191,7 +194,8 @@ impl Entry {
         if lfs.oid.contains('*') {
             return Ok(true);
         }
-        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+        let mut hasher = Sha256::new();
+        let mut buffer = vec![0; 1 << 20];
         while let count @ 1.. = file.read(&mut buffer)? {
             hasher.update(&buffer[..count]);
         }

@@ -88,7 +88,8 @@ impl Hub {
             return Ok(folder.join(first));
         }
 
-        let (repo, quant) = (spec.repo, spec.quant.unwrap_or_default());
+        let repo = spec.repo;
+        let quant = spec.quant.unwrap_or_default();
         let convertible = paths.iter().any(|path| path.ends_with(".safetensors")) && paths.contains(&"config.json");
         let (file_type, output) = match conversion(&folder, &spec) {
             Some(conversion) if convertible => conversion,
@@ -111,7 +112,8 @@ impl Hub {
     /// A repository's image projector, if it has one. Like a model, the answer is asked for only once.
     pub fn projector(&self, spec: &str) -> Result<Option<PathBuf>> {
         let spec = Spec::parse(spec)?;
-        let (folder, mut files) = (self.cache.join(spec.repo), Vec::new());
+        let folder = self.cache.join(spec.repo);
+        let mut files = Vec::new();
         list_files(&folder, "", &mut files);
         let cached = select::projector(files.iter().map(String::as_str));
         if cached.is_some() || self.offline || folder.join(NO_PROJECTOR).exists() {

@@ -66,9 +66,11 @@ pub fn choose<'a>(models: &[&'a str], quant: Option<&str>) -> Option<&'a str> {
 
 /// `F16` is not in `x-BF16.gguf`, nor `Q4_K` in `x-Q4_K_M.gguf`.
 fn has_quant(path: &str, quant: &str) -> bool {
-    let (path, quant) = (path.to_lowercase(), quant.to_lowercase());
+    let path = path.to_lowercase();
+    let quant = quant.to_lowercase();
     path.match_indices(&quant).any(|(at, _)| {
-        let (before, after) = (&path[..at], &path[at + quant.len()..]);
+        let before = &path[..at];
+        let after = &path[at + quant.len()..];
         !before.ends_with(char::is_alphanumeric) && (after.is_empty() || after.starts_with(['.', '-', '/']))
     })
 }

@@ -136,7 +136,9 @@ fn a_quant_picks_its_file() {
     assert_eq!(hub.get("o/r:m-BF16.gguf"), "m-BF16.gguf");
     hub.refuses("o/r:Q4_K", "choose from m.f16.gguf, m-BF16.gguf");
     hub.refuses("o/other", "not found");
-    ["r", "../r", "o/..", "o/r/x", "o/r?x"].iter().for_each(|spec| hub.refuses(spec, "OWNER/NAME"));
+    for spec in ["r", "../r", "o/..", "o/r/x", "o/r?x"].iter() {
+        hub.refuses(spec, "OWNER/NAME");
+    }
 }
 
 #[test]

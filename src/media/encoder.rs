@@ -64,7 +64,8 @@ struct Whole {
 
 impl Whole {
     fn new(device: &dyn Device, program: &Program, rows: usize) -> Result<Self> {
-        let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, rows, 0), Step::default());
+        let mut sequences = Sequences::new(&program.cache, 1, rows, 0);
+        let mut step = Step::default();
         sequences.extend(&mut step, 0, &(0..rows as u32).map(Token).collect::<Vec<_>>(), rows);
         step.spans[0].bidirectional = true;
         Ok(Self { backend: placement::load(device, program, &sequences.limits(rows, rows, CacheType::F16))?, step })
@@ -88,12 +89,14 @@ pub struct Encoder {
 impl Encoder {
     pub fn load(file: &Gguf, model: &Model, tokenizer: &Tokenizer, device: &dyn Device) -> Result<(Self, ImageReader)> {
         let projector = Projector::new(file)?;
-        let (own, wanted) = (projector.projection.output_width(), model.width);
+        let own = projector.projection.output_width();
+        let wanted = model.width;
         ensure!(own == wanted, "it makes embeddings of width {own}, and the model takes {wanted}: use the model's own");
         let [start, end] = Projector::DELIMITERS.map(|text| {
             tokenizer.special(text).context(|| format!("the model has no {text} token: use its own projector"))
         });
-        let (size, tokens) = (projector.image_size, projector.tokens());
+        let size = projector.image_size;
+        let tokens = projector.tokens();
         let reader =
             ImageReader { size, tokens, delimiters: [start?, end?], fingerprint: identity::fingerprint(file, "clip") };
         Ok((Self::new(projector, device)?, reader))
@@ -126,11 +129,15 @@ impl Encoder {
         step.inputs.clear();
         for span in &step.spans {
             if !span.bidirectional {
-                span.rows.clone().for_each(|_| Model::push_input(&mut step.inputs, width, None));
+                for _ in span.rows.clone() {
+                    Model::push_input(&mut step.inputs, width, None);
+                }
                 continue;
             }
             let image = image(&step.tokens[span.rows.clone()]).expect("a request brings the images of its prompt");
-            self.embeddings(image)?.chunks(width).for_each(|row| Model::push_input(&mut step.inputs, width, Some(row)));
+            for row in self.embeddings(image)?.chunks(width) {
+                Model::push_input(&mut step.inputs, width, Some(row));
+            }
         }
         Ok(())
     }
@@ -149,8 +156,8 @@ mod tests {
             serde_json::from_slice(&std::fs::read(fixture("gemma3-vision.json")).unwrap()).unwrap();
         let expected: Vec<Vec<f32>> =
             serde_json::from_value(record["image_embeddings"]["image-b.png"].clone()).unwrap();
-        let (file, device) =
-            (Gguf::open(&fixture("gemma3-mmproj.gguf")).unwrap(), DeviceId::Cpu.open(Some(1)).unwrap());
+        let file = Gguf::open(&fixture("gemma3-mmproj.gguf")).unwrap();
+        let device = DeviceId::Cpu.open(Some(1)).unwrap();
         let projector = Projector::with_heads_padded_to(&file, 80).unwrap();
         assert_eq!(projector.encoder.cache.layers[0].head_dim, 80);
         let pixels =

@@ -22,12 +22,16 @@ fn taps(from: usize, to: usize) -> Vec<(usize, Vec<u32>)> {
 
 /// Resizes the middle axis of `[any][from][inner]`.
 fn along(values: &[u8], from: usize, to: usize, inner: usize) -> Vec<u8> {
-    let (taps, mut out, mut sums) = (taps(from, to), Vec::new(), vec![0; inner]);
+    let taps = taps(from, to);
+    let mut out = Vec::new();
+    let mut sums = vec![0; inner];
     for (line, (first, weights)) in values.chunks(from * inner).flat_map(|line| taps.iter().map(move |tap| (line, tap)))
     {
         sums.fill(1 << (FRACTION_BITS - 1));
         for (inputs, weight) in line[first * inner..].chunks(inner).zip(weights) {
-            sums.iter_mut().zip(inputs).for_each(|(sum, &input)| *sum += u32::from(input) * weight);
+            for (sum, &input) in sums.iter_mut().zip(inputs) {
+                *sum += u32::from(input) * weight;
+            }
         }
         out.extend(sums.iter().map(|sum: &u32| (sum >> FRACTION_BITS).min(255) as u8));
     }

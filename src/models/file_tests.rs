@@ -46,15 +46,21 @@ impl Variant {
     }
 
     fn write(&self) -> NamedTempFile {
-        let (file, mut writer) = (NamedTempFile::with_suffix(" modèle.gguf").unwrap(), Writer::new());
-        self.keys.iter().for_each(|(key, value)| writer.set(key, value.clone()));
-        self.tensors.iter().for_each(|tensor| writer.declare(&tensor.name, tensor.dtype, &tensor.dims).unwrap());
+        let file = NamedTempFile::with_suffix(" modèle.gguf").unwrap();
+        let mut writer = Writer::new();
+        for (key, value) in self.keys.iter() {
+            writer.set(key, value.clone());
+        }
+        for tensor in self.tensors.iter() {
+            writer.declare(&tensor.name, tensor.dtype, &tensor.dims).unwrap();
+        }
         writer.save(file.path(), |data| self.tensors.iter().try_for_each(|tensor| data.write(&tensor.data))).unwrap();
         file
     }
 
     fn logprobs(&self) -> Vec<Vec<f32>> {
-        let (file, Recorded { tokens, positions, .. }) = (self.write(), &self.record);
+        let file = self.write();
+        let Recorded { tokens, positions, .. } = &self.record;
         let mut trial = Trial::new(&Cpu::new(Some(1)).unwrap(), file.path(), tokens.len(), positions.len()).unwrap();
         trial.logprobs(tokens, positions, Feed::Whole).unwrap()
     }
@@ -101,18 +107,21 @@ fn llama_experts_may_be_stacked_or_have_a_tensor_each() {
         for tensor in variant.tensors.extract_if(.., dense).collect::<Vec<_>>() {
             let named = |suffix: &str| tensor.name.replace(".weight", &format!("{suffix}.weight"));
             if tensor.name.contains("gate") {
-                let (dims, data) = (vec![256, 3], tensor.data.slice(0..3 * tensor.dtype.row_bytes(256)));
+                let dims = vec![256, 3];
+                let data = tensor.data.slice(0..3 * tensor.dtype.row_bytes(256));
                 variant.tensors.push(Tensor { name: named("_inp"), dims, data, ..tensor });
             }
             if stacked {
-                let (dims, data) = ([&tensor.dims[..], &[3]].concat(), tensor.data.repeat(3).into());
+                let dims = [&tensor.dims[..], &[3]].concat();
+                let data = tensor.data.repeat(3).into();
                 variant.tensors.push(Tensor { name: named("_exps"), dims, data, ..tensor });
             } else {
                 let expert = |expert| Tensor { name: named(&format!(".{expert}")), ..tensor.clone() };
                 variant.tensors.extend((0..3).map(expert));
             }
         }
-        let (found, dense) = (variant.logprobs().concat(), Variant::of("llama").logprobs().concat());
+        let found = variant.logprobs().concat();
+        let dense = Variant::of("llama").logprobs().concat();
         assert!(found.iter().zip(dense).all(|(found, dense)| (found - dense).abs() < 5e-3), "stacked: {stacked}");
     }
 }

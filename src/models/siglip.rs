@@ -41,7 +41,8 @@ impl Projector {
         let kind = kind.context(|| "it is not a projector: give --mmproj the model's mmproj file")?;
         ensure!(kind == "gemma3", "projectors of type {kind:?} are not supported: the known type is gemma3");
         let mut net = Net::vision(gguf)?;
-        let (image_size, patch_size) = (net.size("image_size")?, net.size("patch_size")?);
+        let image_size = net.size("image_size")?;
+        let patch_size = net.size("patch_size")?;
         let pool = net.opt_size("projector.scale_factor")?.unwrap_or(POOL);
         ensure!(
             image_size % (patch_size * pool) == 0,
@@ -77,7 +78,8 @@ impl Projector {
         let encoder = std::mem::take(&mut net.ops).finish();
 
         let stored = net.tensor("mm.input_projection.weight")?;
-        let (rows, cols) = (stored.dims[0], net.width);
+        let rows = stored.dims[0];
+        let cols = net.width;
         let values = floats(stored, rows * cols)?;
         let transposed: Vec<f32> = (0..rows * cols).map(|index| values[index % cols * rows + index / cols]).collect();
         let weight = matrix(&net, "mm.input_projection", DType::F32, cols, &transposed)?;
@@ -102,10 +104,14 @@ impl Projector {
 
     /// The encoder's input, `[patch][colour][y][x]`, from RGB pixels.
     pub fn cut(&self, pixels: &[u8]) -> Vec<f32> {
-        let (size, side) = (self.patch_size, self.side());
+        let size = self.patch_size;
+        let side = self.side();
         let value = |index: usize| {
-            let (patch, colour, inside) = (index / (3 * size * size), index / (size * size) % 3, index % (size * size));
-            let (y, x) = (patch / side * size + inside / size, patch % side * size + inside % size);
+            let patch = index / (3 * size * size);
+            let colour = index / (size * size) % 3;
+            let inside = index % (size * size);
+            let y = patch / side * size + inside / size;
+            let x = patch % side * size + inside % size;
             let (mean, deviation) = self.levels[colour];
             (f32::from(pixels[3 * (y * self.image_size + x) + colour]) / 255.0 - mean) / deviation
         };
@@ -114,11 +120,15 @@ impl Projector {
 
     /// The projection's input, from the encoder's output.
     pub fn pool(&self, features: &[f32]) -> Vec<f32> {
-        let (width, side, pool) = (self.encoder.output_width(), self.side(), self.pool);
+        let width = self.encoder.output_width();
+        let side = self.side();
+        let pool = self.pool;
         let mut pooled = vec![0.0; self.tokens() * width];
         for (patch, features) in features.chunks(width).enumerate() {
             let token = patch / side / pool * (side / pool) + patch % side / pool;
-            pooled[token * width..].iter_mut().zip(features).for_each(|(sum, x)| *sum += x / (pool * pool) as f32);
+            for (sum, x) in pooled[token * width..].iter_mut().zip(features) {
+                *sum += x / (pool * pool) as f32;
+            }
         }
         pooled
     }
@@ -160,7 +170,9 @@ fn pad(values: &[f32], from: usize, to: usize) -> Vec<f32> {
 
 /// SigLIP's heads of 72 are padded with zeros to a size that the attention kernels take.
 fn attention(net: &mut Net, x: View, heads: usize, head_dim: usize, layer: usize) -> Result<View> {
-    let (width, own_dim, padded) = (net.width, net.width / heads, heads * head_dim);
+    let width = net.width;
+    let own_dim = net.width / heads;
+    let padded = heads * head_dim;
     let projection = |net: &Net, name: &str, run: usize, cols: usize| {
         let Linear { mut weight, bias } = net.linear(name, width, Some(width))?;
         if head_dim > own_dim {
@@ -176,7 +188,8 @@ fn attention(net: &mut Net, x: View, heads: usize, head_dim: usize, layer: usize
     let [q, k, v] = net.project(normalised, None, parts).split([padded; 3]);
     let store = Some(Store { k, v, k_norm: None, v_norm: None });
     let rope_store = RopeStore { q, q_stride: head_dim, heads, q_norm: None, rope: rope::none(), layer, store };
-    let (q, scale) = (net.ops.push(OpKind::RopeStore(rope_store)), (own_dim as f32).sqrt().recip());
+    let q = net.ops.push(OpKind::RopeStore(rope_store));
+    let scale = (own_dim as f32).sqrt().recip();
     let mixed =
         net.ops.push(OpKind::Attend(Attend { q, heads, layer, scale, soft_cap: None, sinks: None, gate: None }));
     let parts = vec![projection(net, "attn_out", 1, padded)?];

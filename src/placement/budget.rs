@@ -84,7 +84,8 @@ pub struct Workload<'a> {
 
 /// The target's budget and the draft model's.
 pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Budget, Option<Budget>)> {
-    let (slots, trained) = (options.slots, work.target.trained_context);
+    let slots = options.slots;
+    let trained = work.target.trained_context;
     ensure!((1..=MAX_SLOTS).contains(&slots), "-np is {slots}: it must be from 1 to {MAX_SLOTS}");
     let context = options.context.map_or_else(|| fit(work, devices, options), Ok)?;
     let (target, draft) = work.limits(options, context)?;
@@ -166,7 +167,8 @@ impl Workload<'_> {
         let longest = self.longest_draft;
         // Each output row is as long as the vocabulary, so a step checks only two full drafts' worth.
         let max_outputs = max_rows.min(slots + longest * slots.min(2));
-        let (max_spans, cache_type) = (slots, options.cache_type);
+        let max_spans = slots;
+        let cache_type = options.cache_type;
         let shape = Limits { max_rows, max_spans, max_outputs, max_cells, pages: vec![], cache_type, poison: false };
         let draft = |model: &Model| {
             let shape = Limits { max_outputs: slots, cache_type: options.draft_cache_type, ..shape.clone() };
@@ -179,7 +181,8 @@ impl Workload<'_> {
 }
 
 fn with_pools(model: &Model, shape: Limits, options: &Options, context: usize, more_rows: usize) -> Limits {
-    let (slots, spec) = (options.slots, &model.program.cache);
+    let slots = options.slots;
+    let spec = &model.program.cache;
     // Each sequence may have a last page that is partly filled, and a copy of it.
     let whole = context.div_ceil(PAGE_CELLS) + 2 * slots;
     let pages = |(index, &group): (usize, &Group)| {

@@ -57,7 +57,8 @@ pub fn choose(choice: &DeviceChoice, offload: Offload, threads: Option<usize>, p
 /// GPUs of one kind: as many as `-ts` has shares, or else until the weights take at most half of their memory, since
 /// one card is faster than two that take turns.
 pub fn find_gpus(offload: &Offload, program: &Program) -> std::result::Result<Vec<Box<dyn Device>>, String> {
-    let (mut found, mut reasons) = (Vec::<Box<dyn Device>>::new(), Vec::new());
+    let mut found = Vec::<Box<dyn Device>>::new();
+    let mut reasons = Vec::new();
     type Family = (&'static str, fn() -> Result<Vec<DeviceInfo>>);
     for (family, list) in [("CUDA", select::cuda_devices), ("wgpu", select::wgpu_devices)] as [Family; 2] {
         let devices = list().map(|devices| devices.into_iter().filter(|info| info.hardware).collect::<Vec<_>>());

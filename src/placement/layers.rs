@@ -101,9 +101,11 @@ impl Devices {
     }
 
     fn stages(&self, program: &Program, Layout { gpu_layers, cpu_experts }: Layout) -> Vec<Stage> {
-        let (host, first) = (self.host(), layers(program) - gpu_layers);
+        let host = self.host();
+        let first = layers(program) - gpu_layers;
         let on_host = |op: &Op| op.layer < first || (is_expert(op) && op.layer < cpu_experts);
-        let (mut shares, mut sizes) = (self.offload.shares.clone(), vec![1.0; gpu_layers]);
+        let mut shares = self.offload.shares.clone();
+        let mut sizes = vec![1.0; gpu_layers];
         if shares.is_empty() {
             shares = self.default_shares();
             for op in program.ops.iter().filter(|op| !on_host(op)) {
@@ -122,12 +124,14 @@ impl Devices {
 
     /// The bytes that each member needs.
     fn needs(&self, stages: &[Stage], limits: &Limits) -> Vec<u64> {
-        let (mut fixed, mut scratch) = (vec![0; self.members.len()], vec![0; self.members.len()]);
+        let mut fixed = vec![0; self.members.len()];
+        let mut scratch = vec![0; self.members.len()];
         for (index, Stage { device, program, .. }) in stages.iter().enumerate() {
             let limits = stage_limits(stages, index, limits);
             let weights = program.weights().into_iter().map(|weight| self.members[*device].weight_bytes(weight));
             fixed[*device] += weights.sum::<usize>() as u64 + limits.pool_bytes(&program.cache);
-            let (known, own) = (scratch[*device], activation_bytes(program, &limits));
+            let known = scratch[*device];
+            let own = activation_bytes(program, &limits);
             scratch[*device] = if self.members[*device].shares_scratch() { own.max(known) } else { own + known };
         }
         fixed.into_iter().zip(scratch).map(|(fixed, scratch)| fixed + scratch).collect()
@@ -191,7 +195,8 @@ impl Devices {
                 Layout { gpu_layers, cpu_experts: 0 } => format!("-ngl {gpu_layers} would fit"),
                 Layout { gpu_layers, cpu_experts } => format!("-ngl {gpu_layers} --n-cpu-moe {cpu_experts} would fit"),
             };
-            let (id, needed) = (&device.info().id, mib(needed));
+            let id = &device.info().id;
+            let needed = mib(needed);
             bail!("the model needs {needed} MiB on {id}, which has {} MiB free: {remedy}", free >> 20);
         }
         let used = needs.iter().enumerate().filter(|(_, needed)| **needed > 0);

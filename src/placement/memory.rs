@@ -22,9 +22,11 @@ pub fn load(device: &dyn Device, program: &Program, limits: &Limits) -> Result<B
         let odd = program.cache.layers.iter().find(|layer| layer.head_dim % dtype.block_len() != 0);
         ensure!(odd.is_none(), "a {dtype} cache needs head sizes that are multiples of {}: use f16", dtype.block_len());
     }
-    let (bytes, free) = (footprint(program, limits), device.free_memory().unwrap_or(u64::MAX));
-    let (id, needed, remedy) =
-        (&device.info().id, bytes.div_ceil(1 << 20), "use a shorter context (-c) or a smaller quantisation");
+    let bytes = footprint(program, limits);
+    let free = device.free_memory().unwrap_or(u64::MAX);
+    let id = &device.info().id;
+    let needed = bytes.div_ceil(1 << 20);
+    let remedy = "use a shorter context (-c) or a smaller quantisation";
     ensure!(bytes <= free, "the model needs {needed} MiB and {id} has {} MiB free: {remedy}", free >> 20);
     device.load(program, limits)
 }

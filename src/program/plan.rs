@@ -21,7 +21,9 @@ impl Plan {
         for (index, op) in program.ops.iter().enumerate() {
             // A backend may run a rotation inside the attention that follows it.
             let until = index + usize::from(matches!(op.kind, OpKind::RopeStore(_)));
-            op.kind.inputs().iter().for_each(|view| last_read[view.buffer.0] = until);
+            for view in op.kind.inputs().iter() {
+                last_read[view.buffer.0] = until;
+            }
         }
         let mut plan = Self { offsets: vec![0; program.buffers.len()], floats: 0 };
         let mut live: Vec<(Range<usize>, BufferId)> = Vec::new();
@@ -30,9 +32,11 @@ impl Plan {
             let buffer = program.buffer(op.out);
             let rows = if buffer.rows == Rows::All { max_rows } else { max_outputs };
             let size = (rows * buffer.width).next_multiple_of(ALIGNMENT);
-            let (mut start, mut place) = (0, 0);
+            let mut start = 0;
+            let mut place = 0;
             while let Some((taken, _)) = live.get(place).filter(|(taken, _)| taken.start < start + size) {
-                (start, place) = (taken.end, place + 1);
+                start = taken.end;
+                place += 1;
             }
             live.insert(place, (start..start + size, op.out));
             plan.offsets[op.out.0] = start;

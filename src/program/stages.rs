@@ -30,8 +30,10 @@ struct Reads(Vec<View>);
 impl Reads {
     fn add(&mut self, view: View) {
         let Some(known) = self.0.iter_mut().find(|known| known.buffer == view.buffer) else { return self.0.push(view) };
-        let (start, end) = (known.offset.min(view.offset), (known.offset + known.width).max(view.offset + view.width));
-        (known.offset, known.width) = (start, end - start);
+        let start = known.offset.min(view.offset);
+        let end = (known.offset + known.width).max(view.offset + view.width);
+        known.offset = start;
+        known.width = end - start;
     }
 
     fn width(&self) -> usize {
@@ -57,7 +59,9 @@ impl Program {
         let mut exports: Vec<_> = runs.iter().map(|_| Reads::default()).collect();
         let imports: Vec<_> = complete.iter().map(|run| foreign_reads(run)).collect();
         for &view in imports.iter().flat_map(|reads| &reads.0) {
-            producer(view.buffer).into_iter().for_each(|stage| exports[stage].add(view));
+            if let Some(stage) = producer(view.buffer) {
+                exports[stage].add(view);
+            }
         }
         let import = |&view: &View| {
             let stage = producer(view.buffer);
@@ -74,7 +78,8 @@ impl Program {
 
     /// The ops as they were before [`Builder::finish`] moved some to the output rows, without the input.
     fn on_all_rows(&self) -> Vec<Op> {
-        let (mut gathered, mut ops) = (HashMap::new(), Vec::new());
+        let mut gathered = HashMap::new();
+        let mut ops = Vec::new();
         for mut op in self.ops.iter().cloned() {
             for view in op.kind.inputs_mut() {
                 view.buffer = *gathered.get(&view.buffer).unwrap_or(&view.buffer);
@@ -90,7 +95,8 @@ impl Program {
 
     fn assemble(&self, ops: &[&Op], imports: &Reads, exports: &Reads) -> Stage {
         let (mut builder, mut own) = (Builder::default(), HashMap::<BufferId, View>::new());
-        let (mut layers, mut states) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut states = Vec::new();
         let input = (imports.width() > 0).then(|| builder.push(OpKind::Input(imports.width())));
         for &op in ops {
             let mut kind = op.kind.clone();
@@ -139,6 +145,8 @@ fn with_own_cache<'a>(run: &'a [Op], all: &'a [Op]) -> Vec<&'a Op> {
 fn foreign_reads(run: &[&Op]) -> Reads {
     let mut reads = Reads::default();
     let views = run.iter().flat_map(|op| op.kind.inputs());
-    views.filter(|view| run.iter().all(|op| op.out != view.buffer)).for_each(|view| reads.add(view));
+    for view in views.filter(|view| run.iter().all(|op| op.out != view.buffer)) {
+        reads.add(view);
+    }
     reads
 }

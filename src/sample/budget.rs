@@ -70,7 +70,8 @@ mod tests {
 
     /// The reply of a model that wants to write `pieces`, with `!` for the forced token.
     fn reply(open: &'static str, tokens: usize, pieces: &[&[u8]]) -> String {
-        let (mut budget, mut text) = (Budget::new(open, "</t>", tokens, vec![Token(0)]), Vec::new());
+        let mut budget = Budget::new(open, "</t>", tokens, vec![Token(0)]);
+        let mut text = Vec::new();
         for &piece in pieces {
             text.extend(budget.force().map(|_| b'!'));
             budget.accept(piece);

@@ -74,7 +74,9 @@ impl<'a> Candidates<'a> {
             }
         };
         if self.listed {
-            self.list.iter_mut().for_each(|c| lookup(c.token).into_iter().for_each(|known| apply(&mut c.logit, known)));
+            for c in self.list.iter_mut() {
+                lookup(c.token).into_iter().for_each(|known| apply(&mut c.logit, known));
+            }
         } else {
             for (token, known) in few {
                 if let Some(logit) = self.logits.get_mut(token.0 as usize) {
@@ -104,9 +106,13 @@ impl<'a> Candidates<'a> {
     pub fn softmax(&mut self) -> &mut Vec<Candidate> {
         let max = self.max();
         let list = self.list();
-        list.iter_mut().for_each(|candidate| candidate.p = (candidate.logit - max).exp());
+        for candidate in list.iter_mut() {
+            candidate.p = (candidate.logit - max).exp();
+        }
         let scale = list.iter().map(|candidate| f64::from(candidate.p)).sum::<f64>().recip() as f32;
-        list.iter_mut().for_each(|candidate| candidate.p *= scale);
+        for candidate in list.iter_mut() {
+            candidate.p *= scale;
+        }
         list
     }
 
@@ -131,7 +137,8 @@ impl<'a> Candidates<'a> {
     /// Keeps the fewest tokens whose probabilities reach `mass`.
     pub fn top_p(&mut self, mass: f32) {
         let (max, total) = self.normaliser();
-        let (was_listed, mut head) = (self.listed, 256);
+        let was_listed = self.listed;
+        let mut head = 256;
         // The head is usually short, so the tail is listed and sorted only when needed.
         loop {
             self.gather(f32::NEG_INFINITY, head);
@@ -203,7 +210,8 @@ impl<'a> Candidates<'a> {
     pub fn temperature(&mut self, base: f32, range: f32, exponent: f32) {
         let mut temperature = base;
         if range > 0.0 && self.list().len() > 1 {
-            let (low, high) = ((base - range).max(0.0), base + range);
+            let low = (base - range).max(0.0);
+            let high = base + range;
             temperature = low + (high - low) * (self.entropy() / (self.list.len() as f32).ln()).powf(exponent);
         }
         if temperature <= 0.0 || temperature.is_nan() {
@@ -211,7 +219,9 @@ impl<'a> Candidates<'a> {
         }
         // Scaling about the maximum keeps a tiny temperature from overflowing.
         let max = self.max();
-        self.list().iter_mut().for_each(|c| c.logit = (max + (c.logit - max) / temperature).max(f32::MIN));
+        for c in self.list().iter_mut() {
+            c.logit = (max + (c.logit - max) / temperature).max(f32::MIN);
+        }
     }
 
     fn entropy(&mut self) -> f32 {

@@ -67,7 +67,8 @@ impl Feedback {
 /// Fits Zipf's law to the best hundred tokens, and returns the top-k at which it gives `mu` bits of surprise.
 fn zipf_cutoff(candidates: &mut Candidates, mu: f32) -> usize {
     let count = candidates.list().len() as f32;
-    let (mut cross, mut squares) = (0.0, 0.0);
+    let mut cross = 0.0;
+    let mut squares = 0.0;
     for (pair, rank) in candidates.best(100).windows(2).zip(1u8..) {
         let step = (1.0 + 1.0 / f32::from(rank)).ln();
         cross += step * (pair[0].logit - pair[1].logit);

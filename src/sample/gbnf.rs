@@ -68,7 +68,8 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
         items => items.iter().map(item).collect::<Vec<_>>().join(" "),
     };
     let mut lark = format!("start: {prefix}0\n");
-    let (mut pending, mut written) = (vec![0], vec![false; rules.len()]);
+    let mut pending = vec![0];
+    let mut written = vec![false; rules.len()];
     while let Some(rule) = pending.pop() {
         if !std::mem::replace(&mut written[rule], true) {
             let _ =
@@ -184,7 +185,8 @@ impl<'a> Parser<'a> {
             count.context(|| format!("expected a count of at most {MAX_REPEATS}"))
         };
         let (min, max) = inside.split_once(',').unwrap_or((inside, inside));
-        let (min, max) = (count(min)?, if max.trim().is_empty() { None } else { Some(count(max)?) });
+        let min = count(min)?;
+        let max = if max.trim().is_empty() { None } else { Some(count(max)?) };
         ensure!(max.is_none_or(|max| min <= max), "a repetition's minimum is above its maximum");
         Ok((min, max))
     }

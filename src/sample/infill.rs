@@ -35,5 +35,7 @@ pub fn infill(candidates: &mut Candidates, tokenizer: &Tokenizer) {
     list.retain(|c| c.p >= CONFIDENT || ends(c.token) || texts == 0);
     let total: f32 = list.iter().map(|c| c.p).sum();
     list.retain(|c| c.p / total >= 1.0 / (texts + 1) as f32 || ends(c.token) || texts == 0);
-    list.iter_mut().for_each(|c| c.logit = c.p.ln().max(f32::MIN));
+    for c in list.iter_mut() {
+        c.logit = c.p.ln().max(f32::MIN);
+    }
 }

@@ -78,7 +78,8 @@ impl Sampler {
             params.seed = fastrand::u32(..);
         }
         if params.mirostat > 0 {
-            (params.samplers, params.dynatemp_range) = (vec![Stage::Temperature], 0.0);
+            params.samplers = vec![Stage::Temperature];
+            params.dynatemp_range = 0.0;
         }
         let endings = if params.ignore_eos { tokenizer.end_of_generation() } else { &[] };
         let mut biases: Vec<_> =
@@ -122,7 +123,8 @@ impl Sampler {
         }
         // Each token that is lowered may make room for one more. A filter that looks at every logit still keeps the
         // best, which is all that a greedy choice needs.
-        let (mut lowered, mut filtered) = (self.biases.len(), false);
+        let mut lowered = self.biases.len();
+        let mut filtered = false;
         for stage in &p.samplers {
             match stage {
                 Stage::Penalties => {

@@ -47,7 +47,8 @@ impl History {
             self.counts.insert(expired, count - 1);
         }
         if self.dry_window > 0 {
-            let (piece, breakers) = (tokenizer.piece(token, true), &params.dry_sequence_breakers);
+            let piece = tokenizer.piece(token, true);
+            let breakers = &params.dry_sequence_breakers;
             self.tail.extend(piece);
             let ends_in_piece = |breaker: &String| holds(last(&self.tail, piece.len() + breaker.len() - 1), breaker);
             self.since_breaker = if breakers.iter().any(ends_in_piece) { 0 } else { self.since_breaker + 1 };

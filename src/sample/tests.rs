@@ -27,7 +27,9 @@ fn only(settings: Value, prompt: &[u32]) -> Sampler {
 
 fn logits(probabilities: &[f32]) -> Vec<f32> {
     let mut logits = vec![f32::NEG_INFINITY; tiny().vocab_size()];
-    logits[A as usize..].iter_mut().zip(probabilities).for_each(|(logit, p)| *logit = p.ln());
+    for (logit, p) in logits[A as usize..].iter_mut().zip(probabilities) {
+        *logit = p.ln();
+    }
     logits
 }
 
@@ -165,7 +167,9 @@ fn log_probabilities_are_those_before_sampling() {
 #[test]
 fn ignore_eos_bans_every_ending_and_dead_ends_are_errors() {
     let mut values = logits(&[1e-9]);
-    tiny().end_of_generation().iter().for_each(|token| values[token.0 as usize] = 9.0);
+    for token in tiny().end_of_generation().iter() {
+        values[token.0 as usize] = 9.0;
+    }
     assert_eq!(only(json!({"ignore_eos": true}), &[]).sample(&mut values).unwrap().token, Token(A));
     let banned = only(json!({"logit_bias": [[A, false]]}), &[]).sample(&mut logits(&[1.0]));
     assert_eq!(banned.unwrap_err().kind(), ErrorKind::Invalid);
@@ -318,7 +322,8 @@ fn sampling_speed() {
     for settings in [json!({}), json!({"temperature": 0}), json!({"top_k": 0}), json!({"n_probs": 10})] {
         let mut sampler = Sampler::new(&parse(settings.clone()).unwrap(), &tokenizer, None, &[]).unwrap();
         let time = |_| {
-            let (mut values, start) = (model.clone(), std::time::Instant::now());
+            let mut values = model.clone();
+            let start = std::time::Instant::now();
             sampler.sample(&mut values).unwrap();
             start.elapsed()
         };
@@ -364,7 +369,8 @@ fn the_logits_that_a_sampler_needs_decide_its_tokens() {
 
 #[test]
 fn a_grammar_leaves_the_odds_of_an_allowed_end_as_they_are() {
-    let (tokenizer, any) = (tiny(), Progress::new(&Constraint::Regex("(?s:.*)".into()), &tiny()).unwrap());
+    let tokenizer = tiny();
+    let any = Progress::new(&Constraint::Regex("(?s:.*)".into()), &tiny()).unwrap();
     let end = tokenizer.eos().unwrap();
     let ends = |seed: &u32| {
         let params = Params { seed: *seed, temperature: 1.0, ..Params::default() };
@@ -385,7 +391,8 @@ fn a_grammar_that_has_used_its_time_is_an_error() {
 
 #[test]
 fn samplers_of_one_compiled_grammar_go_their_own_ways() {
-    let (tokenizer, grammar) = (tiny(), Progress::new(&Constraint::Regex("ax|by".into()), &tiny()).unwrap());
+    let tokenizer = tiny();
+    let grammar = Progress::new(&Constraint::Regex("ax|by".into()), &tiny()).unwrap();
     let byte = |letter: u8| (0..).map(Token).find(|&token| tokenizer.piece(token, true) == [letter]).unwrap();
     let mut samplers = [b'a', b'b'].map(|first| {
         let mut sampler = Sampler::new(&Params::default(), &tokenizer, Some(&grammar), &[]).unwrap();

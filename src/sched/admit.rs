@@ -50,7 +50,8 @@ impl Scheduler {
 
     /// Starts waiting sequences while their prompts fit, oldest first, and carries loads on.
     pub(super) fn start_sequences(&mut self) {
-        let (mut budget, mut full) = (self.config.transfer_bytes, false);
+        let mut budget = self.config.transfer_bytes;
+        let mut full = false;
         self.transferring = false;
         for index in 0..self.active.len() {
             if matches!(self.active[index].life, Life::Waiting) && !full {
@@ -95,8 +96,9 @@ impl Scheduler {
     fn begin_load(&mut self, index: usize, resume: Resume) {
         let sequence = &mut self.active[index];
         if let Some(admission) = &mut sequence.admission {
-            (admission.matched, admission.reused, admission.tier) =
-                (resume.matched, resume.cells, self.cache.tier(&resume));
+            admission.matched = resume.matched;
+            admission.reused = resume.cells;
+            admission.tier = self.cache.tier(&resume);
         }
         // One prompt has branched here, so more may.
         sequence.stops.extend((resume.matched < sequence.tokens.len()).then_some(resume.matched));

@@ -68,7 +68,8 @@ impl Scheduler {
         let drafting = self.active.iter().filter(|sequence| !sequence.drafts.is_empty()).count();
         let draft_rows = self.config.draft_rows.min(self.config.step_rows - shares.iter().sum::<usize>());
         for (index, rows) in shares.into_iter().enumerate() {
-            let (sequence, pending) = (&self.active[index], self.active[index].pending());
+            let sequence = &self.active[index];
+            let pending = self.active[index].pending();
             let start = sequence.tokens.len() - pending;
             if rows == 0 || pending == 0 {
                 continue;
@@ -97,7 +98,8 @@ impl Scheduler {
         let mut spare = self.config.step_rows - decoding;
         for (index, image) in self.active.iter().map(Sequence::image_rows).enumerate() {
             if (1..=spare).contains(&image) {
-                (rows[index], spare) = (image, spare - image);
+                rows[index] = image;
+                spare -= image;
             }
         }
         if decoding > 0 {
@@ -106,7 +108,8 @@ impl Scheduler {
         }
         let chunk = |sequence: &Sequence| {
             let text = sequence.uncomputed().iter().take(self.config.step_rows).take_while(|token| !token.is_media());
-            let (start, most) = (sequence.tokens.len() - sequence.pending(), text.count());
+            let start = sequence.tokens.len() - sequence.pending();
+            let most = text.count();
             // A recurrent state exists only between steps.
             let stops =
                 self.cache.recurrent_group().filter(|_| most > 1).map(|_| sequence.checkpoints(start, start + most));
@@ -119,7 +122,8 @@ impl Scheduler {
         for (order, kept) in [(shortest_first, spare.div_ceil(2)), (oldest_first, 0)] {
             for index in order {
                 let more = (chunk(&self.active[index]) - rows[index]).min(spare - kept);
-                (rows[index], spare) = (rows[index] + more, spare - more);
+                rows[index] += more;
+                spare -= more;
             }
         }
         rows
@@ -144,7 +148,8 @@ impl Scheduler {
 
     /// The step has run. A request whose prompt is done forks here, so several sequences may share an output.
     pub fn complete(&mut self) -> Vec<Outcome> {
-        let (mut outcomes, mut outputs) = (Vec::new(), 0);
+        let mut outcomes = Vec::new();
+        let mut outputs = 0;
         for (id, rows) in std::mem::take(&mut self.in_flight) {
             let index = self.position(id);
             let sequence = &mut self.active[index];
@@ -163,7 +168,8 @@ impl Scheduler {
             let unforked =
                 |other: &&mut Sequence| other.id.request == id.request && matches!(other.life, Life::Unforked);
             for child in younger.iter_mut().filter(unforked).filter(|_| output.is_some()) {
-                (child.life, child.reuse) = (Life::Running(self.cache.fork(hold)), true);
+                child.life = Life::Running(self.cache.fork(hold));
+                child.reuse = true;
                 self.cache.unpin(std::mem::take(&mut self.slots[child.slot.0].restored));
                 let whole = |admission| super::Admission { matched: cells, reused: cells, ..admission };
                 self.admissions.extend(child.admission.take().map(|admission| (child.id, whole(admission))));
@@ -184,7 +190,9 @@ impl Scheduler {
             requests.push(id.request);
         }
         requests.dedup();
-        requests.iter().for_each(|&request| self.cancel(request));
+        for &request in requests.iter() {
+            self.cancel(request);
+        }
         requests
     }
 }

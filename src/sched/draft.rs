@@ -85,7 +85,8 @@ impl Scheduler {
     /// A step that continues each of these sequences by one token on trial, and those that it has room for. They have
     /// computed all their own tokens, and any earlier such step has run.
     pub fn speculate(&mut self, next: &[(SequenceId, Token)]) -> (Step, Vec<SequenceId>) {
-        let (mut step, mut included) = (Step::default(), Vec::new());
+        let mut step = Step::default();
+        let mut included = Vec::new();
         for &(id, token) in next {
             let index = self.position(id);
             let Sequence { life: Life::Running(hold), trial, .. } = &mut self.active[index] else { continue };
@@ -105,6 +106,8 @@ impl Scheduler {
 
     /// Forgets all that [`Self::speculate`] computed.
     pub fn end_speculation(&mut self) {
-        self.active.iter_mut().filter_map(|sequence| sequence.trial.take()).for_each(|trial| self.cache.release(trial));
+        for trial in self.active.iter_mut().filter_map(|sequence| sequence.trial.take()) {
+            self.cache.release(trial);
+        }
     }
 }

@@ -92,8 +92,18 @@ struct Sequence {
 
 impl Sequence {
     fn new(id: SequenceId, slot: SlotId, tokens: Vec<Token>, stops: BTreeSet<usize>) -> Self {
-        let (admission, drafts, trial, shifts) = Default::default();
-        Self { id, slot, tokens, stops, reuse: true, admission, life: Life::Waiting, drafts, trial, shifts }
+        Self {
+            id,
+            slot,
+            tokens,
+            stops,
+            reuse: true,
+            admission: None,
+            life: Life::Waiting,
+            drafts: Vec::new(),
+            trial: None,
+            shifts: Default::default(),
+        }
     }
 }
 
@@ -125,8 +135,18 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(config: Config, cache: Cache) -> Self {
         let slots = (0..config.slots).map(|_| Slot::default()).collect();
-        let (queue, active, in_flight, admissions, transferring, clock, preemptions) = Default::default();
-        Self { config, cache, queue, active, slots, in_flight, admissions, transferring, clock, preemptions }
+        Self {
+            config,
+            cache,
+            queue: VecDeque::new(),
+            active: Vec::new(),
+            slots,
+            in_flight: Vec::new(),
+            admissions: Vec::new(),
+            transferring: false,
+            clock: 0,
+            preemptions: 0,
+        }
     }
 
     pub fn submit(&mut self, job: Job) {
@@ -180,14 +200,18 @@ impl Scheduler {
         self.queue.retain(|job| job.id != request);
         let own: Vec<_> = self.active.iter().map(|sequence| sequence.id).filter(|id| id.request == request).collect();
         // The first sequence goes last, which makes its slot the most recently used.
-        own.into_iter().rev().for_each(|id| self.finish(id));
+        for id in own.into_iter().rev() {
+            self.finish(id);
+        }
     }
 
     /// Takes a sequence's pages away, leaving its cells in the cache.
     fn suspend(&mut self, index: usize) {
         let sequence = &mut self.active[index];
         sequence.drafts.clear();
-        sequence.trial.take().into_iter().for_each(|trial| self.cache.release(trial));
+        if let Some(trial) = sequence.trial.take() {
+            self.cache.release(trial);
+        }
         match std::mem::replace(&mut sequence.life, Life::Waiting) {
             Life::Running(hold) => {
                 self.slots[sequence.slot.0].tokens = sequence.tokens[..hold.cells()].to_vec();

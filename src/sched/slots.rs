@@ -61,7 +61,8 @@ impl Scheduler {
     /// A slot's contents have changed, and no sequence runs in it.
     pub(super) fn vacate(&mut self, slot: SlotId) {
         self.clock += 1;
-        (self.slots[slot.0].sequence, self.slots[slot.0].used) = (None, self.clock);
+        self.slots[slot.0].sequence = None;
+        self.slots[slot.0].used = self.clock;
         self.cache.favour(slot, &self.slots[slot.0].tokens);
         if self.config.slots_only {
             let held = self.slots.iter().map(|slot| &slot.tokens[..]);

@@ -49,8 +49,10 @@ fn simulate(seed: u64) -> Fake {
     let groups = [&[Full][..], &[window, Full], &[Recurrent], HYBRID, &[window], &[Full, window, Recurrent]]
         [rng.usize(..6)]
     .to_vec();
-    let (slots, max_cells) = (rng.usize(1..=5), [40, 130, 300, 1200][rng.usize(..4)]);
-    let (image_rows, drafts) = ([0, 0, 5, 36][rng.usize(..4)], rng.bool());
+    let slots = rng.usize(1..=5);
+    let max_cells = [40, 130, 300, 1200][rng.usize(..4)];
+    let image_rows = [0, 0, 5, 36][rng.usize(..4)];
+    let drafts = rng.bool();
     let config = Config {
         slots,
         step_rows: slots + image_rows + rng.usize(..200),
@@ -58,8 +60,9 @@ fn simulate(seed: u64) -> Fake {
         slots_only: rng.u8(..5) == 0,
         ..config()
     };
-    let (spare, ram_bytes, disk_bytes) =
-        ([0, 0, 3, 40][rng.usize(..4)], [0, 5, 200][rng.usize(..3)], [0, 9, 400][rng.usize(..3)]);
+    let spare = [0, 0, 3, 40][rng.usize(..4)];
+    let ram_bytes = [0, 5, 200][rng.usize(..3)];
+    let disk_bytes = [0, 9, 400][rng.usize(..3)];
     let pool = |&group: &Group| PoolConfig {
         group,
         pages: min_pages(group, slots, config.step_rows, max_cells) + spare,
@@ -68,7 +71,8 @@ fn simulate(seed: u64) -> Fake {
     let pools = groups.iter().map(pool).collect();
     let mut fake = Fake::with(config, cache::Config { pools, ram_bytes, disk_bytes, swa_full: rng.u8(..4) == 0 });
 
-    let (mut known, mut files) = (vec![Vec::new()], Vec::new());
+    let mut known = vec![Vec::new()];
+    let mut files = Vec::new();
     for _ in 0..400 {
         let slot = SlotId(rng.usize(..slots));
         let idle = fake.sched.slots()[slot.0].sequence.is_none();
@@ -96,7 +100,8 @@ fn simulate(seed: u64) -> Fake {
                 known.push([&prompt[..], &lone_run(&prompt, 0, length)].concat());
                 let boundaries = (0..rng.u8(..4)).map(|_| rng.usize(..=prompt.len())).collect();
                 let completions = if rng.u8(..5) == 0 { rng.usize(1..=slots) } else { 1 };
-                let (slot, reuse) = (rng.bool().then_some(slot), rng.u8(..10) > 0);
+                let slot = rng.bool().then_some(slot);
+                let reuse = rng.u8(..10) > 0;
                 fake.submit(Job { boundaries, completions, slot, reuse, ..job(&prompt) }, length);
             }
             14..17 => {
@@ -125,7 +130,9 @@ fn simulate(seed: u64) -> Fake {
 #[test]
 fn random_traffic_on_tiny_pools_gives_what_lone_runs_give() {
     let seeds = std::env::var("SEGNO_TEST_SEEDS").map_or(250, |count| count.parse().unwrap());
-    let (mut preemptions, mut tiers, mut mixed_verdicts) = (0, BTreeSet::new(), 0);
+    let mut preemptions = 0;
+    let mut tiers = BTreeSet::new();
+    let mut mixed_verdicts = 0;
     for seed in 0..seeds {
         let fake = std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} fails"));
         preemptions += fake.sched.preemptions;
@@ -140,7 +147,8 @@ fn random_traffic_on_tiny_pools_gives_what_lone_runs_give() {
 fn next_turn_and_resend_compute_only_what_is_new() {
     for groups in KINDS {
         for length in [1, 2, 32, 33, 64, 65, 700] {
-            let (mut fake, prompt) = (roomy(groups), text(1, length));
+            let mut fake = roomy(groups);
+            let prompt = text(1, length);
             fake.ask(job(&prompt));
             assert_eq!(fake.ask(job(&next_turn(&prompt))).reused, length + 4, "{groups:?}");
             assert_eq!(fake.ask(in_slot(&prompt, 3)).reused, length - 1, "{groups:?}");
@@ -150,7 +158,8 @@ fn next_turn_and_resend_compute_only_what_is_new() {
 
 #[test]
 fn recurrent_model_branches_at_a_boundary_and_then_at_the_branch_point() {
-    let (mut fake, prompt) = (roomy(HYBRID), text(1, 900));
+    let mut fake = roomy(HYBRID);
+    let prompt = text(1, 900);
     fake.ask(Job { boundaries: vec![300], ..job(&prompt) });
     let branch = |at: usize, seed| job(&[&prompt[..at], &text(seed, 9)].concat());
     assert_eq!(fake.ask(branch(310, 2)).reused, 300);
@@ -163,7 +172,9 @@ fn recurrent_model_branches_at_a_boundary_and_then_at_the_branch_point() {
 fn simultaneous_requests_compute_a_shared_prefix_once() {
     for groups in KINDS {
         let mut fake = roomy(groups);
-        (0..4).for_each(|seed| _ = fake.submit(job(&[text(9, 777), text(seed, 10)].concat()), 1));
+        for seed in 0..4 {
+            fake.submit(job(&[text(9, 777), text(seed, 10)].concat()), 1);
+        }
         fake.drain();
         assert_eq!(fake.rows_computed, 777 + 4 * 10, "{groups:?}");
     }
@@ -172,7 +183,9 @@ fn simultaneous_requests_compute_a_shared_prefix_once() {
 #[test]
 fn groups_for_one_slot_all_finish_with_one_prefill() {
     let mut fake = roomy(HYBRID);
-    (0..5).for_each(|_| _ = fake.submit(Job { completions: 3, ..in_slot(&text(1, 100), 0) }, 4));
+    for _ in 0..5 {
+        fake.submit(Job { completions: 3, ..in_slot(&text(1, 100), 0) }, 4);
+    }
     fake.drain();
     assert_eq!(fake.rows_computed, 100 + 4 + 5 * 3 * 3);
 }
@@ -182,7 +195,9 @@ fn restored_window_is_reused_without_rollback() {
     // With the reply's four computed tokens, these put the window's first cell on each side of a page boundary.
     for groups in KINDS {
         for length in [58, 59, 60, 122, 123, 124, 700] {
-            let (mut live, mut other, prompt) = (roomy(groups), roomy(groups), text(1, length));
+            let mut live = roomy(groups);
+            let mut other = roomy(groups);
+            let prompt = text(1, length);
             live.ask(Job { boundaries: vec![length / 2], ..in_slot(&prompt, 0) });
             other.restore(SlotId(2), live.save(SlotId(0)).unwrap());
             assert_eq!(other.ask(job(&next_turn(&prompt))).reused, length + 4);
@@ -214,9 +229,12 @@ fn window_pins_no_more_pages_as_the_context_grows() {
 #[test]
 fn conversation_returns_from_ram_and_from_disk_after_a_restart() {
     for groups in KINDS {
-        let (mut fake, prompt) = (Fake::new(groups, config(), 400, 0, 500, 500), text(1, 300));
+        let mut fake = Fake::new(groups, config(), 400, 0, 500, 500);
+        let prompt = text(1, 300);
         fake.ask(job(&prompt));
-        (2..30).for_each(|seed| _ = fake.ask(job(&text(seed, 390))));
+        for seed in 2..30 {
+            fake.ask(job(&text(seed, 390)));
+        }
         let back = fake.ask(job(&next_turn(&prompt)));
         assert_eq!((back.reused, back.tier), (304, Some(Tier::Ram)), "{groups:?}");
         fake.write_behind(u64::MAX);
@@ -229,7 +247,8 @@ fn conversation_returns_from_ram_and_from_disk_after_a_restart() {
 #[test]
 fn erase_forgets_only_what_no_other_slot_held() {
     let mut fake = Fake::new(&[Full], config(), 400, 50, 500, 500);
-    let (shared, longer) = (text(1, 50), text(1, 200));
+    let shared = text(1, 50);
+    let longer = text(1, 200);
     fake.ask(in_slot(&shared, 0));
     fake.ask(in_slot(&longer, 1));
     fake.write_behind(u64::MAX);
@@ -243,7 +262,8 @@ fn erase_forgets_only_what_no_other_slot_held() {
 #[test]
 fn without_a_ram_tier_only_slots_keep_anything() {
     let mut fake = Fake::new(&[Full], Config { slots_only: true, ..config() }, 400, 50, 0, 0);
-    let (main, side) = (text(1, 200), [text(1, 100), text(2, 10)].concat());
+    let main = text(1, 200);
+    let side = [text(1, 100), text(2, 10)].concat();
     fake.ask(job(&main));
     assert_eq!(fake.ask(job(&side)).slot, SlotId(1));
     assert_eq!(fake.ask(job(&main)).reused, 199);
@@ -260,7 +280,8 @@ fn slot_is_chosen_by_prefix_and_then_by_least_recent_use() {
 
 #[test]
 fn evenly_spaced_checkpoints_are_thinned_before_an_early_boundary() {
-    let (mut fake, prompt) = (Fake::new(&[Recurrent], Config { slots: 1, ..config() }, 9000, 0, 6, 0), text(1, 8300));
+    let mut fake = Fake::new(&[Recurrent], Config { slots: 1, ..config() }, 9000, 0, 6, 0);
+    let prompt = text(1, 8300);
     fake.ask(Job { boundaries: vec![40], ..job(&prompt) });
     let kept = fake.save(SlotId(0)).unwrap().checkpoints;
     assert!(kept.iter().any(|&(at, mark, _)| (at, mark) == (40, Mark::Boundary)));
@@ -282,9 +303,12 @@ fn decoding_goes_on_during_a_long_prefill() {
 #[test]
 fn cancelled_prefill_stays_cached() {
     for groups in KINDS {
-        let (mut fake, prompt) = (roomy(groups), text(1, 1000));
+        let mut fake = roomy(groups);
+        let prompt = text(1, 1000);
         let id = fake.submit(job(&prompt), 1);
-        (0..3).for_each(|_| _ = fake.step(false));
+        for _ in 0..3 {
+            fake.step(false);
+        }
         fake.cancel(id);
         assert_eq!(fake.ask(job(&prompt)).reused, 3 * 128);
     }
@@ -292,7 +316,8 @@ fn cancelled_prefill_stays_cached() {
 
 #[test]
 fn outline_shows_each_branch_from_where_it_leaves() {
-    let (mut fake, prompt) = (roomy(HYBRID), text(1, 200));
+    let mut fake = roomy(HYBRID);
+    let prompt = text(1, 200);
     fake.ask(Job { boundaries: vec![50], ..job(&prompt) });
     fake.ask(job(&[&prompt[..50], &text(2, 10)].concat()));
     let (branches, count) = fake.sched.cache.outline(5);

@@ -17,7 +17,8 @@ pub fn describe(exchange: &Exchange) -> Result<Reply> {
     let describe = |engine: &Engine| {
         let first = first_slot;
         first_slot += engine.slots();
-        let (status, (branches, leaves)) = (engine.status(), engine.outline(MOST_BRANCHES));
+        let status = engine.status();
+        let (branches, leaves) = engine.outline(MOST_BRANCHES);
         let slots = status.slots.iter().zip(first..).map(|(slot, id)| {
             json!({"id": id, "tokens": slot.running.map_or(slot.tokens, |(_, now)| now.cells), "busy": slot.running.is_some()})
         });

@@ -56,7 +56,8 @@ pub fn part(part: &Field, role: Role, images: &Images) -> Result<String> {
     if let Value::String(text) = part.value {
         return Ok(text.clone());
     }
-    let (kind, source) = (part.get("type"), part.get("source"));
+    let kind = part.get("type");
+    let source = part.get("source");
     match kind.req()? {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.get("text").req(),
         "refusal" => part.get("refusal").req(),
@@ -90,7 +91,8 @@ pub fn name<'a>(field: &Field<'a>) -> Result<&'a str> {
 
 /// From an object with `name`, `description`, and a schema under `parameters` or `input_schema`.
 pub fn tool(definition: &Field) -> Result<Tool> {
-    let (name, schema) = (definition.get("name"), definition.first(&["parameters", "input_schema"]).object()?);
+    let name = definition.get("name");
+    let schema = definition.first(&["parameters", "input_schema"]).object()?;
     if self::name(&name)?.trim().is_empty() {
         return Err(name.invalid("is empty"));
     }

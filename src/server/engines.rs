@@ -50,7 +50,8 @@ impl Engines {
 
     /// The engine that has a slot, and the slot's number there.
     pub(super) fn locate(&self, slot: usize) -> Result<(&Engine, usize)> {
-        let (each, last) = (self.first().slots(), self.slots() - 1);
+        let each = self.first().slots();
+        let last = self.slots() - 1;
         ensure!(slot <= last, "Invalid slot ID {slot}: id_slot must be from 0 to {last}");
         Ok((&self.engines[slot / each], slot % each))
     }
@@ -96,6 +97,10 @@ impl Engines {
 
     /// Ends every request and writes the disk tiers.
     pub(super) fn stop(&self) {
-        std::thread::scope(|scope| self.engines.iter().for_each(|engine| drop(scope.spawn(|| engine.stop()))));
+        std::thread::scope(|scope| {
+            for engine in &self.engines {
+                scope.spawn(|| engine.stop());
+            }
+        });
     }
 }

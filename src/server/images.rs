@@ -36,7 +36,8 @@ impl Images {
 
     /// Decodes base64, a data URL or a file in the media folder, and returns the image's tokens.
     pub fn add(&self, field: &Field) -> Result<Vec<Token>> {
-        let (text, mut read) = (field.req::<&str>()?, self.read.borrow_mut());
+        let text = field.req::<&str>()?;
+        let mut read = self.read.borrow_mut();
         ensure!(read.len() < MAX_IMAGES, "a request holds at most {MAX_IMAGES} images");
         let local = self.service.features.media_folder.as_ref().zip(text.strip_prefix("file://"));
         let image = local.map_or_else(|| bytes(text), |(folder, path)| folder.read(path)).and_then(|bytes| {
@@ -53,7 +54,8 @@ impl Images {
 
     /// The text that stands for an image part of a message, in any dialect.
     pub fn add_part(&self, part: &Field) -> Result<String> {
-        let (url, source) = (part.get("image_url"), part.get("source"));
+        let url = part.get("image_url");
+        let source = part.get("source");
         let places = [url.get("url"), url, source.get("data"), source.get("url")];
         self.add(&places.into_iter().find(|place| !place.is_null()).ok_or_else(|| part.invalid(NO_FETCHING))?)?;
         Ok(inserts::marker(self.read.borrow().len() - 1))

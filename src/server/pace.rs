@@ -51,9 +51,12 @@ mod tests {
 
     /// How many events pass at the start, at each of nine tokens, and at the end.
     fn passed(stream: bool, gap_ms: u32) -> Vec<usize> {
-        let (mut pacer, start) = (Pacer::new(&Settings { stream, ..Settings::default() }), Instant::now());
+        let mut pacer = Pacer::new(&Settings { stream, ..Settings::default() });
+        let start = Instant::now();
         let event = |generated| {
-            let (index, text, timings) = (0, String::new(), Timings { generated, ..Timings::default() });
+            let index = 0;
+            let text = String::new();
+            let timings = Timings { generated, ..Timings::default() };
             match generated {
                 0 => Event::Progress { index, timings },
                 10 => Event::Done { index, finish: Finish::End, text, timings },

@@ -127,7 +127,8 @@ pub struct Usage {
 impl Run {
     pub fn start(service: &Arc<Service>, settings: Settings, mut plan: Plan, images: Vec<Image>) -> Result<Self> {
         let Service { engines, tokenizer, .. } = &**service;
-        let (completions, slots) = (settings.completions, engines.first().slots());
+        let completions = settings.completions;
+        let slots = engines.first().slots();
         ensure!((1..=slots).contains(&completions), "n (n_cmpl): must be from 1 to {slots}, the number of slots (-np)");
         ensure!(plan.prompts.len() <= MAX_PROMPTS, "prompt: a batch holds at most {MAX_PROMPTS} prompts");
         let count = plan.prompts.len() * completions;
@@ -160,8 +161,10 @@ impl Run {
 
     /// Gives a prompt to the claimed replica.
     fn submit(&self, index: usize) -> Result<(usize, Submission)> {
-        let (Service { engines, tokenizer, features, .. }, settings) = (&*self.service, &self.settings);
-        let (Plan { prompts, constraint, budget, shown, .. }, prompt) = (&self.plan, &self.plan.prompts[index]);
+        let Service { engines, tokenizer, features, .. } = &*self.service;
+        let settings = &self.settings;
+        let Plan { prompts, constraint, budget, shown, .. } = &self.plan;
+        let prompt = &self.plan.prompts[index];
         let sampler = |completion: usize| {
             let params = settings.sampling.for_completion(completion);
             Ok(Sampler::new(&params, tokenizer, constraint.as_ref(), prompt)?.with_budget(budget.clone()))
@@ -182,7 +185,8 @@ impl Run {
             images: self.images.clone(),
         };
         // After one event is lost none may follow, so the channel closes.
-        let (mut sender, mut pacer) = (self.sender.clone(), Pacer::new(settings));
+        let mut sender = self.sender.clone();
+        let mut pacer = Pacer::new(settings);
         let sink = move |event| {
             for event in pacer.push(event, Instant::now()) {
                 sender.take_if(|sender| sender.try_send((index, event)).is_err());
@@ -252,10 +256,14 @@ impl Run {
             Some(parser) => parser.push(&text, step == Step::Done),
             None => Vec::from_iter((!text.is_empty()).then_some(ReplyPart::Text(text))),
         };
-        parts.iter().for_each(|part| part.clone().append_to(&mut choice.parts));
+        for part in parts.iter() {
+            part.clone().append_to(&mut choice.parts);
+        }
         choice.sampled.extend(sampled);
-        (choice.timings, choice.finish) = (timings, finish);
-        let (id, settings) = (self.submissions[prompt].1.id(), self.settings.clone());
+        choice.timings = timings;
+        choice.finish = finish;
+        let id = self.submissions[prompt].1.id();
+        let settings = self.settings.clone();
         self.service.engines.note(Task { id, settings, timings, has_new_line: choice.has_new_line });
         if step == Step::Started && self.choices.iter().all(|choice| choice.is_started) {
             self.sender = None;

@@ -122,7 +122,8 @@ fn output_format(format: Field) -> Result<Option<Constraint>> {
 impl Settings {
     /// These settings with a request's on top. Each dialect's spelling is read on every route.
     pub fn overridden(&self, body: &Value) -> Result<Self> {
-        let (body, mut new) = (Field::root(body), self.clone());
+        let body = Field::root(body);
+        let mut new = self.clone();
         new.sampling = self.sampling.overridden(body.req()?)?;
         new.read_probs(&body)?;
         new.read_constraint(&body)?;
@@ -173,7 +174,8 @@ impl Settings {
     }
 
     fn read_probs(&mut self, body: &Field) -> Result<()> {
-        let (logprobs, top) = (body.get("logprobs"), body.get("top_logprobs").opt::<usize>()?);
+        let logprobs = body.get("logprobs");
+        let top = body.get("top_logprobs").opt::<usize>()?;
         let asked = match logprobs.value {
             _ if self.sampling.n_probs > 0 => Some(self.sampling.n_probs),
             Value::Bool(true) => top.or(Some(DEFAULT_TOP_LOGPROBS)),
@@ -211,7 +213,8 @@ impl Settings {
     }
 
     fn read_reasoning(&mut self, body: &Field) -> Result<()> {
-        let (thinking, reasoning) = (body.get("thinking").object()?, body.get("reasoning").object()?);
+        let thinking = body.get("thinking").object()?;
+        let reasoning = body.get("reasoning").object()?;
         let efforts = [body.get("reasoning_effort"), reasoning.get("effort"), body.get("output_config").get("effort")];
         for effort in efforts {
             match effort.text()? {

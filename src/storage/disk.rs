@@ -50,8 +50,13 @@ impl Disk {
         let lock = Writer::create(&path.join("lock")).and_then(Writer::finish).context(unusable)?;
         let taken = || format!("{}: another server of this model uses it; give each its own folder", unusable());
         lock.try_lock().ok().context(taken)?;
-        let (backlog, indexing) = Default::default();
-        let folder = Arc::new(Folder { path, identity: identity.clone(), backlog, indexing, _lock: lock });
+        let folder = Arc::new(Folder {
+            path,
+            identity: identity.clone(),
+            backlog: 0.into(),
+            indexing: false.into(),
+            _lock: lock,
+        });
 
         match folder.read_index() {
             Ok(index) => cache.adopt(index),
@@ -193,8 +198,11 @@ impl Folder {
         let mut input = open(&self.path.join("index"), INDEX_MAGIC)?;
         let mut nodes = Vec::new();
         for _ in 0..input.u32()? {
-            let (parent, tokens, mark) = (input.u32()?, input.tokens()?, input.mark()?);
-            let (owners, used) = (Owners([input.u64()?, input.u64()?, input.u64()?, input.u64()?]), input.u64()?);
+            let parent = input.u32()?;
+            let tokens = input.tokens()?;
+            let mark = input.mark()?;
+            let owners = Owners([input.u64()?, input.u64()?, input.u64()?, input.u64()?]);
+            let used = input.u64()?;
             let mut blobs = Vec::new();
             for _ in 0..input.u32()? {
                 blobs.push(StoredPage { group: input.u32()?, end: input.u32()?, blob: BlobId(input.u64()?) });

@@ -44,11 +44,17 @@ pub fn fingerprint(gguf: &Gguf, architecture: &str) -> u128 {
     for (key, _) in settings {
         hash.update(key.as_bytes());
         if let Ok(numbers) = gguf.req::<Vec<f32>>(key) {
-            numbers.iter().for_each(|number| hash.update(&number.to_le_bytes()));
+            for number in numbers.iter() {
+                hash.update(&number.to_le_bytes());
+            }
         } else if let Ok(flags) = gguf.req::<Vec<bool>>(key) {
-            flags.iter().for_each(|&flag| hash.update(&[flag.into()]));
+            for &flag in flags.iter() {
+                hash.update(&[flag.into()]);
+            }
         } else if let Ok(texts) = gguf.req::<Vec<String>>(key) {
-            texts.iter().for_each(|text| hash.update(text.as_bytes()));
+            for text in texts.iter() {
+                hash.update(text.as_bytes());
+            }
         }
     }
     let mut tensors: Vec<_> = gguf.tensors().iter().collect();
@@ -60,7 +66,9 @@ pub fn fingerprint(gguf: &Gguf, architecture: &str) -> u128 {
         if data.len() <= WHOLE_BYTES {
             hash.update(data);
         } else {
-            data.chunks_exact(data.len() / SAMPLES).for_each(|run| hash.update(&run[..SAMPLE_BYTES]));
+            for run in data.chunks_exact(data.len() / SAMPLES) {
+                hash.update(&run[..SAMPLE_BYTES]);
+            }
         }
         data.release();
     }

@@ -64,7 +64,9 @@ impl Writer {
         for (index, layer) in identity.spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
             for half in identity.spec.layer_bytes(index, identity.types) {
                 let head = half.len() / layer.kv_heads;
-                page[half].chunks_mut(head).for_each(|bytes| bytes[head / PAGE_CELLS * cells..].fill(0));
+                for bytes in page[half].chunks_mut(head) {
+                    bytes[head / PAGE_CELLS * cells..].fill(0);
+                }
             }
         }
         self.bytes(&page)

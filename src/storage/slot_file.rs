@@ -84,12 +84,14 @@ struct Header {
 
 impl Header {
     fn read(input: &mut Reader) -> io::Result<Self> {
-        let (fingerprint, length) = (u128::from_le_bytes(input.array()?), input.u32()?);
+        let fingerprint = u128::from_le_bytes(input.array()?);
+        let length = input.u32()?;
         Ok(Self { fingerprint, types: input.bytes(length)?, checkpoints: input.u32()? })
     }
 
     fn check(&self, identity: &Identity) -> io::Result<()> {
-        let (saved, own) = (self.types.escape_ascii(), identity.type_names());
+        let saved = self.types.escape_ascii();
+        let own = identity.type_names();
         if self.fingerprint != identity.fingerprint {
             Err(io::Error::other("it was saved with another model, or with other RoPE settings"))
         } else if self.types != own.as_bytes() {
@@ -107,7 +109,8 @@ pub fn read(
     admit: impl FnOnce(&[Token]) -> io::Result<()>,
 ) -> io::Result<Contents> {
     let refuse = |message: String| Err(io::Error::other(message));
-    let (magic, version) = (input.array()?, input.u32()?);
+    let magic = input.array()?;
+    let version = input.u32()?;
     let tokens = match magic {
         LLAMA_MAGIC => {
             return unpack(input.tokens()?).and_then(|tokens| admit(&tokens).map(|()| Contents::Tokens(tokens)));
@@ -161,7 +164,9 @@ fn checkpoint(
 fn pages(input: &mut Reader, identity: Option<&Identity>, tokens: usize) -> io::Result<Vec<StoredPage<Page>>> {
     let mut pages = Vec::new();
     for _ in 0..input.u32()? {
-        let (group, end, length) = (input.u32()?, input.u32()?, input.u32()?);
+        let group = input.u32()?;
+        let end = input.u32()?;
+        let length = input.u32()?;
         let fits = |own: &Identity| group < own.spec.groups.len() && length == own.page_bytes(group);
         if !(1..=tokens).contains(&end) || !identity.is_none_or(fits) {
             return Err(damaged("a page does not belong to the sequence"));

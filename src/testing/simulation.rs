@@ -180,7 +180,9 @@ impl Fake {
                 if reply.len() < open.length && self.sched.draftable(id).is_some() {
                     let mut drafts =
                         lone_run(&open.prompt, index, rng.usize(reply.len()..open.length)).split_off(reply.len());
-                    drafts.iter_mut().filter(|_| rng.u8(..8) == 0).for_each(|token| token.0 += 1);
+                    for token in drafts.iter_mut().filter(|_| rng.u8(..8) == 0) {
+                        token.0 += 1;
+                    }
                     self.sched.propose(id, drafts);
                 }
             }
@@ -197,7 +199,9 @@ impl Fake {
         let Some(step) = step else { return false };
         let outputs = self.compute(&step, fail);
         if fail {
-            self.sched.fail_step().iter().for_each(|id| drop(self.open.remove(id).expect("a request ends once")));
+            for id in self.sched.fail_step().iter() {
+                self.open.remove(id).expect("a request ends once");
+            }
             return true;
         }
         for Outcome { id, output, drafts, .. } in self.sched.complete() {
@@ -226,7 +230,8 @@ impl Fake {
     fn compute(&mut self, step: &Step, fail: bool) -> Vec<u64> {
         assert!(step.tokens.len() <= self.sched.config.step_rows);
         self.rows_computed += step.tokens.len();
-        let (mut reads, mut row_hashes) = (Vec::new(), Vec::new());
+        let mut reads = Vec::new();
+        let mut row_hashes = Vec::new();
         for (span, (id, _)) in step.spans.iter().zip(&self.sched.in_flight) {
             let open = &self.open[&id.request];
             let drafts = &self.sched.active[self.sched.position(*id)].drafts;
@@ -236,7 +241,9 @@ impl Fake {
             assert!(!cache::splits_image(&tokens, span.start) && !cache::splits_image(&tokens, end), "a split image");
             assert_eq!(step.tokens[span.rows.clone()], tokens[span.start..end]);
             let mut hashes = Vec::new();
-            tokens[..end].iter().for_each(|&token| hashes.push(chain(hashes.last().copied().unwrap_or(0), token)));
+            for &token in tokens[..end].iter() {
+                hashes.push(chain(hashes.last().copied().unwrap_or(0), token));
+            }
             row_hashes.extend(&hashes[span.start..]);
             for (group, pool) in self.cache_config.pools.iter().enumerate() {
                 let write = |device: &mut HashMap<_, Cells>, page: PageId, cell: usize, hash: u64| {
@@ -253,8 +260,9 @@ impl Fake {
                     continue;
                 }
                 assert_eq!(table.first..table.first + table.pages.len(), pool.group.pages_for(span.start..end));
-                (span.start..end)
-                    .for_each(|cell| write(&mut self.device, table.page_of(cell), cell % PAGE_CELLS, hashes[cell]));
+                for cell in span.start..end {
+                    write(&mut self.device, table.page_of(cell), cell % PAGE_CELLS, hashes[cell]);
+                }
                 let visible = pool.group.first_visible(span.start)..end;
                 reads.extend(visible.map(|cell| (group, table.page_of(cell), cell % PAGE_CELLS, hashes[cell])));
             }
@@ -277,7 +285,8 @@ impl Fake {
 
     pub fn audit(&mut self) {
         self.perform();
-        let (mut holds, mut pins) = (Vec::new(), Vec::new());
+        let mut holds = Vec::new();
+        let mut pins = Vec::new();
         for sequence in &self.sched.active {
             match &sequence.life {
                 Life::Running(hold) => holds.push(hold),

@@ -25,12 +25,16 @@ pub fn run(op: &Attend, all: &Activations, span: &Span, pools: &mut Pools) -> Ve
             let q = &all.row(op.q, row)[head * head_dim..][..head_dim];
             let mut scores: Vec<f32> = keys[visible.clone()].iter().map(|k| op.scale * dot(q, k)).collect();
             if let Some(cap) = op.soft_cap {
-                scores.iter_mut().for_each(|score| *score = soft_cap(*score, cap));
+                for score in scores.iter_mut() {
+                    *score = soft_cap(*score, cap);
+                }
             }
             scores.extend(op.sinks.as_ref().map(|sinks| sinks[head]));
             let mut sum = vec![0.0; head_dim];
             for (share, value) in softmax(&scores).into_iter().zip(&values[visible.clone()]) {
-                sum.iter_mut().zip(value).for_each(|(sum, &value)| *sum += f64::from(share * value));
+                for (sum, &value) in sum.iter_mut().zip(value) {
+                    *sum += f64::from(share * value);
+                }
             }
             let gate = |i| op.gate.map_or(1.0, |(view, stride)| sigmoid(all.row(view, row)[head * stride + i]));
             out.push(sum.iter().enumerate().map(|(i, &sum)| sum as f32 * gate(i)).collect());

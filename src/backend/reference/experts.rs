@@ -24,7 +24,9 @@ pub fn run(op: &Experts, all: &Activations, row: usize) -> Vec<f32> {
     for (&expert, weight) in chosen.iter().zip(weights) {
         let expert = expert as usize;
         let hidden = glu(op.glu, &linear(&op.gate, expert, &x)[0], &linear(&op.up, expert, &x)[0]);
-        sum.iter_mut().zip(&linear(&op.down, expert, &[hidden])[0]).for_each(|(sum, y)| *sum += weight * y);
+        for (sum, y) in sum.iter_mut().zip(&linear(&op.down, expert, &[hidden])[0]) {
+            *sum += weight * y;
+        }
     }
     all.add(sum, op.scale, op.residual, row)
 }

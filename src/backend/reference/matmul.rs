@@ -16,7 +16,9 @@ pub fn linear(part: &Linear, expert: usize, inputs: &[Vec<f32>]) -> Vec<Vec<f32>
     for row in 0..weight.rows {
         let values = decode(weight.dtype, weight.row(expert, row), weight.cols);
         let bias = part.bias.as_ref().map_or(0.0, |bias| bias[expert * weight.rows + row]);
-        outputs.iter_mut().zip(inputs).for_each(|(out, x)| out.push(dot(&values, x) + bias));
+        for (out, x) in outputs.iter_mut().zip(inputs) {
+            out.push(dot(&values, x) + bias);
+        }
     }
     outputs
 }

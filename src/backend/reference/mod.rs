@@ -123,7 +123,8 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 impl Backend for Loaded {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        let (program, pools) = (&self.program, &mut self.pools);
+        let program = &self.program;
+        let pools = &mut self.pools;
         let mut x = Activations { program, buffers: vec![Vec::new(); program.buffers.len()] };
         for op in &program.ops {
             let rows = 0..step.count(program.rows(op));
@@ -159,13 +160,17 @@ impl Backend for Loaded {
 
     fn read_pages(&mut self, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
         let size = self.pools.spec.page_bytes(group, self.pools.types);
-        pages.iter().zip(out.chunks_mut(size)).for_each(|(&id, out)| out.copy_from_slice(self.pools.page(group, id)));
+        for (&id, out) in pages.iter().zip(out.chunks_mut(size)) {
+            out.copy_from_slice(self.pools.page(group, id));
+        }
         Ok(())
     }
 
     fn write_pages(&mut self, group: usize, pages: &[PageId], data: &[u8]) -> Result<()> {
         let size = self.pools.spec.page_bytes(group, self.pools.types);
-        pages.iter().zip(data.chunks(size)).for_each(|(&id, data)| self.pools.page(group, id).copy_from_slice(data));
+        for (&id, data) in pages.iter().zip(data.chunks(size)) {
+            self.pools.page(group, id).copy_from_slice(data);
+        }
         Ok(())
     }
 }

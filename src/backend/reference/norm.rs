@@ -6,7 +6,9 @@ use crate::program::{Gating, Norm, Rms};
 
 fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
     let scale = (dot(x, x) / x.len() as f32 + eps).sqrt().recip();
-    x.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight);
+    for (x, weight) in x.iter_mut().zip(weight) {
+        *x = *x * scale * weight;
+    }
 }
 
 /// A copy of `x`, normalised if there is a norm.
@@ -21,7 +23,9 @@ pub fn rms(norm: Option<&Rms>, x: &[f32]) -> Vec<f32> {
 pub fn run(op: &Norm, all: &Activations, row: usize) -> Vec<f32> {
     let gate = |y: &mut [f32], now: Gating| {
         if let Some((_, gate)) = op.gate.filter(|(when, _)| *when == now) {
-            y.iter_mut().zip(all.row(gate, row)).for_each(|(y, &gate)| *y *= silu(gate));
+            for (y, &gate) in y.iter_mut().zip(all.row(gate, row)) {
+                *y *= silu(gate);
+            }
         }
     };
     let mut y = all.row(op.x, row).to_vec();

@@ -33,18 +33,26 @@ fn advance(op: &Scan, all: &Activations, row: usize, head: usize, state: &mut [f
         ScanKind::Mamba2 { skip } => {
             let decay = (delta * op.a[head]).exp();
             let line = |(s, &x): (&mut [f32], &f32)| {
-                s.iter_mut().zip(b).for_each(|(s, b)| *s = decay * *s + delta * x * b);
+                for (s, b) in s.iter_mut().zip(b) {
+                    *s = decay * *s + delta * x * b;
+                }
                 dot(s, c) + skip[head] * x
             };
             lines.map(line).collect()
         }
         ScanKind::DeltaNet { beta, eps } => {
-            let (k, q) = (unit(b, *eps, 1.0), unit(c, *eps, (n as f32).sqrt().recip()));
-            let (decay, beta) = ((delta * op.a[head]).exp(), sigmoid(all.row(*beta, row)[head]));
+            let k = unit(b, *eps, 1.0);
+            let q = unit(c, *eps, (n as f32).sqrt().recip());
+            let decay = (delta * op.a[head]).exp();
+            let beta = sigmoid(all.row(*beta, row)[head]);
             let line = |(s, &v): (&mut [f32], &f32)| {
-                s.iter_mut().for_each(|s| *s *= decay);
+                for s in s.iter_mut() {
+                    *s *= decay;
+                }
                 let correction = beta * (v - dot(s, &k));
-                s.iter_mut().zip(&k).for_each(|(s, k)| *s += correction * k);
+                for (s, k) in s.iter_mut().zip(&k) {
+                    *s += correction * k;
+                }
                 dot(s, &q)
             };
             lines.map(line).collect()

@@ -61,7 +61,8 @@ impl DraftLength {
 }
 
 pub fn check_vocabularies(target: &Tokenizer, draft: &Tokenizer) -> Result<()> {
-    let (sizes, remedy) = ([target.vocab_size(), draft.vocab_size()], "use a draft model of the same family");
+    let sizes = [target.vocab_size(), draft.vocab_size()];
+    let remedy = "use a draft model of the same family";
     ensure!(
         sizes[0].abs_diff(sizes[1]) <= VOCABULARY_SLACK,
         "its vocabulary has {} tokens, not {}: {remedy}",
@@ -112,7 +113,9 @@ impl Drafter {
 
     /// Has the draft model's cache take up and end the same sequences as the target's.
     pub fn follow(&mut self, target: &Scheduler) {
-        self.model.iter_mut().for_each(|runner| runner.sched.follow(target));
+        for runner in self.model.iter_mut() {
+            runner.sched.follow(target);
+        }
         self.is_resting &= target.slots().iter().any(|slot| slot.sequence.is_some());
     }
 
@@ -136,10 +139,9 @@ impl Drafter {
             }
         }
         self.grow(target, &mut growing)?;
-        growing
-            .into_iter()
-            .filter(|draft| draft.tokens.len() >= least)
-            .for_each(|draft| target.propose(draft.id, draft.tokens));
+        for draft in growing.into_iter().filter(|draft| draft.tokens.len() >= least) {
+            target.propose(draft.id, draft.tokens);
+        }
         Ok(())
     }
 
@@ -157,8 +159,9 @@ impl Drafter {
     /// Lets the draft model catch up, by one step at least, and continue each draft greedily.
     fn grow(&mut self, target: &Scheduler, drafts: &mut [Growing]) -> Result<()> {
         let Some(runner) = self.model.as_mut().filter(|_| !self.is_resting) else { return Ok(()) };
-        let (vocabulary, width, least_probability) =
-            (self.vocabulary, runner.vocabulary, self.options.least_probability);
+        let vocabulary = self.vocabulary;
+        let width = runner.vocabulary;
+        let least_probability = self.options.least_probability;
         let mut behind: Vec<_> = drafts.iter().map(|draft| draft.id).collect();
         // Returns the token to go on from, if the draft is to grow further.
         let mut take = |id: SequenceId, logits: &[f32]| {
@@ -172,7 +175,8 @@ impl Drafter {
         };
 
         runner.sched.follow(target);
-        let (mut next, mut rows) = (Vec::new(), 0);
+        let mut next = Vec::new();
+        let mut rows = 0;
         loop {
             let step = runner.plan()?;
             let moved = step.is_some() || runner.sched.is_transferring();

@@ -10,12 +10,14 @@ const SURE_MATCH: usize = 32;
 /// What followed the longest, and then the latest, earlier occurrence of the end of `tokens`. A short repeat earns
 /// only a short draft.
 pub fn repeat(tokens: &[Token], most: usize) -> Vec<Token> {
-    let (mut length, mut next) = (LEAST_MATCH - 1, None);
+    let mut length = LEAST_MATCH - 1;
+    let mut next = None;
     for end in (1..tokens.len()).rev().filter(|&end| tokens[end - 1] == tokens[tokens.len() - 1]) {
         let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(SURE_MATCH);
         let matched = pairs.take_while(|(a, b)| a == b).count();
         if matched > length {
-            (length, next) = (matched, Some(end));
+            length = matched;
+            next = Some(end);
         }
         if length == SURE_MATCH {
             break;

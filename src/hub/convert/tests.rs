@@ -33,7 +33,8 @@ pub fn checkpoint() -> Files {
         ("one.safetensors", layer.map(|(name, shape)| (format!("model.layers.0.{name}.weight"), shape)).to_vec()),
         ("two.safetensors", rest.map(|(name, shape)| (format!("{name}.weight"), shape)).to_vec()),
     ];
-    let (mut files, mut index) = (Files::new(), json!({}));
+    let mut files = Files::new();
+    let mut index = json!({});
     for (file, tensors) in shards {
         let values = |shape: &[usize]| -> Vec<u8> {
             (0..shape[0]).flat_map(|row| (row as f32).to_le_bytes().repeat(shape[1..].iter().product())).collect()
@@ -62,7 +63,9 @@ fn with(mut files: Files, name: &str, edit: impl FnOnce(&mut Json)) -> Files {
 
 fn converted(files: &Files, file_type: FileType) -> Result<Gguf> {
     let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
+    for (name, bytes) in files.iter() {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
     let output = folder.path().join("out.gguf");
     let result = convert(folder.path(), "test", file_type, &output);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), files.len() + usize::from(result.is_ok()));
@@ -149,7 +152,9 @@ fn both_tokenizer_kinds_convert() {
 #[test]
 fn what_cannot_be_converted_is_named_and_leaves_no_file() {
     let folder = tempfile::tempdir().unwrap();
-    checkpoint().iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
+    for (name, bytes) in checkpoint().iter() {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+    }
     let onto_folder = convert(folder.path(), "test", FileType::F16, folder.path());
     assert!(onto_folder.unwrap_err().to_string().contains("not a plain file"));
     let config = |key: &str, value: Json| with(checkpoint(), "config.json", |config| config[key] = value);

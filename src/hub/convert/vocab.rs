@@ -37,7 +37,8 @@ impl Vocab {
             tokenizer: Json::Null,
             settings: Json::Null,
         };
-        let (tokenizer, settings) = (read_json(folder, "tokenizer.json")?, read_json(folder, "tokenizer_config.json")?);
+        let tokenizer = read_json(folder, "tokenizer.json")?;
+        let settings = read_json(folder, "tokenizer_config.json")?;
         let proto = read_optional(folder, "tokenizer.model")?;
         match (proto.as_deref().and_then(sentencepiece::parse), proto) {
             (Some(model), _) if !is_byte_level(&tokenizer) => vocab.read_proto(model)?,
@@ -59,7 +60,9 @@ impl Vocab {
     fn read_proto(&mut self, model: sentencepiece::Model) -> Result<()> {
         ensure!(model.is_bpe, "a unigram SentencePiece tokenizer cannot be converted");
         for (id, (text, score, kind)) in model.pieces.into_iter().enumerate().take(self.texts.len()) {
-            (self.texts[id], self.scores[id], self.kinds[id]) = (text, score, kind);
+            self.texts[id] = text;
+            self.scores[id] = score;
+            self.kinds[id] = kind;
         }
         self.method = Method::SentencePiece { space_prefix: model.space_prefix };
         Ok(())
@@ -75,7 +78,8 @@ impl Vocab {
         let merges: Vec<_> = merges.collect::<Option<_>>().context(|| "tokenizer.json has a merge that is no pair")?;
         for (text, id) in members(&model["vocab"]) {
             let id = self.row(id.as_u64()).context(|| format!("the token {text:?} has no row in the embeddings"))?;
-            (self.texts[id], self.kinds[id]) = (text.clone(), TokenKind::Normal);
+            self.texts[id] = text.clone();
+            self.kinds[id] = TokenKind::Normal;
         }
         if is_byte_level(tokenizer) {
             let merges = merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
@@ -121,7 +125,8 @@ impl Vocab {
     }
 
     pub fn describe(self, folder: &Path, writer: &mut Writer) -> Result<()> {
-        let (config, generation) = (read_json(folder, "config.json")?, read_json(folder, "generation_config.json")?);
+        let config = read_json(folder, "config.json")?;
+        let generation = read_json(folder, "generation_config.json")?;
         let ids = |list: &Json| -> Vec<usize> {
             std::iter::once(list).chain(items(list)).filter_map(|id| self.row(id.as_u64())).collect()
         };

@@ -38,7 +38,8 @@ impl Attention {
     }
 
     pub fn apply(self, net: &mut Net, x: View, join: Join) -> Result<View> {
-        let (dim, heads) = (self.head_dim, net.size("attention.head_count")?);
+        let dim = self.head_dim;
+        let heads = net.size("attention.head_count")?;
         let kv_heads = net.opt_size("attention.head_count_kv")?.unwrap_or(heads);
         let layer = self.shared_layer.unwrap_or_else(|| net.ops.kv_layer(self.window, kv_heads, dim));
         let cached = net.ops.cache().layers[layer];
@@ -46,7 +47,8 @@ impl Attention {
         ensure!(cached.head_dim == dim, "layers that share keys have head sizes {dim} and {}", cached.head_dim);
 
         let q_stride = if self.gated { 2 * dim } else { dim };
-        let (q_width, kv_width) = (heads * q_stride, kv_heads * dim);
+        let q_width = heads * q_stride;
+        let kv_width = kv_heads * dim;
         let shapes = match self.shared_layer {
             _ if net.has("attn_qkv") => vec![("attn_qkv", q_width + 2 * kv_width)],
             Some(_) => vec![("attn_q", q_width)],
@@ -66,11 +68,13 @@ impl Attention {
                 v_norm: self.normalised_v.then(|| net.plain_rms(dim)),
             }),
         };
-        let (q, q_norm) = (qkv.columns(0, q_width), net.opt_rms("attn_q_norm", dim)?);
+        let q = qkv.columns(0, q_width);
+        let q_norm = net.opt_rms("attn_q_norm", dim)?;
         let gate = self.gated.then(|| (q.columns(dim, q_width - dim), q_stride));
         let q =
             net.ops.push(OpKind::RopeStore(RopeStore { q, q_stride, heads, q_norm, rope: self.rope, layer, store }));
-        let (soft_cap, sinks) = (net.factor("attn_logit_softcapping")?, net.opt_vector("attn_sinks.weight", heads)?);
+        let soft_cap = net.factor("attn_logit_softcapping")?;
+        let sinks = net.opt_vector("attn_sinks.weight", heads)?;
         let mixed = net.ops.push(OpKind::Attend(Attend { q, heads, layer, scale: self.scale, soft_cap, sinks, gate }));
         net.join("attn_output", mixed, join)
     }

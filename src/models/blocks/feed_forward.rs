@@ -34,7 +34,8 @@ pub fn dense(net: &mut Net, suffix: &str, x: View, norm: Option<Rms>, glu: Glu, 
 
 /// The experts must come next, so that the two stay together when a model is split over devices.
 pub fn route(net: &mut Net, x: View, norm: Option<Rms>) -> Result<View> {
-    let (count, top_k) = (net.size("expert_count")?, net.size("expert_used_count")?);
+    let count = net.size("expert_count")?;
+    let top_k = net.size("expert_used_count")?;
     ensure!(
         count <= MAX_EXPERTS && top_k <= MAX_TOP_K.min(count),
         "the model uses {top_k} of {count} experts: the limits are {MAX_TOP_K} of {MAX_EXPERTS}"

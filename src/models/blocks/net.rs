@@ -68,10 +68,12 @@ impl<'a> Net<'a> {
         mut layer: impl FnMut(&mut Self, usize, View) -> Result<View>,
     ) -> Result<View> {
         for index in 0..self.layers {
-            (self.layer, self.ops.layer) = (Some(index), index);
+            self.layer = Some(index);
+            self.ops.layer = index;
             x = layer(self, index, x)?;
         }
-        (self.layer, self.ops.layer) = (None, self.layers);
+        self.layer = None;
+        self.ops.layer = self.layers;
         Ok(x)
     }
 
@@ -172,7 +174,8 @@ impl<'a> Net<'a> {
         );
         let dim = |axis: usize| tensor.dims.get(axis).copied().unwrap_or(1);
         let rows = rows.unwrap_or(dim(1).max(1));
-        let (found, wanted) = ([0, 1, 2, 3].map(dim), [cols, rows, experts, 1]);
+        let found = [0, 1, 2, 3].map(dim);
+        let wanted = [cols, rows, experts, 1];
         ensure!(
             found == wanted,
             "tensor {} has shape {:?} where the metadata implies {:?}: convert the model again",

@@ -44,8 +44,11 @@ fn conv(net: &mut Net, x: View) -> Result<View> {
 fn scan(net: &mut Net, kind: ScanKind, [x, b, c, dt]: [View; 4], state_dim: usize, tiled_groups: bool) -> Result<View> {
     let heads = dt.width;
     let rates = if matches!(kind, ScanKind::Mamba { .. }) { heads * state_dim } else { heads };
-    let (a, dt_bias) = (net.vector("ssm_a", rates)?, net.vector("ssm_dt.bias", heads)?);
-    let (head_dim, groups, state) = (x.width / heads, b.width / state_dim, net.ops.state(x.width * state_dim));
+    let a = net.vector("ssm_a", rates)?;
+    let dt_bias = net.vector("ssm_dt.bias", heads)?;
+    let head_dim = x.width / heads;
+    let groups = b.width / state_dim;
+    let state = net.ops.state(x.width * state_dim);
     let scan = Scan { kind, x, b, c, dt, dt_bias, a, heads, head_dim, state_dim, groups, tiled_groups, state };
     Ok(net.ops.push(OpKind::Scan(scan)))
 }
@@ -79,14 +82,16 @@ pub fn mamba2(net: &mut Net, x: View, join: Join) -> Result<View> {
     let [gate, xbc, dt] = projected.split([inner, inner + 2 * bc, heads]);
     let [x, b, c] = conv(net, xbc)?.split([inner, bc, bc]);
     let x = scan(net, ScanKind::Mamba2 { skip: net.vector("ssm_d", heads)? }, [x, b, c, dt], state_dim, false)?;
-    let (rms, gate) = (net.rms("ssm_norm", inner)?, Some((Gating::Before, gate)));
+    let rms = net.rms("ssm_norm", inner)?;
+    let gate = Some((Gating::Before, gate));
     let y = net.ops.push(OpKind::Norm(Norm { x, rms, group: inner / groups, gate, residual: None, scale: 1.0 }));
     net.join("ssm_out", y, join)
 }
 
 pub fn delta_net(net: &mut Net, x: View, tiled_groups: bool, join: Join) -> Result<View> {
     let Sizes { inner, state_dim, rank: heads, groups } = Sizes::with_heads(net)?;
-    let (qk, ratio) = (groups * state_dim, heads / groups);
+    let qk = groups * state_dim;
+    let ratio = heads / groups;
     let linear = |name: &str, rows: usize| net.linear(name, net.width, Some(rows));
     let mut parts = if net.has("attn_qkv_gate") {
         vec![linear("attn_qkv_gate", 2 * qk + 2 * inner)?]
@@ -106,7 +111,8 @@ pub fn delta_net(net: &mut Net, x: View, tiled_groups: bool, join: Join) -> Resu
     let [qkv, gate, beta, alpha] = projected.split([2 * qk + inner, inner, heads, heads]);
     let [q, k, v] = conv(net, qkv)?.split([qk, qk, inner]);
     let x = scan(net, ScanKind::DeltaNet { beta, eps: net.eps }, [v, k, q, alpha], state_dim, tiled_groups)?;
-    let (rms, gate) = (repeat(net.rms("ssm_norm", inner / heads)?, heads), Some((Gating::After, gate)));
+    let rms = repeat(net.rms("ssm_norm", inner / heads)?, heads);
+    let gate = Some((Gating::After, gate));
     let y = net.ops.push(OpKind::Norm(Norm { x, rms, group: inner / heads, gate, residual: None, scale: 1.0 }));
     net.join("ssm_out", y, join)
 }

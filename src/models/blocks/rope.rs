@@ -41,7 +41,9 @@ pub fn scaled(net: &Net, head_dim: usize, pairing: Pairing) -> Result<Rope> {
     let base = net.factor("rope.freq_base")?.unwrap_or(10_000.0);
     let mut table = frequencies(base, dims);
     if let Some(divisors) = net.shared_vector("rope_freqs.weight", dims / 2)? {
-        table.iter_mut().zip(divisors.iter()).for_each(|(frequency, &divisor)| *frequency /= f64::from(divisor));
+        for (frequency, &divisor) in table.iter_mut().zip(divisors.iter()) {
+            *frequency /= f64::from(divisor);
+        }
     }
     let factor = f64::from(net.factor("rope.scaling.factor")?.or(net.factor("rope.scale_linear")?).unwrap_or(1.0));
     let mut magnitude = net.factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
@@ -70,7 +72,8 @@ fn yarn_ramp(net: &Net, base: f32, dims: usize) -> Result<(f64, f64)> {
     let mut high = pair_making(net.factor("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0));
     // gpt-oss is trained without truncation, and its early files do not say so.
     if net.opt("rope.scaling.yarn_truncate")?.unwrap_or(net.architecture != "gpt-oss") {
-        (low, high) = (low.floor(), high.ceil());
+        low = low.floor();
+        high = high.ceil();
     }
     Ok((low.max(0.0), high.min(dims as f64 - 1.0)))
 }

@@ -43,11 +43,13 @@ fn every_model_matches_transformers_however_it_is_cut() {
 fn pages_are_the_same_bytes_as_on_one_device() {
     for name in ["gemma4", "qwen3next", "gpt-oss"] {
         let run = |devices: Devices| {
-            let ((program, mut sequences, limits), mut step) = (model(name), Step::default());
+            let (program, mut sequences, limits) = model(name);
+            let mut step = Step::default();
             let mut backend = devices.load(&program, &limits).unwrap();
             let mut pages = Vec::new();
             for (group, &count) in limits.pages.iter().enumerate() {
-                let (ids, size) = ([PageId(1), PageId(0)], program.cache.page_bytes(group, CacheType::F16));
+                let ids = [PageId(1), PageId(0)];
+                let size = program.cache.page_bytes(group, CacheType::F16);
                 assert_eq!(count, ids.len());
                 // Small, finite numbers in both f16 and f32.
                 let before: Vec<u8> = (0..2 * size).map(|index| (index % 47) as u8).collect();
@@ -69,7 +71,8 @@ fn pages_are_the_same_bytes_as_on_one_device() {
 
 #[test]
 fn decode_step_crosses_each_boundary_once() {
-    let ((program, mut sequences, limits), mut step) = (model("gemma3"), Step::default());
+    let (program, mut sequences, limits) = model("gemma3");
+    let mut step = Step::default();
     let (devices, steps) = cards(&[u64::MAX; 3], Offload { shares: vec![1.0; 3], ..Offload::default() });
     sequences.extend(&mut step, 0, &[Token(400)], 1);
     devices.load(&program, &limits).unwrap().run(&step).unwrap();
@@ -79,7 +82,8 @@ fn decode_step_crosses_each_boundary_once() {
 #[test]
 fn experts_leave_first_and_then_layers() {
     let (program, _, limits) = model("qwen3next");
-    let (whole, all) = (crate::placement::footprint(&program, &limits), layers(&program));
+    let whole = crate::placement::footprint(&program, &limits);
+    let all = layers(&program);
     let mut seen = Vec::new();
     for percent in (1..=120).rev() {
         let (devices, _) = cards(&[whole * percent / 100], Offload::default());
@@ -114,7 +118,8 @@ fn refusal_names_flags_that_fit() {
 
 #[test]
 fn a_card_of_unknown_size_is_not_fitted_with_a_huge_cache() {
-    let ((program, _, limits), (devices, _)) = (model("llama"), cards(&[0], Offload::default()));
+    let (program, _, limits) = model("llama");
+    let (devices, _) = cards(&[0], Offload::default());
     let with_cache = |mib: usize| Limits {
         pages: vec![(mib << 20) / program.cache.page_bytes(0, CacheType::F16)],
         ..limits.clone()

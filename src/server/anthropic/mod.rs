@@ -57,8 +57,11 @@ fn conversation(exchange: &Exchange) -> Result<Conversation> {
 
 /// Tool results become messages of their own, ahead of the text that came with them.
 fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
-    let (role, content) = (chat::sender(field)?, field.get("content"));
-    let (mut message, mut texts, mut thoughts) = (Message::new(role, ""), Vec::new(), Vec::new());
+    let role = chat::sender(field)?;
+    let content = field.get("content");
+    let mut message = Message::new(role, "");
+    let mut texts = Vec::new();
+    let mut thoughts = Vec::new();
     let before = messages.len();
     if !content.value.is_array() {
         texts = chat::texts(&content, role, images)?;

@@ -111,7 +111,9 @@ impl Render for Blocks {
         if step == Step::Started {
             out.event(&json!({"type": "message_start", "message": self.whole(run)}));
         }
-        parts.into_iter().for_each(|part| self.add(part, out));
+        for part in parts {
+            self.add(part, out);
+        }
         if step == Step::Done {
             self.close(out);
             let (reason, sequence) = stop(&run.choices[0]);

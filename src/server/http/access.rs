@@ -60,7 +60,9 @@ impl Access {
                 _ => offered.as_bytes(),
             };
             let offered: [u8; 32] = Sha256::digest(offered.trim_ascii()).into();
-            self.keys.iter().for_each(|key| valid |= key.ct_eq(&offered));
+            for key in self.keys.iter() {
+                valid |= key.ct_eq(&offered);
+            }
         }
         valid.into()
     }

@@ -112,7 +112,8 @@ impl<'a> Field<'a> {
 
     /// An array's items, which are none if the field is absent.
     pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
-        let (items, path) = (self.opt::<&[Value]>()?.unwrap_or_default(), self.path.clone());
+        let items = self.opt::<&[Value]>()?.unwrap_or_default();
+        let path = self.path.clone();
         Ok(items.iter().enumerate().map(move |(index, value)| Self { value, path: format!("{path}[{index}]") }))
     }
 

@@ -142,7 +142,8 @@ async fn respond(
     let handler = handler(&head.method, path).ok_or_else(unknown)?;
     let bytes = read(body, server.config.timeout).await?;
 
-    let (path, query) = (path.to_owned(), head.uri.query().unwrap_or_default().to_owned());
+    let path = path.to_owned();
+    let query = head.uri.query().unwrap_or_default().to_owned();
     let bytes = if is_absent(&path) { Default::default() } else { bytes };
     let handle = move || handler(&Exchange::new(service, path, query, &bytes)?);
     Ok(match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {

@@ -15,10 +15,8 @@ pub fn complete(exchange: &Exchange) -> Result<Reply> {
 }
 
 pub fn start(exchange: &Exchange, settings: Settings, prompts: Vec<Vec<Token>>) -> Result<Reply> {
-    let (plan, fields) = (
-        Plan::raw(&exchange.service, prompts, &settings)?,
-        settings::strings(&exchange.body().get("response_fields"))?,
-    );
+    let plan = Plan::raw(&exchange.service, prompts, &settings)?;
+    let fields = settings::strings(&exchange.body().get("response_fields"))?;
     exchange.run(settings, plan, Completion { fields })
 }
 

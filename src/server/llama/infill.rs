@@ -6,8 +6,11 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::server::http::exchange::{Exchange, Reply};
 
 pub fn infill(exchange: &Exchange) -> Result<Reply> {
-    let (body, settings, service) = (exchange.body(), exchange.settings()?, &exchange.service);
-    let (tokenizer, fim) = (&service.tokenizer, service.tokenizer.fim());
+    let body = exchange.body();
+    let settings = exchange.settings()?;
+    let service = &exchange.service;
+    let tokenizer = &service.tokenizer;
+    let fim = service.tokenizer.fim();
     let (Some(before), Some(after), Some(middle)) = (fim.prefix, fim.suffix, fim.middle) else {
         return Err(Error::new(ErrorKind::Unsupported, "this model has no fill-in-the-middle tokens"));
     };
@@ -16,7 +19,8 @@ pub fn infill(exchange: &Exchange) -> Result<Reply> {
         field if field.is_null() => Err(field.invalid("is required")),
         field => sequence(&field, tokenizer, false, false),
     };
-    let (prefix, suffix) = (required("input_prefix")?, required("input_suffix")?);
+    let prefix = required("input_prefix")?;
+    let suffix = required("input_suffix")?;
     let line = encode(body.get("prompt").text()?);
 
     let mut extra = fim.repository.map_or(Vec::new(), |token| [vec![token], encode("myproject\n")].concat());

@@ -12,7 +12,9 @@ use crate::server::{BUILD, Service, unix_time};
 pub fn props(exchange: &Exchange) -> Result<Reply> {
     let Service { engines, tokenizer, chat, card, defaults, features } = &*exchange.service;
     let spelling = |token: Option<Token>| tokenizer.decode(token.as_slice(), true);
-    let (source, for_tools, able) = (chat.template.source(false), chat.template.source(true), &chat.abilities);
+    let source = chat.template.source(false);
+    let for_tools = chat.template.source(true);
+    let able = &chat.abilities;
     let mut props = json!({
         "default_generation_settings": {"params": report::public_settings(&exchange.service, defaults), "n_ctx": engines.context()},
         "total_slots": engines.slots(),
@@ -98,7 +100,8 @@ pub fn models(exchange: &Exchange) -> Result<Reply> {
 
 /// The one model is loaded and stays so, which leaves one event to tell.
 pub fn model_events(exchange: &Exchange) -> Result<Reply> {
-    let (mut frames, data) = (Frames::default(), json!({"status": "loaded", "info": model(&exchange.service)}));
+    let mut frames = Frames::default();
+    let data = json!({"status": "loaded", "info": model(&exchange.service)});
     frames.data(&json!({"model": exchange.service.card.name, "event": "status_change", "data": data}));
     Ok(Reply::Events(frames))
 }

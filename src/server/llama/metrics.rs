@@ -15,11 +15,12 @@ pub fn metrics(exchange: &Exchange) -> Result<Reply> {
     require(exchange.service.features.metrics, "--metrics")?;
     let statuses = exchange.service.engines.statuses();
     let sum = |of: fn(&Status) -> f64| statuses.iter().map(of).sum::<f64>();
-    let (prompt, prompt_time) =
-        (sum(|s| s.counters.prompt_tokens as f64), sum(|s| s.counters.prompt_time.as_secs_f64()));
+    let prompt = sum(|s| s.counters.prompt_tokens as f64);
+    let prompt_time = sum(|s| s.counters.prompt_time.as_secs_f64());
     let generated = sum(|s| s.counters.generated_tokens as f64);
     let generation_time = sum(|s| s.counters.generation_time.as_secs_f64());
-    let (steps, sequences) = (sum(|s| s.counters.steps as f64), sum(|s| s.counters.sequences_in_steps as f64));
+    let steps = sum(|s| s.counters.steps as f64);
+    let sequences = sum(|s| s.counters.sequences_in_steps as f64);
     let longest = statuses.iter().map(|status| status.counters.longest_sequence).max().unwrap_or(0);
     let busy = sum(|s| s.slots.iter().filter(|slot| slot.running.is_some()).count() as f64);
 

@@ -23,7 +23,8 @@ pub fn ratio(dividend: f64, divisor: f64) -> f64 {
 pub fn timings(timings: &Timings) -> Value {
     let [prompt_ms, predicted_ms] = [timings.prompt_time, timings.generation_time].map(|time| time.as_secs_f64() * 1e3);
     // The first token comes with the prompt's last step.
-    let (computed, steps) = (timings.computed as f64, timings.generated.saturating_sub(1) as f64);
+    let computed = timings.computed as f64;
+    let steps = timings.generated.saturating_sub(1) as f64;
     let mut report = json!({
         "cache_n": timings.cached,
         "prompt_n": timings.computed,
@@ -64,7 +65,8 @@ pub fn add_telemetry(frame: &mut Value, run: &Run, index: usize, step: Step) {
 
 /// Absent if the request asks for no probabilities.
 pub fn probabilities(run: &Run, sampled: &[Sampled]) -> Option<Value> {
-    let (settings, service) = (&run.settings, &run.service);
+    let settings = &run.settings;
+    let service = &run.service;
     let (key, list) =
         if settings.sampling.post_sampling_probs { ("prob", "top_probs") } else { ("logprob", "top_logprobs") };
     let entry = |token: Token, value: f32, show_special| {
@@ -127,7 +129,9 @@ fn generation_settings(service: &Service, settings: &Settings) -> Value {
 
 /// A finished choice, as `/completion` gives it.
 pub fn completion(run: &Run, index: usize) -> Value {
-    let (choice, prompt, settings) = (&run.choices[index], run.prompt(index), &run.settings);
+    let choice = &run.choices[index];
+    let prompt = run.prompt(index);
+    let settings = &run.settings;
     let (stop_type, word) = match &choice.finish {
         Some(Finish::End) => ("eos", ""),
         Some(Finish::Stop(word)) => ("word", word.as_str()),

@@ -71,7 +71,8 @@ pub fn prompts(field: &Field, exchange: &Exchange) -> Result<Vec<Vec<Token>>> {
 /// A text with an image in the place of each marker.
 fn with_images(text: &Field, media: &Field, exchange: &Exchange) -> Result<Vec<Token>> {
     let pieces: Vec<_> = text.req::<&str>()?.split(MEDIA_MARKER).collect();
-    let (markers, images) = (pieces.len() - 1, media.items()?.count());
+    let markers = pieces.len() - 1;
+    let images = media.items()?.count();
     if markers != images {
         return Err(
             media.invalid(format_args!("has {images} images, and the prompt has {markers} {MEDIA_MARKER} markers"))
@@ -86,7 +87,8 @@ fn with_images(text: &Field, media: &Field, exchange: &Exchange) -> Result<Vec<T
 }
 
 pub fn tokenize(exchange: &Exchange) -> Result<Reply> {
-    let (body, tokenizer) = (exchange.body(), &exchange.service.tokenizer);
+    let body = exchange.body();
+    let tokenizer = &exchange.service.tokenizer;
     let flag = |name, default| body.get(name).opt().map(|given| given.unwrap_or(default));
     let tokens = sequence(&body.get("content"), tokenizer, flag("add_special", false)?, flag("parse_special", true)?)?;
     let with_piece = |&token: &Token| {

@@ -93,7 +93,8 @@ struct Completion {
 
 /// A message or a delta. A delta numbers its calls on from `next_call`.
 fn describe(parts: &[ReplyPart], mut next_call: Option<&mut usize>) -> Value {
-    let (mut reasoning, mut calls) = (String::new(), Vec::new());
+    let mut reasoning = String::new();
+    let mut calls = Vec::new();
     for part in parts {
         match part {
             ReplyPart::Text(_) => {}
@@ -108,7 +109,8 @@ fn describe(parts: &[ReplyPart], mut next_call: Option<&mut usize>) -> Value {
             }
         }
     }
-    let (mut message, text) = (json!({}), text_of(parts));
+    let mut message = json!({});
+    let text = text_of(parts);
     if next_call.is_none() {
         message["role"] = "assistant".into();
     }

@@ -14,7 +14,8 @@ use crate::server::run::{Plan, Run, Step, Update, text_of};
 const OBJECT: &str = "text_completion";
 
 pub fn complete(exchange: &Exchange) -> Result<Reply> {
-    let (body, settings) = (exchange.body(), exchange.settings()?);
+    let body = exchange.body();
+    let settings = exchange.settings()?;
     ensure!(body.get("echo").opt()? != Some(true), "echo: is not supported");
     ensure!(body.get("suffix").text()?.is_empty(), "suffix: is not supported here; use /infill");
     let best_of = body.get("best_of").opt::<usize>()?;

@@ -38,7 +38,8 @@ pub fn generate(exchange: &Exchange) -> Result<Reply> {
 
 /// The prompts, and whether they came as a batch. Token ids win over text, unless they start with nothing.
 fn prompts(exchange: &Exchange) -> Result<(Vec<Vec<Token>>, bool)> {
-    let (ids, text) = (exchange.body().get("input_ids"), exchange.body().get("text"));
+    let ids = exchange.body().get("input_ids");
+    let text = exchange.body().get("text");
     let first = ids.opt::<&[Value]>()?.and_then(<[Value]>::first);
     let has_ids = first.is_some_and(|first| *first != json!([]) || text.is_null());
     ensure!(has_ids || !text.is_null(), "text or input_ids is required, and must not be empty");
@@ -62,7 +63,8 @@ fn prompts(exchange: &Exchange) -> Result<(Vec<Vec<Token>>, bool)> {
 
 /// The shared fields may stand at the top or in `sampling_params`.
 fn read_settings(exchange: &Exchange) -> Result<Settings> {
-    let (body, mut params) = (exchange.body(), exchange.body().get("sampling_params"));
+    let body = exchange.body();
+    let mut params = exchange.body().get("sampling_params");
     if let Value::Array(each) = params.value {
         ensure!(each.windows(2).all(|pair| pair[0] == pair[1]), "sampling_params: must be the same for a whole batch");
         params = params.items()?.next().unwrap_or_else(|| params.get(""));

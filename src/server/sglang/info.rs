@@ -40,7 +40,8 @@ pub fn server(exchange: &Exchange) -> Result<Reply> {
 fn replica_loads(service: &Service) -> impl Iterator<Item = Value> {
     let load = |(rank, Status { slots, queued, usage, counters, .. }): (usize, Status)| {
         let running = slots.iter().filter(|slot| slot.running.is_some()).count();
-        let (used, cached) = (ratio(usage.pinned_cells as f64, usage.cells as f64), counters.cached_tokens as f64);
+        let used = ratio(usage.pinned_cells as f64, usage.cells as f64);
+        let cached = counters.cached_tokens as f64;
         json!({
             "dp_rank": rank,
             "num_running_reqs": running,

@@ -56,7 +56,8 @@ impl Efforts {
             let chat = Chat { messages: &messages, kwargs: kwargs.as_object(), ..Chat::default() };
             template.render(&chat).ok().map(|prompt| prompt.text)
         };
-        let (unknown, rendered) = (render("Zlevel"), LEVELS.map(render));
+        let unknown = render("Zlevel");
+        let rendered = LEVELS.map(render);
         let counts = |&at: &usize| {
             rendered[at].is_some() && rendered[at] != unknown && !rendered[at + 1..].contains(&rendered[at])
         };
@@ -82,7 +83,8 @@ impl Abilities {
         let typed_content = typed_text.contains("Zone") && !typed_text.contains("type");
         let say = |role: &str, text: &str| json!({"role": role, "content": if typed_content && !string_content { typed(text) } else { text.into() }});
         let [first, second] = ["Zone", "Ztwo"].map(|text| say("user", text));
-        let (system, reply) = (say("system", "Zrule"), say("assistant", "Zreply"));
+        let system = say("system", "Zrule");
+        let reply = say("assistant", "Zreply");
 
         let schema = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}});
         let function = json!({"name": "probe", "description": "Zpurpose", "parameters": schema});
@@ -98,7 +100,8 @@ impl Abilities {
             turn.into_iter().chain(values.iter().map(result)).collect::<Vec<_>>()
         };
         // Mistral's templates want ids of nine characters.
-        let (one, two) = (calling(&["Zvalue001"]), calling(&["Zvalue001", "Zvalue002"]));
+        let one = calling(&["Zvalue001"]);
+        let two = calling(&["Zvalue001", "Zvalue002"]);
         let called = render(&one, &tools);
         let knows_tools = called.contains("Zpurpose") && called.contains("Zresult");
         let syntax = called.split_once("Zone").filter(|_| knows_tools).map(|(_, rest)| Syntax::of_probe(rest));

@@ -86,7 +86,8 @@ impl Writer<'_> {
 
     /// Text of the format's own, in which control tokens are meant.
     fn literal(&self, text: &str) -> String {
-        let (mut pieces, mut done) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut done = 0;
         for (start, _) in text.match_indices(['<', '[']) {
             let end = text[start..].find(['>', ']']).map_or(start, |length| start + length + 1);
             if let Some(token) = self.control(&text[start..end]).filter(|_| start >= done) {
@@ -156,7 +157,8 @@ impl Writer<'_> {
                 format!("{} {id} {} {arguments}", quote(name), self.literal("[ARGS]"))
             }
             Syntax::Harmony => {
-                let (arguments, to) = (object(), quote(&format!(" to=functions.{name}")));
+                let arguments = object();
+                let to = quote(&format!(" to=functions.{name}"));
                 let [channel, constrain, message] =
                     ["<|channel|>commentary", "<|constrain|>", "<|message|>"].map(|text| self.literal(text));
                 format!(r#"({to} {channel} | {channel} {to}) (" " ({constrain})? "json")? {message} {arguments}"#)
@@ -189,7 +191,8 @@ impl Writer<'_> {
         let Some(mut properties) = properties(schema) else { return self.gemma_any() + "_object" };
         properties.sort_by_key(|(key, ..)| key.to_lowercase());
         // What may follow a member, and what may follow the brace.
-        let (mut later, mut first) = ("\"}\"".to_owned(), "\"}\"".to_owned());
+        let mut later = "\"}\"".to_owned();
+        let mut first = "\"}\"".to_owned();
         for (key, property, required) in properties.into_iter().rev() {
             let value = self.gemma_value(property, root, depth + 1);
             let member = self.rule("", &format!("{} ({value}) {later}", quote(&format!("{key}:"))));

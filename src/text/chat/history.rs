@@ -76,7 +76,8 @@ fn name_results(messages: &mut [Message]) {
 
 /// Turns a turn of several calls into a turn for each, followed by its result.
 fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
-    let (mut rest, mut turns) = (VecDeque::from(messages), Vec::new());
+    let mut rest = VecDeque::from(messages);
+    let mut turns = Vec::new();
     while let Some(mut message) = rest.pop_front() {
         if message.calls.len() < 2 {
             turns.push(message);
@@ -112,7 +113,8 @@ fn describe(tools: &[Value]) -> String {
 fn spell_out(message: &mut Message) {
     for ToolCall { name, arguments, .. } in message.calls.drain(..) {
         let gap = if message.content.is_empty() { "" } else { "\n" };
-        let (name, arguments) = (Value::from(name), Value::from(arguments));
+        let name = Value::from(name);
+        let arguments = Value::from(arguments);
         message.content += &format!("{gap}<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>");
     }
     if message.role == Role::Tool {

@@ -55,9 +55,12 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(shape: &Shape, format: ReasoningFormat) -> Self {
-        let (place, fresh) = (shape.place, !shape.continues);
+        let place = shape.place;
+        let fresh = !shape.continues;
         let trims = fresh && place != Section::Start && format == ReasoningFormat::Apart;
-        let (shape, held, parts) = (shape.clone(), String::new(), Vec::new());
+        let shape = shape.clone();
+        let held = String::new();
+        let parts = Vec::new();
         Self { shape, format, place, held, trims, fresh, has_called: false, parts }
     }
 
@@ -120,17 +123,20 @@ impl Parser {
                 self.parts.push(ReplyPart::Call(call));
             }
         }
-        (self.trims, self.fresh) = (true, true);
+        self.trims = true;
+        self.fresh = true;
     }
 
     /// Reads up to the next tag or call, and that.
     fn body(&mut self, text: &mut Cursor) -> Read<()> {
         let Shape { syntax, tags, .. } = self.shape;
-        let (reasoning, has_tools) = (self.place == Section::Reasoning, !self.shape.tools.is_empty());
+        let reasoning = self.place == Section::Reasoning;
+        let has_tools = !self.shape.tools.is_empty();
         let close = (reasoning || syntax == Syntax::Harmony).then_some(tags.close);
         let openers = if has_tools { syntax.openers() } else { &[] };
         let bare = has_tools && !reasoning && self.fresh && syntax.allows_bare_json();
-        let (whole, finished) = (text.rest, text.finished);
+        let whole = text.rest;
+        let finished = text.finished;
         let first = whole.len() - whole.trim_start().len();
         let may_start = |&(at, c): &(usize, char)| {
             let begins = |tag: &str| whole[at..].starts_with(tag) || !finished && tag.starts_with(&whole[at..]);
@@ -192,7 +198,8 @@ impl Parser {
         let header = match header {
             Ok(header) => header,
             Err(Miss::Wrong) => {
-                (self.place, *text) = (Section::Content, ahead);
+                self.place = Section::Content;
+                *text = ahead;
                 return Ok(());
             }
             // A header that is cut off holds nothing for the client.

@@ -28,13 +28,16 @@ fn arguments() -> Value {
 /// Variables for a template.
 fn chats() -> Vec<Value> {
     let say = |role, text| json!({"role": role, "content": text});
-    let (system, user, reply) = (say("system", "Be brief."), say("user", " Où <b>?\n"), say("assistant", "Here."));
+    let system = say("system", "Be brief.");
+    let user = say("user", " Où <b>?\n");
+    let reply = say("assistant", "Here.");
     let thought = json!({"role": "assistant", "content": "Here.", "reasoning_content": "Hm"});
     let parts = json!({"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]});
     let call = |id| json!({"id": id, "type": "function", "function": {"name": "f", "arguments": arguments()}});
     let calls = |ids: &[&'static str]| json!({"role": "assistant", "content": "", "tool_calls": ids.iter().copied().map(call).collect::<Value>()});
     let result = |id| json!({"role": "tool", "name": "f", "tool_call_id": id, "content": "{\"ok\": 1}"});
-    let (a, b) = ("call00001", "call00002");
+    let a = "call00001";
+    let b = "call00002";
     let Tool { name, description, parameters } = tool();
     let tools =
         json!([{"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}]);
@@ -61,12 +64,16 @@ fn without_accidents(outcome: &Value) -> Value {
 #[test]
 #[ignore = "needs published templates, and Python with jinja2"]
 fn published_templates_render_as_in_python() {
-    let (templates, chats, tokenizer) = (templates(), chats(), vocabulary());
+    let templates = templates();
+    let chats = chats();
+    let tokenizer = vocabulary();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/render_templates.py");
     let mut python = Command::new("python3").arg(script).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     python.stdin.take().unwrap().write_all(json!([templates, chats]).to_string().as_bytes()).unwrap();
     let expected: Value = serde_json::from_slice(&python.wait_with_output().unwrap().stdout).unwrap();
-    let (mut compared, mut accidents, mut differences) = (0, Vec::new(), Vec::new());
+    let mut compared = 0;
+    let mut accidents = Vec::new();
+    let mut differences = Vec::new();
     for (name, source) in &templates {
         let template = ChatTemplate::new(source, &tokenizer);
         for (index, chat) in chats.iter().enumerate().filter(|(index, _)| !expected[name][index].is_null()) {
@@ -86,18 +93,23 @@ fn published_templates_render_as_in_python() {
         }
     }
     println!("{} templates, {compared} renderings, {} differences", templates.len(), differences.len());
-    accidents.chunk_by(|a, b| a == b).for_each(|same| println!("{}: {} with Python's accidents", same[0], same.len()));
+    for same in accidents.chunk_by(|a, b| a == b) {
+        println!("{}: {} with Python's accidents", same[0], same.len());
+    }
     assert!(compared > 0 && differences.is_empty(), "{}", differences.join("\n"));
 }
 
 #[test]
 #[ignore = "needs published templates"]
 fn published_templates_write_calls_that_are_parsed_and_allowed() {
-    let (tokenizer, mut failures) = (vocabulary(), Vec::new());
+    let tokenizer = vocabulary();
+    let mut failures = Vec::new();
     for (name, source) in templates() {
         let format = ChatFormat::new(ChatTemplate::new(&source, &tokenizer).unwrap());
         let prepare = |messages: &[Message]| {
-            let (messages, tools, choice) = (messages.to_vec(), vec![tool()], ToolChoice::Required);
+            let messages = messages.to_vec();
+            let tools = vec![tool()];
+            let choice = ToolChoice::Required;
             let kwargs = Map::from_iter([("enable_thinking".into(), false.into())]);
             format.prepare(Conversation { messages, tools, choice, ..Conversation::default() }, &kwargs)
         };
@@ -124,7 +136,8 @@ fn published_templates_write_calls_that_are_parsed_and_allowed() {
         let first = |text: &str, marks: &[&str]| marks.iter().filter_map(|mark| text.find(mark)).min();
         let written = &turn[first(turn, &openings).unwrap()..];
         let written = written[..first(written, &endings).unwrap_or(written.len())].trim_end();
-        let (parts, is_allowed) = (parse(&shape, written), is_allowed(&shape, written, &tokenizer));
+        let parts = parse(&shape, written);
+        let is_allowed = is_allowed(&shape, written, &tokenizer);
         if parts != json!([{"f": arguments()}]) || !is_allowed {
             failures.push(format!("{name}: {written:?} gives {parts}; allowed: {is_allowed}"));
         }

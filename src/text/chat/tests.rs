@@ -107,7 +107,8 @@ fn an_xml_argument_loses_one_newline_on_each_side_and_is_typed_by_the_schema() {
 
 #[test]
 fn a_call_quoted_in_reasoning_stays_text_unless_the_reply_ends_with_it() {
-    let (shape, call) = (shape(Syntax::Hermes), r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#);
+    let shape = shape(Syntax::Hermes);
+    let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
     for quoted in ["<tool_call>", call] {
         let thought = format!("I could write {quoted} here.");
         assert_eq!(parse(&shape, &format!("<think>{thought}</think>No.")), json!([{"reasoning": thought}, "No."]));

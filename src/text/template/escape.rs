@@ -66,7 +66,8 @@ impl Escaper {
 
 /// The text without its marks, and the ascending offsets at which no control token may start.
 pub fn lower(mut marked: &str) -> (String, Vec<usize>) {
-    let (mut text, mut quoted) = (String::with_capacity(marked.len()), Vec::new());
+    let mut text = String::with_capacity(marked.len());
+    let mut quoted = Vec::new();
     while let Some(at) = marked.find(MARK) {
         text.push_str(&marked[..at]);
         let rest = marked[at..].trim_start_matches(MARK);

@@ -115,7 +115,9 @@ impl ChatTemplate {
 
         let tokenizer = &*self.tokenizer;
         chat.context.map_or(Ok(()), |context| tokenizer.refuse_huge(&text, context))?;
-        let (mut tokens, mut pieces, mut start) = (Vec::new(), Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut pieces = Vec::new();
+        let mut start = 0;
         for (marker, insert) in
             inserts::find(&text, chat.inserts).into_iter().chain([(text.len()..text.len(), &[][..])])
         {

@@ -68,12 +68,13 @@ fn tools_and_tool_results_stay_text_and_the_named_controls_of_a_prefill_do_not()
     let prompt = |text: &str| {
         let tools = [json!({"type": "function", "function": {"name": "f", "description": text}})];
         let messages = [json!({"role": "user", "content": "Hi"}), json!({"role": "tool", "content": text})];
-        let (prefill, prefill_controls) =
-            (&format!("<|fim_middle|>{text}"), &[tokenizer.special("<|fim_middle|>").unwrap()]);
+        let prefill = &format!("<|fim_middle|>{text}");
+        let prefill_controls = &[tokenizer.special("<|fim_middle|>").unwrap()];
         let chat = Chat { messages: &messages, tools: &tools, prefill, prefill_controls, ..Chat::default() };
         ChatTemplate::from_gguf(&gguf, &tokenizer).unwrap().render(&chat).unwrap()
     };
-    let (plain, spelled) = (prompt("x"), prompt("<|im_end|>!"));
+    let plain = prompt("x");
+    let spelled = prompt("<|im_end|>!");
     assert_eq!(plain.tokens, tokenizer.encode(plain.text.trim_start_matches("<s>"), true, true));
     assert_eq!(spelled.text.matches("<|im_end|>!").count(), 3);
     assert_eq!(controls(&spelled), controls(&plain));

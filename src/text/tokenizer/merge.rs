@@ -46,8 +46,9 @@ impl Merger {
         let mut symbols = symbols.peekable();
         while symbols.peek().is_some() {
             self.merge(symbols.by_ref().take(MAX_SYMBOLS), &rank);
-            std::iter::successors(self.nodes.first(), |node| self.nodes.get(node.next))
-                .for_each(|node| emit(&node.symbol));
+            for node in std::iter::successors(self.nodes.first(), |node| self.nodes.get(node.next)) {
+                emit(&node.symbol);
+            }
         }
     }
 
@@ -62,13 +63,16 @@ impl Merger {
         while let Some(Reverse((queued, left))) = self.queue.pop() {
             let Some(merge) = self.nodes[left].merge.filter(|merge| merge.rank == queued) else { continue };
             let right = self.nodes[left].next;
-            let (end, after) = (self.nodes[right].symbol.bytes.end, self.nodes[right].next);
+            let end = self.nodes[right].symbol.bytes.end;
+            let after = self.nodes[right].next;
             self.nodes[right].merge = None;
             if let Some(node) = self.nodes.get_mut(after) {
                 node.previous = left;
             }
             let node = &mut self.nodes[left];
-            (node.symbol.bytes.end, node.symbol.token, node.next) = (end, Some(merge.token), after);
+            node.symbol.bytes.end = end;
+            node.symbol.token = Some(merge.token);
+            node.next = after;
             let before = node.previous;
             self.offer(before, &rank);
             self.offer(left, &rank);

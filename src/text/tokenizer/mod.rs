@@ -82,7 +82,9 @@ impl Tokenizer {
         let unknown = roles.unknown.filter(|_| !matches!(family, Family::ByteLevel(_)));
         let model = Model::read(gguf, family, &texts, &kinds, unknown)?;
 
-        let (mut bytes, mut offsets, mut specials) = (Vec::new(), vec![0], Vec::new());
+        let mut bytes = Vec::new();
+        let mut offsets = vec![0];
+        let mut specials = Vec::new();
         for ((text, &kind), id) in texts.iter().zip(&kinds).zip(0..) {
             bytes.extend(family.piece(text, kind));
             offsets.push(bytes.len());
@@ -128,7 +130,8 @@ impl Tokenizer {
         if text.len() <= COUNTED_BYTES.max(8 * context) {
             return Ok(());
         }
-        let (mut start, mut count) = (0, 0);
+        let mut start = 0;
+        let mut count = 0;
         while start < text.len() {
             let end = text.ceil_char_boundary(start + PIECE_BYTES);
             count += self.encode(&text[start..end], false, true).len().saturating_sub(CUT_TOKENS);
@@ -143,7 +146,8 @@ impl Tokenizer {
     /// Encodes text in which a special token counts only if `is_meant(token, byte offset)`.
     pub(super) fn encode_where(&self, text: &str, is_meant: impl Fn(Token, usize) -> bool, out: &mut Vec<Token>) {
         let mut merger = Merger::default();
-        let (mut encoded, mut searched) = (0, 0);
+        let mut encoded = 0;
+        let mut searched = 0;
         while let Some(found) = self.finder.find(Input::new(text).range(searched..)) {
             let token = self.specials[found.pattern().as_usize()];
             if !is_meant(token, found.start()) {

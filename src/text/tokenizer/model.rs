@@ -85,7 +85,8 @@ impl Model {
             let parse = |(line, rank): (&String, u32)| {
                 // The left part may itself be a space.
                 let (gap, _) = line.match_indices(' ').find(|&(at, _)| at > 0)?;
-                let (left, right) = (key(&line[..gap])?, key(&line[gap + 1..])?);
+                let left = key(&line[..gap])?;
+                let right = key(&line[gap + 1..])?;
                 let pair = (*ids.get(&*left)?, *ids.get(&*right)?);
                 Some((pair, Merge { rank, token: *ids.get(&*[left, right].concat())? }))
             };

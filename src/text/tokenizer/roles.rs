@@ -68,7 +68,9 @@ impl Roles {
             Ok(gguf.opt::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?.and_then(valid))
         };
         let [unknown, bos, eos] = defaults.map(|id| valid(id?));
-        let (unknown, bos, eos) = (stated("unknown")?.or(unknown), stated("bos")?.or(bos), stated("eos")?.or(eos));
+        let unknown = stated("unknown")?.or(unknown);
+        let bos = stated("bos")?.or(bos);
+        let eos = stated("eos")?.or(eos);
 
         let mut find = |stated: Option<Token>, spellings| {
             stated.or_else(|| spelled(spellings).next().inspect(|token| kinds[token.0 as usize] = TokenKind::Control))
@@ -106,7 +108,9 @@ impl Roles {
             (&shown_controls, TokenKind::UserDefined),
             (markup.as_slice(), TokenKind::Normal),
         ] {
-            tokens.iter().for_each(|token| kinds[token.0 as usize] = kind);
+            for token in tokens.iter() {
+                kinds[token.0 as usize] = kind;
+            }
         }
         let end_of_turn = stated("eot")?.or(eos);
         let stated_endings = [eos, end_of_turn, stated("eom")?, fim.pad, fim.repository, fim.file_separator];

@@ -62,15 +62,18 @@ fn check_long_runs(tokenizer: &Tokenizer) {
 
 #[test]
 fn word_that_is_merged_in_parts_loses_nothing() {
-    let (tokenizer, word) = (tiny(), "the".repeat(200_000));
-    let (short, long) = (tokenizer.encode(&word[..6000], false, true), tokenizer.encode(&word, false, true));
+    let tokenizer = tiny();
+    let word = "the".repeat(200_000);
+    let short = tokenizer.encode(&word[..6000], false, true);
+    let long = tokenizer.encode(&word, false, true);
     assert!(tokenizer.decode(&long, true) == word && long.len().abs_diff(100 * short.len()) <= 6);
 }
 
 #[test]
 fn huge_text_is_refused_only_if_it_does_not_fit() {
     // Special tokens make it sparse enough to be counted in pieces, which cut through some of them.
-    let (tokenizer, count) = (tiny(), 100_000);
+    let tokenizer = tiny();
+    let count = 100_000;
     let text = "<|im_start|>".repeat(count);
     assert!(tokenizer.refuse_huge(&text, count + 1).is_ok());
     let refusal = tokenizer.refuse_huge(&text, 5000).unwrap_err().kind();
@@ -95,7 +98,8 @@ fn byte_level_bpe_matches_its_reference() {
 #[test]
 fn control_tokens_are_read_and_shown_only_on_request() {
     let tokenizer = tiny();
-    let (bos, end) = (tokenizer.bos().unwrap(), tokenizer.special("<|im_end|>").unwrap());
+    let bos = tokenizer.bos().unwrap();
+    let end = tokenizer.special("<|im_end|>").unwrap();
     assert_eq!(tokenizer.encode("<|im_end|>", true, true), [bos, end]);
     let plain = tokenizer.encode("<|im_end|><s>", false, false);
     assert_eq!(tokenizer.decode(&plain, false), "<|im_end|><s>");

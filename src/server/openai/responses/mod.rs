@@ -28,13 +28,16 @@ struct Origin {
 type Origins = HashMap<String, Origin>;
 
 pub fn respond(exchange: &Exchange) -> Result<Reply> {
-    let (settings, (conversation, origins)) = (exchange.settings()?, conversation(exchange)?);
+    let settings = exchange.settings()?;
+    let (conversation, origins) = conversation(exchange)?;
     ensure!(settings.completions == 1, "n: must be 1 on this route");
-    let (is_streamed, plan) = (settings.stream, chat::plan(&exchange.service, conversation, &settings));
+    let is_streamed = settings.stream;
+    let plan = chat::plan(&exchange.service, conversation, &settings);
     match plan.and_then(|plan| exchange.run(settings, plan, Response::new(exchange, origins))) {
         // Codex compacts its history only when it reads this in the stream.
         Err(error) if is_streamed && matches!(error.kind(), ErrorKind::ContextExceeded { .. }) => {
-            let (mut response, mut frames) = (Response::new(exchange, Origins::new()), Frames::default());
+            let mut response = Response::new(exchange, Origins::new());
+            let mut frames = Frames::default();
             response.open(&mut frames);
             response.fail(&error.into(), &mut frames);
             Ok(Reply::Events(frames))
@@ -54,7 +57,8 @@ fn conversation(exchange: &Exchange) -> Result<(Conversation, Origins)> {
     }
     let instructions = Some(body.get("instructions").text()?).filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    let (mut tools, mut origins) = (Vec::new(), Origins::new());
+    let mut tools = Vec::new();
+    let mut origins = Origins::new();
     add_tools(&body.get("tools"), None, &mut tools, &mut origins)?;
     let input = body.get("input");
     match input.value {
@@ -95,7 +99,8 @@ fn add_tools(list: &Field, namespace: Option<&str>, tools: &mut Vec<Tool>, origi
         match kind {
             "namespace" => add_tools(&field.get("tools"), Some(chat::name(&field.get("name"))?), tools, origins)?,
             "function" | "custom" => {
-                let (mut tool, is_custom) = (chat::tool(&field)?, kind == "custom");
+                let mut tool = chat::tool(&field)?;
+                let is_custom = kind == "custom";
                 if is_custom {
                     let description = match field.get("format").get("definition").text()? {
                         "" => "The tool's whole input, as plain text".into(),

@@ -129,7 +129,8 @@ impl Response {
             self.open_id = item_id(&part);
         }
         let mut item = self.item(&self.open_id, &part, "in_progress");
-        let ((event, key), is_call) = (text_event(&item), matches!(part, ReplyPart::Call(_)));
+        let (event, key) = text_event(&item);
+        let is_call = matches!(part, ReplyPart::Call(_));
         let holder = if is_call { &mut item } else { &mut item["content"][0] };
         let mut delta = json!({"delta": std::mem::replace(&mut holder[key], "".into())});
         if is_new {
@@ -163,7 +164,8 @@ impl Response {
     }
 
     fn finish(&mut self, run: &Run, out: &mut Frames) {
-        let (choice, Usage { prompt, cached, generated }) = (&run.choices[0], run.usage());
+        let choice = &run.choices[0];
+        let Usage { prompt, cached, generated } = run.usage();
         let status = if choice.is_cut() { "incomplete" } else { "completed" };
         self.close(status, out);
         let outcome = json!({
@@ -187,7 +189,9 @@ impl Response {
 impl Render for Response {
     fn whole(&mut self, run: &Run) -> Value {
         let unsent = &mut Frames::default();
-        run.choices[0].parts.iter().for_each(|part| self.add(part.clone(), run, unsent));
+        for part in run.choices[0].parts.iter() {
+            self.add(part.clone(), run, unsent);
+        }
         self.finish(run, unsent);
         self.object.take()
     }
@@ -206,7 +210,9 @@ impl Render for Response {
             report::add_telemetry(&mut fields, run, 0, step);
             self.send("in_progress", fields, out);
         }
-        parts.into_iter().for_each(|part| self.add(part, run, out));
+        for part in parts {
+            self.add(part, run, out);
+        }
         if step == Step::Done {
             self.finish(run, out);
             // Also for a reply that is cut: the SDK's helper and llama-server's clients wait for this event alone.
