@@ -63,7 +63,7 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
             bytes,
             loaded,
         },
-        defaults: Settings { max_tokens: Some(2), ..Settings::default() },
+        defaults: Settings::default().overridden(&json!({"max_tokens": 2})).unwrap(),
         features: Features { prefill_assistant: true, parse_replies: true, infill_window: 64, ..Features::default() },
     })
 });
