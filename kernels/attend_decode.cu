@@ -3,7 +3,7 @@
 //
 // Block x is (KV head, run of 8 of its queries), y is the row and z a split of the cells. How many splits are used
 // follows from the row's own length, so the launch is the same at any depth. The last split to finish merges them all,
-// in a fixed order.
+// in a fixed order. A cell has one writer: where a KV head has several runs, the host fills it by rope_store.cu first.
 //
 // Speed is bound by reading the cache. A warp takes items of 16 cells, straight from global memory into tensor-core
 // fragments, and asks for the next item's keys and values as soon as it has used the last. Scores are Q K^T, with a

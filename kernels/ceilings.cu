@@ -7,6 +7,15 @@ KERNEL(256) copy(uint4* to, const uint4* from) {
     to[at] = __ldg(from + at);
 }
 
+// A thread reads 4 pieces of 16 bytes. They hold no zero, so nothing is written, but the compiler cannot know that.
+KERNEL(256) read_only(u32* to, const uint4* from) {
+    uint4 pieces[4];
+    u32 bits = 0;
+    UNROLL for (u32 i = 0; i < 4; i++) pieces[i] = __ldg(from + (4 * blockIdx.x + i) * blockDim.x + threadIdx.x);
+    UNROLL for (u32 i = 0; i < 4; i++) bits |= pieces[i].x | pieces[i].y | pieces[i].z | pieces[i].w;
+    if (bits == 0) to[blockIdx.x] = threadIdx.x;
+}
+
 // Each warp does 8 independent f16 products of 16 x 8 x 16 a turn, from registers.
 KERNEL(256) multiply(float* out, u32 turns) {
     u32 operand = to_halves(lane_id() / 64.0f, lane_id() / -128.0f);

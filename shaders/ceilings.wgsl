@@ -9,6 +9,16 @@ fn copy(@builtin(global_invocation_id) id: vec3<u32>) {
     copied[65536 * id.y + id.x] = source[65536 * id.y + id.x];
 }
 
+// A row of the grid is 64 workgroups, and a thread reads 4 pieces of 16 bytes. They are positive, so nothing is written.
+@compute @workgroup_size(256)
+fn read_only(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+    let at = 65536 * group.y + 1024 * group.x + lane;
+    let sum = source[at] + source[at + 256] + source[at + 512] + source[at + 768];
+    if any(sum < vec4(0.0)) {
+        copied[at] = sum;
+    }
+}
+
 // A thread does 256 turns of 16 independent multiply-adds.
 @compute @workgroup_size(256)
 fn multiply(@builtin(local_invocation_index) lane: u32) {

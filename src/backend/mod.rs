@@ -1,5 +1,6 @@
 //! Devices that run programs. A backend never learns an architecture's name.
 
+pub mod changed;
 pub mod cpu;
 pub mod cuda;
 pub mod reference;
@@ -7,12 +8,14 @@ pub mod select;
 pub mod sequences;
 mod shortlist;
 pub mod split;
+pub mod tuning;
 mod wgpu;
 
 use std::time::Duration;
 
+use self::tuning::{Setting, Tuning};
 use crate::error::{Result, bail};
-use crate::program::{CacheSpec, CacheType, PageId, Program, Step, Weight};
+use crate::program::{CacheSpec, CacheType, PageId, Program, Step};
 
 /// A device as `--list-devices` shows it.
 #[derive(Debug, Clone)]
@@ -36,9 +39,14 @@ pub trait Device: Send {
     /// The bytes that a program and its pools can still take, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
 
-    /// The bytes that a weight takes in the device's own layout.
-    fn weight_bytes(&self, weight: &Weight) -> usize {
-        weight.bytes()
+    /// The bytes that a program's weights take, in the device's own layout.
+    fn weight_bytes(&self, program: &Program) -> u64 {
+        program.weights().iter().map(|weight| weight.bytes() as u64).sum()
+    }
+
+    /// The memory that an allocation of `bytes` uses up.
+    fn allocation_bytes(&self, bytes: u64) -> u64 {
+        bytes
     }
 
     /// Whether the programs on it use the same memory for their activations.
@@ -49,6 +57,27 @@ pub trait Device: Send {
     /// Uploads the weights and allocates everything that a step within `limits` needs.
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>>;
 
+    /// All that its results and speed depend on beyond its description and tuning: the driver, and any changed kernels.
+    fn driver(&self) -> String {
+        String::new()
+    }
+
+    /// The kernels and launch shapes that its programs use.
+    fn tuning(&self) -> Tuning {
+        Tuning::default()
+    }
+
+    /// What the tuner may choose: nothing if the user has fixed it. With `every`, also candidates that are not worth
+    /// timing at a start.
+    fn settings(&self, _every: bool) -> Vec<Setting> {
+        Vec::new()
+    }
+
+    /// The same device with other candidates of its settings.
+    fn tuned(&self, tuning: &Tuning) -> Result<Box<dyn Device>> {
+        bail!("{} has no such settings as {tuning}", self.info().id)
+    }
+
     /// Measures the best that the device does, streaming through `bytes` of memory.
     fn ceilings(&self, _bytes: usize) -> Result<Ceilings> {
         bail!("{} cannot be timed: name one cpu, cuda or wgpu device", self.info().id)
@@ -57,10 +86,12 @@ pub trait Device: Send {
 
 #[derive(Debug, Clone, Copy, serde::Serialize)]
 pub struct Ceilings {
-    /// Read and written together.
+    /// The better of reading, and of copying with reads and writes together.
     pub bytes_per_second: f64,
     /// In the instructions of the device's prefill products. A multiply and an add count as two.
     pub operations_per_second: f64,
+    /// The same for all but products of quantised weights, which a CPU takes in integers.
+    pub float_operations_per_second: f64,
 }
 
 /// The shortest of a few runs, in seconds.
@@ -84,9 +115,13 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn pool_bytes(&self, cache: &CacheSpec) -> u64 {
+    pub fn each_pool_bytes(&self, cache: &CacheSpec) -> impl Iterator<Item = u64> {
         let pools = self.pages.iter().enumerate();
-        pools.map(|(group, &pages)| pages as u64 * cache.page_bytes(group, self.cache_type) as u64).sum()
+        pools.map(|(group, &pages)| pages as u64 * cache.page_bytes(group, self.cache_type) as u64)
+    }
+
+    pub fn pool_bytes(&self, cache: &CacheSpec) -> u64 {
+        self.each_pool_bytes(cache).sum()
     }
 }
 
@@ -115,6 +150,11 @@ pub trait Backend: Send {
     /// Runs a step, and gives the device's time for the ops between each two of `cuts`, which are ascending indices.
     fn profile(&mut self, _step: &Step, _cuts: &[usize]) -> Result<Vec<Duration>> {
         bail!("this device cannot time its ops: name one cpu, cuda or wgpu device")
+    }
+
+    /// Takes another tuning without being loaded again, and says whether it could.
+    fn retune(&mut self, _tuning: &Tuning) -> Result<bool> {
+        Ok(false)
     }
 
     fn run(&mut self, step: &Step) -> Result<&mut [f32]> {

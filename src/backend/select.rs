@@ -1,7 +1,9 @@
 //! Names, lists and opens devices.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
+use super::changed::ChangedKernels;
 use super::{Device, DeviceInfo, reference};
 use crate::error::{Error, Result, bail};
 
@@ -36,13 +38,14 @@ impl FromStr for DeviceId {
 impl DeviceId {
     /// `threads` is how many the CPU backend uses; by default, one for each core.
     pub fn open(self, threads: Option<usize>) -> Result<Box<dyn Device>> {
+        self.open_with(threads, Arc::new(ChangedKernels::from_env()?))
+    }
+
+    pub fn open_with(self, threads: Option<usize>, changed: Arc<ChangedKernels>) -> Result<Box<dyn Device>> {
         match self {
             Self::Cpu => Ok(Box::new(super::cpu::Cpu::new(threads)?)),
-
-            Self::Cuda(index) => Ok(Box::new(super::cuda::Cuda::open(index)?)),
-
-            Self::Wgpu(index) => Ok(Box::new(super::wgpu::Wgpu::open(index)?)),
-
+            Self::Cuda(index) => Ok(Box::new(super::cuda::Cuda::open(index, changed)?)),
+            Self::Wgpu(index) => Ok(Box::new(super::wgpu::Wgpu::open(index, changed)?)),
             Self::Reference => Ok(Box::new(reference::Reference::new())),
         }
     }

@@ -39,7 +39,7 @@ fn escape(words: &str) -> String {
 }
 
 pub fn svg(device: &str, ceilings: Ceilings, timings: &[Timing]) -> String {
-    let Ceilings { bytes_per_second: bandwidth, operations_per_second: peak } = ceilings;
+    let Ceilings { bytes_per_second: bandwidth, operations_per_second: peak, .. } = ceilings;
     let point = |timing: &Timing| (timing.work.operations / timing.work.bytes, timing.work.operations / timing.seconds);
     let points = timings.iter().map(point).chain([(peak / bandwidth, peak)]);
     let x = Axis::new(points.clone().map(|point| point.0), [LEFT, RIGHT]);

@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let device = args.device.open(None)?;
-    say(format_args!("{} ({})", device.info().id, device.info().description))?;
+    say(format_args!("{} ({}) {}", device.info().id, device.info().description, device.tuning()))?;
     say(format_args!("{:<58} {:>9}  error, as a share of the tolerance", "check", "tolerance"))?;
     let wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|text| name.contains(text));
     let (mut passed, mut failed) = (0, 0);

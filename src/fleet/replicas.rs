@@ -6,7 +6,7 @@ use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::error::Result;
 use crate::placement;
 use crate::placement::{DeviceChoice, Devices, Offload, Options, weight_bytes};
-use crate::program::{Program, Weight};
+use crate::program::Program;
 
 /// Calls `start` for each of `options.replicas` in turn.
 pub fn start_each<T>(
@@ -87,8 +87,12 @@ impl Device for MemoryQuota {
         Some(self.allowance?.saturating_sub(self.at_first?.saturating_sub(self.device.free_memory()?)))
     }
 
-    fn weight_bytes(&self, weight: &Weight) -> usize {
-        self.device.weight_bytes(weight)
+    fn weight_bytes(&self, program: &Program) -> u64 {
+        self.device.weight_bytes(program)
+    }
+
+    fn allocation_bytes(&self, bytes: u64) -> u64 {
+        self.device.allocation_bytes(bytes)
     }
 
     fn shares_scratch(&self) -> bool {

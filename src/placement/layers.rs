@@ -5,6 +5,7 @@
 
 use super::memory::{activation_bytes, weight_bytes};
 use crate::backend::split::{Split, stage_limits};
+use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::error::{Result, bail, ensure};
 use crate::program::{Op, OpKind, Program, Stage};
@@ -128,11 +129,12 @@ impl Devices {
         let mut scratch = vec![0; self.members.len()];
         for (index, Stage { device, program, .. }) in stages.iter().enumerate() {
             let limits = stage_limits(stages, index, limits);
-            let weights = program.weights().into_iter().map(|weight| self.members[*device].weight_bytes(weight));
-            fixed[*device] += weights.sum::<usize>() as u64 + limits.pool_bytes(&program.cache);
+            let member = &self.members[*device];
+            let pools = limits.each_pool_bytes(&program.cache).map(|bytes| member.allocation_bytes(bytes));
+            fixed[*device] += member.weight_bytes(program) + pools.sum::<u64>();
             let known = scratch[*device];
-            let own = activation_bytes(program, &limits);
-            scratch[*device] = if self.members[*device].shares_scratch() { own.max(known) } else { own + known };
+            let own = member.allocation_bytes(activation_bytes(program, &limits));
+            scratch[*device] = if member.shares_scratch() { own.max(known) } else { own + known };
         }
         fixed.into_iter().zip(scratch).map(|(fixed, scratch)| fixed + scratch).collect()
     }
@@ -229,6 +231,14 @@ fn contents(stages: &[Stage], device: usize) -> String {
 impl Device for Devices {
     fn info(&self) -> &DeviceInfo {
         self.main().info()
+    }
+
+    fn driver(&self) -> String {
+        self.main().driver()
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.main().tuning()
     }
 
     /// There is no one figure, and `load` refuses what does not fit.

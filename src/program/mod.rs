@@ -9,8 +9,7 @@ mod op;
 mod plan;
 mod stages;
 mod step;
-
-use std::sync::Arc;
+mod vector;
 
 pub use builder::Builder;
 pub use cache::{CacheSpec, CacheType, Group, KvLayer, PAGE_CELLS, PageId};
@@ -18,6 +17,7 @@ pub use op::*;
 pub use plan::Plan;
 pub use stages::Stage;
 pub use step::{PageTable, Span, StateSlots, Step};
+pub use vector::Vector;
 
 use crate::gguf::Bytes;
 use crate::quant::DType;
@@ -109,9 +109,6 @@ impl View {
     }
 }
 
-/// A small f32 parameter: a norm's weights, a bias, a table of frequencies.
-pub type Vector = Arc<[f32]>;
-
 /// A matrix in its file's own encoding, or a stack of them with one for each expert.
 ///
 /// `cols` is a multiple of the type's block length, so it can be any number for a float type. `rows` is any number.
@@ -134,5 +131,12 @@ impl Weight {
 
     pub fn bytes(&self) -> usize {
         self.matrices.len() * self.rows * self.dtype.row_bytes(self.cols)
+    }
+}
+
+/// The shape alone, by which the self-test knows an op that has passed.
+impl std::fmt::Debug for Weight {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} {}x{}x{}", self.dtype, self.matrices.len(), self.rows, self.cols)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{BufferId, Vector, View, Weight};
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Op {
     pub kind: OpKind,
     /// The buffer that the op fills.
@@ -11,7 +11,7 @@ pub struct Op {
     pub layer: usize,
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub enum OpKind {
     Embed(Embed),
     /// Rows of this many floats from `Step::inputs`. A program has at most one such op.
@@ -30,21 +30,21 @@ pub enum OpKind {
 }
 
 /// `out = scale * table[token]`.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Embed {
     pub table: Weight,
     pub scale: f32,
 }
 
 /// `x / sqrt(mean(x²) + eps) * weight`, over as many columns as `weight` has.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Rms {
     pub weight: Vector,
     pub eps: f32,
 }
 
 /// `out = scale * (residual + rms(x))`, where each run of `group` columns has its own mean.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Norm {
     pub x: View,
     /// Its weight is as wide as `x`.
@@ -65,7 +65,7 @@ pub enum Gating {
 }
 
 /// `weight · x + bias`. For a stack of experts the bias is `[expert][row]`.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Linear {
     pub weight: Weight,
     pub bias: Option<Vector>,
@@ -87,7 +87,7 @@ pub enum Glu {
 ///
 /// A backend may round the activations to int8 blocks for a quantised weight, and to f16 for an F16 or BF16 one.
 /// F32 weights include the routers, where rounding changes which experts run: keep their activations in f32.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Matmul {
     pub x: View,
     pub norm: Option<Rms>,
@@ -109,7 +109,7 @@ pub enum Pairing {
 
 /// Turns pair `i` by the f32 product `position * frequencies[i]` and multiplies it by `magnitude`. Elements from
 /// `2 * frequencies.len()` on stay as they are, so an empty table means no rotation. Angles reach 10⁶ radians.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Rope {
     pub frequencies: Vector,
     pub magnitude: f32,
@@ -117,7 +117,7 @@ pub struct Rope {
 }
 
 /// Normalises and rotates each head of Q into `out` (`[heads][head_dim]`), and writes K and V to the row's cell.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct RopeStore {
     /// Head `h` starts at column `h * q_stride`.
     pub q: View,
@@ -132,7 +132,7 @@ pub struct RopeStore {
 }
 
 /// K (normalised, then rotated) and V (normalised), each `[kv_heads][head_dim]`. They may be the same view.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Store {
     pub k: View,
     pub v: View,
@@ -143,7 +143,7 @@ pub struct Store {
 /// Causal attention over a layer's cells. The row in cell `c` sees cells `0..=c`, or in a window group the last
 /// `window` of those; in a bidirectional span also the rest of the span. Head `h` reads KV head
 /// `h / (heads / kv_heads)`. Every other cell may hold NaN.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Attend {
     /// `[heads][head_dim]`, like the output.
     pub q: View,
@@ -161,7 +161,7 @@ pub struct Attend {
 
 /// Causal depthwise convolution: `out[t][c] = silu(bias[c] + Σ_j weight[c][j] * x[t + j - (taps - 1)][c])`.
 /// The state is the previous `taps - 1` rows of `x`, oldest first.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Conv {
     pub x: View,
     /// From 2 to [`MAX_TAPS`].
@@ -175,7 +175,7 @@ pub struct Conv {
 pub const MAX_TAPS: usize = 8;
 
 /// A recurrence over a span's rows, with `Δ = softplus(dt + dt_bias)` for each head. The output is as wide as `x`.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Scan {
     pub kind: ScanKind,
     /// `[heads][head_dim]`: the input, or DeltaNet's V.
@@ -202,7 +202,7 @@ pub struct Scan {
 
 pub const MAX_STATE_DIM: usize = 256;
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub enum ScanKind {
     /// Each channel is a head of size 1, in one group:
     /// `S[n] = exp(Δ a[n]) S[n] + Δ x b[n]`, `out = (S·c + skip x) * silu(gate)`.
@@ -222,7 +222,7 @@ impl Scan {
 
 /// Picks the `top_k` largest logits, best first, a tie going to the lower index. `out` is their indices as floats,
 /// then their weights: a softmax over the chosen logits, times `expert_scale`.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Route {
     /// At most [`MAX_EXPERTS`] wide.
     pub logits: View,
@@ -235,7 +235,7 @@ pub const MAX_EXPERTS: usize = 1024;
 pub const MAX_TOP_K: usize = 16;
 
 /// `out = residual + scale * Σ weight_i * down_e(glu(gate_e(x), up_e(x)))` over the experts `e` that `route` names.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Experts {
     pub x: View,
     /// The whole output of a [`Route`].
@@ -254,7 +254,7 @@ impl Experts {
     }
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub enum Elementwise {
     Glu {
         glu: Glu,
@@ -311,7 +311,7 @@ impl OpKind {
         self.clone().inputs_mut().into_iter().map(|view| *view).collect()
     }
 
-    pub(super) fn inputs_mut(&mut self) -> Vec<&mut View> {
+    pub fn inputs_mut(&mut self) -> Vec<&mut View> {
         let views = match self {
             Self::Embed(_) | Self::Input(_) => vec![],
             Self::Norm(op) => vec![Some(&mut op.x), op.gate.as_mut().map(|gate| &mut gate.1), op.residual.as_mut()],

@@ -21,7 +21,7 @@ fn cuda_failures_name_their_cause_and_a_remedy() {
         (("PTXSIM_DEVICES", "0"), ["no CUDA-capable device", "CUDA_VISIBLE_DEVICES"]),
         (("PTXSIM_MEMORY_MB", "1"), ["has 1 MiB free", "-ngl 1 would fit"]),
         // The weights fit, so it is the driver that refuses the scratch memory.
-        (("PTXSIM_MEMORY_MB", "4"), ["out of memory", "use a smaller model"]),
+        (("PTXSIM_MEMORY_MB", "5"), ["out of memory", "use a smaller model"]),
         (("PTXSIM_LOSE_AFTER", "20"), ["the GPU is lost", "nvidia-smi"]),
         (("SEGNO_CUDA_TUNING", "gemm_warps=3"), ["SEGNO_CUDA_TUNING", "one of [8, 4]"]),
     ] {
@@ -82,6 +82,6 @@ fn shaders_do_not_depend_on_the_subgroup_size() {
             return skip(format_args!("wgpu:0 is not lavapipe: {table} {log}"));
         }
         assert!(output.status.success() && table.contains("4 passed"), "{bits} bits: {table} {log}");
-        assert!(table.contains(&format!("{bits} bits")) && table.contains("subgroups"), "{table}");
+        assert!(table.contains(&format!("{bits} bits")) && table.contains("subgroups=on"), "{table}");
     }
 }

@@ -3,60 +3,113 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use super::memory;
-use super::simd::Simd;
+use super::memory::{self, Shared};
+use super::simd::{Simd, prefetch};
 use super::team::Threads;
 use crate::backend::{Ceilings, best_time};
 use crate::error::Result;
 
 const TASKS: usize = 256;
-const TURNS: usize = 4096;
+const LINE: usize = 64;
+/// Rounds of multiplying in a task.
+const TURNS: usize = 1 << 14;
+/// A chain waits up to six cycles for its last result, while two multipliers stand ready in each.
+const CHAINS: usize = 12;
+
+macro_rules! chains {
+    ($i:ident => $item:expr) => { each!($i in [0 1 2 3 4 5 6 7 8 9 10 11] => $item) };
+}
+
+/// The shortest time for all tasks.
+fn time(threads: &Threads, task: &(dyn Fn(usize) + Sync)) -> Result<f64> {
+    threads.enter(|team| {
+        best_time(|| {
+            let start = Instant::now();
+            team.run(TASKS, &|index, _| task(index));
+            Ok(start.elapsed())
+        })
+    })
+}
 
 pub fn measure<S: Simd>(s: S, threads: &Threads, bytes: usize) -> Result<Ceilings> {
-    let time = |task: &(dyn Fn(usize) + Sync)| {
-        threads.enter(|team| {
-            best_time(|| {
-                let start = Instant::now();
-                team.run(TASKS, &|index, _| task(index));
-                Ok(start.elapsed())
-            })
-        })
-    };
+    let vectors = (TASKS * TURNS * 4 * CHAINS) as f64;
+    Ok(Ceilings {
+        bytes_per_second: bandwidth(threads, bytes)?,
+        operations_per_second: vectors * (2 * 4 * S::LANES) as f64 / time(threads, &|_| multiply_bytes(s))?,
+        float_operations_per_second: vectors * (2 * S::LANES) as f64 / time(threads, &|_| multiply_floats(s))?,
+    })
+}
+
+/// What a core can draw depends on how many streams it reads and how it asks ahead, and differently on each processor.
+/// So this takes the best of several ways, among them that of the decode kernels.
+fn bandwidth(threads: &Threads, bytes: usize) -> Result<f64> {
     let mut memory = memory::reserve(bytes, "the bandwidth test")?;
     memory.fill(1);
-    // Several streams at once keep more misses in flight than one does.
-    let (part, vector) = (bytes / TASKS / 8, 4 * S::LANES);
-    let reading = time(&|task| {
-        s.enable(
-            #[inline(always)]
-            || {
-                let (own, mut sum) = (&memory[8 * part * task..][..8 * part], s.int(0));
-                for at in (0..part).step_by(vector) {
-                    eight!(stream => sum = sum ^ s.load_u32(&own[stream * part + at..]));
-                }
-                black_box(sum);
-            },
-        )
-    })?;
-    // Products of 4-bit codes and bytes, from registers.
-    let multiplying = time(&|_| {
-        s.enable(
-            #[inline(always)]
-            || {
-                let (mut codes, mut total) = (black_box([s.int(0x0102_0304); 2]), s.int(0));
-                let bytes = black_box([s.int(0x0506_0708); 4]);
-                for _ in 0..TURNS {
-                    let mut dots = [s.int(0); 8];
-                    eight!(_step => {
-                        dots = eight!(i => s.settle(s.dot(dots[i], codes[i % 2], bytes[i / 2])));
-                        codes = black_box(codes);
-                    });
-                    eight!(i => total = total + s.widen(dots[i]));
-                }
-                black_box(total);
-            },
-        )
-    })?;
-    let operations = TASKS * TURNS * 64 * 2 * vector;
-    Ok(Ceilings { bytes_per_second: bytes as f64 / reading, operations_per_second: operations as f64 / multiplying })
+    let mut best = 0.0_f64;
+    for streams in [1, 2, 4, 8] {
+        // As with the weights, a thread's next task goes on where its streams stand, and streams lie in different
+        // sets of the L1 cache.
+        let spacing = bytes / streams - 1024;
+        let length = spacing / TASKS / LINE * LINE;
+        for ahead in [0, 1024, 4096] {
+            let seconds = time(threads, &|task| read(&memory[task * length..], streams, spacing, length, ahead))?;
+            best = best.max((TASKS * streams * length) as f64 / seconds);
+        }
+    }
+    let (from, to) = memory.split_at_mut(bytes / 2);
+    let length = from.len() / TASKS;
+    let to = Shared::new(to);
+    let copy = |task: usize| {
+        // SAFETY: each task has its own part.
+        unsafe { to.write(task * length, length) }.copy_from_slice(&from[task * length..][..length]);
+    };
+    Ok(best.max((2 * TASKS * length) as f64 / time(threads, &copy)?))
+}
+
+/// Brings in every line of some streams, by reading a word of each.
+fn read(memory: &[u8], streams: usize, spacing: usize, length: usize, ahead: usize) {
+    let words: &[u64] = bytemuck::cast_slice(&memory[..(streams - 1) * spacing + length]);
+    let mut sum = 0;
+    let mut first = 0;
+    while first < length / 8 {
+        let mut at = first;
+        while at < words.len() {
+            if ahead > 0 {
+                prefetch::<1>(words.as_ptr().cast::<u8>().wrapping_add(8 * at + ahead));
+            }
+            sum ^= words[at];
+            at += spacing / 8;
+        }
+        first += LINE / 8;
+    }
+    black_box(sum);
+}
+
+/// Dot products of bytes, from registers. Each takes its own last result, so that none can be hoisted or merged.
+fn multiply_bytes<S: Simd>(s: S) {
+    s.enable(
+        #[inline(always)]
+        || {
+            let bytes = black_box(s.int(0x0506_0708));
+            let mut sums = chains!(_i => black_box(s.int(0x0102_0304)));
+            for _ in 0..TURNS {
+                each!(_step in [0 1 2 3] => sums = chains!(i => s.dot(sums[i], sums[i], bytes)));
+            }
+            black_box(chains!(i => sums[i]));
+        },
+    );
+}
+
+fn multiply_floats<S: Simd>(s: S) {
+    s.enable(
+        #[inline(always)]
+        || {
+            let half = black_box(s.splat(0.5));
+            let mut sums = chains!(_i => black_box(s.splat(2.0)));
+            for _ in 0..TURNS {
+                each!(_step in [0 1 2 3] => sums = chains!(i => s.fma(half, half, sums[i])));
+            }
+            black_box(chains!(i => sums[i]));
+        },
+    );
 }

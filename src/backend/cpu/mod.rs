@@ -34,13 +34,14 @@ use std::sync::Arc;
 use self::loaded::{Context, Loaded};
 use self::panels::Weights;
 use self::team::Threads;
+use super::tuning::{Setting, TrialStep, Tuning};
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::{Context as _, Result, ensure};
 use crate::program::Program;
 
 const MAX_THREADS: usize = 1024;
 
-/// Names a kernel set to use instead of the best.
+/// Names a kernel set to use, which is then not left to the tuner.
 const KERNELS_VARIABLE: &str = "SEGNO_CPU_KERNELS";
 
 type Load = dyn Fn(&Program, &Limits, Arc<Threads>) -> Result<Box<dyn Backend>> + Send;
@@ -62,18 +63,25 @@ impl Kernels {
         }
     }
 
-    /// Those that this CPU can run, best first.
+    /// Those that this CPU can run. The first is the default: AVX-512 has lost to AVX2 in decode, so it must be timed.
     fn available() -> Vec<Self> {
         let sets = [
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(|s| Self::new("avx512", s)),
-            #[cfg(target_arch = "x86_64")]
             simd::Avx2::detect().map(|s| Self::new("avx2", s)),
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().map(|s| Self::new("avx512", s)),
             #[cfg(target_arch = "aarch64")]
             simd::Neon::detect().map(|s| Self::new("neon", s)),
             Some(Self::new("portable", simd::Portable)),
         ];
         sets.into_iter().flatten().collect()
+    }
+
+    fn named(name: Option<&str>) -> Result<Self> {
+        let sets = Self::available();
+        let names = sets.iter().map(|set| set.name).collect::<Vec<_>>().join(", ");
+        let found = sets.into_iter().find(|set| name.is_none_or(|name| set.name == name));
+        found.context(|| format!("this CPU has no kernel set {:?}, only {names}", name.unwrap_or_default()))
     }
 }
 
@@ -81,25 +89,24 @@ pub struct Cpu {
     info: DeviceInfo,
     kernels: Kernels,
     threads: Arc<Threads>,
+    is_fixed: bool,
 }
 
 impl Cpu {
     /// By default there is a thread for each core.
     pub fn new(threads: Option<usize>) -> Result<Self> {
-        let (sets, wanted) = (Kernels::available(), std::env::var(KERNELS_VARIABLE).unwrap_or_default());
-        let names = sets.iter().map(|set| set.name).collect::<Vec<_>>().join(", ");
-        let kernels = sets.into_iter().find(|set| wanted.is_empty() || set.name == wanted);
-        let kernels =
-            kernels.context(|| format!("{KERNELS_VARIABLE} is {wanted:?}, but this CPU runs only {names}"))?;
-        Self::with(kernels, threads.filter(|&threads| threads > 0).unwrap_or_else(host::cores))
+        let fixed = std::env::var(KERNELS_VARIABLE).ok().filter(|name| !name.is_empty());
+        let kernels = Kernels::named(fixed.as_deref()).map_err(|error| error.during(KERNELS_VARIABLE))?;
+        let threads = threads.filter(|&threads| threads > 0).unwrap_or_else(host::cores);
+        Ok(Self { is_fixed: fixed.is_some(), ..Self::with(kernels, threads)? })
     }
 
     fn with(kernels: Kernels, threads: usize) -> Result<Self> {
         ensure!(threads <= MAX_THREADS, "{threads} threads are too many: give -t {MAX_THREADS} or fewer");
         let plural = if threads == 1 { "" } else { "s" };
-        let description = format!("{}, {threads} thread{plural}, {} kernels", host::cpu_name(), kernels.name);
+        let description = format!("{}, {threads} thread{plural}", host::cpu_name());
         let info = DeviceInfo { id: "cpu".into(), description, hardware: true };
-        Ok(Self { info, kernels, threads: Arc::new(Threads::new(threads)?) })
+        Ok(Self { info, kernels, threads: Arc::new(Threads::new(threads)?), is_fixed: false })
     }
 }
 
@@ -114,6 +121,25 @@ impl Device for Cpu {
 
     fn free_memory(&self) -> Option<u64> {
         host::free_memory()
+    }
+
+    fn tuning(&self) -> Tuning {
+        [("kernels", self.kernels.name)].into_iter().collect()
+    }
+
+    fn settings(&self, every: bool) -> Vec<Setting> {
+        let sets = Kernels::available().into_iter().filter(|set| every || set.name != "portable");
+        let candidates: Vec<String> = sets.map(|set| set.name.into()).collect();
+        if self.is_fixed || candidates.len() < 2 {
+            return Vec::new();
+        }
+        // Each set packs the weights in its own way, so one must serve both.
+        vec![Setting { name: "kernels", candidates, trials: vec![TrialStep::DECODE, TrialStep::prefill(64)] }]
+    }
+
+    fn tuned(&self, tuning: &Tuning) -> Result<Box<dyn Device>> {
+        let kernels = Kernels::named(tuning.get("kernels"))?;
+        Ok(Box::new(Self { info: self.info.clone(), kernels, threads: self.threads.clone(), is_fixed: self.is_fixed }))
     }
 
     fn ceilings(&self, bytes: usize) -> Result<Ceilings> {

@@ -37,7 +37,10 @@ pub fn fusable(program: &Program) -> Vec<bool> {
     let fuses = |pair: &[Op]| match (&pair[0].kind, &pair[1].kind) {
         (OpKind::RopeStore(rope), OpKind::Attend(attend)) => {
             let same = (pair[0].out, rope.layer, rope.heads) == (attend.q.buffer, attend.layer, attend.heads);
-            same && readers[pair[0].out.0] == 1 && decoder(program.cache.layers[rope.layer].head_dim).is_some()
+            let KvLayer { kv_heads, head_dim, .. } = program.cache.layers[rope.layer];
+            // More queries take several blocks, which would all write the newest cell while the others read it.
+            let one_writer = rope.store.is_none() || rope.heads / kv_heads <= DECODE_QUERIES;
+            same && one_writer && readers[pair[0].out.0] == 1 && decoder(head_dim).is_some()
         }
         _ => false,
     };

@@ -18,14 +18,16 @@ pub fn measure(stream: &Stream, bytes: usize) -> Result<Ceilings> {
         best_time(|| Ok(stream.time(&launch, &[0, 1])?[0]))
     };
     let copying = time("copy", bytes / (16 * 256), arguments![to.address, from.address])?;
+    let reading = time("read_only", bytes / (64 * 256), arguments![to.address, from.address])?;
     let mut turns = 1;
     loop {
         let seconds = time("multiply", blocks, arguments![to.address, turns as u32])?;
         if seconds >= LONG_ENOUGH || turns == MOST_TURNS {
             let operations = blocks * 8 * turns * 8 * (2 * 16 * 8 * 16);
             return Ok(Ceilings {
-                bytes_per_second: 2.0 * bytes as f64 / copying,
+                bytes_per_second: bytes as f64 / reading.min(copying / 2.0),
                 operations_per_second: operations as f64 / seconds,
+                float_operations_per_second: operations as f64 / seconds,
             });
         }
         turns *= 4;

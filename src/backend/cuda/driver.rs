@@ -9,6 +9,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use flate2::bufread::GzDecoder;
 
+use crate::backend::changed::ChangedKernels;
 use crate::error::{Context as _, Error, Result, ensure};
 
 /// CUDA 12.4, which introduced the PTX version that the kernels have.
@@ -18,13 +19,10 @@ pub const MAX_SHARED: usize = 94 << 10;
 /// What a kernel can have without asking, beside its static part.
 const DEFAULT_SHARED: usize = 40 << 10;
 
-/// Calls the driver. The arguments must be what its manual asks for, which each use shows in place.
+/// Calls the driver, inside an `unsafe` block that says why the arguments are what its manual asks for. The entry point
+/// exists, since `cards` comes first and refuses an older driver.
 macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {
-        // SAFETY: `cards` has found a driver that has this entry point. Handles are owned by the caller, and pointers
-        // are to live values of the declared types.
-        check(unsafe { sys::$name($($argument),*) }, stringify!($name))
-    };
+    ($name:ident($($argument:expr),*)) => { check(sys::$name($($argument),*), stringify!($name)) };
 }
 
 fn check(result: CUresult, call: &str) -> Result<()> {
@@ -41,6 +39,9 @@ fn check(result: CUresult, call: &str) -> Result<()> {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => "use a smaller model, -c or -ub, or stop what else uses the GPU",
         CUresult::CUDA_ERROR_NO_DEVICE => "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use another --device",
         CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "the driver was changed while it was loaded: reboot",
+        CUresult::CUDA_ERROR_INVALID_PTX | CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+            "if the kernel is your own, assemble it with ptxas to see why; otherwise update the driver"
+        }
         // The context is unusable after any of these.
         _ if matches!(result as u32, 214 | 700 | 702 | 709 | 714..=719 | 999) => {
             "the GPU is lost or a kernel has faulted: look at nvidia-smi, and run segno check --device cuda"
@@ -53,6 +54,8 @@ fn check(result: CUresult, call: &str) -> Result<()> {
 pub struct Card {
     device: sys::CUdevice,
     pub name: String,
+    /// The version of CUDA, and of the driver itself where the system tells.
+    pub driver: String,
     pub memory: usize,
     capability: (usize, usize),
     pub multiprocessors: usize,
@@ -64,31 +67,42 @@ pub fn cards() -> Result<Vec<Card>> {
     // SAFETY: this loads the system's CUDA driver, whose initialisers are sound.
     let present = unsafe { sys::is_culib_present() };
     ensure!(present, "no NVIDIA driver was found (libcuda): install release 550 or later, or use another --device");
-    let (mut version, mut count) = (0, 0);
-    call!(cuDriverGetVersion(&mut version))?;
+    let mut version = 0;
+    // SAFETY: every driver has this call, which writes one int.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+    let cuda = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
     ensure!(
         version >= OLDEST_DRIVER,
-        "the NVIDIA driver is for CUDA {}.{}, and the kernels need 12.4: install release 550 or later",
-        version / 1000,
-        version % 1000 / 10
+        "the NVIDIA driver is for {cuda}, and the kernels need 12.4: install release 550 or later"
     );
-    call!(cuInit(0))?;
-    call!(cuDeviceGetCount(&mut count))?;
-    (0..count).map(card).collect()
+    // SAFETY: the flags must be 0, and the call may be repeated.
+    unsafe { call!(cuInit(0)) }?;
+    let mut count = 0;
+    // SAFETY: it writes one int.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+    let release =
+        std::fs::read_to_string("/sys/module/nvidia/version").map(|text| format!(", release {}", text.trim()));
+    let driver = cuda + &release.unwrap_or_default();
+    (0..count).map(|index| card(index, &driver)).collect()
 }
 
-fn card(index: i32) -> Result<Card> {
+fn card(index: i32, driver: &str) -> Result<Card> {
     let (mut device, mut memory, mut name) = (0, 0, [0_u8; 256]);
-    call!(cuDeviceGet(&mut device, index))?;
-    call!(cuDeviceTotalMem_v2(&mut memory, device))?;
-    call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+    // SAFETY: it writes one handle, and checks the index.
+    unsafe { call!(cuDeviceGet(&mut device, index)) }?;
+    // SAFETY: it writes one size.
+    unsafe { call!(cuDeviceTotalMem_v2(&mut memory, device)) }?;
+    // SAFETY: it writes at most the length that it is given, which is that of `name`.
+    unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device)) }?;
     let attribute = |attribute| {
         let mut value = 0;
-        call!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as usize)
+        // SAFETY: it writes one int.
+        unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as usize)
     };
     Ok(Card {
         device,
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        driver: driver.into(),
         memory,
         capability: (
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
@@ -144,11 +158,12 @@ struct Compiled {
 pub struct Context {
     handle: Handle<sys::CUctx_st>,
     pub card: Card,
+    pub changed: Arc<ChangedKernels>,
     compiled: Mutex<Compiled>,
 }
 
 impl Context {
-    pub fn new(index: usize) -> Result<Self> {
+    pub fn new(index: usize, changed: Arc<ChangedKernels>) -> Result<Self> {
         let mut cards = cards()?;
         ensure!(index < cards.len(), "there is no cuda:{index}: --list-devices shows the {} there are", cards.len());
         let card = cards.swap_remove(index);
@@ -159,19 +174,22 @@ impl Context {
             card.name
         );
         let mut handle = null_mut();
-        call!(cuCtxCreate_v2(&mut handle, 0, card.device))?;
-        Ok(Self { handle: Handle(handle), card, compiled: Mutex::default() })
+        // SAFETY: it writes one handle, which `drop` destroys.
+        unsafe { call!(cuCtxCreate_v2(&mut handle, 0, card.device)) }?;
+        Ok(Self { handle: Handle(handle), card, changed, compiled: Mutex::default() })
     }
 
     /// Makes this the calling thread's context, which every call on its objects needs.
     pub fn bind(&self) -> Result<()> {
-        call!(cuCtxSetCurrent(self.handle.0))
+        // SAFETY: the context lives as long as `self`.
+        unsafe { call!(cuCtxSetCurrent(self.handle.0)) }
     }
 
     pub fn free_memory(&self) -> Result<u64> {
         let (mut free, mut total) = (0, 0);
         self.bind()?;
-        call!(cuMemGetInfo_v2(&mut free, &mut total))?;
+        // SAFETY: it writes two sizes.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(free as u64)
     }
 
@@ -188,20 +206,27 @@ impl Context {
         let failed = || format!("kernel module {}", module.name);
         let c_string = |text: &str| CString::new(text).context(failed);
         if !modules.contains_key(module.name) {
-            let text = std::io::read_to_string(GzDecoder::new(module.ptx)).context(failed)?;
+            let text = match self.changed.get(&format!("{}.ptx", module.name)) {
+                Some(text) => text.into(),
+                None => std::io::read_to_string(GzDecoder::new(module.ptx)).context(failed)?,
+            };
             let (mut loaded, ptx) = (null_mut(), c_string(&text)?);
-            call!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast())).map_err(|error| error.during(module.name))?;
+            // SAFETY: `ptx` is a C string, which the driver has read when it returns. The module goes with the context.
+            unsafe { call!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast())) }
+                .map_err(|error| error.during(module.name))?;
             modules.insert(module.name, Handle(loaded));
         }
         let key = (module.name, name);
         let (mut function, mut allowed) = functions.get(&key).map_or((null_mut(), DEFAULT_SHARED), |f| (f.0.0, f.1));
         if function.is_null() {
             let name = c_string(name)?;
-            call!(cuModuleGetFunction(&mut function, modules[module.name].0, name.as_ptr()))?;
+            // SAFETY: `name` is a C string, and no module is unloaded before its context.
+            unsafe { call!(cuModuleGetFunction(&mut function, modules[module.name].0, name.as_ptr())) }?;
         }
         if shared > allowed {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            call!(cuFuncSetAttribute(function, limit, shared as i32))?;
+            // SAFETY: the function is of a loaded module, and the driver checks the size against the card's.
+            unsafe { call!(cuFuncSetAttribute(function, limit, shared as i32)) }?;
             allowed = shared;
         }
         functions.insert(key, (Handle(function), allowed));
@@ -216,7 +241,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        self.release(|| call!(cuCtxDestroy_v2(self.handle.0)));
+        // SAFETY: every object of the context holds an `Arc` of it or borrows it, so none is left.
+        self.release(|| unsafe { call!(cuCtxDestroy_v2(self.handle.0)) });
     }
 }
 
@@ -230,7 +256,8 @@ pub struct Memory {
 impl Memory {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let mut address = 0;
-        call!(cuMemAlloc_v2(&mut address, bytes.max(1)))
+        // SAFETY: it writes one address, which `drop` frees.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }
             .map_err(|error| error.during(format_args!("allocating {} MiB on the GPU", bytes.div_ceil(1 << 20))))?;
         Ok(Self { context: context.clone(), address, bytes })
     }
@@ -238,7 +265,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.context.release(|| call!(cuMemFree_v2(self.address)));
+        // SAFETY: `self` owns the allocation. A program waits for its stream before it drops what its kernels use.
+        self.context.release(|| unsafe { call!(cuMemFree_v2(self.address)) });
     }
 }
 
@@ -252,7 +280,8 @@ pub struct Pinned {
 impl Pinned {
     pub fn new(context: &Arc<Context>, words: usize) -> Result<Self> {
         let mut start = null_mut();
-        call!(cuMemAllocHost_v2(&mut start, 4 * words.max(1)))?;
+        // SAFETY: it writes one pointer, which `drop` frees.
+        unsafe { call!(cuMemAllocHost_v2(&mut start, 4 * words.max(1))) }?;
         Ok(Self { context: context.clone(), start: Handle(start), words })
     }
 
@@ -264,7 +293,8 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.context.release(|| call!(cuMemFreeHost(self.start.0)));
+        // SAFETY: `self` owns the allocation, and whoever started a copy of it has waited for that.
+        self.context.release(|| unsafe { call!(cuMemFreeHost(self.start.0)) });
     }
 }
 
@@ -275,7 +305,8 @@ pub struct Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.context.release(|| call!(cuGraphExecDestroy(self.handle.0)));
+        // SAFETY: `self` owns the graph. If it is still running, the driver frees it when it ends.
+        self.context.release(|| unsafe { call!(cuGraphExecDestroy(self.handle.0)) });
     }
 }
 
@@ -283,7 +314,8 @@ struct Event<'a>(&'a Context, sys::CUevent);
 
 impl Drop for Event<'_> {
     fn drop(&mut self) {
-        self.0.release(|| call!(cuEventDestroy_v2(self.1)));
+        // SAFETY: `self` owns the event, and the graph that records it is dropped first.
+        self.0.release(|| unsafe { call!(cuEventDestroy_v2(self.1)) });
     }
 }
 
@@ -296,27 +328,39 @@ pub struct Stream {
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let mut handle = null_mut();
-        call!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        // SAFETY: it writes one handle, which `drop` destroys.
+        unsafe { call!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
         Ok(Self { context: context.clone(), handle: Handle(handle) })
     }
 
     pub fn wait(&self) -> Result<()> {
-        call!(cuStreamSynchronize(self.handle.0))
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { call!(cuStreamSynchronize(self.handle.0)) }
     }
 
-    /// The driver has taken its own copy of ordinary memory by the time it returns.
+    /// Waits for the copy, since the driver does not promise that it has read ordinary memory when it returns.
     pub fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
         if from.is_empty() {
-            Ok(())
-        } else {
-            call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.handle.0))
+            return Ok(());
         }
+        // SAFETY: `from` has that many bytes, and stays borrowed until the wait. The driver checks the device's range.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.handle.0)) }?;
+        self.wait()
+    }
+
+    /// # Safety
+    /// `from` must outlive the copy, and be left alone until the stream is waited for.
+    pub unsafe fn upload_later(&self, to: u64, from: &Pinned, words: usize) -> Result<()> {
+        assert!(words <= from.words);
+        // SAFETY: `from` has that many words, and the caller keeps them. The driver checks the device's range.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.start.0, 4 * words, self.handle.0)) }
     }
 
     /// Waits for the copy, since the driver does not promise that it has filled ordinary memory when it returns.
     pub fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
         if !to.is_empty() {
-            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle.0))?;
+            // SAFETY: `to` has that many bytes, and stays borrowed until the wait. The driver checks the device's range.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle.0)) }?;
         }
         self.wait()
     }
@@ -325,15 +369,24 @@ impl Stream {
     /// `to` must outlive the copy and every graph that records it, and be left alone until the stream is waited for.
     pub unsafe fn download_later(&self, to: &Pinned, words: usize, from: u64) -> Result<()> {
         assert!(words <= to.words);
-        if words == 0 { Ok(()) } else { call!(cuMemcpyDtoHAsync_v2(to.start.0, from, 4 * words, self.handle.0)) }
+        if words == 0 {
+            return Ok(());
+        }
+        // SAFETY: `to` has that many words, and the caller keeps them. The driver checks the device's range.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.start.0, from, 4 * words, self.handle.0)) }
     }
 
     pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle.0))
+        // SAFETY: both addresses are on the device, so no memory of the host is touched.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle.0)) }
     }
 
     pub fn fill(&self, address: u64, bytes: usize, byte: u8) -> Result<()> {
-        if bytes == 0 { Ok(()) } else { call!(cuMemsetD8Async(address, byte, bytes, self.handle.0)) }
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the address is on the device, so no memory of the host is touched.
+        unsafe { call!(cuMemsetD8Async(address, byte, bytes, self.handle.0)) }
     }
 
     pub fn launch(&self, launch: &Launch) -> Result<()> {
@@ -343,32 +396,44 @@ impl Stream {
         let mut extra = [BUFFER, launch.arguments.as_ptr() as usize, BUFFER_SIZE, &raw const size as usize, 0];
         let ([x, y, z], threads) = (launch.grid.map(|side| side as u32), launch.threads as u32);
         let (function, shared, extra) = (launch.function.0, launch.shared as u32, extra.as_mut_ptr().cast());
-        call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, self.handle.0, null_mut(), extra))
+        // SAFETY: `extra` ends in 0, and names a buffer and its size, which the driver copies before it returns.
+        // A kernel is given only addresses on the device, so one that strays ends the context and no more.
+        unsafe { call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, self.handle.0, null_mut(), extra)) }
     }
 
     /// Records what `work` puts on this stream, without running it.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (mut graph, mut handle) = (null_mut(), null_mut());
-        call!(cuStreamBeginCapture_v2(self.handle.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+        // SAFETY: the stream lives as long as `self`, and the capture is ended below whatever `work` returns.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(self.handle.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        }?;
         let recorded = work();
-        let ended = call!(cuStreamEndCapture(self.handle.0, &mut graph));
-        let made = recorded.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut handle, graph, 0)));
+        // SAFETY: it writes one handle, or null.
+        let ended = unsafe { call!(cuStreamEndCapture(self.handle.0, &mut graph)) };
+        let made = recorded.and(ended).and_then(|()| {
+            // SAFETY: the capture has succeeded, so `graph` is one. It writes one handle, which `Graph` destroys.
+            unsafe { call!(cuGraphInstantiateWithFlags(&mut handle, graph, 0)) }
+        });
         if !graph.is_null() {
-            call!(cuGraphDestroy(graph))?;
+            // SAFETY: the graph is ours, and an instance does not depend on it.
+            unsafe { call!(cuGraphDestroy(graph)) }?;
         }
         made.map(|()| Graph { context: self.context.clone(), handle: Handle(handle) })
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        call!(cuGraphLaunch(graph.handle.0, self.handle.0))
+        // SAFETY: both are alive. The only host memory in a graph is that of `download_later`, whose caller keeps it.
+        unsafe { call!(cuGraphLaunch(graph.handle.0, self.handle.0)) }
     }
 
-    /// Runs launches, and gives the time between each two of `cuts`, which ascend and count launches. The events are
+    /// Runs launches twice, and gives the time between each two of `cuts`, which ascend and count launches. The events are
     /// nodes of one graph, so the host's speed plays no part.
     pub fn time(&self, launches: &[Launch], cuts: &[usize]) -> Result<Vec<Duration>> {
         let event = |_| {
             let mut event = null_mut();
-            call!(cuEventCreate(&mut event, 0)).map(|()| Event(&self.context, event))
+            // SAFETY: it writes one handle, which `Event` destroys.
+            unsafe { call!(cuEventCreate(&mut event, 0)) }.map(|()| Event(&self.context, event))
         };
         let events = cuts.iter().map(event).collect::<Result<Vec<_>>>()?;
         let graph = self.capture(|| {
@@ -376,15 +441,19 @@ impl Stream {
             let mut done = 0;
             for (&cut, event) in cuts.iter().zip(&events) {
                 launches[std::mem::replace(&mut done, cut)..cut].iter().try_for_each(|launch| self.launch(launch))?;
-                call!(cuEventRecordWithFlags(event.1, self.handle.0, external))?;
+                // SAFETY: the events outlive the graph that records them.
+                unsafe { call!(cuEventRecordWithFlags(event.1, self.handle.0, external)) }?;
             }
             launches[done..].iter().try_for_each(|launch| self.launch(launch))
         })?;
+        // A graph's first launch also sends it to the card. The second sets the events again.
+        self.replay(&graph)?;
         self.replay(&graph)?;
         self.wait()?;
         let between = |pair: &[Event]| {
             let mut milliseconds = 0.0;
-            call!(cuEventElapsedTime(&mut milliseconds, pair[0].1, pair[1].1))?;
+            // SAFETY: it writes one float, and both events are alive.
+            unsafe { call!(cuEventElapsedTime(&mut milliseconds, pair[0].1, pair[1].1)) }?;
             Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
         };
         events.windows(2).map(between).collect()
@@ -393,6 +462,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.context.release(|| self.wait().and(call!(cuStreamDestroy_v2(self.handle.0))));
+        // SAFETY: `self` owns the stream, and nothing is left on it.
+        self.context.release(|| self.wait().and(unsafe { call!(cuStreamDestroy_v2(self.handle.0)) }));
     }
 }

@@ -1,28 +1,25 @@
 //! A program on the device. A decode step is one upload, one graph replay and one wait.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::attend;
-use super::driver::{Graph, Memory, Pinned, Stream};
+use super::driver::{Memory, Pinned, Stream};
+use super::graphs::Graphs;
 use super::lower::{Layout, Lowering};
 use super::pools::Pools;
 use super::resources::{Queue, Resources, Scratch};
 use super::step::{self, Shape};
-use super::tuning::{Trial, Tuning};
-use crate::Token;
+use super::tuning::LaunchShapes;
+use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Limits, Ticket, shortlist};
 use crate::error::{Result, ensure};
-use crate::program::{Group, OpKind, PageId, PageTable, Plan, Program, StateSlots, Step};
-
-/// Graphs take device memory, so when there are this many they are all dropped, and made again as they are needed.
-const MAX_GRAPHS: usize = 64;
+use crate::program::{OpKind, PageId, Plan, Program, Step};
 
 pub struct Loaded {
     resources: Resources,
     layout: Layout,
-    graphs: HashMap<Shape, Graph>,
+    graphs: Graphs,
     /// The least number of rows that any embedding has.
     tokens: usize,
     words: Vec<u32>,
@@ -36,7 +33,7 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits, tuning: Tuning) -> Result<Self> {
+    pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits, tuning: LaunchShapes) -> Result<Self> {
         let (_turn, context) = (queue.take_turn()?, &queue.stream.context);
         let mut resources = Resources::new(queue.clone());
         let (plan, words) = (Plan::new(program, limits.max_rows, limits.max_outputs), step::max_words(limits));
@@ -62,7 +59,7 @@ impl Loaded {
         Ok(Self {
             resources,
             layout,
-            graphs: HashMap::new(),
+            graphs: Graphs::default(),
             tokens: tables.map(|op| op.kind.weights()[0].rows).min().unwrap_or(usize::MAX),
             words: Vec::with_capacity(words),
             pinned_words: Pinned::new(context, words)?,
@@ -70,40 +67,6 @@ impl Loaded {
             sparse: Vec::new(),
             pending: shapes[0],
         })
-    }
-
-    /// Chooses the launch shapes by timing steps, unless `file` remembers them.
-    pub fn tune(&mut self, file: Option<&std::path::Path>) -> Result<()> {
-        self.layout.tuning = Tuning::recall_or_measure(file, |tuning, trial| {
-            self.layout.tuning = tuning;
-            Ok(self.profile(&self.trial_step(trial), &[0, self.layout.program.ops.len()])?[0])
-        })?;
-        self.resources.queue.with(|stream| self.layout.pools.clear_first_pages(stream))
-    }
-
-    /// As much of a trial as the limits allow. Its results mean nothing, so it uses only each group's first page.
-    fn trial_step(&self, trial: Trial) -> Step {
-        let (Layout { program, limits, .. }, mut step) = (&self.layout, Step::default());
-        let rows = trial.rows.min(limits.max_rows).min(limits.max_cells);
-        let (start, groups) = (trial.depth.min(limits.max_cells - rows), &program.cache.groups);
-        let table = |&group: &Group| match group.pages_for(start..start + rows) {
-            _ if group == Group::Recurrent => PageTable::default(),
-            pages => PageTable { first: pages.start, pages: vec![PageId(0); pages.len()] },
-        };
-        let state = program.cache.recurrent_group().map(|_| StateSlots { from: None, to: PageId(0) });
-        let mut rng = fastrand::Rng::with_seed(0);
-        for sequence in 0..trial.sequences.min(limits.max_spans).min(limits.max_rows / rows) {
-            let tokens: Vec<_> = (0..rows).map(|_| Token(rng.usize(..self.tokens) as u32)).collect();
-            step.push(
-                &tokens,
-                start,
-                groups.iter().map(table).collect(),
-                state,
-                usize::from(sequence < limits.max_outputs),
-            );
-        }
-        step.inputs = (0..step.tokens.len() * program.input_width()).map(|_| rng.f32() - 0.5).collect();
-        step
     }
 
     /// A kernel that strays would end the context, and with it every sequence.
@@ -143,12 +106,12 @@ impl Loaded {
             shape.narrow.pages = 1;
         }
         shape.encode(step, &program.cache.groups, &mut self.words);
-        let pinned = &mut self.pinned_words.words()[..self.words.len()];
-        pinned.copy_from_slice(&self.words);
-        stream.upload(words.address, bytemuck::cast_slice(pinned))?;
         if let Some((_, address)) = input {
             stream.upload(*address, bytemuck::cast_slice(&step.inputs))?;
         }
+        self.pinned_words.words()[..self.words.len()].copy_from_slice(&self.words);
+        // SAFETY: only the next step writes these words, after this one is waited for, and `drop` waits too.
+        unsafe { stream.upload_later(words.address, &self.pinned_words, self.words.len()) }?;
         self.pending = shape;
         Ok(shape)
     }
@@ -170,7 +133,7 @@ impl Loaded {
     }
 
     fn capture(&mut self, shape: Shape) -> Result<()> {
-        if !self.graphs.contains_key(&shape) {
+        if self.graphs.get(shape).is_none() {
             let queue = self.resources.queue.clone();
             let graph = queue.stream.capture(self.work(shape)?)?;
             self.graphs.insert(shape, graph);
@@ -189,7 +152,7 @@ impl Loaded {
         let mut next = Shape::short(program.cache.groups.len(), outputs, 1);
         next.runs = runs;
         let likely = (1..=limits.max_spans).contains(&outputs) && attend::ignores_depth(&program.cache);
-        if likely && self.graphs.len() < MAX_GRAPHS { self.capture(next) } else { Ok(()) }
+        if likely { self.capture(next) } else { Ok(()) }
     }
 }
 
@@ -203,11 +166,8 @@ impl Backend for Loaded {
             self.work(shape)?()?;
             return Ok(Ticket);
         }
-        if self.graphs.len() == MAX_GRAPHS && !self.graphs.contains_key(&shape) {
-            self.graphs.clear();
-        }
         self.capture(shape)?;
-        queue.stream.replay(&self.graphs[&shape])?;
+        queue.stream.replay(self.graphs.get(shape).expect("the shape was just captured"))?;
         Ok(Ticket)
     }
 
@@ -228,6 +188,12 @@ impl Backend for Loaded {
         let shape = self.upload(step)?;
         let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
         queue.stream.time(&lowered.launches, &cuts.iter().map(|&op| lowered.starts[op]).collect::<Vec<_>>())
+    }
+
+    fn retune(&mut self, tuning: &Tuning) -> Result<bool> {
+        self.layout.tuning = LaunchShapes::new(tuning)?;
+        self.graphs = Graphs::default();
+        Ok(true)
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

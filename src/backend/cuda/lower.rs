@@ -5,7 +5,7 @@ use super::params::{self, Ahead, Matrix, arguments};
 use super::pools::Pools;
 use super::resources::{Resources, Scratch};
 use super::step::Shape;
-use super::tuning::{Knob, Tuning};
+use super::tuning::{Knob, LaunchShapes};
 use crate::backend::{Limits, shortlist};
 use crate::error::Result;
 use crate::program::*;
@@ -24,7 +24,7 @@ pub struct Layout {
     pub words: Memory,
     /// For each op, whether it is a rotation that only the attention after it reads.
     pub fusable: Vec<bool>,
-    pub tuning: Tuning,
+    pub tuning: LaunchShapes,
 }
 
 impl Layout {

@@ -6,9 +6,11 @@
 mod attend;
 mod ceilings;
 mod driver;
+mod graphs;
 mod loaded;
 mod lower;
 mod matmul;
+mod memory;
 mod params;
 mod pools;
 mod repack;
@@ -20,26 +22,26 @@ mod step;
 mod tests;
 mod tuning;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::changed::ChangedKernels;
+use super::tuning::{Setting, Tuning};
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::Result;
-use crate::program::{Program, Weight};
+use crate::program::Program;
 use driver::{Card, Context, Stream};
-use repack::{Format, GROUP_ROWS};
 use resources::Queue;
-use tuning::Tuning;
+use tuning::LaunchShapes;
 
 /// Fixes the launch shapes, which are then not measured.
 const TUNING_VARIABLE: &str = "SEGNO_CUDA_TUNING";
-/// A smaller model's steps are too short for launch shapes to matter.
-const TUNED_BYTES: usize = 64 << 20;
 
+#[derive(Clone)]
 pub struct Cuda {
     info: DeviceInfo,
     queue: Arc<Queue>,
-    fixed: Option<Tuning>,
+    shapes: LaunchShapes,
+    is_fixed: bool,
 }
 
 fn describe(index: usize, card: &Card) -> DeviceInfo {
@@ -53,23 +55,14 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 }
 
 impl Cuda {
-    pub fn open(index: usize) -> Result<Self> {
-        let fixed =
-            std::env::var(TUNING_VARIABLE).ok().filter(|text| !text.is_empty()).map(|text| text.parse::<Tuning>());
-        let fixed = fixed.transpose().map_err(|error| error.during(TUNING_VARIABLE))?;
-        let context = Arc::new(Context::new(index)?);
-        Ok(Self { info: describe(index, &context.card), queue: Arc::new(Queue::new(Stream::new(&context)?)), fixed })
-    }
-
-    /// Where the launch shapes for this card, these matrices and these sizes of step are remembered.
-    fn tuning_file(&self, program: &Program, limits: &Limits) -> Option<PathBuf> {
-        let matrices: Vec<_> =
-            program.weights().iter().map(|weight| (weight.dtype, weight.rows, weight.cols)).collect();
-        let sizes = (limits.max_rows.min(512), limits.max_spans.min(8), limits.max_cells.min(512));
-        let card = (&self.info.description, self.queue.stream.context.card.multiprocessors);
-        let key = format!("{:?}", (env!("CARGO_PKG_VERSION"), card, matrices, sizes));
-        let name = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(key.as_bytes()));
-        Some(crate::folders::cache()?.join("cuda").join(name))
+    pub fn open(index: usize, changed: Arc<ChangedKernels>) -> Result<Self> {
+        let fixed = std::env::var(TUNING_VARIABLE).ok().filter(|text| !text.is_empty());
+        let tuning = fixed.as_deref().unwrap_or("default").parse();
+        let shapes = tuning.and_then(|tuning| LaunchShapes::new(&tuning));
+        let shapes = shapes.map_err(|error| error.during(TUNING_VARIABLE))?;
+        let context = Arc::new(Context::new(index, changed)?);
+        let queue = Arc::new(Queue::new(Stream::new(&context)?));
+        Ok(Self { info: describe(index, &context.card), queue, shapes, is_fixed: fixed.is_some() })
     }
 }
 
@@ -82,9 +75,12 @@ impl Device for Cuda {
         self.queue.stream.context.free_memory().ok()
     }
 
-    fn weight_bytes(&self, weight: &Weight) -> usize {
-        let (slabs, headers) = Format::of(weight.dtype).group_bytes(weight.cols);
-        weight.matrices.len() * weight.rows.div_ceil(GROUP_ROWS) * (slabs + headers)
+    fn weight_bytes(&self, program: &Program) -> u64 {
+        memory::weight_bytes(program)
+    }
+
+    fn allocation_bytes(&self, bytes: u64) -> u64 {
+        memory::allocation_bytes(bytes)
     }
 
     fn shares_scratch(&self) -> bool {
@@ -92,13 +88,25 @@ impl Device for Cuda {
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        let mut loaded = loaded::Loaded::new(&self.queue, program, limits, self.fixed.unwrap_or_default())?;
-        let bytes: usize = program.multiplied().map(|weight| weight.bytes()).sum();
-        let is_model = !limits.pages.is_empty() && !limits.pages.contains(&0);
-        if self.fixed.is_none() && is_model && bytes >= TUNED_BYTES {
-            loaded.tune(self.tuning_file(program, limits).as_deref())?;
-        }
-        Ok(Box::new(loaded))
+        Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits, self.shapes)?))
+    }
+
+    fn driver(&self) -> String {
+        let context = &self.queue.stream.context;
+        let Card { driver, multiprocessors, .. } = &context.card;
+        format!("{driver}, {multiprocessors} multiprocessors{}", context.changed.label())
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.shapes.tuning()
+    }
+
+    fn settings(&self, _every: bool) -> Vec<Setting> {
+        if self.is_fixed { Vec::new() } else { tuning::settings() }
+    }
+
+    fn tuned(&self, tuning: &Tuning) -> Result<Box<dyn Device>> {
+        Ok(Box::new(Self { shapes: LaunchShapes::new(tuning)?, ..self.clone() }))
     }
 
     fn ceilings(&self, bytes: usize) -> Result<Ceilings> {

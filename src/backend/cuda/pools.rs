@@ -57,10 +57,6 @@ impl Pools {
         Ok(memory.address + (page.index() * page_bytes) as u64)
     }
 
-    pub fn clear_first_pages(&self, stream: &Stream) -> Result<()> {
-        self.pools.iter().try_for_each(|(memory, page_bytes)| stream.fill(memory.address, *page_bytes, 0))
-    }
-
     pub fn copy(&self, stream: &Stream, group: usize, from: PageId, to: PageId) -> Result<()> {
         if from == to {
             return Ok(());

@@ -63,7 +63,7 @@ impl Compiler<'_> {
                 params = params.float(&format!("{name}_eps"), norm.map_or(1.0, |norm| norm.eps));
             }
             let all = heads + store.map_or(0, |_| 2 * shard.heads.len());
-            let source = [shader!("cells"), shader!("rope_store")];
+            let source = [shader!(self.gpu, "cells"), shader!(self.gpu, "rope_store")];
             self.add(&self.bind(params), "main", &source, move |step| [all, step.tokens.len(), 1]);
         }
     }
@@ -88,7 +88,7 @@ impl Compiler<'_> {
                 .float("cap", op.soft_cap.unwrap_or(0.0))
                 .size("MAX_SPLITS", MAX_SPLITS);
             let (bound, source, kv_heads) =
-                (self.bind(params), [shader!("cells"), shader!("attend")], shard.heads.len());
+                (self.bind(params), [shader!(self.gpu, "cells"), shader!(self.gpu, "attend")], shard.heads.len());
             self.add(&bound, "main", &source, move |step| {
                 let longest = step.spans.iter().map(|span| span.rows.len()).max().unwrap_or(0);
                 [(longest * ratio).div_ceil(QUERIES), step.spans.len() * kv_heads, most_splits(step)]

@@ -11,8 +11,8 @@ use crate::program::{BufferId, Glu, Plan, Program, Rows, Step, View};
 
 /// The text of a file in shaders/.
 macro_rules! shader {
-    ($name:literal) => {
-        include_str!(concat!("../../../shaders/", $name, ".wgsl"))
+    ($gpu:expr, $($name:expr),+) => {
+        $gpu.shader(concat!($($name),+, ".wgsl"), include_str!(concat!("../../../shaders/", $($name),+, ".wgsl")))
     };
 }
 pub(super) use shader;
@@ -176,14 +176,15 @@ impl Compiler<'_> {
         grid: impl Fn(&Step) -> [usize; 3] + Send + 'static,
     ) {
         let variants = self.gpu.variants;
-        let reduce = if variants.subgroups { shader!("reduce_subgroups") } else { shader!("reduce_shared") };
+        let reduce =
+            if variants.subgroups { shader!(self.gpu, "reduce_subgroups") } else { shader!(self.gpu, "reduce_shared") };
         let shared = [
             if variants.f16 { "enable f16;" } else { "" },
             if variants.unroll { "const UNROLL = true;" } else { "const UNROLL = false;" },
             &bound.header,
-            shader!("common"),
+            shader!(self.gpu, "common"),
             reduce,
-            shader!("reduce"),
+            shader!(self.gpu, "reduce"),
         ];
         let pipeline = self.gpu.pipeline(entry, [&shared, pieces].concat().join("\n"));
         self.dispatches.push(Dispatch { pipeline, bindings: bound.bindings.clone(), grid: Box::new(grid) });

@@ -2,56 +2,20 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 
 use wgpu::{BufferUsages, Features};
 
-use crate::error::{Context, Error, Result, bail};
+use super::variants::Variants;
+use crate::backend::changed::ChangedKernels;
+use crate::error::{Context, Error, Result};
 
-/// Which optional features the shaders use. Each has a fallback.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Variants {
-    pub subgroups: bool,
-    pub f16: bool,
-    pub packed_dot: bool,
-    /// Inner loops may be unrolled.
-    pub unroll: bool,
-}
+/// By entry point and source.
+type Pipelines = HashMap<(&'static str, String), wgpu::ComputePipeline>;
 
-impl FromStr for Variants {
-    type Err = Error;
-
-    fn from_str(list: &str) -> Result<Self> {
-        let mut variants = Self::default();
-        for name in list.split(',').map(str::trim) {
-            match name {
-                "subgroups" => variants.subgroups = true,
-                "f16" => variants.f16 = true,
-                "packed-dot" => variants.packed_dot = true,
-                "unroll" => variants.unroll = true,
-                "none" | "" => {}
-                _ => bail!("SEGNO_WGPU_VARIANTS has {name:?}: use subgroups, f16, packed-dot, unroll or none"),
-            }
-        }
-        Ok(variants)
-    }
-}
-
-impl fmt::Display for Variants {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let all = [
-            (self.subgroups, "subgroups"),
-            (self.f16, "f16"),
-            (self.packed_dot, "packed-dot"),
-            (self.unroll, "unroll"),
-        ];
-        let used: Vec<_> = all.iter().filter(|(used, _)| *used).map(|(_, name)| *name).collect();
-        if used.is_empty() { write!(f, "plain shaders") } else { write!(f, "{}", used.join(" ")) }
-    }
-}
-
+/// A clone is the same device, and may have other variants.
+#[derive(Clone)]
 pub struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -60,24 +24,28 @@ pub struct Gpu {
     pub binding_bytes: u64,
     /// The bindings of shaders/common.wgsl, which every kernel has.
     layout: wgpu::BindGroupLayout,
-    /// By entry point and source.
-    pipelines: Mutex<HashMap<(&'static str, String), wgpu::ComputePipeline>>,
+    pipelines: Arc<Mutex<Pipelines>>,
+    pub changed: Arc<ChangedKernels>,
     /// wgpu reports failures later, through a callback. The first is the cause of the rest.
     failure: Arc<Mutex<Option<String>>>,
     /// Unlike other failures, this one lasts.
     lost: Arc<OnceLock<String>>,
-    pub submissions: AtomicUsize,
+    pub submissions: Arc<AtomicUsize>,
 }
 
 impl Gpu {
-    pub fn open(adapter: &wgpu::Adapter, wanted: Option<Variants>, binding_bytes: u64) -> Result<Self> {
+    pub fn open(
+        adapter: &wgpu::Adapter,
+        wanted: Option<Variants>,
+        binding_bytes: u64,
+        changed: Arc<ChangedKernels>,
+    ) -> Result<Self> {
         // Apple's GPUs have no integer dot product, and imitating one is slower than multiplying floats.
         let packed_dot = adapter.get_info().backend != wgpu::Backend::Metal;
         let unroll = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
         let wanted = wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot, unroll });
         let features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY);
-        let subgroups = wanted.subgroups && features.contains(Features::SUBGROUP);
-        let variants = Variants { subgroups, f16: wanted.f16 && features.contains(Features::SHADER_F16), ..wanted };
+        let variants = wanted.within(Variants::possible(features));
 
         let limits = adapter.limits();
         // Shaders index words with 32 bits.
@@ -124,11 +92,17 @@ impl Gpu {
             variants,
             binding_bytes,
             layout,
-            pipelines: Mutex::default(),
+            pipelines: Arc::default(),
+            changed,
             failure,
             lost,
-            submissions: 0.into(),
+            submissions: Arc::default(),
         })
+    }
+
+    /// The text of a file in shaders/, or of the user's version of it.
+    pub fn shader(&self, file: &str, shipped: &'static str) -> &str {
+        self.changed.get(file).unwrap_or(shipped)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -214,7 +188,8 @@ impl Gpu {
             let shader = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
             let checks =
                 wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-            // SAFETY: every loop in shaders/ counts up to a bound, and accesses stay checked.
+            // SAFETY: every loop in shaders/ counts up to a bound, as docs/benchmarks.md asks of a changed shader too.
+            // Accesses stay checked.
             let module = unsafe { self.device.create_shader_module_trusted(shader, checks) };
             let layout = wgpu::PipelineLayoutDescriptor {
                 label: None,

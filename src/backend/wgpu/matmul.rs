@@ -62,7 +62,7 @@ impl Compiler<'_> {
                 self.params(out).int("first_row", run.rows.start).int("rows", run.rows.len()).float("scale", op.scale);
             let (params, source) = weights::read(self.gpu, params, [&run, &run], cols);
             let grid = move |step: &Step| [cols.div_ceil(32 * LANES), step.tokens.len(), 1];
-            self.add(&self.bind(params), "main", &[&source, shader!("embed")], grid);
+            self.add(&self.bind(params), "main", &[&source, shader!(self.gpu, "embed")], grid);
         }
         Ok(())
     }
@@ -118,7 +118,9 @@ impl Compiler<'_> {
 
         let params = Params::default().view("route", route).int("top_k", top_k).int("experts", experts);
         let bound = self.bind(params.int("order", order).int("tiles", tiles).row_count(rows));
-        self.add(&bound, "main", &[shader!("group")], move |step| [usize::from(step.count(rows) > MATVEC_ROWS), 1, 1]);
+        self.add(&bound, "main", &[shader!(self.gpu, "group")], move |step| {
+            [usize::from(step.count(rows) > MATVEC_ROWS), 1, 1]
+        });
 
         let which = |run: &Run, each: usize| run.rows.start / each..run.rows.end / each;
         let (x, glu) = (self.place(op.x), Some(op.glu));
@@ -139,7 +141,7 @@ impl Compiler<'_> {
 
         let params =
             self.params(out).view("route", route).view("slots", results).view("residual", self.places(op.residual));
-        self.add_by_value(params.int("top_k", top_k).float("scale", op.scale), shader!("experts"), out);
+        self.add_by_value(params.int("top_k", top_k).float("scale", op.scale), shader!(self.gpu, "experts"), out);
         Ok(())
     }
 
@@ -190,7 +192,7 @@ impl Compiler<'_> {
 
         let few = move |step: &Step| step.count(rows) <= MATVEC_ROWS;
         let grid = move |step: &Step| [step.count(rows) * top_k, groups(8), usize::from(few(step))];
-        self.add(&bound, "main", &[&source, shader!("matmul"), shader!("matvec")], grid);
+        self.add(&bound, "main", &[&source, shader!(self.gpu, "matmul"), shader!(self.gpu, "matvec")], grid);
 
         if [self.limits.max_rows, self.limits.max_outputs][usize::from(rows == Rows::Outputs)] <= MATVEC_ROWS {
             return;
@@ -200,6 +202,6 @@ impl Compiler<'_> {
         let tiles =
             move |slots: usize| routing.map_or(slots.div_ceil(TILE), |routing| most_tiles(slots, routing.experts));
         let grid = move |step: &Step| [tiles(step.count(rows) * top_k), groups(TILE), usize::from(!few(step))];
-        self.add(&bound, "main", &[stored, &source, shader!("matmul"), shader!("gemm")], grid);
+        self.add(&bound, "main", &[stored, &source, shader!(self.gpu, "matmul"), shader!(self.gpu, "gemm")], grid);
     }
 }

@@ -1,5 +1,6 @@
 //! The kernels in shaders/, on Vulkan, Metal or Direct3D 12 through wgpu.
 
+mod adapters;
 mod attend;
 mod dispatch;
 mod gpu;
@@ -11,37 +12,27 @@ mod scan;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod variants;
 mod weights;
 
 use std::sync::Arc;
 
-use gpu::{Gpu, Variants};
+use adapters::adapters;
+use gpu::Gpu;
+use variants::Variants;
 
+use super::changed::ChangedKernels;
+use super::tuning::{Setting, Tuning};
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result};
 use crate::program::Program;
 
+#[derive(Clone)]
 pub struct Wgpu {
     info: DeviceInfo,
+    driver: String,
     gpu: Arc<Gpu>,
-}
-
-/// Discrete GPUs first, imitations last.
-fn adapters() -> Result<Vec<(DeviceInfo, wgpu::Adapter)>> {
-    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-    (descriptor.backends, descriptor.flags) = (wgpu::Backends::PRIMARY, wgpu::InstanceFlags::empty());
-    let instance = wgpu::Instance::new(descriptor.with_env());
-    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
-    ensure!(!adapters.is_empty(), "no Vulkan, Metal or Direct3D 12 driver is installed");
-    use wgpu::DeviceType::*;
-    let kinds = [DiscreteGpu, IntegratedGpu, VirtualGpu, Other, Cpu];
-    adapters.sort_by_key(|adapter| kinds.iter().position(|&kind| kind == adapter.get_info().device_type));
-    let describe = |(index, adapter): (usize, wgpu::Adapter)| {
-        let wgpu::AdapterInfo { name, backend, device_type, .. } = adapter.get_info();
-        let (id, description) = (format!("wgpu:{index}"), format!("{name}, {backend}"));
-        (DeviceInfo { id, description, hardware: device_type != Cpu }, adapter)
-    };
-    Ok(adapters.into_iter().enumerate().map(describe).collect())
+    is_fixed: bool,
 }
 
 pub fn devices() -> Result<Vec<DeviceInfo>> {
@@ -50,20 +41,26 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 
 impl Wgpu {
     /// `SEGNO_WGPU_VARIANTS` may list which of `subgroups`, `f16`, `packed-dot` and `unroll` to use, or say `none`.
-    pub fn open(index: usize) -> Result<Self> {
+    pub fn open(index: usize, changed: Arc<ChangedKernels>) -> Result<Self> {
         let variants = std::env::var("SEGNO_WGPU_VARIANTS").ok().map(|list| list.parse()).transpose()?;
-        Self::with(index, variants, u64::MAX)
+        Self::with(index, variants, u64::MAX, changed)
     }
 
     /// No binding of weights or cache is larger than `binding_bytes`.
-    fn with(index: usize, variants: Option<Variants>, binding_bytes: u64) -> Result<Self> {
+    fn with(
+        index: usize,
+        variants: Option<Variants>,
+        binding_bytes: u64,
+        changed: Arc<ChangedKernels>,
+    ) -> Result<Self> {
         let mut adapters =
             adapters().map_err(|error| error.during(format_args!("cannot use wgpu:{index}")))?.into_iter();
-        let (mut info, adapter) =
+        let (info, adapter) =
             adapters.nth(index).context(|| format!("there is no wgpu:{index}: see --list-devices"))?;
-        let gpu = Gpu::open(&adapter, variants, binding_bytes).map_err(|error| error.during(&info.id))?;
-        info.description += &format!(", {}", gpu.variants);
-        Ok(Self { info, gpu: Arc::new(gpu) })
+        let wgpu::AdapterInfo { driver, driver_info, .. } = adapter.get_info();
+        let driver = format!("{driver} {driver_info}{}", changed.label());
+        let gpu = Gpu::open(&adapter, variants, binding_bytes, changed).map_err(|error| error.during(&info.id))?;
+        Ok(Self { info, driver, gpu: Arc::new(gpu), is_fixed: variants.is_some() })
     }
 }
 
@@ -75,6 +72,24 @@ impl Device for Wgpu {
     /// wgpu does not tell.
     fn free_memory(&self) -> Option<u64> {
         None
+    }
+
+    fn driver(&self) -> String {
+        self.driver.clone()
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.gpu.variants.tuning()
+    }
+
+    fn settings(&self, _every: bool) -> Vec<Setting> {
+        if self.is_fixed { Vec::new() } else { Variants::possible(self.gpu.device.features()).settings() }
+    }
+
+    fn tuned(&self, tuning: &Tuning) -> Result<Box<dyn Device>> {
+        let mut gpu = Gpu::clone(&self.gpu);
+        gpu.variants = Variants::new(tuning).within(Variants::possible(gpu.device.features()));
+        Ok(Box::new(Self { gpu: Arc::new(gpu), ..self.clone() }))
     }
 
     fn ceilings(&self, bytes: usize) -> Result<Ceilings> {

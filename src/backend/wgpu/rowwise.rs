@@ -23,14 +23,14 @@ impl Compiler<'_> {
             .float("eps", op.rms.eps)
             .float("scale", op.scale);
         let (groups, rows) = (op.x.width / op.group, self.program.buffer(out).rows);
-        self.add(&self.bind(params), "main", &[shader!("norm")], move |step| [groups, step.count(rows), 1]);
+        self.add(&self.bind(params), "main", &[shader!(self.gpu, "norm")], move |step| [groups, step.count(rows), 1]);
     }
 
     pub fn route(&mut self, op: &Route, out: BufferId) {
         let params = self.params(out).view("logits", self.place(op.logits)).int("experts", op.logits.width);
         let params = params.int("top_k", op.top_k).vector("expert_scale", op.expert_scale.as_deref());
         let rows = self.program.buffer(out).rows;
-        self.add(&self.bind(params), "main", &[shader!("route")], move |step| [step.count(rows), 1, 1]);
+        self.add(&self.bind(params), "main", &[shader!(self.gpu, "route")], move |step| [step.count(rows), 1, 1]);
     }
 
     /// Returns where in the arena the picked runs are left.
@@ -41,7 +41,7 @@ impl Compiler<'_> {
         let bound = self.bind(self.params(self.program.output).view("maxima", [maxima, runs]).int("picked", picked));
         for entry in ["find_maxima", "pick_runs"].into_iter().filter(|_| shortlist::most_runs(width) > 0) {
             let grid = move |step: &Step| [runs, step.outputs.len(), shortlist::runs(step, width).min(1)];
-            self.add(&bound, entry, &[shader!("shortlist")], grid);
+            self.add(&bound, entry, &[shader!(self.gpu, "shortlist")], grid);
         }
         picked
     }
@@ -65,6 +65,6 @@ impl Compiler<'_> {
         for (index, name) in ["a", "b", "c"].into_iter().enumerate() {
             params = params.view(name, self.places(inputs.get(index).copied()));
         }
-        self.add_by_value(params, shader!("elementwise"), out);
+        self.add_by_value(params, shader!(self.gpu, "elementwise"), out);
     }
 }

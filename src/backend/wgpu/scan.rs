@@ -13,7 +13,7 @@ impl Compiler<'_> {
         let params = self.params(out).pool(&self.pools.state(op.state)[0].buffer).view("x", self.place(op.x));
         let params = params.vector("weight", Some(&op.weight)).vector("bias", Some(&op.bias)).size("TAPS", op.taps);
         let groups = op.x.width.div_ceil(LANES);
-        self.add(&self.bind(params), "main", &[shader!("conv")], move |step| [groups, step.spans.len(), 1]);
+        self.add(&self.bind(params), "main", &[shader!(self.gpu, "conv")], move |step| [groups, step.spans.len(), 1]);
     }
 
     pub fn scan(&mut self, op: &Scan, out: BufferId) {
@@ -45,7 +45,8 @@ impl Compiler<'_> {
                 .size("N", op.state_dim)
                 .flag("DELTA", skip.is_none());
             let bound = self.bind(params);
-            let chunked = |rows: usize| format!("const CHUNK = {rows}u;\n{}", shader!("scan"));
+            let source = shader!(self.gpu, "scan");
+            let chunked = |rows: usize| format!("const CHUNK = {rows}u;\n{source}");
             if let ScanKind::Mamba { .. } = op.kind {
                 self.add(&bound, "mamba", &[&chunked(1)], move |step| [heads.div_ceil(LANES), step.spans.len(), 1]);
                 continue;

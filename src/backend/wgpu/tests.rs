@@ -12,7 +12,7 @@ use crate::synth::Preset;
 use crate::testing::{assert_cases_match, assert_models_match, assert_timers_work, fixture, skip};
 
 fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
-    devices().map_err(skip).ok().map(|_| Wgpu::with(0, variants, binding_bytes).unwrap())
+    devices().map_err(skip).ok().map(|_| Wgpu::with(0, variants, binding_bytes, Arc::default()).unwrap())
 }
 
 #[test]

@@ -52,20 +52,20 @@ pub fn ceilings(gpu: &Gpu, bytes: usize) -> Result<Ceilings> {
     (buffers[4], buffers[6]) =
         (gpu.upload(&vec![0.5_f32.to_bits(); rows * ROW_BYTES / 4]), gpu.buffer(rows * ROW_BYTES));
     let measure = |entry, grid| {
-        let pipeline = gpu.pipeline(entry, shader!("ceilings").into());
+        let pipeline = gpu.pipeline(entry, shader!(gpu, "ceilings").into());
         let dispatch = Dispatch { pipeline, bindings: gpu.bind_group(&buffers), grid: Box::new(move |_| grid) };
         best_time(|| Ok(time(gpu, 1, |pass, _| dispatch.record(pass, grid))?[0]))
     };
-    let bytes_per_second = (2 * rows * ROW_BYTES) as f64 / measure("copy", [256, rows, 1])?;
+    let copying = measure("copy", [256, rows, 1])?;
+    let reading = measure("read_only", [64, rows, 1])?;
+    let bytes_per_second = (rows * ROW_BYTES) as f64 / reading.min(copying / 2.0);
     // The grid grows until the timer's own cost is lost in it.
     let mut workgroups = 8;
     loop {
         let seconds = measure("multiply", [workgroups, 1, 1])?;
         if seconds >= 5e-3 || workgroups == 1 << 15 {
-            return Ok(Ceilings {
-                bytes_per_second,
-                operations_per_second: (workgroups * WORKGROUP_OPERATIONS) as f64 / seconds,
-            });
+            let rate = (workgroups * WORKGROUP_OPERATIONS) as f64 / seconds;
+            return Ok(Ceilings { bytes_per_second, operations_per_second: rate, float_operations_per_second: rate });
         }
         workgroups *= 4;
     }

@@ -103,11 +103,11 @@ impl Compiler<'_> {
 
 /// Binds two runs as `a` and `b`, and gives the shader text that reads them.
 pub fn read(gpu: &Gpu, mut params: Params, runs: [&Run; 2], cols: usize) -> (Params, String) {
-    let dot = if gpu.variants.packed_dot { shader!("dot_packed") } else { shader!("dot_floats") };
-    let mut source = [shader!("weights"), dot].concat();
+    let dot = if gpu.variants.packed_dot { shader!(gpu, "dot_packed") } else { shader!(gpu, "dot_floats") };
+    let mut source = [shader!(gpu, "weights"), dot].concat();
     for (Run { dtype, .. }, suffix) in runs.into_iter().zip(["_a", "_b"]) {
-        let kind = if dtype.is_float() { shader!("source_floats") } else { shader!("source_blocks") };
-        source += &[shader!("source"), kind, decoder(*dtype)].concat().replace("_X", suffix);
+        let kind = if dtype.is_float() { shader!(gpu, "source_floats") } else { shader!(gpu, "source_blocks") };
+        source += &[shader!(gpu, "source"), kind, decoder(gpu, *dtype)].concat().replace("_X", suffix);
         params = params
             .int(&format!("row_words{suffix}"), row_bytes(*dtype, cols) / 4)
             .size(&format!("TABLE{suffix}"), table(*dtype).len() / 4)
@@ -119,12 +119,12 @@ pub fn read(gpu: &Gpu, mut params: Params, runs: [&Run; 2], cols: usize) -> (Par
     (params.int("cols", cols), source)
 }
 
-fn decoder(dtype: DType) -> &'static str {
+fn decoder(gpu: &Gpu, dtype: DType) -> &str {
     macro_rules! files {
         ($($name:ident)+) => {
             match dtype {
-                DType::MXFP4 => decoder(DType::IQ4_NL),
-                $(DType::$name => include_str!(concat!("../../../shaders/blocks/", stringify!($name), ".wgsl")),)+
+                DType::MXFP4 => decoder(gpu, DType::IQ4_NL),
+                $(DType::$name => shader!(gpu, "blocks/", stringify!($name)),)+
             }
         };
     }

@@ -9,7 +9,7 @@ use crate::error::{Result, bail, ensure};
 use crate::program::{Pairing, Rope};
 
 pub fn none() -> Rope {
-    Rope { frequencies: [].into(), magnitude: 1.0, pairing: Pairing::Halves }
+    Rope { frequencies: Default::default(), magnitude: 1.0, pairing: Pairing::Halves }
 }
 
 fn frequencies(base: f32, dims: usize) -> Vec<f64> {

@@ -40,6 +40,11 @@ pub fn start_of(address: u64) -> u64 {
     address >> OFFSET_BITS << OFFSET_BITS
 }
 
+/// The card's memory that an allocation uses up: whole pages of 2 MiB, unless it is small enough to share one.
+pub fn reserved(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(if bytes > 1 << 20 { 2 << 20 } else { 512 }).unwrap_or(usize::MAX)
+}
+
 impl Global {
     pub fn new(context: u64) -> Self {
         Self { tag: (context % 2047 + 1) << NUMBER_BITS, allocations: Vec::new() }
@@ -68,7 +73,7 @@ impl Global {
     }
 
     pub fn bytes_in_use(&self) -> usize {
-        self.allocations.iter().flatten().map(|allocation| allocation.layout.size()).sum()
+        self.allocations.iter().flatten().map(|allocation| reserved(allocation.layout.size())).sum()
     }
 
     fn number(&self, address: u64) -> usize {

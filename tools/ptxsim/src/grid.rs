@@ -12,6 +12,7 @@ use crate::ptx::{Kernel, Preset};
 use crate::settings::DEFAULT_SHARED;
 use crate::shared::{PendingCopies, Shared};
 use crate::warp::{self, Machine, Register, each_lane};
+use crate::writes::Writes;
 use crate::{Fault, fault};
 
 /// Work below which starting threads costs more than it gains.
@@ -81,7 +82,7 @@ impl Launch {
         let work = |mut worker: Worker| loop {
             let step = next.fetch_add(1, Ordering::Relaxed);
             if step >= blocks {
-                return Ok(());
+                return Ok::<_, Fault>(worker.machine.writes);
             }
             worker.run_block(order, step).inspect_err(|_| next.store(blocks, Ordering::Relaxed))?;
         };
@@ -90,13 +91,14 @@ impl Launch {
         let start = Instant::now();
         worker.run_block(order, 0)?;
         if counting || start.elapsed().mul_f64(blocks as f64 - 1.0) < WORTH_THREADS {
-            return work(worker);
+            return work(worker)?.check(&self.kernel.name);
         }
         std::thread::scope(|scope| {
             let helpers: Vec<_> =
                 (1..THREADS.min(blocks - 1)).map(|_| scope.spawn(|| work(Worker::new(self, global, None)))).collect();
             let results = helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| Err("a panic".into())));
-            results.fold(work(worker), Result::and)
+            let writes = results.fold(work(worker), |all, more| Ok(all?.join(more?)));
+            writes?.check(&self.kernel.name)
         })
     }
 }
@@ -137,6 +139,7 @@ impl<'a> Worker<'a> {
             copies: PendingCopies::default(),
             shared: Shared::new(kernel.static_shared + launch.dynamic_shared),
             global,
+            writes: Writes::default(),
             parameters: &launch.parameters,
             counts,
         };
@@ -154,6 +157,7 @@ impl<'a> Worker<'a> {
         }
         self.warps.iter_mut().for_each(|warp| warp.at = 0);
         self.machine.shared.start_block();
+        self.machine.writes.block = block;
         self.run_warps(order.wrapping_add(step as u64)).map_err(|fault| {
             let warp = self.machine.shared.warp;
             let line = kernel.lines[self.warps[warp].at];

@@ -15,6 +15,7 @@ mod shared;
 #[cfg(test)]
 mod tests;
 mod warp;
+mod writes;
 
 /// Why a module was refused or a kernel was stopped.
 type Fault = Box<str>;

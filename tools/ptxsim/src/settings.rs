@@ -5,10 +5,28 @@ use std::sync::LazyLock;
 
 /// Shared memory that a block gets without asking.
 pub const DEFAULT_SHARED: usize = 48 << 10;
-/// Shared memory that a block may ask for: the least of any supported card (sm_86, sm_89, sm_120).
-pub const MAX_SHARED: usize = 99 << 10;
+
+/// What a card tells about itself.
+pub struct Card {
+    pub name: &'static str,
+    pub capability: [i32; 2],
+    multiprocessors: i32,
+    /// The shared memory that a block may ask for.
+    pub max_shared: usize,
+}
+
+/// One for each supported compute capability. The first is the default.
+const CARDS: &[Card] = &[
+    Card { name: "h100", capability: [9, 0], multiprocessors: 132, max_shared: 227 << 10 },
+    Card { name: "a100", capability: [8, 0], multiprocessors: 108, max_shared: 163 << 10 },
+    Card { name: "rtx3090", capability: [8, 6], multiprocessors: 82, max_shared: 99 << 10 },
+    Card { name: "rtx4090", capability: [8, 9], multiprocessors: 128, max_shared: 99 << 10 },
+    Card { name: "b200", capability: [10, 0], multiprocessors: 148, max_shared: 227 << 10 },
+    Card { name: "rtx5090", capability: [12, 0], multiprocessors: 170, max_shared: 99 << 10 },
+];
 
 pub struct Settings {
+    pub card: &'static Card,
     pub devices: usize,
     pub memory: usize,
     pub multiprocessors: i32,
@@ -22,14 +40,24 @@ pub struct Settings {
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    card: card(),
     devices: number("PTXSIM_DEVICES", 1),
     memory: number("PTXSIM_MEMORY_MB", 8192_usize) << 20,
-    multiprocessors: number("PTXSIM_MULTIPROCESSORS", 132),
+    multiprocessors: number("PTXSIM_MULTIPROCESSORS", card().multiprocessors),
     driver_version: number("PTXSIM_DRIVER_VERSION", 12040),
     seed: number("PTXSIM_SEED", 0),
     lose_after: number("PTXSIM_LOSE_AFTER", u64::MAX),
     count_file: std::env::var_os("PTXSIM_COUNT").map(PathBuf::from),
 });
+
+fn card() -> &'static Card {
+    let Ok(name) = std::env::var("PTXSIM_CARD") else { return &CARDS[0] };
+    CARDS.iter().find(|card| card.name.eq_ignore_ascii_case(&name)).unwrap_or_else(|| {
+        let names: Vec<_> = CARDS.iter().map(|card| card.name).collect();
+        eprintln!("ptxsim: PTXSIM_CARD must be one of {}, not {name:?}", names.join(", "));
+        std::process::exit(2)
+    })
+}
 
 fn number<T: std::str::FromStr>(name: &str, default: T) -> T {
     let Ok(text) = std::env::var(name) else { return default };

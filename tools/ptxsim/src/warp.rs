@@ -4,6 +4,7 @@ use crate::counts::Counts;
 use crate::global::Global;
 use crate::ptx::Kernel;
 use crate::shared::{PendingCopies, Shared};
+use crate::writes::Writes;
 use crate::{Fault, fault};
 
 /// An index into a warp's register file.
@@ -57,6 +58,7 @@ pub struct Machine<'a> {
     pub copies: PendingCopies,
     pub shared: Shared,
     pub global: &'a Global,
+    pub writes: Writes,
     pub parameters: &'a [u8],
     pub counts: Option<&'a mut Counts>,
 }

@@ -1,10 +1,11 @@
 //! What ptxsim counts at real layer shapes. With `--nocapture`, the tests print the figures of docs/cuda.md.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, c_char};
 
 use serde::Deserialize;
 
-use super::{simulated, simulator};
+use super::{simulated, simulator, with_shapes};
 use crate::Token;
 use crate::backend::sequences::Sequences;
 use crate::backend::{Backend, Device};
@@ -22,10 +23,12 @@ const SECTOR: u64 = 32;
 /// A line of ptxsim's log: a kernel that ran, or a call of the driver.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Line {
+pub struct Line {
     call: String,
-    name: String,
+    pub name: String,
+    allocation: u64,
     bytes: u64,
+    reserved: u64,
     blocks: u64,
     mma: u64,
     prefetches: u64,
@@ -36,6 +39,7 @@ struct Line {
 
 #[derive(Debug, Deserialize)]
 struct Traffic {
+    allocation: u64,
     write: bool,
     bytes: u64,
     wide_bytes: u64,
@@ -51,7 +55,7 @@ impl Line {
 }
 
 /// Counts what `work` does in this thread's context.
-fn count(work: impl FnOnce()) -> Vec<Line> {
+pub fn count(work: impl FnOnce()) -> Vec<Line> {
     // SAFETY: ptxsim has these two entry points with these types, and the text lasts until this thread's next call.
     let log = unsafe {
         let start: extern "C" fn() -> u32 =
@@ -71,7 +75,7 @@ fn count_step(backend: &mut dyn Backend, step: &Step) -> Vec<Line> {
     count(|| _ = backend.run(step).unwrap())
 }
 
-fn calls<'a>(lines: &'a [Line], call: &'a str) -> impl Iterator<Item = &'a Line> + Clone {
+pub fn calls<'a>(lines: &'a [Line], call: &'a str) -> impl Iterator<Item = &'a Line> + Clone {
     lines.iter().filter(move |line| line.call == call)
 }
 
@@ -124,11 +128,18 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
     let blocks = matvecs.map(|line| line.blocks).min().unwrap();
     assert!(blocks >= MULTIPROCESSORS);
 
-    // Placement counts on the size that the device gives.
-    let weights = program.weights();
-    let planned = device.weight_bytes(weights.iter().find(|weight| weight.name.contains("attn_output")).unwrap());
-    assert!(calls(&loading, "allocate").any(|line| line.bytes == planned as u64), "{planned}");
-    let allocated: u64 = calls(&loading, "allocate").map(|line| line.bytes).sum();
+    // Placement counts on the sizes that the device gives. The rest is scratch memory and the norms' weights.
+    let reserved = |line: &Line| device.allocation_bytes(line.bytes) == line.reserved;
+    assert!(calls(&loading, "allocate").all(reserved));
+    let matrices: HashSet<u64> = calls(&lines, "kernel")
+        .filter(|line| line.name.starts_with("matvec"))
+        .flat_map(Line::streams)
+        .map(|traffic| traffic.allocation)
+        .chain(named(&lines, "embed").traffic.iter().filter(|traffic| !traffic.write).map(|traffic| traffic.allocation))
+        .collect();
+    let large = calls(&loading, "allocate").filter(|line| matrices.contains(&line.allocation) && line.bytes >= 1 << 20);
+    assert_eq!(large.map(|line| line.reserved).sum::<u64>(), device.weight_bytes(&program));
+    let allocated: u64 = calls(&loading, "allocate").map(|line| line.reserved).sum();
     let spare = (allocated - crate::placement::weight_bytes(&program) - limits.pool_bytes(&program.cache)) >> 20;
     assert!(spare < 150, "{spare} MiB");
     println!(
@@ -207,7 +218,7 @@ fn prefill_is_free_of_bank_conflicts() {
 fn decoding_needs_no_new_graph_after_a_prefill_or_at_any_depth() {
     let program = Model::new(&Gguf::open(&crate::testing::fixture("llama.gguf")).unwrap()).unwrap().program;
     let mut sequences = Sequences::new(&program.cache, 1, 600, 0);
-    let device = crate::backend::cuda::Cuda { fixed: Some("ahead_kib=2048".parse().unwrap()), ..simulated() };
+    let device = with_shapes("ahead_kib=2048");
     let mut backend = device.load(&program, &sequences.limits(9, 1, CacheType::F16)).unwrap();
     for (depth, rows, captures) in [(0, 9, 1), (9, 1, 0), (500, 1, 0)] {
         let mut step = Step::default();
@@ -217,4 +228,31 @@ fn decoding_needs_no_new_graph_after_a_prefill_or_at_any_depth() {
         assert_eq!(calls(&lines, "instantiate").count(), captures, "at depth {depth}");
         assert!(lines.iter().any(|line| line.prefetches > 0));
     }
+}
+
+#[test]
+fn a_graph_in_use_outlasts_a_flood_of_other_shapes() {
+    let mut random = Random::new(0);
+    random.input(32);
+    let program = random.ops.finish();
+    let mut sequences = Sequences::new(&program.cache, 9, 8, 0);
+    let mut backend = simulated().load(&program, &sequences.limits(72, 9, CacheType::F16)).unwrap();
+    let mut captures = |spans: usize, rows: usize| {
+        let mut step = Step::default();
+        for sequence in 0..spans {
+            sequences.rewind(sequence, 0);
+            sequences.extend(&mut step, sequence, &vec![Token(1); rows], 1);
+        }
+        calls(&count_step(&mut *backend, &step), "instantiate").count()
+    };
+    captures(1, 1);
+    let mut made = 0;
+    for spans in 2..=9 {
+        for rows in 1..=8 {
+            made += captures(spans, rows);
+            assert_eq!(captures(1, 1), 0, "after {made} other graphs");
+        }
+    }
+    assert!(made >= crate::backend::cuda::graphs::MAX_GRAPHS);
+    assert_eq!(captures(2, 2), 1, "the graph that went unused for longest is gone");
 }

@@ -6,8 +6,8 @@ use std::ffi::{CString, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use super::Cuda;
-use super::tuning::Tuning;
-use crate::testing::{assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work, fixture};
+use super::tuning::LaunchShapes;
+use crate::testing::{assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work};
 
 /// Cargo builds ptxsim beside the test binary. Once it is loaded, it is what the name libcuda.so finds.
 fn simulator() -> *mut c_void {
@@ -20,8 +20,12 @@ fn simulator() -> *mut c_void {
 }
 
 fn simulated() -> Cuda {
+    with_shapes("default")
+}
+
+fn with_shapes(tuning: &str) -> Cuda {
     simulator();
-    Cuda { fixed: Some(Tuning::default()), ..Cuda::open(0).unwrap() }
+    Cuda { shapes: LaunchShapes::new(&tuning.parse().unwrap()).unwrap(), ..Cuda::open(0, Default::default()).unwrap() }
 }
 
 #[test]
@@ -54,31 +58,11 @@ fn other_launch_shapes_match_the_reference() {
         "attend_passes=4,skinny_warps=8,gemm_from=4",
     ];
     for tuning in tunings {
-        assert_cases_match(&Cuda { fixed: Some(tuning.parse().unwrap()), ..simulated() }, &names);
+        assert_cases_match(&with_shapes(tuning), &names);
     }
 }
 
 #[test]
 fn the_card_times_its_kernels() {
     assert_timers_work(&simulated());
-}
-
-#[test]
-fn measuring_launch_shapes_leaves_the_cache_clean() {
-    use crate::backend::Backend;
-    use crate::program::{CacheType, PageId};
-
-    let gguf = crate::gguf::Gguf::open(&fixture("qwen35.gguf")).unwrap();
-    let program = crate::models::Model::new(&gguf).unwrap().program;
-    let limits = crate::backend::sequences::Sequences::new(&program.cache, 2, 40, 0).limits(2, 1, CacheType::F16);
-    let mut loaded = super::loaded::Loaded::new(&simulated().queue, &program, &limits, Tuning::default()).unwrap();
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("cuda/shapes");
-    loaded.tune(Some(&file)).unwrap();
-    std::fs::read_to_string(file).unwrap().parse::<Tuning>().unwrap();
-    for group in 0..program.cache.groups.len() {
-        let mut page = vec![1; program.cache.page_bytes(group, CacheType::F16)];
-        loaded.read_pages(group, &[PageId(0)], &mut page).unwrap();
-        assert!(page.iter().all(|&byte| byte == 0));
-    }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::context::{Context, Handle, Work, new_handle};
 use super::{Code, Result};
-use crate::settings::{MAX_SHARED, SETTINGS};
+use crate::settings::SETTINGS;
 
 static INITIALIZED: AtomicBool = AtomicBool::new(false);
 static CONTEXTS: Mutex<BTreeMap<Handle, Arc<Mutex<Context>>>> = Mutex::new(BTreeMap::new());
@@ -73,7 +73,8 @@ entry_points! {
     fn cuDeviceGet(handle: *mut i32, ordinal: i32) { *handle = device(ordinal)? as i32 }
     fn cuDeviceTotalMem_v2(bytes: *mut usize, ordinal: i32) { *bytes = device(ordinal).map(|_| SETTINGS.memory)? }
     fn cuDeviceGetName(name: *mut u8, capacity: i32, ordinal: i32) {
-        let text = device(ordinal).map(|_| c"ptxsim (a simulator, not a GPU)".to_bytes_with_nul())?;
+        device(ordinal)?;
+        let text = format!("ptxsim as {} (a simulator, not a GPU)\0", SETTINGS.card.name);
         Code::InvalidValue.unless(capacity >= text.len() as i32, "the name does not fit")?;
         name.copy_from(text.as_ptr(), text.len());
     }
@@ -85,9 +86,9 @@ entry_points! {
         device(ordinal)?;
         *value = match attribute {
             MULTIPROCESSOR_COUNT => SETTINGS.multiprocessors,
-            COMPUTE_CAPABILITY_MAJOR => 8,
-            COMPUTE_CAPABILITY_MINOR => 0,
-            MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => MAX_SHARED as i32,
+            COMPUTE_CAPABILITY_MAJOR => SETTINGS.card.capability[0],
+            COMPUTE_CAPABILITY_MINOR => SETTINGS.card.capability[1],
+            MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => SETTINGS.card.max_shared as i32,
             _ => return modelled(false),
         };
     }
@@ -118,7 +119,7 @@ entry_points! {
         current(|context| {
             let work = match context.is_pinned(from as usize, bytes) {
                 true => Work::Upload { to, from: from as usize, bytes },
-                false => Work::Staged { to, data: std::slice::from_raw_parts(from, bytes).to_vec() },
+                false => Work::Pageable { to, from: from as usize, data: std::slice::from_raw_parts(from, bytes).to_vec() },
             };
             context.enqueue(stream, work)
         })?;

@@ -3,8 +3,8 @@
 //! Work runs as late as the driver's rules allow, which is when the host waits for it. A host that reads a result or
 //! reuses a pinned buffer too early therefore gets wrong data every time, not once in a while.
 
-use std::collections::{HashMap, VecDeque};
-use std::io::Write;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::thread::{self, ThreadId};
@@ -13,10 +13,10 @@ use std::time::Instant;
 use super::{Code, Refusal, Result};
 use crate::Fault;
 use crate::counts::Counts;
-use crate::global::Global;
+use crate::global::{Global, reserved};
 use crate::grid::Launch;
 use crate::ptx::{self, Kernel};
-use crate::settings::{MAX_SHARED, SETTINGS};
+use crate::settings::SETTINGS;
 
 /// Never reused, and unique over all contexts and kinds of object.
 pub type Handle = usize;
@@ -38,9 +38,11 @@ pub enum Work {
         from: usize,
         bytes: usize,
     },
-    /// From pageable memory, which is read during the call.
-    Staged {
+    /// From pageable memory. The driver may read it during the call or when the copy runs, so `from` must still hold
+    /// `data` then.
+    Pageable {
         to: u64,
+        from: usize,
         data: Vec<u8>,
     },
     Download {
@@ -59,6 +61,8 @@ pub enum Work {
         bytes: usize,
     },
     Record(Handle),
+    /// A record in a graph's first launch, which also sends the graph to the card.
+    ColdRecord(Handle),
 }
 
 #[derive(Default)]
@@ -68,6 +72,13 @@ struct Stream {
     capture: Option<(Vec<Work>, ThreadId)>,
     /// A call that is illegal during capture has spoilt it.
     invalidated: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Event {
+    Pending,
+    Cold,
+    At(Instant),
 }
 
 struct Function {
@@ -82,9 +93,10 @@ pub struct Context {
     pinned: Vec<Box<[u128]>>,
     functions: HashMap<Handle, Function>,
     streams: HashMap<Handle, Stream>,
-    events: HashMap<Handle, Option<Instant>>,
+    events: HashMap<Handle, Event>,
     /// Each graph, and whether it is an instance that can be launched.
     graphs: HashMap<Handle, (Vec<Work>, bool)>,
+    launched_graphs: HashSet<Handle>,
     launches: u64,
     /// A kernel's fault ends the context, as it does on a GPU.
     failure: Option<Refusal>,
@@ -102,6 +114,19 @@ fn insert<T>(objects: &mut HashMap<Handle, T>, object: T) -> Handle {
     handle
 }
 
+/// Whether the host's memory at `address` holds `data`. It may have been freed, so it is read through the kernel. A
+/// system that offers no such way gets the benefit of the doubt.
+fn still_holds(address: usize, data: &[u8]) -> bool {
+    let Ok(mut memory) = std::fs::File::open("/proc/self/mem") else { return true };
+    let mut piece = [0; 1 << 16];
+    let found = memory.seek(SeekFrom::Start(address as u64)).is_ok();
+    let is_next = |expected: &[u8]| {
+        let piece = &mut piece[..expected.len()];
+        memory.read_exact(piece).is_ok() && piece == expected
+    };
+    found && data.chunks(1 << 16).all(is_next)
+}
+
 impl Context {
     pub fn new(device: usize) -> Self {
         Self {
@@ -112,6 +137,7 @@ impl Context {
             streams: HashMap::new(),
             events: HashMap::new(),
             graphs: HashMap::new(),
+            launched_graphs: HashSet::new(),
             launches: 0,
             failure: None,
             log: None,
@@ -156,22 +182,23 @@ impl Context {
     pub fn allocate(&mut self, bytes: usize) -> Result<u64> {
         self.outside_capture("an allocation")?;
         Code::InvalidValue.unless(bytes > 0, "an allocation of no bytes")?;
+        let reserved = reserved(bytes);
         let in_use = &DEVICE_BYTES_IN_USE[self.device];
-        let fits = |used: usize| used.checked_add(bytes).filter(|&total| total <= SETTINGS.memory);
+        let fits = |used: usize| used.checked_add(reserved).filter(|&total| total <= SETTINGS.memory);
         Code::OutOfMemory
             .unless(in_use.try_update(Ordering::Relaxed, Ordering::Relaxed, fits).is_ok(), "out of memory")?;
         let Some(address) = self.global.allocate(bytes) else {
-            in_use.fetch_sub(bytes, Ordering::Relaxed);
+            in_use.fetch_sub(reserved, Ordering::Relaxed);
             return Err(Code::OutOfMemory.because("the host is out of memory"));
         };
-        self.note("allocate", format_args!(r#","allocation":{address},"bytes":{bytes}"#));
+        self.note("allocate", format_args!(r#","allocation":{address},"bytes":{bytes},"reserved":{reserved}"#));
         Ok(address)
     }
 
     pub fn free(&mut self, address: u64) -> Result<()> {
         self.drain_all("a free")?;
         let bytes = self.global.free(address).ok_or_else(|| Code::InvalidValue.because("not a live allocation"))?;
-        DEVICE_BYTES_IN_USE[self.device].fetch_sub(bytes, Ordering::Relaxed);
+        DEVICE_BYTES_IN_USE[self.device].fetch_sub(reserved(bytes), Ordering::Relaxed);
         Ok(())
     }
 
@@ -217,8 +244,8 @@ impl Context {
 
     pub fn allow_shared(&mut self, function: Handle, bytes: usize) -> Result<()> {
         let function = find(&mut self.functions, function)?;
-        let fits = bytes.saturating_add(function.kernel.static_shared) <= MAX_SHARED;
-        Code::InvalidValue.unless(fits, "more shared memory than every supported card has")?;
+        let fits = bytes.saturating_add(function.kernel.static_shared) <= SETTINGS.card.max_shared;
+        Code::InvalidValue.unless(fits, "more shared memory than the card has")?;
         function.dynamic_shared = Some(bytes);
         Ok(())
     }
@@ -248,16 +275,16 @@ impl Context {
             | Work::Fill { to: at, bytes, .. } => {
                 check(at, bytes)?;
             }
-            Work::Staged { to, ref data } => drop(check(to, data.len())?),
+            Work::Pageable { to, ref data, .. } => drop(check(to, data.len())?),
             Work::Copy { to, from, bytes } => {
                 check(to, bytes).and(check(from, bytes))?;
                 Code::InvalidValue.unless(to.abs_diff(from) >= bytes as u64, "a copy between ranges that overlap")?;
             }
-            Work::Record(event) => *find(&mut self.events, event)? = None,
+            Work::Record(event) | Work::ColdRecord(event) => *find(&mut self.events, event)? = Event::Pending,
             Work::Launch(_) => {}
         }
         let to_pageable = matches!(work, Work::Download { to, bytes, .. } if !self.is_pinned(to, bytes));
-        if to_pageable || matches!(work, Work::Staged { .. }) {
+        if to_pageable || matches!(work, Work::Pageable { .. }) {
             self.outside_capture("a copy of pageable memory")?;
         }
         let target = find(&mut self.streams, stream)?;
@@ -266,11 +293,9 @@ impl Context {
             captured.push(work);
             return Ok(());
         }
-        // Staged data would pile up, and waiting for the stream is within the driver's rights here.
-        let waits = to_pageable || matches!(work, Work::Staged { .. });
         target.queue.push_back(work);
-        self.note(if waits { "wait" } else { "submit" }, format_args!(""));
-        if waits { self.drain(stream, usize::MAX) } else { Ok(()) }
+        self.note(if to_pageable { "wait" } else { "submit" }, format_args!(""));
+        if to_pageable { self.drain(stream, usize::MAX) } else { Ok(()) }
     }
 
     /// Runs the first `count` items of a stream's queue.
@@ -312,7 +337,14 @@ impl Context {
                 // SAFETY: the range is pinned, and stays so for the reasons given for a download.
                 self.global.write(to, unsafe { std::slice::from_raw_parts(from as _, bytes) })?
             }
-            Work::Staged { to, data } => self.global.write(to, &data)?,
+            Work::Pageable { to, from, data } => {
+                if !still_holds(from, &data) {
+                    return Err(
+                        "the pageable source of a copy was freed or changed before the stream was waited for".into()
+                    );
+                }
+                self.global.write(to, &data)?
+            }
             Work::Download { to, from, bytes } => {
                 // SAFETY: pageable memory is written before its call returns. Freeing pinned memory first drains every
                 // stream, and `launch_graph` checks that a graph's is still there.
@@ -325,7 +357,10 @@ impl Context {
                 self.global.write(to, &data)?;
             }
             Work::Fill { to, value, bytes } => self.global.fill(to, bytes, value)?,
-            Work::Record(event) => drop(self.events.entry(event).and_modify(|time| *time = Some(Instant::now()))),
+            Work::Record(event) => {
+                drop(self.events.entry(event).and_modify(|event| *event = Event::At(Instant::now())))
+            }
+            Work::ColdRecord(event) => drop(self.events.entry(event).and_modify(|event| *event = Event::Cold)),
         }
         Ok(())
     }
@@ -347,7 +382,7 @@ impl Context {
     }
 
     pub fn create_event(&mut self) -> Handle {
-        insert(&mut self.events, None)
+        insert(&mut self.events, Event::Pending)
     }
 
     pub fn destroy_event(&mut self, event: Handle) -> Result<()> {
@@ -368,7 +403,8 @@ impl Context {
         self.outside_capture("a wait")?;
         find(&mut self.events, event)?;
         self.note("wait", format_args!(""));
-        let is_record = |work: &Work| matches!(work, Work::Record(recorded) if *recorded == event);
+        let is_record =
+            |work: &Work| matches!(work, Work::Record(recorded) | Work::ColdRecord(recorded) if *recorded == event);
         let pending =
             self.streams.iter().find_map(|(&handle, stream)| Some((handle, stream.queue.iter().rposition(is_record)?)));
         pending.map_or(Ok(()), |(stream, at)| self.drain(stream, at + 1))
@@ -376,9 +412,14 @@ impl Context {
 
     /// The time that the simulation took, which says nothing about a GPU.
     pub fn milliseconds_between(&mut self, start: Handle, end: Handle) -> Result<f32> {
-        let (start, end) = (*find(&mut self.events, start)?, *find(&mut self.events, end)?);
-        let (start, end) = start.zip(end).ok_or_else(|| Code::NotReady.because("the event was not waited for"))?;
-        Ok(end.saturating_duration_since(start).as_secs_f32() * 1e3)
+        let mut time = |event| match *find(&mut self.events, event)? {
+            Event::Pending => Err(Code::NotReady.because("the event was not waited for")),
+            Event::Cold => {
+                Err(Code::IllegalState.because("a graph's first launch is timed, which includes its upload"))
+            }
+            Event::At(time) => Ok(time),
+        };
+        Ok(time(end)?.saturating_duration_since(time(start)?).as_secs_f32() * 1e3)
     }
 
     pub fn begin_capture(&mut self, stream: Handle) -> Result<()> {
@@ -411,7 +452,14 @@ impl Context {
 
     pub fn launch_graph(&mut self, instance: Handle, stream: Handle) -> Result<()> {
         self.outside_capture("a graph launch")?;
-        let work = self.graph(instance, true)?;
+        let mut work = self.graph(instance, true)?;
+        if self.launched_graphs.insert(instance) {
+            for node in &mut work {
+                if let Work::Record(event) = *node {
+                    *node = Work::ColdRecord(event);
+                }
+            }
+        }
         let dangles = |work: &Work| match *work {
             Work::Upload { from: at, bytes, .. } | Work::Download { to: at, bytes, .. } => !self.is_pinned(at, bytes),
             _ => false,
@@ -425,6 +473,7 @@ impl Context {
     pub fn destroy_graph(&mut self, graph: Handle, instance: bool) -> Result<()> {
         self.graph(graph, instance)?;
         self.graphs.remove(&graph);
+        self.launched_graphs.remove(&graph);
         Ok(())
     }
 }

@@ -11,7 +11,15 @@ const GLOBAL: u8 = 0;
 const SHARED: u8 = 1;
 const PARAM: u8 = 2;
 
-/// Checks and counts an access to global memory whose base address is in the slots from `at`.
+/// Each lane's address in global memory, whose base is in the slots from `at`.
+#[inline(always)]
+fn global_addresses(machine: &Machine, instruction: &Instruction, at: usize) -> [u64; 32] {
+    let (low, high) = (machine.get(instruction.slots[at]), machine.get(instruction.slots[at + 1]));
+    let offset = i64::from(instruction.immediate);
+    each_lane(|lane| (u64::from(low[lane]) | (u64::from(high[lane]) << 32)).wrapping_add_signed(offset))
+}
+
+/// Checks and counts an access to global memory.
 #[inline(always)]
 fn global_pointers(
     machine: &mut Machine,
@@ -20,10 +28,7 @@ fn global_pointers(
     mask: u32,
     (bytes, write): (usize, bool),
 ) -> Result<[*mut u8; 32], Fault> {
-    let (low, high) = (machine.get(instruction.slots[at]), machine.get(instruction.slots[at + 1]));
-    let offset = i64::from(instruction.immediate);
-    let addresses =
-        each_lane(|lane| (u64::from(low[lane]) | (u64::from(high[lane]) << 32)).wrapping_add_signed(offset));
+    let addresses = global_addresses(machine, instruction, at);
     let pointers = machine.global.locate(&addresses, mask, bytes)?;
     if let Some(counts) = &mut machine.counts {
         counts.global(&addresses, mask, bytes, write);
@@ -112,6 +117,8 @@ fn store<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
     }
     if SPACE == GLOBAL {
         let pointers = global_pointers(machine, instruction, count, mask, (BYTES, true))?;
+        let addresses = global_addresses(machine, instruction, count);
+        machine.writes.add(&addresses, mask, BYTES);
         values.as_flattened_mut().iter_mut().for_each(|byte| *byte = !*byte);
         for lane in lanes(mask) {
             // SAFETY: `locate` has checked the range.

@@ -19,7 +19,9 @@ fn launch_limits_are_enforced() {
     assert_refused(launch(&mut context, 65536, 0, &[0; 8]), "too large");
     assert_refused(launch(&mut context, 1, 0, &[0; 12]), "takes 8 bytes");
     assert_refused(launch(&mut context, 1, 47 << 10, &[0; 8]), "over the limit");
-    assert!(context.allow_shared(kernel, 98 << 10).is_err());
+    // The default card is an H100, and the kernel has 2 KiB of its own.
+    assert!(context.allow_shared(kernel, 226 << 10).is_err());
+    context.allow_shared(kernel, 225 << 10).unwrap();
     context.allow_shared(kernel, 47 << 10).unwrap();
     launch(&mut context, 1, 47 << 10, &[0; 8]).unwrap();
 }
@@ -114,4 +116,46 @@ fn sectors_and_bank_conflicts_are_counted() {
         let log = count(&format!("mad.lo.s32 %r3, %r0, {stride}, %r1; ld.shared.{load}, [%r3];"));
         assert!(log.contains(&format!(r#""bank_conflicts":{},"#, 2 * conflicts)), "{stride}: {log}");
     }
+}
+
+#[test]
+fn a_pageable_source_must_last_until_the_wait() {
+    let copy = |meanwhile: fn(&mut Vec<u8>)| {
+        let mut rig = Rig::new("", 1 << 16).unwrap();
+        let mut source = vec![7; 4 << 16];
+        let upload = Work::Pageable { to: rig.buffer, from: source.as_ptr() as usize, data: source.clone() };
+        rig.context.enqueue(rig.stream, upload).unwrap();
+        meanwhile(&mut source);
+        rig.read().map(|words| words[0])
+    };
+    assert_eq!(copy(|_| ()), Ok(0x0707_0707));
+    assert_refused(copy(|source| source[200_000] = 8), "freed or changed");
+    assert_refused(copy(|source| *source = Vec::new()), "freed or changed");
+}
+
+#[test]
+fn large_allocations_take_whole_pages() {
+    let mut context = Context::new(0);
+    for (bytes, reserved) in [(1, 512), (1 << 20, 1 << 20), ((1 << 20) + 1, 2 << 20), (5 << 20, 6 << 20)] {
+        context.log = Some(String::new());
+        context.allocate(bytes).unwrap();
+        assert!(context.log.take().unwrap().contains(&format!(r#""reserved":{reserved}}}"#)), "{bytes}");
+    }
+}
+
+#[test]
+fn a_graph_is_not_timed_on_its_first_launch() {
+    let Rig { mut context, stream, .. } = Rig::new("", 1).unwrap();
+    let event = context.create_event();
+    context.begin_capture(stream).unwrap();
+    context.record(event, stream, true).unwrap();
+    let graph = context.end_capture(stream).unwrap();
+    let instance = context.instantiate(graph).unwrap();
+    let mut time = || {
+        context.launch_graph(instance, stream).unwrap();
+        context.synchronize(stream).unwrap();
+        context.milliseconds_between(event, event).map_err(|refusal| refusal.message)
+    };
+    assert_refused(time(), "first launch");
+    assert_eq!(time(), Ok(0.0));
 }

@@ -42,7 +42,10 @@ impl Rig {
 
     fn write(&mut self, words: &[u32]) {
         let data = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-        self.context.enqueue(self.stream, Work::Staged { to: self.buffer, data }).unwrap();
+        self.context
+            .enqueue(self.stream, Work::Pageable { to: self.buffer, from: words.as_ptr() as usize, data })
+            .unwrap();
+        self.context.synchronize(self.stream).unwrap();
     }
 
     fn launch(&mut self, blocks: u32, threads: u32) -> Result<(), String> {

@@ -2,6 +2,9 @@ use std::collections::HashSet;
 
 use super::{Rig, assert_refused, run};
 
+/// Moves `%rd1` on by 32 words for each block.
+const OWN_ROW: &str = "mov.u32 %r9, %ctaid.x; mul.wide.u32 %rd8, %r9, 128; add.s64 %rd1, %rd1, %rd8;";
+
 /// Runs `template` in two warps with `#` replaced by the sound text, then by the faulty one.
 #[track_caller]
 fn plant(template: &str, sound: &str, faulty: &str, reason: &str) {
@@ -62,11 +65,14 @@ fn an_endless_loop_is_stopped() {
 #[test]
 fn fresh_memory_is_poison() {
     assert_eq!(Rig::new("", 4).unwrap().read().unwrap(), [u32::MAX; 4]);
-    let mut rig =
-        Rig::new("ld.shared.u32 %r3, [%r2]; st.global.u32 [%rd1], %r3; st.shared.u32 [%r2], %r0;", 32).unwrap();
-    rig.write(&[0; 32]);
+    let mut rig = Rig::new(
+        &format!("{OWN_ROW} ld.shared.u32 %r3, [%r2]; st.global.u32 [%rd1], %r3; st.shared.u32 [%r2], %r0;"),
+        64,
+    )
+    .unwrap();
+    rig.write(&[0; 64]);
     rig.launch(2, 32).unwrap();
-    assert_eq!(rig.read().unwrap(), [u32::MAX; 32], "a block does not inherit the last one's shared memory");
+    assert_eq!(rig.read().unwrap(), [u32::MAX; 64], "a block does not inherit the last one's shared memory");
 }
 
 #[test]
@@ -88,9 +94,30 @@ fn an_async_copy_lands_only_when_its_group_is_waited_for() {
 #[test]
 fn blocks_and_warps_run_in_changing_orders() {
     for (writer, blocks, threads) in [("%ctaid.x", 4, 32), ("%tid.x", 1, 128)] {
-        let mut rig = Rig::new(&format!("mov.u32 %r3, {writer}; st.global.u32 [%rd0], %r3;"), 1).unwrap();
-        let last_writers: HashSet<u32> =
-            (0..16).map(|_| rig.launch(blocks, threads).and(rig.read()).unwrap()[0]).collect();
-        assert!(last_writers.len() >= 3, "{last_writers:?}");
+        // Whoever draws the first ticket leaves its number.
+        let body = format!(
+            "mov.u32 %r3, {writer}; atom.global.add.u32 %r4, [%rd0], 1;
+            setp.eq.u32 %p0, %r4, 0; @%p0 st.global.u32 [%rd0+4], %r3;"
+        );
+        let mut rig = Rig::new(&body, 2).unwrap();
+        let first = |_| {
+            rig.write(&[0; 2]);
+            rig.launch(blocks, threads).and(rig.read()).unwrap()[1]
+        };
+        let firsts: HashSet<u32> = (0..16).map(first).collect();
+        assert!(firsts.len() >= 3, "{firsts:?}");
     }
+}
+
+#[test]
+fn two_blocks_may_share_a_word_but_not_a_byte() {
+    let store = |body: &str| {
+        let mut rig = Rig::new(body, 64).unwrap();
+        rig.launch(2, 32).and(rig.read())
+    };
+    let own_byte = "mov.u32 %r3, %ctaid.x; mul.wide.u32 %rd2, %r3, 1; add.s64 %rd1, %rd1, %rd2;";
+    store(&format!("{own_byte} st.global.u8 [%rd1], %r3;")).unwrap();
+    store(&format!("{OWN_ROW} st.global.u32 [%rd1], %r0; st.global.u32 [%rd1], %r0;")).unwrap();
+    assert_refused(store("st.global.u32 [%rd1], %r0;"), "race to write");
+    assert_refused(store(&format!("{OWN_ROW} st.global.u32 [%rd1], %r0; st.global.u8 [%rd0+201], %r0;")), "race");
 }
