@@ -3,7 +3,7 @@
 //! A sequence can continue at `p` when full groups hold the cells `[0, p)`, window groups hold `[p - w + 1, p)` and
 //! the recurrent group holds the state at exactly `p`, in whichever tier.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use super::store::{BlobId, Residence, Tier};
 use super::tree::NodeId;
@@ -54,9 +54,14 @@ impl Load {
         self.hold.cells
     }
 
+    /// What has arrived so far.
+    pub fn hold(&self) -> &Hold {
+        &self.hold
+    }
+
     #[cfg(test)]
-    pub fn parts(&self) -> (&Hold, impl Iterator<Item = BlobId>) {
-        (&self.hold, self.missing.iter().copied())
+    pub fn pinned(&self) -> impl Iterator<Item = BlobId> {
+        self.missing.iter().copied()
     }
 }
 
@@ -124,6 +129,20 @@ impl Cache {
     /// As [`Self::pages_to_resume`], for what is left of a load.
     pub fn pages_to_load(&self, load: &Load, cells: usize) -> usize {
         self.unheld_full_pages(load.missing.iter()) + self.growth(load.cells(), cells)
+    }
+
+    /// How many more full pages would be available to a sequence that resumes so, were these holds released.
+    pub fn pages_held_only_by<'a>(&self, holds: impl Iterator<Item = &'a Hold>, resume: &Resume) -> usize {
+        let Some(group) = self.full_group() else { return 0 };
+        let mut counts = HashMap::new();
+        for &page in holds.flat_map(|hold| &hold.tables[group].pages) {
+            *counts.entry(page).or_insert(0) += 1;
+        }
+        let wanted = resume.blobs.iter().filter_map(|&blob| self.store.get(blob)).filter(|blob| blob.group == group);
+        for page in wanted.filter_map(|blob| blob.page) {
+            counts.remove(&page);
+        }
+        counts.into_iter().filter(|&(page, count)| self.store.holders(group, page) == count).count()
     }
 
     pub fn begin_load(&mut self, resume: Resume) -> Load {

@@ -140,8 +140,12 @@ impl Store {
         }
     }
 
+    pub fn holders(&self, group: usize, page: PageId) -> u32 {
+        self.pools[group].holders[page.index()]
+    }
+
     pub fn is_held(&self, group: usize, page: PageId) -> bool {
-        self.pools[group].holders[page.index()] > 0
+        self.holders(group, page) > 0
     }
 
     /// Whether anything but its one holder needs the page as it is.

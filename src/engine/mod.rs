@@ -4,6 +4,7 @@ mod boundaries;
 mod command;
 mod draft;
 mod generation;
+mod prefill;
 mod request;
 mod runner;
 mod shared_cache;

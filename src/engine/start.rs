@@ -41,6 +41,8 @@ impl Engine {
         devices: &Devices,
         options: &Options,
     ) -> Result<Self> {
+        let sources = [Some(target.gguf), draft.map(|draft| draft.gguf), projector];
+        let files: Vec<_> = sources.into_iter().flatten().flat_map(Gguf::files).cloned().collect();
         let about_draft = |error: Error| error.during("cannot use the draft model");
         if let Some(draft) = draft {
             Tokenizer::from_gguf(draft.gguf)
@@ -83,12 +85,14 @@ impl Engine {
         // Last, since it is placed by what memory is left.
         let (runner, identity) = load(ModelRole::Target, target, devices, budget)?;
 
+        files.iter().try_for_each(|file| file.check())?;
+
         let vocabulary = runner.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
         let drafter =
             Drafter { options: drafts.clone(), model: draft, vocabulary: shared, context, chances, is_resting: false };
         let draft_kinds = drafter.kinds();
-        let worker = Worker::new(runner, drafter, encoder, tokenizer.clone(), context);
+        let worker = Worker::new(runner, drafter, encoder, files, tokenizer.clone(), context);
         let status = worker.status();
         let shared_cache = worker.shared_cache.clone();
         let log = tracing::Span::current();

@@ -4,17 +4,19 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::command::{Command, SlotCommand, Snapshots};
 use super::draft::Drafter;
 use super::generation::{Generation, Next};
+use super::prefill::PrefillBudget;
 use super::request::Finish;
 use super::runner::{self, ModelRole, ModelRunner};
 use super::shared_cache::SharedCache;
 use super::status::{Counters, SlotStatus, Status, stopping};
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
+use crate::gguf::MappedFile;
 use crate::media::Encoder;
 use crate::program::Step;
 use crate::sched::{Outcome, RequestId, SequenceId};
@@ -28,6 +30,9 @@ pub struct Worker {
     pub shared_cache: Arc<SharedCache>,
     drafter: Drafter,
     encoder: Option<Encoder>,
+    /// All that the models' weights are read from.
+    files: Vec<Arc<MappedFile>>,
+    prefill: PrefillBudget,
     tokenizer: Arc<Tokenizer>,
     context: usize,
     requests: HashMap<RequestId, Generation>,
@@ -45,14 +50,17 @@ impl Worker {
         target: ModelRunner,
         drafter: Drafter,
         encoder: Option<Encoder>,
+        files: Vec<Arc<MappedFile>>,
         tokenizer: Arc<Tokenizer>,
         context: usize,
     ) -> Self {
         let worker = Self {
+            prefill: PrefillBudget::new(target.sched.prefill_rows),
             target,
             shared_cache: Arc::new(SharedCache::new()),
             drafter,
             encoder,
+            files,
             tokenizer,
             context,
             requests: HashMap::new(),
@@ -82,7 +90,8 @@ impl Worker {
     pub fn run(mut self, inbox: &Receiver<Command>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.serve(inbox)));
         self.shared_cache.close();
-        if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::system("the engine has crashed"))) {
+        let crashed = |_| check_files(&self.files).and(Err(Error::system("the engine has crashed")));
+        if let Err(error) = outcome.unwrap_or_else(crashed) {
             let error = Error::system(format_args!("{error}: restart the server"));
             tracing::error!("{error}");
             self.status.lock().unwrap_or_else(PoisonError::into_inner).failure = Some(error.clone());
@@ -104,7 +113,9 @@ impl Worker {
             if self.drafter.is_on() {
                 let wanted = self.requests.iter().flat_map(|(&id, request)| request.draft_room(id));
                 self.drafter.propose(&mut self.target.sched, wanted)?;
+                check_files(&self.files)?;
             }
+            self.target.sched.prefill_rows = self.prefill.rows();
             let step = self.target.plan()?;
             self.note_admissions();
             self.show_status();
@@ -245,10 +256,14 @@ impl Worker {
             let filled = self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image));
             filled.and_then(|()| runner::run(tiers, step, *vocabulary))
         };
-        let logits = match self.shared_cache.lend(&mut sched.cache, run) {
+        let start = Instant::now();
+        let result = self.shared_cache.lend(&mut sched.cache, run);
+        check_files(&self.files)?;
+        let logits = match result {
             Ok(logits) => logits,
             Err(error) => return self.fail_step(error),
         };
+        self.prefill.note(sched.mix(), start.elapsed());
         let outcomes = sched.complete();
         for (id, admission) in sched.take_admissions() {
             self.requests.get_mut(&id.request).expect("a forked request is open").admit(id, admission);
@@ -331,4 +346,9 @@ impl Worker {
         let encoded_images = self.encoder.as_ref().map_or(0, |encoder| encoder.encoded);
         status.counters = Counters { preemptions: sched.preemptions, encoded_images, ..self.counters };
     }
+}
+
+/// Nothing that a step has computed may be sent or stored before this.
+fn check_files(files: &[Arc<MappedFile>]) -> Result<()> {
+    files.iter().try_for_each(|file| file.check())
 }

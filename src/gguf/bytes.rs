@@ -4,10 +4,10 @@ use std::fmt;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use super::MappedFile;
 
 enum Storage {
-    Mapped(Mmap),
+    Mapped(Arc<MappedFile>),
     Owned(Vec<u8>),
 }
 
@@ -19,9 +19,8 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// `map` must be a read-only map of a file, so that dropped pages read back the same.
-    pub(super) fn mapped(map: Mmap) -> Self {
-        Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) }
+    pub(super) fn mapped(file: Arc<MappedFile>) -> Self {
+        Self { range: 0..file.map.len(), storage: Arc::new(Storage::Mapped(file)) }
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
@@ -32,25 +31,25 @@ impl Bytes {
     /// Asks the system to bring these bytes into its file cache, which does not make them resident here.
     pub fn read_ahead(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &*self.storage {
+        if let Storage::Mapped(file) = &*self.storage {
             // A failure only leaves the reading for later.
-            let _ = map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.range.len());
+            let _ = file.map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.range.len());
         }
     }
 
     /// Drops these bytes from resident memory once a backend has its own copy. They stay readable, from the file.
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &*self.storage {
+        if let Storage::Mapped(file) = &*self.storage {
             /// A fault may map this much around its address, and those neighbours must go too.
             const FAULT_BYTES: usize = 2 << 20;
 
             let advice = memmap2::UncheckedAdvice::DontNeed;
             let start = self.range.start / FAULT_BYTES * FAULT_BYTES;
-            let end = self.range.end.next_multiple_of(FAULT_BYTES).min(map.len());
+            let end = self.range.end.next_multiple_of(FAULT_BYTES).min(file.map.len());
             // SAFETY: the map is a read-only view of a file, so the next read faults the same bytes back in.
             // A failure only leaves the pages resident.
-            let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
+            let _ = unsafe { file.map.unchecked_advise_range(advice, start, end - start) };
         }
     }
 }
@@ -66,7 +65,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.storage {
-            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Mapped(file) => &file.map[self.range.clone()],
             Storage::Owned(bytes) => &bytes[self.range.clone()],
         }
     }

@@ -1,6 +1,9 @@
 //! GGUF files, versions 2 and 3: a checked parser over a memory map, and a writer.
 
+#[cfg(unix)]
+mod bus_error;
 mod bytes;
+mod mapped;
 mod parse;
 #[cfg(test)]
 mod tests;
@@ -10,8 +13,10 @@ mod writer;
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use self::bytes::Bytes;
+pub use self::mapped::MappedFile;
 use crate::error::{Context, Result, bail, ensure};
 use crate::quant::DType;
 pub use value::{FromValue, Value};
@@ -64,7 +69,7 @@ pub struct Gguf {
     metadata: Metadata,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
-    file_bytes: u64,
+    files: Vec<Arc<MappedFile>>,
 }
 
 impl Gguf {
@@ -91,12 +96,11 @@ impl Gguf {
         );
         ensure!(kind.is_file(), "{name} is not a regular file: save the model to disk first");
         let file = File::open(path).context(|| format!("cannot open the model {name}"))?;
-        // SAFETY: the map is only read. Like every user of a map, we rely on nobody rewriting the file meanwhile.
-        let map = unsafe { memmap2::Mmap::map(&file) }.context(|| format!("cannot map {name} into memory"))?;
-        let bytes = Bytes::mapped(map);
+        let file = Arc::new(MappedFile::new(file, path).context(|| format!("cannot map {name} into memory"))?);
+        let bytes = Bytes::mapped(file.clone());
         let (metadata, tensors) = parse::parse(&bytes).map_err(|error| error.during(&name))?;
         bytes.release();
-        Ok(Self { metadata, tensors, by_name: HashMap::new(), file_bytes: bytes.len() as u64 })
+        Ok(Self { metadata, tensors, by_name: HashMap::new(), files: vec![file] })
     }
 
     fn join(any_part: &Path, parts: usize) -> Result<Self> {
@@ -113,7 +117,7 @@ impl Gguf {
         for index in 1..parts {
             let part = open(index)?;
             model.tensors.extend(part.tensors);
-            model.file_bytes += part.file_bytes;
+            model.files.extend(part.files);
         }
         let found = model.tensors.len();
         let name = any_part.display();
@@ -165,7 +169,12 @@ impl Gguf {
 
     /// The size on disk, of all parts together.
     pub fn file_bytes(&self) -> u64 {
-        self.file_bytes
+        self.files.iter().map(|file| file.map.len() as u64).sum()
+    }
+
+    /// One for each part.
+    pub fn files(&self) -> &[Arc<MappedFile>] {
+        &self.files
     }
 }
 

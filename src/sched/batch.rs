@@ -1,5 +1,6 @@
 //! Fills a step with rows, and takes note of what it computed.
 
+use super::draft::MOST_REPLAYED;
 use super::{Life, RequestId, Scheduler, Sequence, SequenceId};
 use crate::Token;
 use crate::cache::{Mark, splits_image};
@@ -33,7 +34,19 @@ pub struct Outcome {
     pub drafts: Vec<Token>,
 }
 
+/// What a step's rows are for, drafts aside.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Mix {
+    pub decoding: usize,
+    pub prefill: usize,
+}
+
 impl Sequence {
+    /// Whether its next token is one short step away. A rejected draft leaves a recurrent model a few to compute again.
+    fn is_decoding(&self) -> bool {
+        self.pending() == 1 || (self.is_replying && (1..=MOST_REPLAYED).contains(&self.pending()))
+    }
+
     /// The checkpoints after `from`, up to `to`, in order.
     pub(super) fn checkpoints(&self, from: usize, to: usize) -> Vec<(usize, Mark)> {
         let periodic = ((from + 1).next_multiple_of(CHECKPOINT_INTERVAL)..=to).step_by(CHECKPOINT_INTERVAL);
@@ -93,7 +106,7 @@ impl Scheduler {
     /// Each active sequence's rows. Every decoding one has its row, and images come next, whole or not at all. Half of
     /// the rest goes to the shortest prompts, so that a long one holds nobody up, and then the oldest come first.
     fn share_rows(&self) -> Vec<usize> {
-        let mut rows: Vec<_> = self.active.iter().map(|sequence| usize::from(sequence.pending() == 1)).collect();
+        let mut rows: Vec<_> = self.active.iter().map(|sequence| usize::from(sequence.is_decoding())).collect();
         let decoding: usize = rows.iter().sum();
         let mut spare = self.config.step_rows - decoding;
         for (index, image) in self.active.iter().map(Sequence::image_rows).enumerate() {
@@ -101,10 +114,6 @@ impl Scheduler {
                 rows[index] = image;
                 spare -= image;
             }
-        }
-        if decoding > 0 {
-            // Shorter chunks keep the others' tokens coming during a long prefill.
-            spare = spare.min((self.config.step_rows / 4).max(64));
         }
         let chunk = |sequence: &Sequence| {
             let text = sequence.uncomputed().iter().take(self.config.step_rows).take_while(|token| !token.is_media());
@@ -115,7 +124,17 @@ impl Scheduler {
                 self.cache.recurrent_group().filter(|_| most > 1).map(|_| sequence.checkpoints(start, start + most));
             stops.and_then(|stops| Some(stops.first()?.0 - start)).unwrap_or(most)
         };
-        let prefills_text = |sequence: &Sequence| sequence.pending() > 1 && sequence.image_rows() == 0;
+        for (index, sequence) in self.active.iter().enumerate().filter(|(_, sequence)| sequence.is_decoding()) {
+            let more = chunk(sequence).saturating_sub(1).min(spare);
+            rows[index] += more;
+            spare -= more;
+        }
+        if decoding > 0 {
+            // Shorter chunks keep the others' tokens coming during a long prefill.
+            spare = spare.min(self.prefill_rows);
+        }
+        let prefills_text =
+            |sequence: &Sequence| sequence.pending() > 1 && !sequence.is_decoding() && sequence.image_rows() == 0;
         let oldest_first: Vec<_> = (0..rows.len()).filter(|&index| prefills_text(&self.active[index])).collect();
         let mut shortest_first = oldest_first.clone();
         shortest_first.sort_by_key(|&index| self.active[index].pending());
@@ -127,6 +146,19 @@ impl Scheduler {
             }
         }
         rows
+    }
+
+    /// Of the step in flight.
+    pub fn mix(&self) -> Mix {
+        let mut mix = Mix::default();
+        for &(id, rows) in &self.in_flight {
+            if self.active[self.position(id)].is_decoding() {
+                mix.decoding += rows;
+            } else {
+                mix.prefill += rows;
+            }
+        }
+        mix
     }
 
     /// Preempts younger sequences until this one can reach `cells`, and failing that, itself.

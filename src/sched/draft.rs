@@ -9,7 +9,7 @@ use crate::Token;
 use crate::program::Step;
 
 /// A sequence with more accepted tokens than this to compute again catches up before it speculates further.
-const MOST_REPLAYED: usize = 8;
+pub(super) const MOST_REPLAYED: usize = 8;
 
 impl Scheduler {
     /// A running sequence's tokens, if it is ready to check drafts after them.

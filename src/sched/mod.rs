@@ -16,7 +16,7 @@ mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
 
-pub use batch::{Outcome, min_pages};
+pub use batch::{Mix, Outcome, min_pages};
 pub use slots::{Slot, SlotReason};
 
 use crate::Token;
@@ -79,6 +79,8 @@ struct Sequence {
     /// Where to take checkpoints, besides the evenly spaced ones.
     stops: BTreeSet<usize>,
     reuse: bool,
+    /// Whether its reply has begun, so that somebody waits for each next token.
+    is_replying: bool,
     /// Kept until the sequence first runs, when it is reported.
     admission: Option<Admission>,
     life: Life,
@@ -98,6 +100,7 @@ impl Sequence {
             tokens,
             stops,
             reuse: true,
+            is_replying: false,
             admission: None,
             life: Life::Waiting,
             drafts: Vec::new(),
@@ -130,12 +133,15 @@ pub struct Scheduler {
     transferring: bool,
     clock: u64,
     pub preemptions: u64,
+    /// The most rows of prompts in a step that also has a decoding sequence. Zero holds them back.
+    pub prefill_rows: usize,
 }
 
 impl Scheduler {
     pub fn new(config: Config, cache: Cache) -> Self {
         let slots = (0..config.slots).map(|_| Slot::default()).collect();
         Self {
+            prefill_rows: (config.step_rows / 4).max(64),
             config,
             cache,
             queue: VecDeque::new(),
@@ -176,6 +182,7 @@ impl Scheduler {
     pub fn push(&mut self, id: SequenceId, token: Token) {
         let index = self.position(id);
         self.active[index].tokens.push(token);
+        self.active[index].is_replying = true;
     }
 
     /// Removes a run of a sequence's tokens. Those after it are computed again.

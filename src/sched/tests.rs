@@ -76,6 +76,7 @@ fn simulate(seed: u64) -> Fake {
     for _ in 0..400 {
         let slot = SlotId(rng.usize(..slots));
         let idle = fake.sched.slots()[slot.0].sequence.is_none();
+        fake.sched.prefill_rows = [0, 4, 64, 64][rng.usize(..4)];
         if drafts {
             fake.draft(&mut rng);
         }
@@ -298,6 +299,71 @@ fn decoding_goes_on_during_a_long_prefill() {
         fake.step(false);
     }
     assert!(fake.open.contains_key(&long));
+}
+
+#[test]
+fn prompts_take_only_their_allowance_beside_a_reply() {
+    for groups in KINDS {
+        let mut fake = roomy(groups);
+        fake.submit(job(&text(1, 10)), 50);
+        for _ in 0..3 {
+            fake.step(false);
+        }
+        fake.submit(job(&text(2, 2500)), 1);
+        for allowance in [0, 7, 20] {
+            fake.sched.prefill_rows = allowance;
+            let before = fake.rows_computed;
+            fake.step(false);
+            assert_eq!(fake.rows_computed - before, 1 + allowance);
+        }
+    }
+}
+
+/// A streams, and B waits for it. Short requests keep coming, each while the one before still runs.
+fn assert_passed_but_not_starved(mut fake: Fake, first: &[Token], waiting: Job) {
+    let streaming = fake.submit(job(first), 60);
+    for _ in 0..10 {
+        fake.step(false);
+    }
+    // They start as the waiting one does, and must not wait for it to compute that.
+    let opening = waiting.prompt[..20].to_vec();
+    let waiting = fake.submit(waiting, 5);
+    let is_served = |fake: &Fake, id| fake.open.get(&id).is_none_or(|open| !open.replies[0].is_empty());
+    let mut seed = 10;
+    let mut send_short_one = |fake: &mut Fake| {
+        seed += 1;
+        let id = fake.submit(job(&[&opening[..], &text(seed, 5)].concat()), 6);
+        for _ in 0..4 {
+            fake.step(false);
+        }
+        id
+    };
+    for _ in 0..10 {
+        let short = send_short_one(&mut fake);
+        assert!(is_served(&fake, short) && !is_served(&fake, waiting));
+    }
+    while fake.open.contains_key(&streaming) {
+        send_short_one(&mut fake);
+    }
+    for _ in 0..4 {
+        send_short_one(&mut fake);
+    }
+    assert!(is_served(&fake, waiting));
+    fake.drain();
+}
+
+#[test]
+fn short_request_passes_one_that_waits_for_room_and_does_not_starve_it() {
+    for groups in [&[Full], HYBRID] {
+        assert_passed_but_not_starved(Fake::new(groups, config(), 640, 0, 100, 0), &text(1, 200), job(&text(2, 630)));
+    }
+}
+
+#[test]
+fn short_request_passes_a_group_that_waits_for_slots_and_does_not_starve_it() {
+    for groups in KINDS {
+        assert_passed_but_not_starved(roomy(groups), &text(1, 200), Job { completions: 4, ..job(&text(2, 30)) });
+    }
 }
 
 #[test]

@@ -49,6 +49,9 @@ pub struct Fake {
     pub open: BTreeMap<RequestId, Open>,
     pub done: BTreeMap<RequestId, Open>,
     next_id: u64,
+    /// The requests that had slots after the last plan, and the scheduler's count of preemptions then.
+    seated: BTreeSet<RequestId>,
+    preemptions: u64,
     pub rows_computed: usize,
     /// Drafted tokens that were right, and those that were not.
     pub verdicts: [usize; 2],
@@ -76,6 +79,8 @@ impl Fake {
             open,
             done,
             next_id,
+            seated: BTreeSet::new(),
+            preemptions: 0,
             rows_computed,
             verdicts: [0; 2],
         }
@@ -196,6 +201,7 @@ impl Fake {
         for (id, admission) in self.sched.take_admissions().into_iter().filter(|(id, _)| id.index == 0) {
             self.open.entry(id.request).and_modify(|open| assert!(open.admission.replace(admission).is_none()));
         }
+        self.assert_fair();
         let Some(step) = step else { return false };
         let outputs = self.compute(&step, fail);
         if fail {
@@ -224,6 +230,42 @@ impl Fake {
             }
         }
         true
+    }
+
+    /// Just after a plan: nothing waits while there is room for it, unless that would keep an older request waiting.
+    fn assert_fair(&mut self) {
+        let Scheduler { active, queue, slots, cache, preemptions, transferring, .. } = &self.sched;
+        let idle = slots.len() - active.len();
+        for job in queue {
+            let is_free = job.slot.is_none_or(|slot| slots[slot.0].sequence.is_none());
+            assert!(job.completions > idle || !is_free, "{:?} waits beside idle slots", job.id);
+            let older: Vec<_> = active.iter().filter(|other| other.id.request < job.id).collect();
+            let is_next =
+                older.len() + job.completions <= slots.len() && older.iter().all(|other| Some(other.slot) != job.slot);
+            if is_next && job.completions > 1 {
+                let is_new = |other: &&Sequence| other.id.request > job.id && !self.seated.contains(&other.id.request);
+                assert!(
+                    active.iter().find(is_new).is_none(),
+                    "{:?} is passed though only younger ones are in its way",
+                    job.id
+                );
+                break;
+            }
+        }
+        self.seated = active.iter().map(|sequence| sequence.id.request).collect();
+        // A sequence that has just lost its pages tries again in the next plan.
+        if std::mem::replace(&mut self.preemptions, *preemptions) != *preemptions || *transferring {
+            return;
+        }
+        let whole = |sequence: &Sequence| sequence.tokens.len().div_ceil(PAGE_CELLS) + 1;
+        for (index, own) in active.iter().enumerate().filter(|(_, own)| matches!(own.life, Life::Waiting)) {
+            let older =
+                || active[..index].iter().filter(|other| matches!(other.life, Life::Running(_) | Life::Loading(_)));
+            let may_await_a_prefix = older().any(|other| other.tokens[0] == own.tokens[0]);
+            let pool = cache.usage().cells / PAGE_CELLS;
+            let fits = pool == 0 || older().map(whole).sum::<usize>() + whole(own) <= pool;
+            assert!(!fits || may_await_a_prefix, "{:?} waits for room that no older request needs", own.id);
+        }
     }
 
     /// All spans write before any reads, as in a layer of a real model. A failing step leaves junk where it writes.
@@ -291,8 +333,8 @@ impl Fake {
             match &sequence.life {
                 Life::Running(hold) => holds.push(hold),
                 Life::Loading(load) => {
-                    holds.push(load.parts().0);
-                    pins.extend(load.parts().1);
+                    holds.push(load.hold());
+                    pins.extend(load.pinned());
                 }
                 Life::Waiting | Life::Unforked => {}
             }

@@ -122,6 +122,34 @@ fn disk_cache_that_cannot_be_written_costs_only_misses() {
     assert_eq!(server.log().matches("cannot write to the disk cache").count(), 1);
 }
 
+#[test]
+fn overwritten_model_file_is_an_error_and_nothing_wrong_is_stored() {
+    let intact = std::fs::read(fixture("llama.gguf")).unwrap();
+    let expected = Server::start("llama", &["-c", "512"]).ok("/completion", &request(1, 100));
+    for other in [intact.iter().rev().copied().collect(), Vec::new()] {
+        let folder = tempfile::tempdir().unwrap();
+        let model = folder.path().join("model.gguf");
+        let start = || {
+            std::fs::write(&model, &intact).unwrap();
+            let mut command = segno(&["-m", model.to_str().unwrap(), "--device", "cpu", "-t", "1", "-c", "512"]);
+            Server::spawn(command.arg("--cache-disk").arg(folder.path())).unwrap()
+        };
+        let server = start();
+        std::fs::write(&model, other).unwrap();
+        let failed = server.post("/completion", &request(1, 100));
+        assert!(failed.status == 500 && failed.text.contains("model.gguf has been overwritten"), "{failed:?}");
+        assert_eq!(server.get("/health").status, 503);
+        assert!(server.terminate().success());
+
+        // A file that takes its name leaves the loaded one as it is.
+        let server = start();
+        std::fs::write(folder.path().join("new"), "GGUF").unwrap();
+        std::fs::rename(folder.path().join("new"), &model).unwrap();
+        let reply = server.ok("/completion", &request(1, 100));
+        assert_eq!((&reply["timings"]["prompt_n"], &reply["tokens"]), (&json!(100), &expected["tokens"]));
+    }
+}
+
 fn on_ptxsim(variable: &str, value: &str) -> std::process::Command {
     let mut command = segno(&["-m", &fixture("qwen3.gguf"), "--device", "cuda", "-c", "256"]);
     command.env("LD_LIBRARY_PATH", ptxsim()).env(variable, value);
