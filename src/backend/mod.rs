@@ -94,6 +94,17 @@ pub struct Ceilings {
     pub float_operations_per_second: f64,
 }
 
+impl Ceilings {
+    /// The higher of each.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            bytes_per_second: self.bytes_per_second.max(other.bytes_per_second),
+            operations_per_second: self.operations_per_second.max(other.operations_per_second),
+            float_operations_per_second: self.float_operations_per_second.max(other.float_operations_per_second),
+        }
+    }
+}
+
 /// The shortest of a few runs, in seconds.
 fn best_time(mut run: impl FnMut() -> Result<Duration>) -> Result<f64> {
     (0..5).try_fold(f64::MAX, |best, _| Ok(best.min(run()?.as_secs_f64())))

@@ -3,10 +3,12 @@
 //! A program holds several copies of one op, each with its own inputs and weights or cache, so that they come from memory
 //! and not from the device's last cache. The device times the whole run of copies.
 
-use super::{Work, median};
+use super::Work;
+use super::statistics::median;
 use crate::backend::sequences::Sequences;
-use crate::backend::{Backend, Device, Limits};
-use crate::check::random::{Random, TOKENS};
+use crate::backend::{Ceilings, Device, Limits};
+use crate::check::random::{Random, TOKENS, fill_pools};
+use crate::check::self_test::{self, Size};
 use crate::error::Result;
 use crate::program::*;
 use crate::quant::DType;
@@ -14,6 +16,8 @@ use crate::{Token, placement};
 
 const WIDTH: usize = 4096;
 const HIDDEN: usize = 14_336;
+/// Heads, their size, that of the state, and groups.
+const DELTA_NET: [usize; 4] = [32, 128, 128, 16];
 /// Enough copies of a small op that the timer's own cost is lost in them.
 const MAX_COPIES: usize = 32;
 
@@ -22,25 +26,37 @@ type Build = dyn Fn(&mut Random) -> OpKind;
 
 pub struct Kernel {
     pub name: String,
-    sequences: usize,
+    pub sequences: usize,
     /// The rows of each sequence, and the cells before them.
-    rows: usize,
-    depth: usize,
-    cache_type: CacheType,
+    pub rows: usize,
+    pub depth: usize,
+    pub cache_type: CacheType,
     build: Box<Build>,
 }
 
 #[derive(serde::Serialize)]
 pub struct Timing {
     pub name: String,
+    /// The median of `samples`.
     pub seconds: f64,
+    pub samples: Vec<f64>,
     #[serde(flatten)]
     pub work: Work,
+    /// Whether it multiplies by quantised weights.
+    pub quantised: bool,
+}
+
+impl Timing {
+    /// Of the bandwidth, and of the arithmetic of its kind.
+    pub fn shares(&self, ceilings: &Ceilings) -> [f64; 2] {
+        let peak = if self.quantised { ceilings.operations_per_second } else { ceilings.float_operations_per_second };
+        [self.work.bytes / self.seconds / ceilings.bytes_per_second, self.work.operations / self.seconds / peak]
+    }
 }
 
 impl Kernel {
     /// `inputs` are the widths of the views that `op` is given.
-    fn new<const N: usize>(
+    pub fn new<const N: usize>(
         name: impl std::fmt::Display,
         rows: usize,
         inputs: [usize; N],
@@ -73,34 +89,59 @@ impl Kernel {
         (program, step, limits, [first, first + copies])
     }
 
-    /// The median time of one copy, with enough copies to touch `rotation` bytes.
-    pub fn measure(&self, device: &dyn Device, rotation: usize, repetitions: u32) -> Result<Timing> {
-        let mut built = self.program(1);
-        let work = Work::of(&built.0.ops[built.3[0]], &built.0, &built.1, self.cache_type);
-        // A copy may own much more than a step touches, as a stack of experts does.
-        let owned = placement::footprint(&built.0, &built.2) as usize;
-        let copies = ((rotation as f64 / work.bytes).ceil() as usize).min(8 * rotation / owned).clamp(1, MAX_COPIES);
-        if copies > 1 {
-            built = self.program(copies);
+    /// Runs the op against the reference, as the self-test would.
+    pub fn check(&self, device: &dyn Device) -> Result<()> {
+        let (program, _, _, [op, _]) = self.program(1);
+        let op = &program.ops[op].kind;
+        let size = crate::check::self_test_size(device)?.unwrap_or(Size::Full);
+        for case in self_test::cases(device, &program, self.cache_type, size) {
+            if case.name.starts_with(op.name()) {
+                case.run(device)?;
+            }
         }
-        let (program, step, limits, cuts) = built;
-        let mut backend = placement::load(device, &program, &limits)?;
-        fill_pools(&mut *backend, &program, &limits)?;
-        let run = |_| Ok(backend.profile(&step, &cuts)?[0].as_secs_f64() / copies as f64);
-        let mut samples = (0..=repetitions).map(run).collect::<Result<Vec<_>>>()?;
-        Ok(Timing { name: self.name.clone(), seconds: median(samples.split_off(1)), work })
+        // What a rotation stores shows only in the attention after it.
+        if let OpKind::RopeStore(_) = op {
+            for case in crate::check::all().iter().filter(|case| case.name.starts_with("attend 6/2x64")) {
+                case.run(device, 1)?;
+            }
+        }
+        Ok(())
     }
-}
 
-/// Pages that were never written might all be one page of zeros. These bytes are modest numbers in every cache type.
-fn fill_pools(backend: &mut dyn Backend, program: &Program, limits: &Limits) -> Result<()> {
-    let mut rng = fastrand::Rng::with_seed(0);
-    for (group, &pages) in limits.pages.iter().enumerate() {
-        let bytes: Vec<u8> =
-            (0..program.cache.page_bytes(group, limits.cache_type)).map(|_| rng.u8(0x10..0x20)).collect();
-        (0..pages as u32).try_for_each(|page| backend.write_pages(group, &[PageId(page)], &bytes))?;
+    /// The time of one copy on each device, with enough copies to touch `rotation` bytes. The devices take turns.
+    pub fn measure(&self, devices: &[&dyn Device], rotation: usize, repetitions: u32) -> Result<Vec<Timing>> {
+        let single = self.program(1);
+        let (program, step, limits, [op, _]) = &single;
+        let op = &program.ops[*op];
+        let work = Work::of(op, program, step, self.cache_type);
+        let is_product = !matches!(op.kind, OpKind::Embed(_));
+        let quantised = is_product && op.kind.weights().iter().any(|weight| !weight.dtype.is_float());
+        // A copy may own much more than a step touches, as a stack of experts does.
+        let owned = placement::footprint(program, limits) as usize;
+        let copies = ((rotation as f64 / work.bytes).ceil() as usize).min(8 * rotation / owned).clamp(1, MAX_COPIES);
+        let (program, step, limits, cuts) = if copies > 1 { self.program(copies) } else { single };
+        let mut runs = Vec::new();
+        for &device in devices {
+            let mut backend = placement::load(device, &program, &limits)?;
+            // Pages that were never written might all be one page of zeros.
+            fill_pools(&mut *backend, &program, &limits, 1)?;
+            backend.profile(&step, &cuts)?;
+            runs.push((backend, Vec::new()));
+        }
+        for _ in 0..repetitions {
+            for (backend, samples) in &mut runs {
+                samples.push(backend.profile(&step, &cuts)?[0].as_secs_f64() / copies as f64);
+            }
+        }
+        let timing = |samples: Vec<f64>| Timing {
+            name: self.name.clone(),
+            seconds: median(samples.clone()),
+            samples,
+            work,
+            quantised,
+        };
+        Ok(runs.into_iter().map(|(_, samples)| timing(samples)).collect())
     }
-    Ok(())
 }
 
 pub fn all() -> Vec<Kernel> {
@@ -114,7 +155,7 @@ pub fn all() -> Vec<Kernel> {
     for rows in [1, 8, 64, 512] {
         let shapes = [([WIDTH, WIDTH], false), ([WIDTH, HIDDEN], false), ([HIDDEN, WIDTH], true)];
         kernels.extend(shapes.map(|(shape, gated)| matmul(Q4_K, rows, shape, gated)));
-        kernels.push(experts(rows));
+        kernels.push(experts(Q4_K, rows, [8, 128], [768, 2048]));
     }
     kernels.push(Kernel::new("matmul Q4_K 5120x4096 beside Q6_K 1024x4096, norm", 1, [WIDTH], |r, [x]| {
         let parts = [(Q4_K, 5120), (Q6_K, 1024)].map(|(dtype, rows)| r.linear(dtype, 1, rows, WIDTH, false)).into();
@@ -127,13 +168,14 @@ pub fn all() -> Vec<Kernel> {
     kernels.extend([0, 8000].map(|depth| attend([32, 8, 128], 1, 512, depth, CacheType::F16)));
     for rows in [1, 512] {
         kernels.extend(small_ops(rows));
-        kernels.extend([scan("mamba", rows), scan("mamba2", rows), scan("deltanet", rows)]);
+        kernels.extend([scan("mamba", rows, [8192, 1, 16, 1]), scan("mamba2", rows, [128, 64, 128, 8])]);
+        kernels.push(scan("deltanet", rows, DELTA_NET));
     }
-    kernels.push(scan("deltanet", 8192));
+    kernels.push(scan("deltanet", 8192, DELTA_NET));
     kernels
 }
 
-fn matmul(dtype: DType, rows: usize, [outputs, inputs]: [usize; 2], gated: bool) -> Kernel {
+pub fn matmul(dtype: DType, rows: usize, [outputs, inputs]: [usize; 2], gated: bool) -> Kernel {
     let name = format!("matmul {dtype} {outputs}x{inputs}{}", if gated { " twice, norm, GLU" } else { "" });
     Kernel::new(name, rows, [inputs], move |r, [x]| {
         let parts = (0..=u8::from(gated)).map(|_| r.linear(dtype, 1, outputs, inputs, false)).collect();
@@ -142,16 +184,21 @@ fn matmul(dtype: DType, rows: usize, [outputs, inputs]: [usize; 2], gated: bool)
     })
 }
 
-fn experts(rows: usize) -> Kernel {
-    Kernel::new("experts Q4_K 8 of 128, 768x2048", rows, [2048, 128], |r, [x, logits]| {
-        let route = r.ops.push(OpKind::Route(Route { logits, top_k: 8, expert_scale: None }));
-        let [gate, up, down] =
-            [[768, 2048], [768, 2048], [2048, 768]].map(|[m, n]| r.linear(DType::Q4_K, 128, m, n, false));
-        OpKind::Experts(Experts { x, route, gate, up, down, glu: Glu::Silu, scale: 1.0, residual: None })
-    })
+pub fn experts(dtype: DType, rows: usize, [top_k, count]: [usize; 2], [hidden, width]: [usize; 2]) -> Kernel {
+    Kernel::new(
+        format!("experts {dtype} {top_k} of {count}, {hidden}x{width}"),
+        rows,
+        [width, count],
+        move |r, [x, logits]| {
+            let route = r.ops.push(OpKind::Route(Route { logits, top_k, expert_scale: None }));
+            let [gate, up] = [(); 2].map(|()| r.linear(dtype, count, hidden, width, false));
+            let down = r.linear(dtype, count, width, hidden, false);
+            OpKind::Experts(Experts { x, route, gate, up, down, glu: Glu::Silu, scale: 1.0, residual: None })
+        },
+    )
 }
 
-fn attend(
+pub fn attend(
     [heads, kv_heads, dim]: [usize; 3],
     sequences: usize,
     rows: usize,
@@ -200,12 +247,7 @@ fn small_ops(rows: usize) -> [Kernel; 9] {
     [embed, norm, rope, conv, route, glu, gated_add, concat, soft_cap]
 }
 
-fn scan(name: &'static str, rows: usize) -> Kernel {
-    let [heads, head_dim, state_dim, groups] = match name {
-        "mamba" => [8192, 1, 16, 1],
-        "mamba2" => [128, 64, 128, 8],
-        _ => [32, 128, 128, 16],
-    };
+pub fn scan(name: &'static str, rows: usize, [heads, head_dim, state_dim, groups]: [usize; 4]) -> Kernel {
     let inputs = [heads * head_dim, groups * state_dim, groups * state_dim, heads];
     Kernel::new(format!("scan {name} {heads}x{head_dim}x{state_dim}"), rows, inputs, move |r, [x, b, c, dt]| {
         let (kind, rates) = match name {

@@ -1,8 +1,13 @@
-//! What `segno bench` needs beyond rates: the work in an op, kernels at real shapes, a profile and a roofline.
+//! What `segno bench` measures: a model's rates and profile, single kernels and their work, and changes between runs.
 
+pub mod compare;
 pub mod kernels;
 pub mod profile;
+pub mod provenance;
+pub mod rates;
 pub mod roofline;
+pub mod shapes;
+pub mod statistics;
 #[cfg(test)]
 mod tests;
 
@@ -66,9 +71,4 @@ impl Work {
         };
         Self { bytes: (bytes + 4 * rows * floats) as f64, operations: operations as f64 }
     }
-}
-
-pub fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    (samples[(samples.len() - 1) / 2] + samples[samples.len() / 2]) / 2.0
 }

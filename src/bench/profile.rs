@@ -1,6 +1,7 @@
 //! A step's time, split by op.
 
-use super::{Work, median};
+use super::Work;
+use super::statistics::median;
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::program::{CacheType, OpKind, Program, Step};

@@ -35,7 +35,14 @@ fn the_cpu_times_its_kernels() {
 #[test]
 fn a_kernel_at_both_ceilings_is_drawn_on_the_ridge() {
     let ceilings = Ceilings { bytes_per_second: 2e9, operations_per_second: 6e10, float_operations_per_second: 1e10 };
-    let timing = kernels::Timing { name: "a<b".into(), seconds: 1.0, work: Work { bytes: 2e9, operations: 6e10 } };
+    let timing = kernels::Timing {
+        name: "a<b".into(),
+        seconds: 1.0,
+        samples: vec![1.0],
+        work: Work { bytes: 2e9, operations: 6e10 },
+        quantised: true,
+    };
+    assert_eq!(timing.shares(&ceilings), [1.0, 1.0]);
     let svg = roofline::svg("R&D", ceilings, &[timing]);
     let (x, y) = svg.rsplit_once("cx=\"").unwrap().1.split_once("\" cy=\"").unwrap();
     assert!(svg.contains(&format!("L{x} {}H", y.split('"').next().unwrap())), "{svg}");

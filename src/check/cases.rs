@@ -5,11 +5,11 @@ use crate::program::*;
 use crate::quant::DType;
 
 /// Kernels that compute in f32.
-const EXACT: f32 = 1e-4;
+pub(super) const EXACT: f32 = 1e-4;
 /// Kernels that may round their operands to f16.
-const HALF: f32 = 5e-3;
+pub(super) const HALF: f32 = 5e-3;
 /// Kernels that may round their operands to int8: a rounding error is 0.4% of a typical value, and this is ten of them.
-const INT8: f32 = 4e-2;
+pub(super) const INT8: f32 = 4e-2;
 
 const CLAMPED: Glu = Glu::Clamped { alpha: 1.702, limit: 1.25 };
 
@@ -26,6 +26,8 @@ pub struct Case {
     pub tolerance: f32,
     /// For each step, the rows of each sequence.
     pub(super) steps: Vec<Vec<usize>>,
+    /// For each sequence, the cells of random data that it starts with. Without any, the pools start as NaN.
+    pub(super) depths: Vec<usize>,
     pub(super) cache_type: CacheType,
     pub(super) first_position: u32,
     /// Whether every second span is bidirectional.
@@ -35,7 +37,7 @@ pub struct Case {
 }
 
 impl Case {
-    fn new(
+    pub(super) fn new(
         name: impl Into<String>,
         tolerance: f32,
         steps: &[&[usize]],
@@ -46,6 +48,7 @@ impl Case {
             name: name.into(),
             tolerance,
             steps,
+            depths: Vec::new(),
             cache_type: CacheType::F16,
             first_position: 0,
             bidirectional: false,
@@ -74,35 +77,7 @@ pub fn all() -> Vec<Case> {
     cases
 }
 
-/// The self-test: the kernels that `program` spends its time in, at small sizes.
-pub fn quick(program: &Program) -> Vec<Case> {
-    let mut cases = Vec::new();
-    for &dtype in DType::ALL.iter().filter(|&&dtype| program.weights().iter().any(|weight| weight.dtype == dtype)) {
-        cases.push(Case { steps: vec![vec![1], vec![17], vec![40]], ..matmul(dtype) });
-    }
-    let mut heads: Vec<_> = program.cache.layers.iter().map(|layer| layer.head_dim).collect();
-    heads.sort_unstable();
-    heads.dedup();
-    // Deep enough for a GPU to split a decoding row's attention, and merge it across blocks.
-    cases.extend(heads.into_iter().map(|dim| attend("quick", &[&[135], &[1, 2], &[1, 1]], Heads::new(2, 1, dim))));
-    for op in &program.ops {
-        let case = match &op.kind {
-            OpKind::Scan(op) => match op.kind {
-                ScanKind::Mamba { .. } => scan("mamba", SHORT, [8, 1, op.state_dim, 1], false),
-                ScanKind::Mamba2 { .. } => scan("mamba2", SHORT, [1, op.head_dim, op.state_dim, 1], false),
-                ScanKind::DeltaNet { .. } => scan("deltanet", SHORT, [1, op.head_dim, op.state_dim, 1], false),
-            },
-            OpKind::Experts(op) => Case { steps: vec![vec![1], vec![9]], ..experts(op.down.weight.dtype, 3, 2) },
-            _ => continue,
-        };
-        if cases.iter().all(|known| known.name != case.name) {
-            cases.push(case);
-        }
-    }
-    cases
-}
-
-fn tolerance(dtype: DType) -> f32 {
+pub(super) fn tolerance(dtype: DType) -> f32 {
     match dtype {
         DType::F32 => EXACT,
         DType::F16 | DType::BF16 => HALF,
@@ -126,7 +101,7 @@ fn embed(dtype: DType) -> Case {
     })
 }
 
-fn plain(x: View, parts: Vec<Linear>) -> Matmul {
+pub fn plain(x: View, parts: Vec<Linear>) -> Matmul {
     Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual: None }
 }
 

@@ -1,11 +1,20 @@
-//! Runs a device's kernels against the reference on random data: `segno check`, the self-test before a device is
-//! chosen, and each backend's tests.
+//! Runs a device's kernels against the reference on random data: `segno check`, each backend's tests, and the
+//! self-test and the tuning that come before a model is loaded.
 
-mod cases;
+pub mod cases;
+mod checked;
+pub mod excerpt;
+pub mod full_size;
+mod memo;
 pub mod model;
 pub mod random;
+pub mod self_test;
+pub mod tuner;
 
-pub use cases::{Case, all, quick};
+#[cfg(test)]
+pub use cases::Case;
+pub use cases::all;
+pub use checked::{CheckedDevice, self_test_size};
 
 use crate::Token;
 use crate::backend::reference::Reference;
@@ -14,13 +23,13 @@ use crate::backend::{Backend, Device, Limits};
 use crate::error::{Result, ensure};
 use crate::program::{PageId, Program, Step};
 
-impl Case {
+impl cases::Case {
     /// The device's worst error as a share of the tolerance, or why it fails.
     pub fn run(&self, device: &dyn Device, seed: u64) -> Result<f32> {
         let program = self.program(seed);
         let (steps, limits) = self.steps(&program, seed);
-        let mut reference = load(&Reference::new(), &program, &limits)?;
-        let mut backend = load(device, &program, &limits)?;
+        let mut reference = self.load(&Reference::new(), &program, &limits)?;
+        let mut backend = self.load(device, &program, &limits)?;
         let mut worst = 0.0_f32;
         for (index, step) in steps.iter().enumerate() {
             let expected = reference.run(step)?;
@@ -52,8 +61,12 @@ impl Case {
     fn steps(&self, program: &Program, seed: u64) -> (Vec<Step>, Limits) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let count = self.steps.iter().map(Vec::len).max().unwrap_or(1);
-        let cells = (0..count).map(|sequence| self.steps.iter().filter_map(|rows| rows.get(sequence)).sum()).max();
+        let lengths = || self.steps.iter().chain([&self.depths]);
+        let cells = (0..count).map(|sequence| lengths().filter_map(|rows| rows.get(sequence)).sum()).max();
         let mut sequences = Sequences::new(&program.cache, count, cells.unwrap_or(1), seed);
+        for (sequence, &depth) in self.depths.iter().enumerate() {
+            sequences.rewind(sequence, depth);
+        }
         let mut steps = Vec::new();
         for lengths in &self.steps {
             let mut step = Step::default();
@@ -75,25 +88,27 @@ impl Case {
         limits.pages.iter_mut().for_each(|pages| *pages += 1);
         (steps, limits)
     }
+
+    /// Loads a program with NaN in every page, or random data if a sequence starts at a depth.
+    fn load(&self, device: &dyn Device, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
+        let mut backend = device.load(program, limits)?;
+        if !self.depths.is_empty() {
+            // A prime number of them, so that a page that is taken for another seldom holds the same.
+            random::fill_pools(&mut *backend, program, limits, 17)?;
+            return Ok(backend);
+        }
+        for group in 0..limits.pages.len() {
+            let pages = pool(limits, group);
+            let poison = vec![0xFF; pages.len() * program.cache.page_bytes(group, limits.cache_type)];
+            backend.write_pages(group, &pages, &poison)?;
+        }
+        Ok(backend)
+    }
 }
 
 /// A group's pages, but for the spare one at the end.
 fn pool(limits: &Limits, group: usize) -> Vec<PageId> {
     (0..limits.pages[group] as u32 - 1).map(PageId).collect()
-}
-
-/// Loads a program with NaN in every page.
-fn load(device: &dyn Device, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-    let mut backend = device.load(program, limits)?;
-    for group in 0..limits.pages.len() {
-        let pages = pool(limits, group);
-        backend.write_pages(
-            group,
-            &pages,
-            &vec![0xFF; pages.len() * program.cache.page_bytes(group, limits.cache_type)],
-        )?;
-    }
-    Ok(backend)
 }
 
 fn read_pool(backend: &mut dyn Backend, program: &Program, limits: &Limits, group: usize) -> Result<Vec<u8>> {
@@ -146,38 +161,38 @@ fn compare(found: &[f32], expected: &[f32], width: usize, tolerance: f32) -> Res
     Ok(worst)
 }
 
+/// The root mean square of the errors over that of the expected values.
+fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let errors: f64 = found.iter().zip(expected).map(|(&found, &expected)| f64::from(found - expected).powi(2)).sum();
+    let values: f64 = expected.iter().map(|&expected| f64::from(expected).powi(2)).sum();
+    if errors == 0.0 { 0.0 } else { (errors / values).sqrt() as f32 }
+}
+
+/// How far two runs of many layers are apart: the median of their rows' relative errors, since rounding may send any
+/// one row to another expert. It is infinite if any value is not finite.
+fn row_difference(found: &[f32], expected: &[f32], width: usize) -> f32 {
+    let rows = found.chunks(width).zip(expected.chunks(width));
+    let mut errors: Vec<f32> = rows.map(|(found, expected)| relative_error(found, expected)).collect();
+    if found.len() != expected.len() || errors.is_empty() || !errors.iter().all(|error| error.is_finite()) {
+        return f32::INFINITY;
+    }
+    errors.sort_by(f32::total_cmp);
+    errors[errors.len() / 2]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::DeviceInfo;
     use crate::program::{Group, OpKind};
+    use crate::testing::faulty::Faulty;
 
     #[test]
     fn reference_passes_every_case() {
         crate::testing::assert_kernels_match(&Reference::new());
     }
 
-    /// The reference, run on a program with a planted fault.
-    struct Faulty(Reference, fn(&mut Program));
-
-    impl Device for Faulty {
-        fn info(&self) -> &DeviceInfo {
-            self.0.info()
-        }
-
-        fn free_memory(&self) -> Option<u64> {
-            None
-        }
-
-        fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-            let mut program = program.clone();
-            self.1(&mut program);
-            self.0.load(&program, limits)
-        }
-    }
-
     fn fails(prefix: &str, fault: fn(&mut Program)) -> bool {
-        let device = Faulty(Reference::new(), fault);
+        let device = Faulty::new(fault);
         all().iter().filter(|case| case.name.starts_with(prefix)).any(|case| case.run(&device, 1).is_err())
     }
 

@@ -1,7 +1,6 @@
 //! The command line.
 
 mod bench;
-mod bench_kernels;
 mod check;
 mod companions;
 mod convert;
@@ -43,7 +42,7 @@ enum Command {
     /// Measure a model's perplexity on a text
     Perplexity(perplexity::Args),
     /// Measure prefill and decode rates, or single kernels
-    Bench(bench::Args),
+    Bench(Box<bench::Args>),
     /// Test a device's kernels against the reference
     Check(check::Args),
     /// Write a GGUF file of random weights at a real model's shapes, for benchmarks
@@ -70,7 +69,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(*args),
         Command::Run(args) => run::run(args),
         Command::Perplexity(args) => perplexity::run(args),
-        Command::Bench(args) => bench::run(args),
+        Command::Bench(args) => bench::run(*args),
         Command::Check(args) => check::run(args),
         Command::Synth(args) => synth::run(args),
         Command::Convert(args) => convert::run(args),

@@ -1,5 +1,7 @@
 //! The flags of every command that loads a model.
 
+pub mod sweep;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 

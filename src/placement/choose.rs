@@ -6,7 +6,7 @@ use super::layers::{Devices, Offload};
 use super::memory::weight_bytes;
 use crate::backend::select::{self, DeviceId};
 use crate::backend::{Device, DeviceInfo};
-use crate::check;
+use crate::check::CheckedDevice;
 use crate::error::{Error, Result, ensure};
 use crate::program::Program;
 
@@ -32,18 +32,20 @@ impl FromStr for DeviceChoice {
     }
 }
 
-/// A named device opens or fails. `auto` takes the first of CUDA, hardware wgpu adapters and the CPU that passes a
+/// A named device opens and passes the self-test, or fails. `auto` takes the first of CUDA, hardware wgpu adapters and the CPU that passes a
 /// self-test of the kernels that `program` needs.
 pub fn choose(choice: &DeviceChoice, offload: Offload, threads: Option<usize>, program: &Program) -> Result<Devices> {
     let (found, why) = match choice {
-        DeviceChoice::Named(ids) => (ids.iter().map(|id| id.open(threads)).collect::<Result<_>>()?, "as named".into()),
+        DeviceChoice::Named(ids) => {
+            (ids.iter().map(|&id| open(id, threads)).collect::<Result<_>>()?, "as named".into())
+        }
         DeviceChoice::Auto if offload.gpu_layers == Some(0) => {
-            (vec![DeviceId::Cpu.open(threads)?], "since -ngl is 0".into())
+            (vec![open(DeviceId::Cpu, threads)?], "since -ngl is 0".into())
         }
         DeviceChoice::Auto => match find_gpus(&offload, program) {
             Ok(gpus) => (gpus, "a GPU that passes the self-test".into()),
             Err(reasons) => {
-                let cpu = open_tested(DeviceId::Cpu, threads, program)?;
+                let cpu = open(DeviceId::Cpu, threads)?;
                 (vec![cpu], format!("since no GPU can be used ({reasons})"))
             }
         },
@@ -51,7 +53,7 @@ pub fn choose(choice: &DeviceChoice, offload: Offload, threads: Option<usize>, p
     for device in &found {
         tracing::info!("device: {} ({}), {why}", device.info().id, device.info().description);
     }
-    Devices::new(found, || DeviceId::Cpu.open(threads), offload)
+    Devices::new(found, || open(DeviceId::Cpu, threads), offload)
 }
 
 /// GPUs of one kind: as many as `-ts` has shares, or else until the weights take at most half of their memory, since
@@ -68,7 +70,7 @@ pub fn find_gpus(offload: &Offload, program: &Program) -> std::result::Result<Ve
             Ok(_) => {}
         }
         for info in devices.unwrap_or_default() {
-            match info.id.parse().and_then(|id| open_tested(id, None, program)) {
+            match info.id.parse().and_then(|id| open_tested(id, program)) {
                 Ok(device) => found.push(device),
                 Err(error) => {
                     tracing::warn!("passing over {} ({}): {error}", info.id, info.description);
@@ -100,10 +102,13 @@ pub fn list() -> Vec<String> {
         .collect()
 }
 
-fn open_tested(id: DeviceId, threads: Option<usize>, program: &Program) -> Result<Box<dyn Device>> {
-    let device = id.open(threads)?;
-    for case in check::quick(program) {
-        case.run(&*device, 1).map_err(|error| error.during(format_args!("the self-test failed in {}", case.name)))?;
-    }
-    Ok(device)
+/// Whatever is loaded on it is first tuned for and self-tested.
+fn open(id: DeviceId, threads: Option<usize>) -> Result<Box<dyn Device>> {
+    Ok(Box::new(CheckedDevice::new(id.open(threads)?)?))
+}
+
+fn open_tested(id: DeviceId, program: &Program) -> Result<Box<dyn Device>> {
+    let device = CheckedDevice::new(id.open(None)?)?;
+    device.self_test(program)?;
+    Ok(Box::new(device))
 }

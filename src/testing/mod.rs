@@ -1,6 +1,7 @@
 //! What the unit tests share: the reference models and the rule for skipping.
 
 pub mod card;
+pub mod faulty;
 
 use std::path::PathBuf;
 
@@ -8,6 +9,9 @@ use crate::backend::Device;
 use crate::backend::reference::Reference;
 use crate::check::model::{Feed, Recorded, Trial, recorded_models};
 pub(crate) use crate::fuzz::fixture;
+use crate::gguf::Gguf;
+use crate::models::Model;
+use crate::program::Program;
 
 /// Skips aloud on a bare machine. CI installs everything, so there a skip is a failure.
 pub fn skip(reason: impl std::fmt::Display) {
@@ -15,6 +19,19 @@ pub fn skip(reason: impl std::fmt::Display) {
     assert!(std::env::var_os("CI").is_none(), "cannot skip in CI: {reason}");
     // The harness captures `eprintln!` but not the stream itself.
     let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
+}
+
+/// The program of a model in tests/models.
+pub fn test_program(name: &str) -> Program {
+    Model::new(&Gguf::open(&fixture(&format!("{name}.gguf"))).unwrap()).unwrap().program
+}
+
+/// Those of every model that has a record, and of the quantised ones.
+pub fn test_programs() -> Vec<(String, Program)> {
+    let recorded = recorded_models(&fixture("")).unwrap();
+    let names = recorded.iter().map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned());
+    let quantised = ["q4_k_m", "q6_k", "iq4_xs"].map(|quant| format!("quantised/llama-{quant}"));
+    names.chain(quantised).map(|name| (name.clone(), test_program(&name))).collect()
 }
 
 /// Every kernel against the reference.
@@ -53,7 +70,7 @@ pub fn assert_timers_work(device: &dyn Device) {
     let ceilings = device.ceilings(1 << 20).unwrap();
     assert!(ceilings.bytes_per_second.is_normal() && ceilings.operations_per_second.is_normal(), "{ceilings:?}");
     let kernel = crate::bench::kernels::all().into_iter().find(|kernel| kernel.name.starts_with("norm")).unwrap();
-    assert!(kernel.measure(device, 1 << 20, 1).unwrap().seconds.is_normal());
+    assert!(kernel.measure(&[device], 1 << 20, 1).unwrap()[0].seconds.is_normal());
 }
 
 /// llama.gguf as llama-quantize leaves it. The mean error of the log-probabilities against the reference backend's,

@@ -30,11 +30,66 @@ fn cuda_failures_name_their_cause_and_a_remedy() {
     }
 }
 
+/// A folder in which a product of F16 weights with one row does nothing.
+fn broken_matvec() -> tempfile::TempDir {
+    let packed = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/matmul_F16.ptx.gz")).unwrap();
+    let mut ptx = std::io::read_to_string(flate2::read::GzDecoder::new(&packed[..])).unwrap();
+    let entry = ptx.find(".entry matvec(").unwrap();
+    ptx.insert_str(entry + ptx[entry..].find("{\n").unwrap() + 2, "ret;\n");
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("matmul_F16.ptx"), ptx).unwrap();
+    folder
+}
+
 #[test]
-fn auto_passes_over_a_card_that_fails_its_self_test() {
-    let output = decode("auto", &[("PTXSIM_LOSE_AFTER", "1")], &[]).output().unwrap();
+fn a_card_that_fails_its_self_test_is_passed_over_or_if_named_refused() {
+    let kernels = broken_matvec();
+    let settings = [("SEGNO_KERNELS", kernels.path().to_str().unwrap())];
+    let output = decode("auto", &settings, &[]).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success() && log.contains("passing over cuda:0"), "{log}");
+    let error = refusal(&mut decode("cuda", &settings, &[]));
+    assert!(error.contains("cuda:0 fails the self-test in matmul F16") && error.contains("--device"), "{error}");
+    assert!(decode("cuda", &settings, &[]).env("SEGNO_SELF_TEST", "off").output().unwrap().status.success());
+}
+
+#[test]
+fn a_pass_is_remembered_for_the_card_and_driver() {
+    let cache = tempfile::tempdir().unwrap();
+    let is_tested = |setting| {
+        let output = decode("cuda", &[setting], &[]).env("SEGNO_CACHE", cache.path()).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        log.contains("self-test: cuda:0 passes")
+    };
+    let [h100, rtx4090] = ["h100", "rtx4090"].map(|card| ("PTXSIM_CARD", card));
+    let starts = [h100, h100, rtx4090, ("PTXSIM_DRIVER_VERSION", "12080"), rtx4090];
+    assert_eq!(starts.map(is_tested), [true, false, true, true, false]);
+}
+
+#[test]
+fn a_whole_model_is_checked_against_the_cpu_and_against_itself() {
+    let check = |settings: &[(&str, &str)]| {
+        let mut command = segno(&["check", "--device", "cuda", "-m", &fixture("llama.gguf"), "-p", "9"]);
+        command.args(["--replays", "3", "--only", "logits", "--only", "replays"]).env("LD_LIBRARY_PATH", ptxsim());
+        String::from_utf8(command.envs(settings.iter().copied()).output().unwrap().stdout).unwrap()
+    };
+    let table = check(&[]);
+    assert!(table.contains("4 passed, 0 failed"), "{table}");
+    let kernels = broken_matvec();
+    let table = check(&[("SEGNO_KERNELS", kernels.path().to_str().unwrap()), ("SEGNO_SELF_TEST", "off")]);
+    assert!(table.lines().any(|line| line.starts_with("logits of decode") && line.contains("FAILED")), "{table}");
+}
+
+#[test]
+fn the_widest_kernels_fit_the_card_with_the_least_shared_memory() {
+    let mut command = segno(&["check", "--device", "cuda"]);
+    for name in ["attend 8/1x512", "attend 2/1x256 cache", "matmul F16 9x20000", "scan mamba2 2x80x256"] {
+        command.args(["--only", name]);
+    }
+    let output = command.env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_CARD", "rtx4090").output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    assert!(table.contains("rtx4090") && table.contains("4 passed, 0 failed"), "{table}");
 }
 
 #[test]

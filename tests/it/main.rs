@@ -2,6 +2,7 @@
 
 mod access;
 mod anthropic;
+mod bench;
 mod chat;
 mod command_line;
 mod completion;

@@ -30,6 +30,8 @@ pub fn segno(args: &[&str]) -> Command {
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("LLAMA_")) {
         command.env_remove(name);
     }
+    // The cards here are simulated, and a self-test at full size would take them long.
+    command.env("SEGNO_SELF_TEST", "small");
     command.args(args).stdin(Stdio::null());
     command
 }

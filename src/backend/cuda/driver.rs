@@ -233,6 +233,12 @@ impl Context {
         Ok(Launch { function: Handle(function), grid, threads, shared, arguments })
     }
 
+    /// The name of each loaded module, by its handle.
+    #[cfg(test)]
+    pub fn modules(&self) -> HashMap<usize, &'static str> {
+        self.compiled.lock().unwrap().modules.iter().map(|(name, handle)| (handle.0 as usize, *name)).collect()
+    }
+
     /// Releases one of this context's objects. After a failure there is nothing left to release or to report.
     fn release(&self, destroy: impl FnOnce() -> Result<()>) {
         let _ = self.bind().and_then(|()| destroy());

@@ -1,3 +1,5 @@
+mod planted;
+
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -22,6 +22,8 @@ static THREADS: LazyLock<usize> = LazyLock::new(|| std::thread::available_parall
 #[derive(Clone)]
 pub struct Launch {
     pub kernel: Arc<Kernel>,
+    /// The handle of its module, for the counts.
+    pub module: usize,
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared: usize,
@@ -54,7 +56,7 @@ impl Launch {
 
     /// `dynamic_limit` is what the host has asked for with `cuFuncSetAttribute`.
     pub fn validate(&self, dynamic_limit: Option<usize>) -> Result<(), Fault> {
-        let Self { kernel, grid, block, dynamic_shared, parameters } = self;
+        let Self { kernel, grid, block, dynamic_shared, parameters, .. } = self;
         let within =
             |size: &[u32; 3], most: [u32; 3]| size.iter().zip(most).all(|(side, most)| (1..=most).contains(side));
         if !within(grid, [i32::MAX as u32, 65535, 65535]) {

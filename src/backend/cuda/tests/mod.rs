@@ -1,6 +1,7 @@
 //! The real host code and the real kernels, on ptxsim.
 
 mod counts;
+mod planted;
 
 use std::ffi::{CString, c_void};
 use std::os::unix::ffi::OsStrExt;

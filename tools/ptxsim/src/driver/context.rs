@@ -260,7 +260,8 @@ impl Context {
     ) -> Result<()> {
         let function = find(&mut self.functions, function)?;
         let kernel = function.kernel.clone();
-        let launch = Launch { kernel, grid, block, dynamic_shared, parameters: parameters.to_vec() };
+        let launch =
+            Launch { kernel, module: function.module, grid, block, dynamic_shared, parameters: parameters.to_vec() };
         let refuse = |fault| Code::InvalidValue.because(format_args!("{}: {fault}", launch.kernel.name));
         launch.validate(function.dynamic_shared).map_err(refuse)?;
         self.enqueue(stream, Work::Launch(launch))
@@ -329,7 +330,10 @@ impl Context {
                     let (name, blocks, threads) = (&launch.kernel.name, launch.blocks(), launch.threads());
                     self.note(
                         "kernel",
-                        format_args!(r#","name":"{name}","blocks":{blocks},"threads":{threads},{counts}"#),
+                        format_args!(
+                            r#","name":"{name}","module":{},"blocks":{blocks},"threads":{threads},{counts}"#,
+                            launch.module
+                        ),
                     );
                 }
             }

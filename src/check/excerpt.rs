@@ -1,0 +1,225 @@
+//! A program's distinct ops, each cut out so that it can run alone on random data.
+//!
+//! An op is cloned, so whatever parameters it has come along. Only its inputs, weights and cache are replaced.
+
+use std::collections::{HashMap, HashSet};
+
+use super::random::Random;
+use crate::program::*;
+use crate::quant::{self, DType};
+
+/// A product's rows, biases and residual repeat after this many. It is a prime, so that no tile's size divides it.
+pub const PERIOD: usize = 131;
+
+/// One op, or two that a backend may run as one: a rotation and its attention, or a router and its experts.
+#[derive(Clone)]
+pub struct Excerpt {
+    pub ops: Vec<Op>,
+    /// The width of each buffer that they read.
+    strides: HashMap<BufferId, usize>,
+    /// Holds only their own layer or state.
+    pub cache: CacheSpec,
+}
+
+enum CacheIndex<'a> {
+    Layer(&'a mut usize),
+    State(&'a mut usize),
+}
+
+fn cache_index(op: &mut OpKind) -> Option<CacheIndex<'_>> {
+    match op {
+        OpKind::RopeStore(RopeStore { layer, .. }) | OpKind::Attend(Attend { layer, .. }) => {
+            Some(CacheIndex::Layer(layer))
+        }
+        OpKind::Conv(Conv { state, .. }) | OpKind::Scan(Scan { state, .. }) => Some(CacheIndex::State(state)),
+        _ => None,
+    }
+}
+
+/// One of each kind and shape, in the program's order.
+pub fn excerpts(program: &Program) -> Vec<Excerpt> {
+    let computes = |op: &&Op| !matches!(op.kind, OpKind::Input(_) | OpKind::GatherRows(_));
+    let ops: Vec<&Op> = program.ops.iter().filter(computes).collect();
+    let belong_together = |first: &&Op, second: &&Op| {
+        use OpKind::*;
+        matches!((&first.kind, &second.kind), (RopeStore(_), Attend(_)) | (Route(_), Experts(_)))
+    };
+    let mut seen = HashSet::new();
+    let all = ops.chunk_by(belong_together).map(|ops| Excerpt::new(program, ops));
+    all.filter(|excerpt| seen.insert(excerpt.shape())).collect()
+}
+
+impl Excerpt {
+    fn new(program: &Program, ops: &[&Op]) -> Self {
+        let mut ops: Vec<Op> = ops.iter().map(|&op| op.clone()).collect();
+        let mut cache = CacheSpec::default();
+        for op in &mut ops {
+            match cache_index(&mut op.kind) {
+                Some(CacheIndex::Layer(index)) => {
+                    let layer = program.cache.layers[std::mem::take(index)];
+                    cache.groups = vec![program.cache.groups[layer.group]];
+                    cache.layers = vec![KvLayer { group: 0, ..layer }];
+                }
+                Some(CacheIndex::State(index)) => cache.states = vec![program.cache.states[std::mem::take(index)]],
+                None => {}
+            }
+        }
+        let views = ops.iter().flat_map(|op| op.kind.inputs());
+        let strides = views.map(|view| (view.buffer, program.buffer(view.buffer).width)).collect();
+        Self { ops, strides, cache }
+    }
+
+    pub fn last(&self) -> &OpKind {
+        &self.ops[self.ops.len() - 1].kind
+    }
+
+    /// All that can decide which code runs: every parameter but the values of floats.
+    pub fn shape(&self) -> String {
+        let mut text = format!("{:?}", self.cache);
+        for op in &self.ops {
+            let mut kind = op.kind.clone();
+            for view in kind.inputs_mut() {
+                view.buffer = BufferId(self.strides[&view.buffer]);
+            }
+            text += &format!(" {kind:?}");
+        }
+        let is_float = |word: &str| word.parse::<f32>().is_ok() && word.parse::<usize>().is_err();
+        let words: Vec<_> = text.split([' ', ',', '(', ')']).filter(|word| !is_float(word)).collect();
+        words.join(" ")
+    }
+
+    /// For people. Two excerpts may have the same.
+    pub fn name(&self) -> String {
+        let op = self.last();
+        let weights: Vec<_> = op.weights().iter().map(|w| format!("{} {}x{}", w.dtype, w.rows, w.cols)).collect();
+        let width = op.inputs().first().map_or(0, |view| view.width);
+        let sizes = match (op, self.cache.layers.first(), self.cache.groups.first()) {
+            (OpKind::Experts(op), ..) => {
+                format!("{} of {}, {}", op.top_k(), op.down.weight.matrices.len(), weights.join(" + "))
+            }
+            (OpKind::Scan(op), ..) => format!("{}x{}x{}", op.heads, op.head_dim, op.state_dim),
+            (OpKind::RopeStore(RopeStore { heads, .. }) | OpKind::Attend(Attend { heads, .. }), Some(layer), group) => {
+                let window = if let Some(Group::Window(size)) = group { format!(", window {size}") } else { "".into() };
+                format!("{heads}/{}x{}{window}", layer.kv_heads, layer.head_dim)
+            }
+            (OpKind::Matmul(op), ..) => {
+                let fused =
+                    [(op.norm.is_some(), ", norm"), (op.glu.is_some(), ", GLU"), (op.residual.is_some(), ", residual")];
+                weights.join(" + ") + &fused.iter().filter(|part| part.0).map(|part| part.1).collect::<String>()
+            }
+            (OpKind::Elementwise(op), ..) => {
+                let kind: String = format!("{op:?}").chars().take_while(char::is_ascii_alphanumeric).collect();
+                format!("{kind} {width}")
+            }
+            _ if weights.is_empty() => width.to_string(),
+            _ => weights.join(" + "),
+        };
+        format!("{} {sizes}", op.name())
+    }
+
+    /// Adds random inputs and all ops but the last to a program, and gives back the last.
+    pub fn copy_into(&self, r: &mut Random) -> OpKind {
+        let window = self.cache.groups.iter().find_map(|group| match group {
+            Group::Window(size) => Some(*size),
+            _ => None,
+        });
+        let layer = self.cache.layers.first().map(|layer| r.ops.kv_layer(window, layer.kv_heads, layer.head_dim));
+        let state = self.cache.states.first().map(|&floats| r.ops.state(floats));
+        let mut outputs: HashMap<BufferId, BufferId> = HashMap::new();
+        let copy = |r: &mut Random, op: &Op, outputs: &HashMap<BufferId, BufferId>| {
+            let mut kind = op.kind.clone();
+            let residual = if let OpKind::Matmul(op) = &mut kind { op.residual.take() } else { None };
+            for view in kind.inputs_mut() {
+                let own = outputs.get(&view.buffer).copied();
+                view.buffer = own.unwrap_or_else(|| r.input(self.strides[&view.buffer]).buffer);
+            }
+            if let OpKind::Matmul(op) = &mut kind {
+                op.residual = residual.map(|view| r.repeating(view.width, PERIOD));
+            }
+            match (cache_index(&mut kind), layer.or(state)) {
+                (Some(CacheIndex::Layer(index) | CacheIndex::State(index)), Some(own)) => *index = own,
+                _ => {}
+            }
+            randomise(&mut kind, r);
+            kind
+        };
+        let (last, earlier) = self.ops.split_last().expect("an excerpt has an op");
+        for op in earlier {
+            let kind = copy(r, op, &outputs);
+            outputs.insert(op.out, r.ops.push(kind).buffer);
+        }
+        copy(r, last, &outputs)
+    }
+}
+
+/// Trained values have outliers, for which no bound on a rounding error holds. These keep every result near 1.
+fn randomise(op: &mut OpKind, r: &mut Random) {
+    let mut redraw = |vector: Option<&mut Vector>, low: f32, high: f32| {
+        if let Some(vector) = vector {
+            *vector = r.vector(vector.len(), low, high);
+        }
+    };
+    match op {
+        OpKind::Embed(op) => op.table = r.linear(op.table.dtype, 1, r.tokens, op.table.cols, false).weight,
+        OpKind::Norm(op) => redraw(Some(&mut op.rms.weight), 0.5, 1.5),
+        OpKind::Matmul(op) => {
+            redraw(op.norm.as_mut().map(|norm| &mut norm.weight), 0.5, 1.5);
+            for part in &mut op.parts {
+                repeat_rows(part, r);
+            }
+        }
+        OpKind::RopeStore(op) => {
+            let stored = op.store.iter_mut().flat_map(|store| [&mut store.k_norm, &mut store.v_norm]);
+            for norm in stored.chain([&mut op.q_norm]) {
+                redraw(norm.as_mut().map(|norm| &mut norm.weight), 0.5, 1.5);
+            }
+        }
+        OpKind::Attend(op) => {
+            redraw(op.sinks.as_mut(), -1.0, 3.0);
+            op.scale = ((op.q.width / op.heads) as f32).sqrt().recip();
+        }
+        OpKind::Conv(op) => {
+            redraw(Some(&mut op.weight), -1.0, 1.0);
+            redraw(Some(&mut op.bias), -1.0, 1.0);
+        }
+        OpKind::Scan(op) => {
+            redraw(Some(&mut op.a), -1.0, -0.02);
+            redraw(Some(&mut op.dt_bias), -2.0, 1.0);
+        }
+        OpKind::Route(op) => redraw(op.expert_scale.as_mut(), 0.5, 2.0),
+        OpKind::Experts(op) => {
+            for stack in [&mut op.gate, &mut op.up, &mut op.down] {
+                stagger_experts(stack, r);
+            }
+        }
+        _ => {}
+    }
+}
+
+fn random_rows(dtype: DType, rows: usize, cols: usize, r: &mut Random) -> Vec<u8> {
+    quant::random(dtype, rows * cols, (cols as f32).sqrt().recip(), &mut r.rng)
+}
+
+/// It draws the same numbers however many rows the matrix has beyond one period.
+fn repeat_rows(linear: &mut Linear, r: &mut Random) {
+    let Weight { dtype, rows, cols, .. } = linear.weight;
+    let mut bytes = random_rows(dtype, rows.min(PERIOD), cols, r).repeat(rows.div_ceil(PERIOD));
+    bytes.truncate(rows * dtype.row_bytes(cols));
+    linear.weight = r.named(dtype, rows, cols, vec![bytes.into()]);
+    if let Some(bias) = &mut linear.bias {
+        *bias = r.vector(PERIOD, -1.0, 1.0).iter().copied().cycle().take(rows).collect();
+    }
+}
+
+/// Each expert starts one row further into the same bytes, so they all differ and take the memory of about one.
+fn stagger_experts(stack: &mut Linear, r: &mut Random) {
+    let Weight { dtype, rows, cols, .. } = stack.weight;
+    let experts = stack.weight.matrices.len();
+    let bytes = crate::gguf::Bytes::from(random_rows(dtype, rows + experts, cols, r));
+    let row_bytes = dtype.row_bytes(cols);
+    let matrices = (0..experts).map(|first| bytes.slice(first * row_bytes..(first + rows) * row_bytes)).collect();
+    stack.weight = r.named(dtype, rows, cols, matrices);
+    if let Some(bias) = &mut stack.bias {
+        *bias = r.vector(experts * rows, -1.0, 1.0);
+    }
+}
