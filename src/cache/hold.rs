@@ -1,5 +1,6 @@
 //! The device pages of a running sequence: growing them, and publishing them to the tree.
 
+use super::tree::NodeId;
 use super::{Action, Cache, Mark, SlotId};
 use crate::Token;
 use crate::program::{Group, PAGE_CELLS, PageId, PageTable, StateSlots};
@@ -93,7 +94,8 @@ impl Cache {
     pub fn advance(&mut self, hold: &mut Hold, tokens: &[Token], slot: SlotId, checkpoints: &[(usize, Mark)]) {
         let fills_a_page = hold.cells / PAGE_CELLS < tokens.len() / PAGE_CELLS;
         if fills_a_page || !checkpoints.is_empty() {
-            self.publish(hold, tokens, slot, checkpoints);
+            let path = self.publish(hold, tokens, slot, checkpoints);
+            self.rank_path(&path, hold.cells);
         }
         self.settle(hold, tokens.len());
     }
@@ -118,7 +120,8 @@ impl Cache {
         }
     }
 
-    fn publish(&mut self, hold: &Hold, tokens: &[Token], slot: SlotId, checkpoints: &[(usize, Mark)]) {
+    /// Returns the path of `tokens`, for the caller to rank.
+    fn publish(&mut self, hold: &Hold, tokens: &[Token], slot: SlotId, checkpoints: &[(usize, Mark)]) -> Vec<NodeId> {
         let mut path = self.tree.insert(tokens, &mut self.store);
         for &(position, mark) in checkpoints {
             self.mark(&mut path, position, mark);
@@ -137,13 +140,15 @@ impl Cache {
         if let Some((group, state)) = self.recurrent_group().zip(hold.state).filter(|_| !checkpoints.is_empty()) {
             self.offer(&path, group, |store| store.on_page(group, state, tokens.len()));
         }
+        path
     }
 
     /// Makes `position` on a path a checkpoint, and returns how many of the path's nodes lie before it.
-    pub(super) fn mark(&mut self, path: &mut Vec<super::NodeId>, position: usize, mark: Mark) -> usize {
+    pub(super) fn mark(&mut self, path: &mut Vec<NodeId>, position: usize, mark: Mark) -> usize {
         let length = self.tree.cut(path, position, &mut self.store);
         if let Some(&node) = path[..length].last().filter(|_| self.needs_checkpoints()) {
             self.tree[node].mark = self.tree[node].mark.max(Some(mark));
+            self.tree.changed.insert(node);
         }
         length
     }
@@ -161,10 +166,13 @@ impl Cache {
         hold.clone()
     }
 
-    /// Leaves a sequence's cells in the tree, with a checkpoint at their end.
-    pub fn commit(&mut self, hold: Hold, tokens: &[Token], slot: SlotId) {
+    /// Leaves a sequence's cells in the tree, with a checkpoint at their end. The last message of its prompt ends at
+    /// `history`.
+    pub fn commit(&mut self, hold: Hold, tokens: &[Token], slot: SlotId, history: usize) {
         self.tick();
-        self.publish(&hold, &tokens[..hold.cells], slot, &[(hold.cells, Mark::Boundary)]);
+        let path = self.publish(&hold, &tokens[..hold.cells], slot, &[(hold.cells, Mark::Boundary)]);
+        self.space_checkpoints(&path, history);
+        self.rank_path(&path, hold.cells);
         self.queue_for_disk(&tokens[..hold.cells]);
         self.release(hold);
     }

@@ -8,18 +8,23 @@
 
 mod evict;
 mod hold;
+mod index;
 mod outline;
+mod persist;
 mod resume;
+mod shelf;
 mod snapshot;
+mod spacing;
 mod store;
 mod tree;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 
 pub use hold::Hold;
+pub use index::{Index, IndexNode};
 pub use outline::Branch;
 pub use resume::{Load, Progress, Resume, splits_image};
-pub use snapshot::{Index, IndexNode, Snapshot, StoredPage};
+pub use snapshot::{Snapshot, StoredPage};
 use store::Store;
 pub use store::{BlobId, Residence, Tier};
 pub use tree::{Mark, Owners, common_prefix};
@@ -28,11 +33,14 @@ use tree::{NodeId, Tree};
 use crate::Token;
 use crate::program::{Group, PAGE_CELLS, PageId};
 
+/// Tokens between the evenly spaced checkpoints.
+pub const CHECKPOINT_INTERVAL: usize = 512;
+
 /// A client's handle on a position in the tree. It owns no memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SlotId(pub usize);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Config {
     pub pools: Vec<PoolConfig>,
     pub ram_bytes: u64,
@@ -40,6 +48,8 @@ pub struct Config {
     pub disk_bytes: u64,
     /// Window pages count as much as full ones, instead of only where a checkpoint needs them.
     pub swa_full: bool,
+    /// The tokens that a recurrent state must save to be kept, unless it is of the last turn or at a branch point.
+    pub checkpoint_spacing: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -71,7 +81,7 @@ pub enum Action {
     },
     /// Free the RAM copy.
     Forget(BlobId),
-    /// Write to disk from the page, or without one from RAM. A failure shows up as a failed `Fetch`.
+    /// Write to disk from the page, or without one from RAM. [`Cache::not_on_disk`] reports a failure.
     Persist {
         blob: BlobId,
         group: usize,
@@ -105,11 +115,11 @@ pub struct Cache {
     store: Store,
     /// Counts uses of the tree; a node's age is measured in it.
     clock: u64,
-    victims: evict::Victims,
-    /// What each idle slot holds.
-    idle: HashMap<SlotId, Vec<Token>>,
-    /// Blobs that are due on disk, oldest first.
-    unwritten: VecDeque<BlobId>,
+    nodes_after_pruning: usize,
+    idle: HashMap<SlotId, evict::IdleSlot>,
+    writes: persist::Writes,
+    /// The nodes that the disk's index has gained since it was written whole. With none, the next one is whole.
+    index_changes: Option<usize>,
 }
 
 impl Cache {
@@ -122,9 +132,10 @@ impl Cache {
             tree,
             store,
             clock: 0,
-            victims: Default::default(),
+            nodes_after_pruning: 0,
             idle: HashMap::new(),
-            unwritten: VecDeque::new(),
+            writes: Default::default(),
+            index_changes: None,
         }
     }
 
@@ -158,10 +169,9 @@ impl Cache {
         self.store.usage()
     }
 
-    /// The tokens that are cached in any tier.
+    /// About how many tokens are cached in any tier.
     pub fn tokens(&self) -> usize {
-        let is_held = |&node: &NodeId| self.full_group().is_none_or(|group| self.blob(node, group).is_some());
-        self.tree.nodes().into_iter().filter(is_held).map(|node| self.tree[node].tokens.len()).sum()
+        self.full_group().map_or(self.tree.tokens, |group| self.store.cells(group))
     }
 
     /// The blob that a node has for a group, unless it has been dropped.
@@ -175,6 +185,7 @@ impl Cache {
             self.tree[node].used = self.clock;
             self.tree[node].owners.insert(slot);
         }
+        self.tree.changed.extend(path.last());
     }
 
     /// Whether a blob holding the cells before `end` would add to what the node has.
@@ -195,7 +206,9 @@ impl Cache {
             if self.lacks(node, group, end) {
                 let blob = *made.get_or_insert_with(|| make(&mut self.store));
                 self.store.link(blob);
+                self.tree.changed.insert(node);
                 if let Some(old) = self.tree[node].blobs[group].replace(blob) {
+                    self.pass_favours_on(old, blob);
                     self.store.unlink(old, store::Removal::Superseded);
                 }
             }
@@ -206,7 +219,11 @@ impl Cache {
     pub fn erase(&mut self, slot: SlotId) {
         self.favour(slot, &[]);
         for node in self.tree.nodes().into_iter().rev() {
-            if self.tree[node].owners.remove(slot) && self.tree[node].owners.is_empty() && self.tree.is_leaf(node) {
+            if !self.tree[node].owners.remove(slot) {
+                continue;
+            }
+            self.rewrite_index();
+            if self.tree[node].owners.is_empty() && self.tree.is_leaf(node) {
                 self.tree.remove(node, &mut self.store);
             }
         }
@@ -221,8 +238,15 @@ impl Cache {
             kept.extend(path[..length].iter().copied());
         }
         for node in self.tree.nodes().into_iter().rev().filter(|node| !kept.contains(node)) {
+            self.rewrite_index();
             self.tree.remove(node, &mut self.store);
         }
+    }
+
+    /// How often a blob has been looked at.
+    #[cfg(test)]
+    pub fn visits(&self) -> usize {
+        self.store.visits.get()
     }
 
     /// Panics unless every count equals a recount. `holds` and `pins` are all that exist.

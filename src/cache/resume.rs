@@ -49,6 +49,13 @@ pub fn splits_image(tokens: &[Token], position: usize) -> bool {
     tokens.get(position.saturating_sub(1)..=position).is_some_and(|pair| pair.iter().all(|token| token.is_media()))
 }
 
+#[cfg(test)]
+impl Resume {
+    pub fn blobs(&self) -> impl Iterator<Item = BlobId> {
+        self.blobs.iter().copied()
+    }
+}
+
 impl Load {
     pub fn cells(&self) -> usize {
         self.hold.cells

@@ -1,10 +1,10 @@
-//! The cache as it is stored: one path for a slot file, and the whole tree for the disk tier.
+//! One path of the cache, as a slot file stores it.
 
 use std::collections::HashSet;
 
 use super::store::{BlobId, Residence};
-use super::tree::{NodeId, ROOT};
-use super::{Cache, Mark, Owners, SlotId};
+use super::tree::NodeId;
+use super::{Cache, Mark, SlotId};
 use crate::Token;
 use crate::program::{Group, PAGE_CELLS};
 
@@ -31,34 +31,23 @@ impl<B> Snapshot<B> {
     }
 }
 
-/// The nodes that lead to a blob on disk, each after its parent.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Index(pub Vec<IndexNode>);
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct IndexNode {
-    /// Counting from 1; 0 is the root.
-    pub parent: usize,
-    pub tokens: Vec<Token>,
-    pub mark: Option<Mark>,
-    pub owners: Owners,
-    pub used: u64,
-    pub blobs: Vec<StoredPage<BlobId>>,
-}
-
 impl Cache {
-    /// What the cache still has of `tokens`.
-    pub(super) fn survey(&self, tokens: &[Token]) -> Snapshot<BlobId> {
+    /// The furthest position in `tokens` at which a sequence can continue, the path there, and the pages to keep for it.
+    pub(super) fn state_of(&self, tokens: &[Token]) -> (usize, Vec<NodeId>, Vec<StoredPage<BlobId>>) {
         let cells = self.find(tokens, tokens.len()).cells;
         let (path, _) = self.tree.walk(&tokens[..cells]);
-        let mut seen = HashSet::new();
         let mut state = Vec::new();
         for (group, kind) in self.groups() {
             let needed = self.needed(&path, group, if self.keeps_all(kind) { Group::Full } else { kind }, cells);
             state.extend(needed.into_iter().map(|(end, blob)| StoredPage { group, end, blob }));
         }
-        seen.extend(state.iter().map(|piece| (piece.group, piece.end)));
+        (cells, path, state)
+    }
 
+    /// What the cache still has of `tokens`.
+    pub(super) fn survey(&self, tokens: &[Token]) -> Snapshot<BlobId> {
+        let (cells, path, state) = self.state_of(tokens);
+        let mut seen: HashSet<_> = state.iter().map(|piece| (piece.group, piece.end)).collect();
         let mut checkpoints = Vec::new();
         for (index, &node) in path.iter().enumerate().rev().filter(|(_, node)| self.tree[**node].end() < cells) {
             let (Some(mark), position) = (self.tree[node].mark, self.tree[node].end()) else { continue };
@@ -115,70 +104,8 @@ impl Cache {
             taken.extend(made.inspect(|&id| self.store.pin(id)).map(|id| (id, bytes)));
         }
         self.touch(&path, slot);
+        self.rank_path(&path, 0);
         self.queue_for_disk(&tokens);
         taken
-    }
-
-    /// A new index, once everything due is on disk and the last one is out of date. The files that it no longer
-    /// names are deleted by the next actions, which must wait until it is written.
-    pub fn take_index(&mut self) -> Option<Index> {
-        if !self.store.index_is_stale || !self.unwritten.is_empty() {
-            return None;
-        }
-        self.store.delete_superseded();
-        self.store.index_is_stale = false;
-        let on_disk = |node: NodeId| {
-            let blobs = self.tree[node].blobs.iter().flatten().filter_map(|&id| Some((id, self.store.get(id)?)));
-            blobs.filter(|(_, blob)| blob.on_disk).map(|(id, blob)| StoredPage {
-                group: blob.group,
-                end: blob.end,
-                blob: id,
-            })
-        };
-        let nodes = self.tree.nodes();
-        let mut listed = vec![false; self.tree.capacity()];
-        for &node in nodes.iter().rev() {
-            listed[node.0] |= on_disk(node).next().is_some();
-            listed[self.tree[node].parent().0] |= listed[node.0];
-        }
-        let mut numbers = vec![0; self.tree.capacity()];
-        let mut index = Vec::new();
-        for id in nodes.into_iter().filter(|node| listed[node.0]) {
-            let node = &self.tree[id];
-            let parent = numbers[node.parent().0];
-            let tokens = node.tokens.clone();
-            let blobs = on_disk(id).collect();
-            index.push(IndexNode { parent, tokens, mark: node.mark, owners: node.owners, used: node.used, blobs });
-            numbers[id.0] = index.len();
-        }
-        Some(Index(index))
-    }
-
-    /// Fills an empty cache from an earlier process's index, up to the first node that makes no sense.
-    pub fn adopt(&mut self, index: Index) {
-        let mut ids = vec![ROOT];
-        for IndexNode { parent, tokens, mark, owners, used, blobs } in index.0 {
-            let Some((&parent, &first)) = ids.get(parent).zip(tokens.first()) else { break };
-            let in_one_page = self.tree[parent].end() % PAGE_CELLS + tokens.len() <= PAGE_CELLS;
-            if !in_one_page || self.tree.child(parent, first).is_some() {
-                break;
-            }
-            let id = self.tree.add(parent, tokens);
-            self.tree[id].mark = mark;
-            self.tree[id].owners = owners;
-            self.tree[id].used = used;
-            self.clock = self.clock.max(used.min(u64::MAX / 2));
-            for StoredPage { group, end, blob } in blobs {
-                let same_group = self.store.get(blob).is_none_or(|known| known.group == group);
-                let is_sound = same_group && blob.0 <= u64::MAX / 2 && end >= self.tree[id].end();
-                if is_sound && self.tree[id].blobs.get(group) == Some(&None) {
-                    self.store.on_disk(blob, group, end);
-                    self.store.link(blob);
-                    self.tree[id].blobs[group] = Some(blob);
-                }
-            }
-            ids.push(id);
-        }
-        self.trim_disk();
     }
 }

@@ -1,7 +1,9 @@
 //! Who holds each device page, and where each blob's copies are.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::shelf::{Rank, Shelf, Worth};
 use super::{Action, PoolConfig, Usage};
 use crate::program::{Group, PAGE_CELLS, PageId};
 
@@ -48,9 +50,25 @@ pub struct Blob {
     /// Loads and saves in progress. A pinned blob may move but is not dropped.
     pub pins: u32,
     links: u32,
+    worth: Worth,
+    used: u64,
+    /// The idle slots that need it to continue.
+    favours: u32,
+    /// Its rank on the shelves of its pool, of RAM and of the disk.
+    shelved: [Option<Rank>; 3],
 }
 
 impl Blob {
+    pub fn rank(&self) -> Rank {
+        let worth = if self.favours > 0 { Worth::SLOT } else { self.worth };
+        Rank { worth, used: self.used, end: Reverse(self.end) }
+    }
+
+    /// Of a page.
+    fn cells(&self) -> usize {
+        (self.end - 1) % PAGE_CELLS + 1
+    }
+
     pub fn place(&self) -> Residence {
         self.page.map_or(if self.in_ram { Residence::Ram } else { Residence::Disk }, Residence::Device)
     }
@@ -72,6 +90,10 @@ struct Pool {
     /// A stack, so that the host touches as few different pages as it can.
     free: Vec<PageId>,
     held: usize,
+    /// The blobs on pages that no sequence holds.
+    shelf: Shelf,
+    /// In this group's blobs, whatever their tier.
+    cells: usize,
 }
 
 pub struct Store {
@@ -80,6 +102,12 @@ pub struct Store {
     next_blob: u64,
     pub ram_bytes: u64,
     pub disk_bytes: u64,
+    /// The blobs in these tiers that are not pinned.
+    pub ram_shelf: Shelf,
+    pub disk_shelf: Shelf,
+    /// Counts the blobs that have been looked up or listed.
+    #[cfg(test)]
+    pub visits: std::cell::Cell<usize>,
     pub actions: Vec<Action>,
     superseded: Vec<(BlobId, usize)>,
     /// The disk holds other files than the last index says.
@@ -90,13 +118,23 @@ impl Store {
     pub fn new(pools: &[PoolConfig], next_blob: u64) -> Self {
         let pool = |&config: &PoolConfig| {
             let free = (0..config.pages as u32).rev().map(PageId).collect();
-            Pool { config, holders: vec![0; config.pages], blobs: vec![None; config.pages], free, held: 0 }
+            let holders = vec![0; config.pages];
+            Pool { config, holders, blobs: vec![None; config.pages], free, held: 0, shelf: Shelf::default(), cells: 0 }
         };
-        let pools = pools.iter().map(pool).collect();
-        let blobs = BTreeMap::new();
-        let actions = Vec::new();
-        let superseded = Vec::new();
-        Self { pools, blobs, next_blob, ram_bytes: 0, disk_bytes: 0, actions, superseded, index_is_stale: false }
+        Self {
+            pools: pools.iter().map(pool).collect(),
+            blobs: BTreeMap::new(),
+            next_blob,
+            ram_bytes: 0,
+            disk_bytes: 0,
+            ram_shelf: Shelf::default(),
+            disk_shelf: Shelf::default(),
+            #[cfg(test)]
+            visits: Default::default(),
+            actions: Vec::new(),
+            superseded: Vec::new(),
+            index_is_stale: false,
+        }
     }
 
     pub fn usage(&self) -> Usage {
@@ -115,6 +153,14 @@ impl Store {
         self.pools[group].config.page_bytes
     }
 
+    pub fn cells(&self, group: usize) -> usize {
+        self.pools[group].cells
+    }
+
+    pub fn device_shelf(&self, group: usize) -> &Shelf {
+        &self.pools[group].shelf
+    }
+
     /// The pages that are free or can be evicted.
     pub fn available(&self, group: usize) -> usize {
         self.pools[group].config.pages - self.pools[group].held
@@ -127,8 +173,13 @@ impl Store {
 
     pub fn hold(&mut self, group: usize, page: PageId) {
         let pool = &mut self.pools[group];
-        pool.held += usize::from(pool.holders[page.index()] == 0);
         pool.holders[page.index()] += 1;
+        if pool.holders[page.index()] == 1 {
+            pool.held += 1;
+            if let Some(id) = pool.blobs[page.index()] {
+                self.settle(id);
+            }
+        }
     }
 
     pub fn release(&mut self, group: usize, page: PageId) {
@@ -136,7 +187,10 @@ impl Store {
         pool.holders[page.index()] -= 1;
         if pool.holders[page.index()] == 0 {
             pool.held -= 1;
-            pool.free.extend(pool.blobs[page.index()].is_none().then_some(page));
+            match pool.blobs[page.index()] {
+                Some(id) => self.settle(id),
+                None => pool.free.push(page),
+            }
         }
     }
 
@@ -154,6 +208,8 @@ impl Store {
     }
 
     pub fn get(&self, id: BlobId) -> Option<&Blob> {
+        #[cfg(test)]
+        self.visits.update(|visits| visits + 1);
         self.blobs.get(&id)
     }
 
@@ -162,6 +218,8 @@ impl Store {
     }
 
     pub fn all(&self) -> impl Iterator<Item = (BlobId, &Blob)> {
+        #[cfg(test)]
+        self.visits.update(|visits| visits + self.blobs.len());
         self.blobs.iter().map(|(&id, blob)| (id, blob))
     }
 
@@ -183,7 +241,12 @@ impl Store {
             due_on_disk: false,
             pins: 0,
             links: 0,
+            worth: Worth::default(),
+            used: 0,
+            favours: 0,
+            shelved: [None; 3],
         };
+        self.pools[group].cells += blob.cells();
         (id, self.blobs.entry(id).or_insert(blob))
     }
 
@@ -209,15 +272,38 @@ impl Store {
         self.ram_bytes += self.bytes(group);
         let (id, blob) = self.create(None, group, end);
         blob.in_ram = true;
+        self.settle(id);
         id
     }
 
-    /// Takes note of a file that an earlier process wrote. No later blob gets its id.
+    /// No later blob gets this id, or a lower one.
+    pub fn skip_ids(&mut self, last: u64) {
+        self.next_blob = self.next_blob.max(last);
+    }
+
+    /// Takes note of a file that an earlier process wrote.
     pub fn on_disk(&mut self, id: BlobId, group: usize, end: usize) {
-        self.next_blob = self.next_blob.max(id.0);
         if self.get(id).is_none() {
             self.disk_bytes += self.bytes(group);
             self.create(Some(id), group, end).1.on_disk = true;
+            self.settle(id);
+        }
+    }
+
+    /// Neither a blob's worth nor the time of its last use ever falls.
+    pub fn raise(&mut self, id: BlobId, worth: Worth, used: u64) {
+        if let Some(blob) = self.get_mut(id).filter(|blob| worth > blob.worth || used > blob.used) {
+            blob.worth = blob.worth.max(worth);
+            blob.used = blob.used.max(used);
+            self.settle(id);
+        }
+    }
+
+    /// One idle slot more, or fewer, needs a blob.
+    pub fn favour(&mut self, id: BlobId, change: i32) {
+        if let Some(blob) = self.get_mut(id) {
+            blob.favours = blob.favours.strict_add_signed(change);
+            self.settle(id);
         }
     }
 
@@ -238,6 +324,7 @@ impl Store {
 
     pub fn pin(&mut self, id: BlobId) {
         self.get_mut(id).expect("only a live blob is pinned").pins += 1;
+        self.settle(id);
     }
 
     pub fn unpin(&mut self, id: BlobId) {
@@ -245,6 +332,8 @@ impl Store {
         blob.pins -= 1;
         if blob.links + blob.pins == 0 {
             self.discard(id);
+        } else {
+            self.settle(id);
         }
     }
 
@@ -254,9 +343,23 @@ impl Store {
         self.drop_disk(id);
     }
 
-    /// A blob without a copy is gone, though nodes may still name it.
+    /// Follows any change to a blob: puts it on the shelves of the tiers that it may leave. One without a copy is gone,
+    /// though nodes may still name it.
     fn settle(&mut self, id: BlobId) {
-        if self.get(id).is_some_and(|blob| blob.page.is_none() && !blob.in_ram && !blob.on_disk) {
+        let Some(blob) = self.blobs.get_mut(&id) else { return };
+        let pool = &mut self.pools[blob.group];
+        let may_leave = [
+            blob.page.is_some_and(|page| pool.holders[page.index()] == 0),
+            blob.in_ram && blob.pins == 0,
+            blob.on_disk && blob.pins == 0,
+        ];
+        let rank = blob.rank();
+        for (tier, shelf) in [&mut pool.shelf, &mut self.ram_shelf, &mut self.disk_shelf].into_iter().enumerate() {
+            let after = may_leave[tier].then_some(rank);
+            shelf.update(id, std::mem::replace(&mut blob.shelved[tier], after), after);
+        }
+        if blob.page.is_none() && !blob.in_ram && !blob.on_disk {
+            pool.cells -= blob.cells();
             self.blobs.remove(&id);
         }
     }
@@ -309,6 +412,7 @@ impl Store {
         if !std::mem::replace(&mut blob.in_ram, true) {
             self.ram_bytes += self.pools[blob.group].config.page_bytes;
         }
+        self.settle(id);
     }
 
     /// Moves a blob from RAM to a page that the caller holds.
@@ -323,10 +427,20 @@ impl Store {
     pub fn persist(&mut self, id: BlobId) {
         let blob = self.blobs.get_mut(&id).expect("only a live blob is written");
         blob.on_disk = true;
-        let cells = (blob.end - 1) % PAGE_CELLS + 1;
+        let cells = blob.cells();
         self.actions.push(Action::Persist { blob: id, group: blob.group, page: blob.page, cells });
         self.disk_bytes += self.pools[blob.group].config.page_bytes;
         self.index_is_stale = true;
+        self.settle(id);
+    }
+
+    #[cfg(test)]
+    fn shelf_of(&self, belongs: impl Fn(&Blob) -> bool) -> Shelf {
+        let mut shelf = Shelf::default();
+        for (id, blob) in self.all().filter(|(_, blob)| belongs(blob)) {
+            shelf.update(id, None, Some(blob.rank()));
+        }
+        shelf
     }
 
     #[cfg(test)]
@@ -361,6 +475,14 @@ impl Store {
         for (id, blob) in self.all() {
             assert_eq!(counts.get(&id), Some(&(blob.links, blob.pins)), "{id:?}");
         }
+        for (group, pool) in self.pools.iter().enumerate() {
+            let own = self.all().filter(|(_, blob)| blob.group == group);
+            assert_eq!(pool.cells, own.map(|(_, blob)| blob.cells()).sum::<usize>());
+            let is_unheld = |page: PageId| pool.holders[page.index()] == 0;
+            assert_eq!(pool.shelf, self.shelf_of(|blob| blob.group == group && blob.page.is_some_and(is_unheld)));
+        }
+        assert_eq!(self.ram_shelf, self.shelf_of(|blob| blob.in_ram && blob.pins == 0));
+        assert_eq!(self.disk_shelf, self.shelf_of(|blob| blob.on_disk && blob.pins == 0));
         let total =
             |is: fn(&Blob) -> bool| self.all().filter(|(_, b)| is(b)).map(|(_, b)| self.bytes(b.group)).sum::<u64>();
         assert_eq!(self.ram_bytes, total(|blob| blob.in_ram));

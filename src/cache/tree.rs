@@ -1,5 +1,6 @@
 //! A radix tree of tokens in which no node crosses a page boundary.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
 use super::SlotId;
@@ -7,7 +8,7 @@ use super::store::{BlobId, Removal, Store};
 use crate::Token;
 use crate::program::PAGE_CELLS;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub(super) usize);
 
 pub const ROOT: NodeId = NodeId(0);
@@ -39,6 +40,12 @@ impl Owners {
         before != *self
     }
 
+    pub fn include(&mut self, others: Self) {
+        for (own, other) in self.0.iter_mut().zip(others.0) {
+            *own |= other;
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -47,6 +54,7 @@ impl Owners {
 #[derive(Default)]
 pub struct Node {
     parent: usize,
+    /// In the order of their first tokens.
     children: Vec<(Token, NodeId)>,
     pub start: usize,
     pub tokens: Vec<Token>,
@@ -57,6 +65,8 @@ pub struct Node {
     /// The slots that have held this node.
     pub owners: Owners,
     pub used: u64,
+    /// Whether it came after the last message of the last request that ended here or below.
+    pub is_reply: bool,
 }
 
 impl Node {
@@ -68,6 +78,15 @@ impl Node {
         NodeId(self.parent)
     }
 
+    pub fn children(&self) -> impl ExactSizeIterator<Item = NodeId> {
+        self.children.iter().map(|&(_, child)| child)
+    }
+
+    /// Where the child that starts with `token` is, or would go.
+    fn search(&self, token: Token) -> Result<usize, usize> {
+        self.children.binary_search_by_key(&token, |&(first, _)| first)
+    }
+
     pub fn ends_page(&self) -> bool {
         self.end().is_multiple_of(PAGE_CELLS)
     }
@@ -76,6 +95,11 @@ impl Node {
 pub struct Tree {
     nodes: Vec<Node>,
     free: Vec<NodeId>,
+    /// In all nodes.
+    pub tokens: usize,
+    /// The nodes that have been added, changed or removed since the disk tier's last index. A node's owners and last
+    /// use follow from those of the nodes below it, and do not count as a change.
+    pub changed: BTreeSet<NodeId>,
 }
 
 impl Index<NodeId> for Tree {
@@ -94,12 +118,8 @@ impl IndexMut<NodeId> for Tree {
 
 impl Tree {
     pub fn new(groups: usize) -> Self {
-        Self { nodes: vec![Node { blobs: vec![None; groups], ..Node::default() }], free: Vec::new() }
-    }
-
-    /// One more than the largest id.
-    pub fn capacity(&self) -> usize {
-        self.nodes.len()
+        let root = Node { blobs: vec![None; groups], ..Node::default() };
+        Self { nodes: vec![root], free: Vec::new(), tokens: 0, changed: BTreeSet::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -115,14 +135,14 @@ impl Tree {
         let mut all = vec![ROOT];
         let mut next = 0;
         while let Some(&node) = all.get(next) {
-            all.extend(self[node].children.iter().map(|&(_, child)| child));
+            all.extend(self[node].children());
             next += 1;
         }
         all.split_off(1)
     }
 
     pub fn child(&self, node: NodeId, token: Token) -> Option<NodeId> {
-        self[node].children.iter().find(|(first, _)| *first == token).map(|&(_, child)| child)
+        self[node].search(token).ok().map(|index| self[node].children[index].1)
     }
 
     /// The nodes along `tokens` and the number of tokens that match, which may end inside the last node.
@@ -156,10 +176,12 @@ impl Tree {
 
     pub fn add(&mut self, parent: NodeId, tokens: Vec<Token>) -> NodeId {
         let first = tokens[0];
+        self.tokens += tokens.len();
         let start = self[parent].end();
         let blobs = vec![None; self[ROOT].blobs.len()];
         let id = self.allocate(Node { parent: parent.0, start, tokens, blobs, ..Node::default() });
-        self[parent].children.push((first, id));
+        let index = self[parent].search(first).expect_err("no child starts so");
+        self[parent].children.insert(index, (first, id));
         id
     }
 
@@ -169,6 +191,7 @@ impl Tree {
             NodeId(self.nodes.len() - 1)
         });
         self[id] = node;
+        self.changed.insert(id);
         id
     }
 
@@ -176,7 +199,7 @@ impl Tree {
     pub fn cut(&mut self, path: &mut Vec<NodeId>, position: usize, store: &mut Store) -> usize {
         let length = path.partition_point(|&node| self[node].start < position);
         let Some(&lower) = path[..length].last().filter(|&&node| self[node].end() > position) else { return length };
-        let Node { parent, start, owners, used, .. } = self[lower];
+        let Node { parent, start, owners, used, is_reply, .. } = self[lower];
         let tokens: Vec<_> = self[lower].tokens.drain(..position - start).collect();
         // Pages serve both halves; a state belongs to the end alone.
         let blobs: Vec<_> = self[lower].blobs.iter().map(|blob| blob.filter(|&blob| store.is_page(blob))).collect();
@@ -184,12 +207,12 @@ impl Tree {
             store.link(blob);
         }
         let children = vec![(self[lower].tokens[0], lower)];
-        let upper = self.allocate(Node { parent, children, start, tokens, blobs, mark: None, owners, used });
+        let upper = self.allocate(Node { parent, children, start, tokens, blobs, mark: None, owners, used, is_reply });
         self[lower].parent = upper.0;
         self[lower].start = position;
-        for (_, child) in self.nodes[parent].children.iter_mut().filter(|(_, child)| *child == lower) {
-            *child = upper;
-        }
+        self.changed.insert(lower);
+        let index = self.nodes[parent].search(self[upper].tokens[0]).expect("it is its parent's child");
+        self.nodes[parent].children[index].1 = upper;
         path.insert(length - 1, upper);
         length
     }
@@ -198,7 +221,10 @@ impl Tree {
     pub fn remove(&mut self, id: NodeId, store: &mut Store) {
         let node = std::mem::take(&mut self[id]);
         debug_assert!(node.children.is_empty());
-        self.nodes[node.parent].children.retain(|&(_, child)| child != id);
+        let index = self.nodes[node.parent].search(node.tokens[0]).expect("it is its parent's child");
+        self.nodes[node.parent].children.remove(index);
+        self.tokens -= node.tokens.len();
+        self.changed.extend([id, node.parent()]);
         for blob in node.blobs.into_iter().flatten() {
             store.unlink(blob, Removal::Forgotten);
         }

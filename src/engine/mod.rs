@@ -54,6 +54,7 @@ pub struct Engine {
     vocabulary: usize,
     context: usize,
     slots: usize,
+    boundary_spacing: usize,
 }
 
 impl Engine {
@@ -121,7 +122,7 @@ impl Engine {
         let job = Job {
             id,
             prompt: request.prompt.clone(),
-            boundaries: boundaries::find(&request.prompt, &self.tokenizer),
+            boundaries: boundaries::find(&request.prompt, &self.tokenizer, self.boundary_spacing),
             completions: request.samplers.len(),
             slot: request.slot.map(|slot| self.slot(slot)).transpose()?,
             reuse: request.cache_prompt,

@@ -1,6 +1,7 @@
 //! One model at work: its scheduler and cache, and the tiers that hold its bytes.
 
 use std::path::Path;
+use std::time::Duration;
 
 use crate::backend::Device;
 use crate::cache::Cache;
@@ -58,9 +59,14 @@ impl ModelRunner {
         self.perform().map(|()| step)
     }
 
-    /// Returns whether to call again.
-    pub fn write_behind(&mut self) -> Result<bool> {
+    /// Returns how soon to call again, unless all is written.
+    pub fn write_behind(&mut self) -> Result<Option<Duration>> {
         self.tiers.write_behind(&mut self.sched.cache)
+    }
+
+    /// Waits until the disk tier is written.
+    pub fn close(&mut self) -> Result<()> {
+        self.tiers.close(&mut self.sched.cache)
     }
 }
 

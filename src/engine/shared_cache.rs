@@ -19,7 +19,7 @@ struct Loan {
 
 impl SharedCache {
     pub fn new() -> Self {
-        let cache = Cache::new(Config { pools: Vec::new(), ram_bytes: 0, disk_bytes: 0, swa_full: false }, 0);
+        let cache = Cache::new(Config::default(), 0);
         Self(Mutex::new(Loan { cache, waiting: Some(Vec::new()) }))
     }
 

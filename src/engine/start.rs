@@ -13,6 +13,7 @@ use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::media::Encoder;
 use crate::models::Model;
+use crate::placement::budget::Budget;
 use crate::placement::{Devices, Options, budget};
 use crate::storage::identity::Identity;
 use crate::text::Tokenizer;
@@ -69,9 +70,10 @@ impl Engine {
         }
         let slots = options.slots;
         let context = budget.limits.max_cells;
+        let boundary_spacing = budget.boundary_spacing().max(draft_budget.as_ref().map_or(0, Budget::boundary_spacing));
 
         let (commands, inbox) = mpsc::channel();
-        let load = |role: ModelRole, Source { gguf, model }: Source, device: &dyn Device, budget: budget::Budget| {
+        let load = |role: ModelRole, Source { gguf, model }: Source, device: &dyn Device, budget: Budget| {
             let stores = options.slot_files || options.disk.is_some();
             let identity = stores.then(|| Identity::new(gguf, model, budget.limits.cache_type));
             let disk = options.disk.as_deref().zip(identity.as_ref());
@@ -113,6 +115,7 @@ impl Engine {
             vocabulary,
             context,
             slots,
+            boundary_spacing,
         })
     }
 }

@@ -22,9 +22,6 @@ use crate::program::Step;
 use crate::sched::{Outcome, RequestId, SequenceId};
 use crate::text::Tokenizer;
 
-/// How often an otherwise idle engine looks whether the disk can take more.
-const DISK_POLL: Duration = Duration::from_millis(2);
-
 pub struct Worker {
     target: ModelRunner,
     pub shared_cache: Arc<SharedCache>,
@@ -125,20 +122,22 @@ impl Worker {
                 self.run_deferred()?;
             }
             let writing = self.write_behind()?;
-            patience = if busy { Some(Duration::ZERO) } else { writing.then_some(DISK_POLL) };
+            patience = if busy { Some(Duration::ZERO) } else { writing };
         }
         for id in self.requests.keys().copied().collect::<Vec<_>>() {
             self.abort(id, Some(stopping()));
         }
         self.run_deferred()?;
-        while self.write_behind()? {
-            std::thread::sleep(DISK_POLL);
-        }
-        Ok(())
+        self.runners().try_for_each(ModelRunner::close)
     }
 
-    fn write_behind(&mut self) -> Result<bool> {
-        self.runners().try_fold(false, |more, runner| Ok(runner.write_behind()? || more))
+    /// Returns how soon to call again, unless all is written.
+    fn write_behind(&mut self) -> Result<Option<Duration>> {
+        let mut soonest = None;
+        for runner in self.runners() {
+            soonest = runner.write_behind()?.into_iter().chain(soonest).min();
+        }
+        Ok(soonest)
     }
 
     fn obey(&mut self, command: Command) {

@@ -32,7 +32,10 @@ fn identity() -> Identity {
 
 fn scheduler() -> Scheduler {
     let pools = GROUPS.map(|group| PoolConfig { group, pages: sched::min_pages(group, 1, 64, CONTEXT), page_bytes: 1 });
-    let cache = Cache::new(cache::Config { pools: pools.into(), ram_bytes: 30, disk_bytes: 30, swa_full: false }, 0);
+    let cache = Cache::new(
+        cache::Config { pools: pools.into(), ram_bytes: 30, disk_bytes: 30, swa_full: false, checkpoint_spacing: 30 },
+        0,
+    );
     let config =
         sched::Config { slots: 1, step_rows: 64, draft_rows: 0, transfer_bytes: 9, slots_only: false, similarity: 0.1 };
     Scheduler::new(config, cache)
@@ -95,7 +98,12 @@ fn index() -> Vec<u8> {
     let folder = Scratch::new();
     let mut sched = used();
     sched.cache.flush(u64::MAX);
-    Disk::open(&folder.0, &identity(), &mut scheduler().cache).unwrap().write_index(sched.cache.take_index().unwrap());
+    let disk = Disk::open(&folder.0, &identity(), &mut scheduler().cache).unwrap();
+    disk.write_index(sched.cache.take_index().unwrap());
+    compute(&mut sched, (0..25).chain(50..60).map(Token).collect());
+    sched.cache.flush(u64::MAX);
+    disk.write_index(sched.cache.take_index().unwrap());
+    drop(disk);
     fs::read(index_path(&folder)).unwrap()
 }
 
@@ -104,6 +112,10 @@ fn adopt(data: &[u8]) {
     let mut sched = scheduler();
     drop(Disk::open(&folder.0, &identity(), &mut sched.cache));
     fs::write(index_path(&folder), data).unwrap();
+    // Only blobs that have a file are taken, and these are the ids that the seed names.
+    for id in 1..20 {
+        fs::write(index_path(&folder).with_file_name(format!("{id:016x}.page")), []).unwrap();
+    }
     drop(Disk::open(&folder.0, &identity(), &mut sched.cache));
     for length in [80, 30] {
         compute(&mut sched, (0..length).map(Token).collect());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::layers::Devices;
 use super::memory::footprint;
 use crate::backend::{Limits, cpu::host};
-use crate::cache::{self, Owners, PoolConfig};
+use crate::cache::{self, CHECKPOINT_INTERVAL, Owners, PoolConfig};
 use crate::error::{Result, ensure};
 use crate::models::Model;
 use crate::program::{CacheType, Group, PAGE_CELLS};
@@ -20,6 +20,12 @@ const DEFAULT_RAM: u64 = 8192 * MIB;
 const SPARE_BYTES: u64 = 256 * MIB;
 /// The checkpoints that each slot may keep in RAM when there is no RAM tier.
 const CHECKPOINTS_PER_SLOT: u64 = 32;
+/// A recurrent state is worth keeping if it saves a token for each so many of its bytes.
+const STATE_BYTES_PER_TOKEN: u64 = 16 << 10;
+/// The least tokens between the checkpoints of a prompt's earlier messages. Those of a window share their pages. A
+/// recurrent state is a copy each time, and ends a step.
+const WINDOW_SPACING: usize = 16;
+const RECURRENT_SPACING: usize = CHECKPOINT_INTERVAL / 2;
 /// A context that is fitted to memory is not halved below this.
 const LEAST_FITTED_CONTEXT: usize = 4096;
 /// Experts leave for the host rather than have the context halved below this, which a coding agent needs.
@@ -74,6 +80,14 @@ pub struct Budget {
     pub sched: sched::Config,
 }
 
+impl Budget {
+    /// The least tokens between the checkpoints that are taken where a prompt's earlier messages meet.
+    pub fn boundary_spacing(&self) -> usize {
+        let is_recurrent = self.cache.pools.iter().any(|pool| pool.group == Group::Recurrent);
+        if is_recurrent { self.cache.checkpoint_spacing.max(RECURRENT_SPACING) } else { WINDOW_SPACING }
+    }
+}
+
 /// The models that share a context, and the cells of one image.
 pub struct Workload<'a> {
     pub target: &'a Model,
@@ -98,7 +112,9 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
     let draft_bytes = draft.as_ref().map_or(0.0, |(model, limits)| pool_bytes(model, limits));
     let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target));
     let free = host::free_memory().map(|free| free.saturating_sub(devices.host_weights(&work.target.program)));
-    let default_ram = free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4));
+    let host_pools = if devices.main().is_host() { (draft_bytes + pool_bytes(work.target, &target)) as u64 } else { 0 };
+    let default_ram =
+        free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4).min(free.saturating_sub(host_pools) / 2));
     let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share));
     Ok((budget(work.target, target, options, default_ram, 1.0 - share), draft))
 }
@@ -128,7 +144,9 @@ fn budget(model: &Model, limits: Limits, options: &Options, default_ram: u64, sh
         slots_only: options.ram_bytes == Some(0) && disk_bytes == 0,
         similarity: options.similarity,
     };
-    Budget { limits, cache: cache::Config { pools, ram_bytes, disk_bytes, swa_full }, sched }
+    let state_bytes = pools.iter().find(|pool| pool.group == Group::Recurrent).map_or(0, |pool| pool.page_bytes);
+    let checkpoint_spacing = CHECKPOINT_INTERVAL.min((state_bytes / STATE_BYTES_PER_TOKEN) as usize);
+    Budget { limits, cache: cache::Config { pools, ram_bytes, disk_bytes, swa_full, checkpoint_spacing }, sched }
 }
 
 fn checkpoint_pages(group: Group) -> usize {

@@ -14,6 +14,8 @@ const WORTH_WAITING: usize = 16;
 /// Each step looks at what the cache has for this many sequences that lack room. Behind them, a sequence starts only
 /// if it would fit without any of it.
 const LOOKAHEAD: usize = 8;
+/// What follows a prompt's last boundary is the header of the reply, unless it has more tokens than this.
+const LONGEST_HEADER: usize = 64;
 
 impl Sequence {
     fn hold(&self) -> Option<&Hold> {
@@ -38,6 +40,8 @@ impl Scheduler {
                 continue;
             };
             let Job { id: request, prompt, boundaries, reuse, .. } = self.queue.remove(index).expect("it is queued");
+            let before_header = boundaries.iter().copied().max().filter(|last| last + LONGEST_HEADER >= prompt.len());
+            let history = before_header.unwrap_or(prompt.len() - 1);
             // A resend computes the last token again for its logits.
             let mut stops: BTreeSet<_> = boundaries.into_iter().chain([prompt.len() - 1]).collect();
             // A later prompt may have another image in the same place.
@@ -48,7 +52,7 @@ impl Scheduler {
                 let admission = Some(Admission { slot, reason, matched: 0, reused: 0, tier: None });
                 let life = if index == 0 { Life::Waiting } else { Life::Unforked };
                 let sequence = Sequence::new(id, slot, prompt.clone(), stops.clone());
-                self.active.push(Sequence { reuse, admission, life, ..sequence });
+                self.active.push(Sequence { history, reuse, admission, life, ..sequence });
             }
         }
     }

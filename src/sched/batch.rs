@@ -3,11 +3,8 @@
 use super::draft::MOST_REPLAYED;
 use super::{Life, RequestId, Scheduler, Sequence, SequenceId};
 use crate::Token;
-use crate::cache::{Mark, splits_image};
+use crate::cache::{CHECKPOINT_INTERVAL, Mark, splits_image};
 use crate::program::{Group, PAGE_CELLS, Step};
-
-/// Tokens between the evenly spaced checkpoints.
-pub const CHECKPOINT_INTERVAL: usize = 512;
 
 /// The least that a pool must hold: a full pool one whole sequence, and the others every slot's at once.
 pub fn min_pages(group: Group, slots: usize, step_rows: usize, max_cells: usize) -> usize {

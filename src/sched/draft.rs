@@ -78,7 +78,7 @@ impl Scheduler {
             }
             self.occupy(other.slot, other.id);
             let sequence = Sequence::new(other.id, other.slot, other.tokens.clone(), other.stops.clone());
-            self.active.push(Sequence { shifts: other.shifts, ..sequence });
+            self.active.push(Sequence { shifts: other.shifts, history: other.history, ..sequence });
         }
     }
 

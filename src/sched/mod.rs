@@ -78,6 +78,8 @@ struct Sequence {
     tokens: Vec<Token>,
     /// Where to take checkpoints, besides the evenly spaced ones.
     stops: BTreeSet<usize>,
+    /// Where the last message of its prompt ends.
+    history: usize,
     reuse: bool,
     /// Whether its reply has begun, so that somebody waits for each next token.
     is_replying: bool,
@@ -97,6 +99,7 @@ impl Sequence {
         Self {
             id,
             slot,
+            history: tokens.len(),
             tokens,
             stops,
             reuse: true,
@@ -191,6 +194,7 @@ impl Scheduler {
         self.suspend(index);
         self.active[index].tokens.drain(removed);
         self.active[index].stops.clear();
+        self.active[index].history = self.active[index].tokens.len();
         self.active[index].shifts += 1;
     }
 
@@ -222,7 +226,7 @@ impl Scheduler {
         match std::mem::replace(&mut sequence.life, Life::Waiting) {
             Life::Running(hold) => {
                 self.slots[sequence.slot.0].tokens = sequence.tokens[..hold.cells()].to_vec();
-                self.cache.commit(hold, &sequence.tokens, sequence.slot);
+                self.cache.commit(hold, &sequence.tokens, sequence.slot, sequence.history);
             }
             Life::Loading(load) => self.cache.abandon(load),
             Life::Waiting | Life::Unforked => {}

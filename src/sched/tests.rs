@@ -1,8 +1,7 @@
-use super::batch::CHECKPOINT_INTERVAL;
 use super::simulation::{Fake, lone_run};
 use super::*;
 use crate::cache;
-use crate::cache::{Mark, PoolConfig};
+use crate::cache::{CHECKPOINT_INTERVAL, Mark, PoolConfig};
 use crate::program::Group;
 use crate::program::Group::{Full, Recurrent, Window};
 
@@ -69,7 +68,9 @@ fn simulate(seed: u64) -> Fake {
         page_bytes: 1,
     };
     let pools = groups.iter().map(pool).collect();
-    let mut fake = Fake::with(config, cache::Config { pools, ram_bytes, disk_bytes, swa_full: rng.u8(..4) == 0 });
+    let swa_full = rng.u8(..4) == 0;
+    let checkpoint_spacing = [0, 20, 512][rng.usize(..3)];
+    let mut fake = Fake::with(config, cache::Config { pools, ram_bytes, disk_bytes, swa_full, checkpoint_spacing });
 
     let mut known = vec![Vec::new()];
     let mut files = Vec::new();
@@ -111,12 +112,14 @@ fn simulate(seed: u64) -> Fake {
             17..20 if idle => files.extend(fake.save(slot)),
             20..23 if idle => rng.choice(&files).into_iter().for_each(|file| fake.restore(slot, file.clone())),
             23 if idle => _ = fake.sched.erase(slot),
-            24 => drop(rng.choice(fake.disk.keys().copied().collect::<Vec<_>>()).map(|blob| fake.disk.remove(&blob))),
+            24 => _ = rng.choice(fake.disk.keys().copied().collect::<Vec<_>>()).map(|blob| fake.lose_file(blob)),
             25 if rng.u8(..3) == 0 => fake.restart(),
             26 => _ = fake.step(true),
             27 => fake.drain(),
             28..38 => fake.write_behind(rng.u64(1..30)),
             38..48 => fake.deliver_fetch(),
+            48..50 => fake.disk_is_full = rng.u8(..3) == 0,
+            50 => fake.sched.cache.retry_writes(),
             _ => _ = fake.step(false),
         }
         fake.audit();
@@ -124,7 +127,31 @@ fn simulate(seed: u64) -> Fake {
     fake.drain();
     assert_eq!(fake.sched.cache.usage().pinned_pages, 0);
     assert!(fake.sched.active.is_empty() && fake.sched.queue.is_empty());
+    assert_clean_stop_loses_nothing(&mut fake, &known);
     fake
+}
+
+/// Whatever has failed before, every file is found again, and takes a prompt as far as it did.
+fn assert_clean_stop_loses_nothing(fake: &mut Fake, prompts: &[Vec<Token>]) {
+    fake.close();
+    let files = fake.disk.len();
+    let cache = &fake.sched.cache;
+    let on_disk = |prompt: &&Vec<Token>| {
+        let blobs: Vec<_> = cache.find(prompt, prompt.len()).blobs().collect();
+        // A window of one cell needs none.
+        !blobs.is_empty() && blobs.iter().all(|blob| fake.disk.contains_key(blob))
+    };
+    let reach: Vec<_> =
+        prompts.iter().filter(on_disk).map(|prompt| (prompt, cache.find(prompt, prompt.len()).cells)).collect();
+    let pinned = fake.sched.slots.iter().any(|slot| !slot.restored.is_empty());
+    let preemptions = fake.sched.preemptions;
+    fake.restart();
+    fake.sched.preemptions = preemptions;
+    // A restored file's pages may be pinned after the tree has let go of them.
+    assert!(pinned || fake.disk.len() == files);
+    for (prompt, cells) in reach {
+        assert_eq!(fake.sched.cache.find(prompt, prompt.len()).cells, cells);
+    }
 }
 
 /// `SEGNO_TEST_SEEDS` asks for a longer run.
@@ -242,6 +269,92 @@ fn conversation_returns_from_ram_and_from_disk_after_a_restart() {
         fake.restart();
         let back = fake.ask(job(&prompt));
         assert_eq!((back.reused, back.tier), (299, Some(Tier::Disk)), "{groups:?}");
+    }
+}
+
+#[test]
+fn what_a_full_disk_refused_is_written_later() {
+    for groups in KINDS {
+        let mut fake = Fake::new(groups, config(), 4096, 100, 500, 500);
+        let finished = text(1, 200);
+        let mut growing = text(2, 300);
+        fake.disk_is_full = true;
+        for prompt in [&finished, &growing] {
+            fake.ask(job(prompt));
+            fake.write_behind(u64::MAX);
+        }
+        fake.disk_is_full = false;
+        for _ in 0..10 {
+            growing = next_turn(&growing);
+            fake.ask(job(&growing));
+            fake.write_behind(u64::MAX);
+        }
+        fake.close();
+        fake.restart();
+        for prompt in [&finished, &growing] {
+            assert_eq!(fake.ask(job(prompt)).reused, prompt.len() - 1, "{groups:?}");
+        }
+    }
+}
+
+/// Every tier is full, and holds about `conversations`. Gives the blobs that 2,000 more requests look at, and the pages
+/// and nodes that they write.
+fn costs(groups: &[Group], conversations: u64) -> [usize; 3] {
+    let mut fake = Fake::new(groups, config(), 128, 0, conversations, 3 * conversations);
+    let mut seeds = 0..;
+    let mut converse = |count: u64| {
+        for seed in seeds.by_ref().take(count as usize) {
+            fake.submit(job(&text(seed, 40)), 1);
+            while fake.step(false) {}
+            fake.write_behind(u64::MAX);
+        }
+        [fake.sched.cache.visits(), fake.pages_written, fake.nodes_written]
+    };
+    let before = converse(2 * conversations);
+    // Pruning and rewriting the index come once in as many requests as there are conversations.
+    let count = 2 * conversations.max(2000);
+    let after = converse(count);
+    std::array::from_fn(|kind| (after[kind] - before[kind]) * 2000 / count as usize)
+}
+
+#[test]
+fn request_costs_the_same_among_10_000_conversations_as_among_500() {
+    for groups in [&[Full], HYBRID] {
+        let few = costs(groups, 500);
+        let many = costs(groups, 10_000);
+        assert!(few.iter().zip(many).all(|(&few, many)| few > 2000 && many < few * 5 / 4), "{few:?} and {many:?}");
+    }
+}
+
+#[test]
+fn old_turns_keep_a_checkpoint_only_where_it_repays_or_prompts_part() {
+    // The client leaves the replies as they were, or writes them anew.
+    for keeps_replies in [true, false] {
+        let roomy = roomy(HYBRID);
+        let mut fake = Fake::with(config(), cache::Config { checkpoint_spacing: 400, ..roomy.cache_config });
+        let mut messages = text(1, 24);
+        let mut starts = Vec::new();
+        for turn in 0..40 {
+            starts.push(messages.len());
+            messages.extend(text(100 + turn, 24));
+            let boundaries = vec![messages.len() - 24, messages.len()];
+            let prompt = [&messages[..], &text(2, 3)].concat();
+            fake.ask(Job { boundaries, ..in_slot(&prompt, 0) });
+            let reply = if keeps_replies { lone_run(&prompt, 0, 5) } else { text(3, 5) };
+            messages = [prompt, reply, text(200 + turn, 16)].concat();
+            if turn == 2 {
+                let edited = [&messages[..starts[2]], &text(4, 30)].concat();
+                assert_eq!(fake.ask(in_slot(&edited, 0)).reused, starts[2]);
+            }
+        }
+        let (branches, _) = fake.sched.cache.outline(100);
+        let states: usize = branches.iter().map(|branch| branch.checkpoints.len()).sum();
+        // Three are evenly spaced, four are 400 apart, three are the edit's, and the rest are of the last turns.
+        assert!(states <= 18, "{states} states");
+        for (turn, start) in starts.into_iter().enumerate() {
+            let reused = fake.sched.cache.find(&messages, start).cells;
+            assert!(if [2, 39].contains(&turn) { reused == start } else { reused + 400 + 48 > start }, "turn {turn}");
+        }
     }
 }
 

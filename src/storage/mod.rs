@@ -2,6 +2,7 @@
 
 pub mod disk;
 pub mod identity;
+mod index_file;
 pub mod record;
 pub mod slot_file;
 mod slot_folder;

@@ -24,8 +24,16 @@ impl Writer {
         let mut options = OpenOptions::new();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let file = options.write(true).create(true).truncate(true).open(path)?;
-        Ok(Self { out: BufWriter::with_capacity(1 << 16, file), hash: Xxh3::new(), written: 0 })
+        options.write(true).create(true).truncate(true).open(path).map(Self::new)
+    }
+
+    /// Adds sections to a file that exists.
+    pub fn append(path: &Path) -> io::Result<Self> {
+        OpenOptions::new().append(true).open(path).map(Self::new)
+    }
+
+    fn new(file: File) -> Self {
+        Self { out: BufWriter::with_capacity(1 << 16, file), hash: Xxh3::new(), written: 0 }
     }
 
     pub fn file(&self) -> &File {

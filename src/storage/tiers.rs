@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Page;
-use super::disk::Disk;
+use super::disk::{Disk, Fault};
 use crate::backend::Backend;
 use crate::cache::{Action, BlobId, Cache, Residence};
 use crate::error::Result;
@@ -16,6 +17,11 @@ pub const TRANSFER_BYTES: u64 = 16 << 20;
 const BACKLOG_BYTES: u64 = 128 << 20;
 /// Evicted pages are not written at all while this much waits.
 const MOST_BACKLOG_BYTES: u64 = 1 << 30;
+/// How often an otherwise idle engine looks how the disk is getting on.
+const DISK_POLL: Duration = Duration::from_millis(2);
+/// The pause before what has failed is written again. It doubles for as long as that fails too.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Takes what the disk has read for an [`Action::Fetch`], on the disk's thread: none if it cannot be read.
 pub type OnFetched = Arc<dyn Fn(BlobId, Option<Page>) + Send + Sync>;
@@ -27,6 +33,11 @@ pub struct Tiers {
     pub ram: HashMap<BlobId, Page>,
     disk: Option<Disk>,
     on_fetched: OnFetched,
+    /// When failed writes are next tried, if there are any.
+    retry_at: Option<Instant>,
+    pause: Duration,
+    /// The index is among them.
+    index_has_failed: bool,
 }
 
 impl Tiers {
@@ -37,7 +48,17 @@ impl Tiers {
         disk: Option<Disk>,
         on_fetched: OnFetched,
     ) -> Self {
-        Self { backend, spec, types, ram: HashMap::new(), disk, on_fetched }
+        Self {
+            backend,
+            spec,
+            types,
+            ram: HashMap::new(),
+            disk,
+            on_fetched,
+            retry_at: None,
+            pause: FIRST_PAUSE,
+            index_has_failed: false,
+        }
     }
 
     fn read(&mut self, group: usize, page: PageId) -> Result<Page> {
@@ -63,8 +84,10 @@ impl Tiers {
                 Action::Forget(blob) => drop(self.ram.remove(&blob)),
                 Action::Persist { blob, group, page, cells } => {
                     let bytes = if let Some(page) = page { self.read(group, page)? } else { self.ram[&blob].clone() };
-                    if let Some(disk) = self.disk.as_ref().filter(|disk| disk.backlog() < MOST_BACKLOG_BYTES) {
-                        disk.write(blob, group, cells, bytes);
+                    match &self.disk {
+                        Some(disk) if disk.backlog() < MOST_BACKLOG_BYTES => disk.write(blob, group, cells, bytes),
+                        Some(disk) => disk.skip(blob),
+                        None => {}
                     }
                 }
                 Action::Fetch { blob, group } => {
@@ -93,17 +116,71 @@ impl Tiers {
         }
     }
 
-    /// Sends the disk some of what is due, and then a new index. Returns whether to call again.
-    pub fn write_behind(&mut self, cache: &mut Cache) -> Result<bool> {
-        let paused = self.disk.as_ref().is_some_and(|disk| disk.backlog() >= BACKLOG_BYTES || disk.is_indexing());
+    /// Carries the disk tier's writing on. Returns how soon to call again, unless all is written.
+    pub fn write_behind(&mut self, cache: &mut Cache) -> Result<Option<Duration>> {
+        let now = Instant::now();
+        if self.retry_at.is_some_and(|time| time <= now) {
+            self.retry(cache);
+        }
+        if self.write_some(cache)? {
+            return Ok(Some(DISK_POLL));
+        }
+        if self.retry_at.is_none() {
+            self.pause = FIRST_PAUSE;
+        }
+        Ok(self.retry_at.map(|time| time.saturating_duration_since(now)))
+    }
+
+    /// Writes all that the disk lacks and will take, and waits for it.
+    pub fn close(&mut self, cache: &mut Cache) -> Result<()> {
+        self.perform(cache)?;
+        if let Some(disk) = &self.disk {
+            disk.verify(cache.on_disk());
+        }
+        // The second round is for what the first finds to be missing.
+        for _ in 0..2 {
+            self.retry(cache);
+            while self.write_some(cache)? {
+                std::thread::sleep(DISK_POLL);
+            }
+        }
+        Ok(())
+    }
+
+    fn retry(&mut self, cache: &mut Cache) {
+        self.retry_at = None;
+        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        self.index_has_failed = false;
+        cache.retry_writes();
+    }
+
+    /// Sends the disk some of what is due, and then the index. Returns whether more is due or under way.
+    fn write_some(&mut self, cache: &mut Cache) -> Result<bool> {
+        self.perform(cache)?;
+        let Some(disk) = &self.disk else { return Ok(false) };
+        let paused = disk.backlog() >= BACKLOG_BYTES || disk.is_indexing();
+        for fault in disk.take_faults() {
+            match fault {
+                Fault::NoPage(blob) => cache.not_on_disk(blob),
+                Fault::NoIndex => {
+                    cache.rewrite_index();
+                    self.index_has_failed = true;
+                }
+                Fault::NewFolder => {
+                    cache.rewrite_index();
+                    disk.verify(cache.on_disk());
+                }
+            }
+            self.retry_at.get_or_insert_with(|| Instant::now() + self.pause);
+        }
         let more = paused || cache.flush(TRANSFER_BYTES);
         self.perform(cache)?;
-        if let Some(disk) = self.disk.as_ref().filter(|_| !more)
+        if let Some(disk) = self.disk.as_ref().filter(|_| !more && !self.index_has_failed)
             && let Some(index) = cache.take_index()
         {
             disk.write_index(index);
             self.perform(cache)?;
         }
-        Ok(more)
+        Ok(more || self.disk.as_ref().is_some_and(Disk::is_busy))
     }
 }

@@ -39,11 +39,18 @@ pub struct Open {
 
 pub struct Fake {
     pub sched: Scheduler,
-    cache_config: cache::Config,
+    pub cache_config: cache::Config,
     device: HashMap<(usize, PageId), Cells>,
     ram: BTreeMap<BlobId, Cells>,
     pub disk: BTreeMap<BlobId, Cells>,
     index: Index,
+    /// Every write fails while it is.
+    pub disk_is_full: bool,
+    /// Writes that have failed and not yet been reported.
+    failed_writes: VecDeque<BlobId>,
+    /// The pages and the nodes of the index that have been written.
+    pub pages_written: usize,
+    pub nodes_written: usize,
     /// Reads that the disk has done and not yet reported.
     pub fetches: VecDeque<(BlobId, Option<Cells>)>,
     pub open: BTreeMap<RequestId, Open>,
@@ -62,7 +69,7 @@ impl Fake {
     pub fn new(groups: &[Group], config: Config, max_cells: usize, spare: usize, ram: u64, disk: u64) -> Self {
         let pages = |group| min_pages(group, config.slots, config.step_rows, max_cells) + spare;
         let pools = groups.iter().map(|&group| PoolConfig { group, pages: pages(group), page_bytes: 1 }).collect();
-        Self::with(config, cache::Config { pools, ram_bytes: ram, disk_bytes: disk, swa_full: false })
+        Self::with(config, cache::Config { pools, ram_bytes: ram, disk_bytes: disk, ..Default::default() })
     }
 
     pub fn with(config: Config, cache_config: cache::Config) -> Self {
@@ -75,6 +82,10 @@ impl Fake {
             ram,
             disk,
             index,
+            disk_is_full: false,
+            failed_writes: VecDeque::new(),
+            pages_written: 0,
+            nodes_written: 0,
             fetches,
             open,
             done,
@@ -109,7 +120,9 @@ impl Fake {
                 }
                 Action::Fill { blob, group, page } => drop(self.device.insert((group, page), self.ram[&blob])),
                 Action::Forget(blob) => assert!(self.ram.remove(&blob).is_some()),
+                Action::Persist { blob, .. } if self.disk_is_full => self.failed_writes.push_back(blob),
                 Action::Persist { blob, group, page, cells } => {
+                    self.pages_written += 1;
                     let page = page.map_or_else(|| self.ram[&blob], |page| self.device[&(group, page)]);
                     self.disk.insert(blob, self.cleared(group, page, cells));
                 }
@@ -136,9 +149,35 @@ impl Fake {
     }
 
     pub fn write_behind(&mut self, budget: u64) {
+        for blob in std::mem::take(&mut self.failed_writes) {
+            self.sched.cache.not_on_disk(blob);
+        }
         self.sched.cache.flush(budget);
-        self.index = self.sched.cache.take_index().unwrap_or(std::mem::take(&mut self.index));
+        match self.sched.cache.take_index() {
+            Some(_) if self.disk_is_full => self.sched.cache.rewrite_index(),
+            Some(index) => {
+                self.nodes_written += index.nodes.len();
+                self.index.amend(index);
+            }
+            None => {}
+        }
         self.perform();
+    }
+
+    /// What a clean stop does, on a disk with room. Afterwards the cache is right about every file.
+    pub fn close(&mut self) {
+        self.perform();
+        self.disk_is_full = false;
+        self.write_behind(0);
+        self.sched.cache.retry_writes();
+        self.write_behind(u64::MAX);
+        assert_eq!(self.sched.cache.on_disk(), self.disk.keys().copied().collect::<Vec<_>>());
+    }
+
+    /// Deletes a file behind the cache's back, and has it told at its next write.
+    pub fn lose_file(&mut self, blob: BlobId) {
+        self.disk.remove(&blob);
+        self.failed_writes.push_back(blob);
     }
 
     /// As after kill -9: only the disk's files and its last index are left.
@@ -147,7 +186,8 @@ impl Fake {
         self.sched =
             Scheduler::new(self.sched.config.clone(), Cache::new(self.cache_config.clone(), self.next_id << 32));
         (self.device, self.ram, self.fetches, self.open) = Default::default();
-        self.sched.cache.adopt(self.index.clone());
+        self.failed_writes.clear();
+        self.sched.cache.adopt(self.index.clone(), |blob| self.disk.contains_key(&blob));
         self.disk.retain(|&blob, _| self.sched.cache.place(blob).is_some());
     }
 

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -35,6 +36,20 @@ fn files(folder: &Path) -> Vec<String> {
 fn assert_cached(server: &Server, request: &Value, before: &Value) {
     let reply = server.ok("/completion", request);
     assert_eq!((&reply["timings"]["prompt_n"], &reply["tokens"]), (&json!(1), &before["tokens"]));
+}
+
+/// Past a limit on the size of files, writing fails as on a full disk.
+fn limit(command: &mut Command, resource: libc::__rlimit_resource_t, soft: u64, hard: u64) -> &mut Command {
+    let set = move || {
+        // SAFETY: the limit outlives the call, and ignoring a signal installs no handler.
+        unsafe {
+            libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard });
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        }
+        Ok(())
+    };
+    // SAFETY: between fork and exec it only makes two system calls.
+    unsafe { command.pre_exec(set) }
 }
 
 #[test]
@@ -87,16 +102,8 @@ fn full_disk_fails_the_save_alone() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().to_str().unwrap();
     let mut command = segno(&["-m", &fixture("llama.gguf"), "--device", "cpu", "-t", "1", "-c", "4096"]);
-    let limit_files = || {
-        // SAFETY: the limit outlives the call, and ignoring a signal installs no handler.
-        unsafe {
-            libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 100_000, rlim_max: 100_000 });
-            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-        }
-        Ok(())
-    };
-    // SAFETY: between fork and exec it only makes two system calls.
-    let server = Server::spawn(unsafe { command.pre_exec(limit_files) }.args(["--slot-save-path", path])).unwrap();
+    limit(&mut command, libc::RLIMIT_FSIZE, 100_000, 100_000);
+    let server = Server::spawn(command.args(["--slot-save-path", path])).unwrap();
     let before = server.ok("/completion", &request(1, 20));
     server.slot_action(0, "save", "slot");
     let long = server.ok("/completion", &request(2, 500));
@@ -109,17 +116,68 @@ fn full_disk_fails_the_save_alone() {
     assert_cached(&server, &request(1, 20), &before);
 }
 
+fn caching_in(folder: &Path) -> Command {
+    let mut command =
+        segno(&["-m", &fixture("qwen35.gguf"), "--device", "cpu", "-t", "1", "-c", "1024", "--cache-disk"]);
+    command.arg(folder);
+    command
+}
+
 #[test]
-fn disk_cache_that_cannot_be_written_costs_only_misses() {
+fn conversations_that_met_a_full_disk_are_reused_after_a_restart() {
     let folder = tempfile::tempdir().unwrap();
-    let flags = ["-c", "128", "-np", "1", "--cache-ram", "0", "--cache-disk", folder.path().to_str().unwrap()];
-    let server = Server::start("llama", &flags);
-    folder.close().unwrap();
-    let before = server.ok("/completion", &request(1, 100));
-    (2..5).for_each(|seed| _ = server.ok("/completion", &request(seed, 100)));
-    let again = server.ok("/completion", &request(1, 100));
-    assert_eq!((&again["timings"]["prompt_n"], &again["tokens"]), (&json!(100), &before["tokens"]));
+    let server =
+        Server::spawn(limit(&mut caching_in(folder.path()), libc::RLIMIT_FSIZE, 10, libc::RLIM_INFINITY)).unwrap();
+    let finished = server.ok("/completion", &request(1, 100));
+    let mut last = server.ok("/completion", &request(2, 300));
+    wait_until("a write fails", || server.log().contains("cannot write to the disk cache"));
+    let room = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the limit outlives the call, and the id is still the child's.
+    assert_eq!(unsafe { libc::prlimit(server.id() as _, libc::RLIMIT_FSIZE, &room, std::ptr::null_mut()) }, 0);
+    for turn in 1..=10 {
+        last = server.ok("/completion", &request(2, 300 + 20 * turn));
+    }
     assert_eq!(server.log().matches("cannot write to the disk cache").count(), 1);
+    assert!(server.terminate().success());
+    let server = Server::spawn(&mut caching_in(folder.path())).unwrap();
+    assert_cached(&server, &request(1, 100), &finished);
+    assert_cached(&server, &request(2, 500), &last);
+}
+
+#[test]
+fn deleted_cache_folder_comes_back_with_what_is_in_memory() {
+    for goes_on in [true, false] {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = folder.path().join("cache");
+        let server = Server::spawn(&mut caching_in(&cache)).unwrap();
+        let before = server.ok("/completion", &request(1, 200));
+        let has_index = || cache.exists() && files(&cache).contains(&"index".into());
+        wait_until("it is written", has_index);
+        std::fs::remove_dir_all(&cache).unwrap();
+        if goes_on {
+            server.ok("/completion", &request(2, 100));
+            wait_until("it is written again", has_index);
+            assert!(refusal(caching_in(&cache).args(["--port", "0"])).contains("another server"));
+        }
+        assert!(server.terminate().success());
+        assert_cached(&Server::spawn(&mut caching_in(&cache)).unwrap(), &request(1, 200), &before);
+    }
+}
+
+#[test]
+fn index_that_a_crash_cut_short_gives_its_earlier_sections() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::spawn(&mut caching_in(folder.path())).unwrap();
+    let before = server.ok("/completion", &request(1, 100));
+    wait_until("it is written", || files(folder.path()).contains(&"index".into()));
+    server.ok("/completion", &request(2, 100));
+    assert!(server.terminate().success());
+    let index = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path().join("index");
+    let whole = std::fs::read(&index).unwrap();
+    std::fs::write(&index, &whole[..whole.len() - 3]).unwrap();
+    let server = Server::spawn(&mut caching_in(folder.path())).unwrap();
+    assert_cached(&server, &request(1, 100), &before);
+    assert_eq!(server.ok("/completion", &request(2, 100))["timings"]["prompt_n"], 100);
 }
 
 #[test]
@@ -150,7 +208,7 @@ fn overwritten_model_file_is_an_error_and_nothing_wrong_is_stored() {
     }
 }
 
-fn on_ptxsim(variable: &str, value: &str) -> std::process::Command {
+fn on_ptxsim(variable: &str, value: &str) -> Command {
     let mut command = segno(&["-m", &fixture("qwen3.gguf"), "--device", "cuda", "-c", "256"]);
     command.env("LD_LIBRARY_PATH", ptxsim()).env(variable, value);
     command

@@ -138,3 +138,24 @@ fn a_slot_that_lost_its_state_is_still_saved_whole() {
         assert_eq!(fill(&other, 0, 1, 900)["cache_n"], 899, "{model}");
     }
 }
+
+#[test]
+fn many_short_messages_take_about_the_room_of_one_long_one() {
+    for model in ["qwen35", "mamba2"] {
+        let folder = tempfile::tempdir().unwrap();
+        let server = Server::start(model, &["-c", "8192", "--slot-save-path", folder.path().to_str().unwrap()]);
+        let saved = |texts: Vec<String>| {
+            let roles = ["user", "assistant"].into_iter().cycle();
+            let messages: Vec<_> =
+                roles.zip(texts).map(|(role, text)| json!({"role": role, "content": text})).collect();
+            server.slot_action(0, "erase", "");
+            server.ok("/v1/chat/completions", &json!({"messages": messages, "max_tokens": 2, "id_slot": 0}));
+            let reply = server.slot_action(0, "save", "slot");
+            ["n_saved", "n_written"].map(|field| reply[field].as_u64().unwrap())
+        };
+        let [tokens, many] = saved(vec!["the ".repeat(14); 81]);
+        let [as_many, one] = saved(vec!["the ".repeat(tokens as usize - 20)]);
+        assert!(tokens > 1500 && tokens.abs_diff(as_many) < 50, "{tokens} and {as_many} tokens");
+        assert!(many < 3 * one, "{model}: {many} bytes against {one}");
+    }
+}
