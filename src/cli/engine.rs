@@ -6,6 +6,7 @@ use clap::builder::BoolishValueParser;
 
 use super::companions::CompanionArgs;
 use super::model::ModelArgs;
+use super::overrides::OverrideArgs;
 use crate::error::Result;
 use crate::fleet::{self, LoadPlan, LoadedModel};
 use crate::placement::Options;
@@ -52,6 +53,8 @@ pub struct EngineArgs {
     #[command(flatten)]
     pub model: ModelArgs,
     #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
     companions: CompanionArgs,
 }
 
@@ -78,7 +81,7 @@ impl EngineArgs {
     pub fn start(&self, options: Options) -> Result<(PathBuf, LoadedModel)> {
         let path = self.model.path()?;
         let gguf = self.model.open(&path)?;
-        let plan = LoadPlan {
+        let mut plan = LoadPlan {
             projector: self.companions.projector_path(&self.model, &gguf)?,
             draft: self.companions.draft_path(&self.model)?,
             drafts: self.companions.drafts(),
@@ -87,6 +90,7 @@ impl EngineArgs {
             threads: self.model.threads(),
             options,
         };
+        self.overrides.apply(&gguf, &mut plan.device, &mut plan.offload)?;
         Ok((path, fleet::load(gguf, &plan)?))
     }
 }

@@ -7,7 +7,9 @@ mod convert;
 mod engine;
 mod flags;
 mod inspect;
+mod log;
 mod model;
+mod overrides;
 mod perplexity;
 mod rope;
 mod run;
@@ -20,9 +22,8 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 
+use self::log::Log;
 use crate::error::{Context, Error, Result};
 
 /// Runs GGUF language models. With no command, `serve` is meant.
@@ -65,7 +66,16 @@ pub fn main() -> ExitCode {
             return if asked { ExitCode::SUCCESS } else { ExitCode::FAILURE };
         }
     };
-    let result = start_log(&cli.command).and_then(|()| match cli.command {
+    let (log, result) = match start_log(&cli.command) {
+        Ok(log) => (log, run(cli.command)),
+        Err(error) => (Log::default(), Err(error)),
+    };
+    log.close(result.as_ref().err());
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
         Command::Serve(args) => serve::run(*args),
         Command::Run(args) => run::run(args),
         Command::Perplexity(args) => perplexity::run(args),
@@ -79,25 +89,13 @@ pub fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "segno", &mut script);
             say(String::from_utf8_lossy(&script))
         }
-    });
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {error}");
-            ExitCode::FAILURE
-        }
     }
 }
 
-fn start_log(command: &Command) -> Result<()> {
-    let (level, file) = if let Command::Serve(args) = command { args.log()? } else { (LevelFilter::INFO, None) };
-    let writer = match file {
-        Some(file) => BoxMakeWriter::new(std::io::stderr.and(file)),
-        None => BoxMakeWriter::new(std::io::stderr),
-    };
-    let log = tracing_subscriber::fmt().with_writer(writer).with_max_level(level).with_target(false).without_time();
-    log.log_internal_errors(false).init();
-    Ok(())
+fn start_log(command: &Command) -> Result<Log> {
+    let Command::Serve(args) = command else { return Ok(Log::direct()) };
+    let (level, file) = args.log()?;
+    Log::queued(level, file)
 }
 
 /// Prints a line of a command's result. Unlike `println!`, it does not panic when the reader has left.

@@ -13,8 +13,11 @@ use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::placement::{Offload, Options};
 use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::json::Checked;
 use crate::server::http::routes::handler;
 use crate::server::http::stream::Frames;
+use crate::server::images::Images;
+use crate::server::memory::RequestMemory;
 use crate::server::{Engines, Features, ModelCard, Service, Settings};
 use crate::text::chat::ChatFormat;
 use crate::text::{ChatTemplate, Tokenizer};
@@ -68,6 +71,8 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
     })
 });
 
+static MEMORY: LazyLock<RequestMemory> = LazyLock::new(RequestMemory::new);
+
 fn seeds() -> Vec<Vec<u8>> {
     let schema = json!({"type": "object", "properties": {"a": {"type": "string", "maxLength": 3}}, "required": ["a"]});
     let call = json!({"id": "1", "function": {"name": "f", "arguments": "{}"}});
@@ -96,9 +101,12 @@ fn run(data: &[u8]) {
     let Some((&choice, body)) = data.split_first() else { return };
     let path = PATHS[usize::from(choice) % PATHS.len()];
     let handle = handler(&hyper::Method::POST, path).unwrap();
-    if let Err(error) =
-        Exchange::new(SERVICE.clone(), path.into(), String::new(), body).and_then(|call| render(handle(&call)?))
-    {
+    let answer = || {
+        let json = Checked::new(body.to_vec())?.parse()?;
+        let images = Images::new(SERVICE.clone(), Arc::new(MEMORY.work.reserve()), &MEMORY);
+        render(handle(&Exchange::new(SERVICE.clone(), path.into(), String::new(), json, images))?)
+    };
+    if let Err(error) = answer() {
         assert_ne!(error.kind(), ErrorKind::System, "{error}");
     }
 }

@@ -31,6 +31,11 @@ impl Image {
         &self.tokens
     }
 
+    /// What it takes in memory.
+    pub fn bytes(&self) -> usize {
+        self.pixels.len()
+    }
+
     pub fn media(&self) -> &[Token] {
         &self.tokens[1..self.tokens.len() - 1]
     }

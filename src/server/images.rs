@@ -8,14 +8,17 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 
 use super::Service;
 use super::http::json::Field;
+use super::memory::{Pool, RequestMemory, Reservation};
 use crate::Token;
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, ErrorKind, Result, ensure};
 use crate::media::Image;
 use crate::text::inserts;
 
 const MAX_IMAGES: usize = 256;
 /// In all the images of a request. A few kilobytes of PNG can take a second to decode.
 const MAX_PIXELS: u64 = 512_000_000;
+/// The most that a pixel takes while it is decoded: four channels of 16 bits, and then of 8.
+const PIXEL_COST: u64 = 12;
 const NO_FETCHING: &str =
     "this server fetches no URL, and no file without --media-path: send the image itself, in base64 or as a data URL";
 
@@ -23,11 +26,31 @@ pub struct Images {
     service: Arc<Service>,
     read: RefCell<Vec<Image>>,
     pixels: Cell<u64>,
+    /// Those of the images as the encoder takes them.
+    bytes: Cell<usize>,
+    /// The request's memory, and the part of it that its body takes while images are read.
+    work: Arc<Reservation>,
+    body_bytes: usize,
+    decoding: Arc<Pool>,
+    most_pixels: u64,
 }
 
 impl Images {
-    pub fn new(service: Arc<Service>) -> Self {
-        Self { service, read: RefCell::default(), pixels: Cell::new(0) }
+    pub fn new(service: Arc<Service>, work: Arc<Reservation>, memory: &RequestMemory) -> Self {
+        Self {
+            service,
+            read: RefCell::default(),
+            pixels: Cell::new(0),
+            bytes: Cell::new(0),
+            body_bytes: work.bytes() / 4,
+            work,
+            decoding: memory.decoding.clone(),
+            most_pixels: memory.work.largest() as u64 / PIXEL_COST,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
     }
 
     pub fn are_supported(&self) -> bool {
@@ -40,16 +63,27 @@ impl Images {
         let mut read = self.read.borrow_mut();
         ensure!(read.len() < MAX_IMAGES, "a request holds at most {MAX_IMAGES} images");
         let local = self.service.features.media_folder.as_ref().zip(text.strip_prefix("file://"));
-        let image = local.map_or_else(|| bytes(text), |(folder, path)| folder.read(path)).and_then(|bytes| {
-            // What is wrong with a single image is for its decoder to say.
-            self.pixels.update(|pixels| pixels + crate::media::pixels(&bytes).unwrap_or(0));
-            ensure!(self.pixels.get() <= MAX_PIXELS, "a request's images have at most {MAX_PIXELS} pixels together");
-            self.service.engines.first().read_image(&bytes)
-        });
-        let image = image.map_err(|error| field.invalid(error))?;
+        let file = local.map_or_else(|| bytes(text), |(folder, path)| folder.read(path));
+        let image = file.and_then(|file| self.decode(&file));
+        let image =
+            image.map_err(|error| if error.kind() == ErrorKind::Unavailable { error } else { field.invalid(error) })?;
         let tokens = image.tokens().to_vec();
         read.push(image);
         Ok(tokens)
+    }
+
+    fn decode(&self, file: &[u8]) -> Result<Image> {
+        // What is wrong with a single image is for its decoder to say.
+        let pixels = crate::media::pixels(file).unwrap_or(0);
+        self.pixels.update(|earlier| earlier + pixels);
+        ensure!(self.pixels.get() <= MAX_PIXELS, "a request's images have at most {MAX_PIXELS} pixels together");
+        ensure!(pixels <= self.most_pixels, "this server has memory for images of {} pixels", self.most_pixels);
+        let room = self.decoding.reserve();
+        pollster::block_on(room.await_room((pixels * PIXEL_COST) as usize));
+        let image = self.service.engines.first().read_image(file)?;
+        self.bytes.update(|earlier| earlier + image.bytes());
+        self.work.try_grow_to(self.body_bytes + self.bytes.get())?;
+        Ok(image)
     }
 
     /// The text that stands for an image part of a message, in any dialect.

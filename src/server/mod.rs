@@ -6,29 +6,40 @@ mod cache;
 mod chat;
 mod engines;
 pub mod http;
-mod images;
+pub mod images;
 mod llama;
 mod media_folder;
+pub mod memory;
 mod openai;
 mod pace;
 mod page;
 mod run;
 mod settings;
 mod sglang;
+mod signals;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use self::http::connections::Connections;
+use self::memory::RequestMemory;
+use self::signals::Signals;
+use crate::backend::cpu::host;
+
 pub use self::http::{access::Access, json::decode_text, listen::Listener};
 pub use self::{engines::Engines, media_folder::MediaFolder, settings::Settings};
 use crate::error::{Error, Result};
+use crate::placement::budget::MAX_SLOTS;
 use crate::storage::SlotFolder;
 use crate::text::Tokenizer;
 use crate::text::chat::ChatFormat;
 
 /// Templates and schemas recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
+/// The threads that handlers run on. Under a limit on the process's memory, their stacks take a quarter of it at most.
+const MOST_HANDLERS: usize = 512;
+const LEAST_HANDLERS: usize = 6;
 /// The time in which streams tell their clients that the engine has stopped.
 const FAREWELL: Duration = Duration::from_millis(20);
 
@@ -91,20 +102,33 @@ pub struct Features {
 struct Server {
     config: Config,
     service: OnceLock<Arc<Service>>,
+    memory: OnceLock<RequestMemory>,
+    connections: Arc<Connections>,
+    /// Saves, restores and erases wait here for their slot's turn, where they hold no thread and no file.
+    slot_turns: Vec<Arc<tokio::sync::Mutex<()>>>,
 }
 
-/// Answers at once, with 503 until `load` is done, and returns after SIGTERM or SIGINT with the engines stopped.
+/// Answers at once, with 503 until `load` is done, and returns after a signal to stop with the engines stopped.
 pub fn serve(
     listeners: Vec<Listener>,
     config: Config,
     load: impl FnOnce() -> Result<Service> + Send + 'static,
 ) -> Result<()> {
     let failed = |error| Error::system(format_args!("cannot start the server: {error}"));
+    memory::allocator::configure();
+    let stacks = host::mappable_memory().map_or(u64::MAX, |bytes| bytes / 4 / STACK_BYTES as u64);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.max_blocking_threads(stacks.clamp(LEAST_HANDLERS as u64, MOST_HANDLERS as u64) as usize);
     let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build().map_err(failed)?;
-    let server = Arc::new(Server { config, service: OnceLock::new() });
+    let server = Arc::new(Server {
+        config,
+        service: OnceLock::new(),
+        memory: OnceLock::new(),
+        connections: Connections::new(),
+        slot_turns: (0..MAX_SLOTS).map(|_| Arc::default()).collect(),
+    });
     let outcome = runtime.block_on(async {
-        let mut signals = http::listen::Signals::new().map_err(failed)?;
+        let mut signals = Signals::new().map_err(failed)?;
         let addresses = listeners.iter().map(Listener::to_string).collect::<Vec<_>>().join(", ");
         let _listening: Vec<_> =
             listeners.into_iter().map(|listener| listener.start(&server)).collect::<Result<_>>()?;
@@ -112,12 +136,20 @@ pub fn serve(
             loaded = tokio::task::spawn_blocking(load) => Arc::new(loaded.map_err(Error::system)??),
             () = signals.next() => return Ok(()),
         };
+        server.memory.get_or_init(RequestMemory::new);
         server.service.get_or_init(|| service.clone());
         tracing::info!("listening on {addresses}");
         signals.next().await;
+        // Every handler's thread may be waiting for an engine.
+        let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
+        let stop = move || {
+            service.engines.stop();
+            drop(stopping);
+        };
+        std::thread::Builder::new().spawn(stop).map_err(Error::system)?;
         tokio::select! {
-            _ = tokio::task::spawn_blocking(move || service.engines.stop()) => tokio::time::sleep(FAREWELL).await,
-            () = signals.next() => tracing::warn!("stopped at once: the disk cache may lack the latest state"),
+            _ = stopped => tokio::time::sleep(FAREWELL).await,
+            () = signals.next() => tracing::warn!("stopped at once, on a second signal: --cache-disk may lack the latest state"),
         }
         Ok(())
     });

@@ -27,6 +27,9 @@ fn bad_flags_are_refused_by_name() {
         (&["--slot-save-path", "no such folder"], "--slot-save-path"),
         (&["--chat-template", "{% if %}"], "not valid Jinja"),
         (&["-np", "0"], "-np"),
+        (&["--grammar-file", "/dev/null"], "--grammar-file: /dev/null is empty"),
+        (&["-ot", "attn=CPU"], "--override-tensor names blk.0.attn"),
+        (&["--device", "cpu", "-mg", "1"], "--main-gpu is 1"),
     ] {
         let line = refusal(segno(&["-m", &fixture("llama.gguf"), "--port", "0"]).args(flags));
         assert!(line.contains(words), "{line}");

@@ -2,24 +2,23 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, fixture, ptxsim, refusal, segno, tokens, wait_until, with};
+use crate::support::{Server, fixture, limit, ptxsim, refusal, segno, tokens, wait_until, with};
 
-fn request(seed: u64, length: usize) -> Value {
+pub fn request(seed: u64, length: usize) -> Value {
     json!({"prompt": tokens(seed, length), "id_slot": 0, "n_predict": 3, "temperature": 0, "return_tokens": true})
 }
 
 /// It runs until it is stopped.
-fn endless() -> Value {
+pub fn endless() -> Value {
     json!({"prompt": [300], "id_slot": 0, "ignore_eos": true, "stream": true})
 }
 
-fn is_busy(server: &Server) -> bool {
+pub fn is_busy(server: &Server) -> bool {
     server.get("/slots").ok()[0]["is_processing"] == true
 }
 
@@ -33,23 +32,9 @@ fn files(folder: &Path) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_cached(server: &Server, request: &Value, before: &Value) {
+pub fn assert_cached(server: &Server, request: &Value, before: &Value) {
     let reply = server.ok("/completion", request);
     assert_eq!((&reply["timings"]["prompt_n"], &reply["tokens"]), (&json!(1), &before["tokens"]));
-}
-
-/// Past a limit on the size of files, writing fails as on a full disk.
-fn limit(command: &mut Command, resource: libc::__rlimit_resource_t, soft: u64, hard: u64) -> &mut Command {
-    let set = move || {
-        // SAFETY: the limit outlives the call, and ignoring a signal installs no handler.
-        unsafe {
-            libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard });
-            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-        }
-        Ok(())
-    };
-    // SAFETY: between fork and exec it only makes two system calls.
-    unsafe { command.pre_exec(set) }
 }
 
 #[test]
@@ -116,7 +101,7 @@ fn full_disk_fails_the_save_alone() {
     assert_cached(&server, &request(1, 20), &before);
 }
 
-fn caching_in(folder: &Path) -> Command {
+pub fn caching_in(folder: &Path) -> Command {
     let mut command =
         segno(&["-m", &fixture("qwen35.gguf"), "--device", "cpu", "-t", "1", "-c", "1024", "--cache-disk"]);
     command.arg(folder);

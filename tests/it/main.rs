@@ -18,6 +18,8 @@ mod library;
 mod limits;
 mod perplexity;
 mod placement;
+#[cfg(target_os = "linux")]
+mod pressure;
 mod python;
 mod real_model;
 mod replicas;

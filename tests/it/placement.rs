@@ -53,6 +53,15 @@ fn split_over_two_cuda_cards_matches_transformers() {
 }
 
 #[test]
+fn llama_cpps_flags_move_experts_and_choose_the_card() {
+    let flags = ["-c", "256", "-ot", "exps=CPU", "-mg", "1", "-sm", "none"];
+    let log = start_on("auto", "gpt-oss", &flags).unwrap().log();
+    let plan = log.lines().find(|line| line.contains("placement: ")).unwrap();
+    assert!(plan.contains("cuda:1 has layers 0 to") && !plan.contains("cuda:0"), "{plan}");
+    assert!(plan.contains("cpu has the experts of layers 0 to"), "{plan}");
+}
+
+#[test]
 fn model_larger_than_the_card_is_fitted_unless_flags_forbid_it() {
     let command = |flags: &[&str]| {
         let mut command = segno(&["-m", &fixture("gpt-oss.gguf"), "--device", "cuda", "-c", "262144", "-np", "1"]);

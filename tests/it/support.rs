@@ -240,11 +240,21 @@ impl Server {
         self.log.lock().unwrap().clone()
     }
 
+    pub fn signal(&self, signal: libc::c_int) {
+        // SAFETY: `kill` takes no pointers, and the id is still the child's, which has not been waited for.
+        unsafe { libc::kill(self.id() as libc::pid_t, signal) };
+    }
+
+    /// Until the process has ended and all of its log is read.
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_until("the log ends", || Arc::strong_count(&self.log) == 1);
+        self.child.wait().unwrap()
+    }
+
     /// Sends SIGTERM and waits.
     pub fn terminate(mut self) -> ExitStatus {
-        // SAFETY: `kill` takes no pointers, and the id is still the child's, which has not been waited for.
-        unsafe { libc::kill(self.id() as libc::pid_t, libc::SIGTERM) };
-        self.child.wait().unwrap()
+        self.signal(libc::SIGTERM);
+        self.wait()
     }
 }
 
@@ -308,4 +318,19 @@ impl Client {
     pub fn slot_action(&self, slot: usize, action: &str, name: &str) -> Value {
         self.ok(&format!("/slots/{slot}?action={action}"), &json!({"filename": name}))
     }
+}
+
+/// Past a limit on the size of files, writing fails as on a full disk.
+#[cfg(target_os = "linux")]
+pub fn limit(command: &mut Command, resource: libc::__rlimit_resource_t, soft: u64, hard: u64) -> &mut Command {
+    let set = move || {
+        // SAFETY: the limit outlives the call, and ignoring a signal installs no handler.
+        unsafe {
+            libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard });
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        }
+        Ok(())
+    };
+    // SAFETY: between fork and exec it only makes two system calls.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, set) }
 }

@@ -21,10 +21,23 @@ pub fn cpu_name() -> String {
     entry("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into())
 }
 
-/// Bytes that can be taken without swapping, within the container's limit if there is one.
+/// Bytes that can still be mapped, touched or not, if `ulimit -d` or `ulimit -v` sets a limit.
+pub fn mappable_memory() -> Option<u64> {
+    let room = |(limit, used): (&str, &str)| {
+        let limit: u64 = entry("/proc/self/limits", limit)?.split(' ').next()?.parse().ok()?;
+        Some(limit.saturating_sub(number("/proc/self/status", used)? * 1024))
+    };
+    [("Max data size", "VmData"), ("Max address space", "VmSize")].into_iter().filter_map(room).min()
+}
+
+fn number(path: &str, key: &str) -> Option<u64> {
+    entry(path, key)?.trim_end_matches(" kB").parse().ok()
+}
+
+/// Bytes that can be taken without swapping, within the limits of the container and of the process.
 pub fn free_memory() -> Option<u64> {
-    let number = |path: &str, key: &str| entry(path, key)?.trim_end_matches(" kB").parse::<u64>().ok();
     let available = number("/proc/meminfo", "MemAvailable")? * 1024;
     let used = number("/sys/fs/cgroup/memory.stat", "anon ").unwrap_or(0);
-    Some(number("/sys/fs/cgroup/memory.max", "").map_or(available, |limit| available.min(limit.saturating_sub(used))))
+    let in_container = number("/sys/fs/cgroup/memory.max", "").map(|limit| limit.saturating_sub(used));
+    [Some(available), in_container, mappable_memory()].into_iter().flatten().min()
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use self::table::{DEFAULTS, IGNORED, REFUSED, SWITCHES};
 use super::read_text;
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Result, bail, ensure};
 use crate::server::Settings;
 
 /// A flag as the table writes it: its spellings, then `=VALUE` if it takes one (`=?` if it may), then its variable.
@@ -181,8 +181,16 @@ fn field_value(spec: &Spec, values: &[String]) -> Result<Value> {
         (_, None) => switch(last)?.into(),
         (_, Some("N")) => last.trim().parse::<f64>().ok().filter(|n| n.is_finite()).context(|| "give a number")?.into(),
         (_, Some("JSON")) => parse(last)?,
-        ("grammar-file", _) => read_text(Path::new(last))?.into(),
-        ("json-schema-file", _) => parse(&read_text(Path::new(last))?)?,
+        ("grammar-file", _) => {
+            let grammar = read_text(Path::new(last))?;
+            ensure!(!grammar.trim().is_empty(), "{last} is empty");
+            grammar.into()
+        }
+        ("json-schema-file", _) => {
+            let schema = parse(&read_text(Path::new(last))?)?;
+            ensure!(!schema.is_null(), "{last} holds no schema");
+            schema
+        }
         ("samplers", _) => last.split([';', ',']).collect(),
         ("reasoning", _) if last == "auto" => Value::Null,
         ("reasoning", _) => switch(last)?.into(),

@@ -84,9 +84,9 @@ pub const IGNORED: &[&str] = &[
     "--checkpoint-min-step -cms =N LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT", "--cache-reuse =N LLAMA_ARG_CACHE_REUSE",
     "--cache-idle-slots LLAMA_ARG_CACHE_IDLE_SLOTS", "--no-cache-idle-slots",
 
-    "--n-cpu-ffn -ncffn =N LLAMA_ARG_N_CPU_FFN", "--override-tensor -ot =V LLAMA_ARG_OVERRIDE_TENSOR",
+    "--n-cpu-ffn -ncffn =N LLAMA_ARG_N_CPU_FFN",
     "--moe-cache-mib =N LLAMA_ARG_MOE_CACHE_MIB", "--moe-cache-cpu-share =N LLAMA_ARG_MOE_CACHE_CPU_SHARE",
-    "--split-mode -sm =V LLAMA_ARG_SPLIT_MODE", "--main-gpu -mg =N LLAMA_ARG_MAIN_GPU", "--fit =? LLAMA_ARG_FIT",
+    "--fit =? LLAMA_ARG_FIT",
     "--fit-target -fitt =V LLAMA_ARG_FIT_TARGET", "--fit-ctx -fitc =N LLAMA_ARG_FIT_CTX",
 
     "--log-jsonl LLAMA_ARG_LOG_JSONL", "--no-log-jsonl", "--log-colors =? LLAMA_ARG_LOG_COLORS",

@@ -4,12 +4,13 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::Body;
 use hyper::header::{self, HeaderValue};
 use serde_json::Value;
 
-use super::json::{self, Field};
+use super::cost;
+use super::json::Field;
 use super::stream::{Frames, Render};
 use crate::error::Result;
 use crate::server::images::Images;
@@ -17,6 +18,10 @@ use crate::server::run::{Plan, Run};
 use crate::server::{Service, Settings};
 
 pub const MAX_BODY_BYTES: usize = 32 << 20;
+/// The fields of which a running request keeps only the tokens.
+const PROMPT_FIELDS: [&str; 6] = ["messages", "system", "input", "prompt", "input_ids", "text"];
+/// The copies of a prompt's token in the server, the router and the engine.
+const TOKEN_COST: usize = 16;
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
@@ -37,8 +42,8 @@ pub enum Reply {
 }
 
 impl Exchange {
-    pub fn new(service: Arc<Service>, path: String, query: String, body: &[u8]) -> Result<Self> {
-        Ok(Self { images: Images::new(service.clone()), service, path, query, json: json::parse(body)? })
+    pub fn new(service: Arc<Service>, path: String, query: String, json: Value, images: Images) -> Self {
+        Self { service, path, images, query, json }
     }
 
     pub fn body(&self) -> Field<'_> {
@@ -53,7 +58,19 @@ impl Exchange {
         self.service.defaults.overridden(&self.json)
     }
 
-    pub fn run(&self, settings: Settings, plan: Plan, render: impl Render + 'static) -> Result<Reply> {
+    /// The memory that this request takes for as long as it runs.
+    pub fn kept_by(&self, run: &Run) -> usize {
+        let others =
+            self.json.as_object().into_iter().flatten().filter(|(key, _)| !PROMPT_FIELDS.contains(&key.as_str()));
+        others.map(|(_, value)| cost::of_value(value)).sum::<usize>()
+            + TOKEN_COST * run.usage().prompt
+            + self.images.bytes()
+    }
+
+    pub fn run(&self, mut settings: Settings, plan: Plan, render: impl Render + 'static) -> Result<Reply> {
+        // The plan has used these, which may be large, and a slot keeps its last settings.
+        settings.template_kwargs = Default::default();
+        settings.reasoning_budget_message = String::new();
         Ok(Reply::Run(Box::new(Run::start(&self.service, settings, plan, self.images.take())?), Box::new(render)))
     }
 }
@@ -62,4 +79,8 @@ pub fn response(kind: &'static str, body: impl Body<Data = Bytes, Error = Infall
     let mut response = Response::new(body.boxed_unsync());
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     response
+}
+
+pub fn json_response(value: &impl serde::Serialize) -> Response {
+    response("application/json; charset=utf-8", Full::from(serde_json::to_vec(value).unwrap_or_default()))
 }

@@ -4,8 +4,11 @@ use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
+use super::cost;
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::sample::integer;
+
+const NOT_JSON: &str = "the body is not valid JSON";
 
 /// Text as editors and shells save it: UTF-8 or, after a byte order mark, UTF-16.
 pub fn decode_text(bytes: &[u8]) -> Option<String> {
@@ -19,22 +22,41 @@ pub fn decode_text(bytes: &[u8]) -> Option<String> {
     }
 }
 
-/// A JSON object, with the members of its `extra_params` moved up. An empty body is an empty object.
-pub fn parse(bytes: &[u8]) -> Result<Value> {
-    let text = decode_text(bytes).context(|| "the body is not UTF-8 text")?;
-    let text = if text.trim().is_empty() { "{}" } else { &text };
-    let value = serde_json::from_str(text).or_else(|_| serde_json::from_str(&mend_surrogates(text)));
-    let is_deep = value.as_ref().is_err_and(|error| error.to_string().starts_with("recursion limit"));
-    ensure!(!is_deep, "the body nests more than 127 levels deep");
-    let Value::Object(mut body) = value.context(|| "the body is not valid JSON")? else {
-        bail!("the body must be a JSON object")
-    };
-    match body.shift_remove("extra_params") {
-        Some(Value::Object(extra)) => body.extend(extra),
-        None | Some(Value::Null) => {}
-        Some(_) => bail!("extra_params: must be an object"),
+/// A body that is known to be valid JSON, and what parsing and answering it will take in memory.
+pub struct Checked {
+    text: String,
+    pub cost: usize,
+}
+
+impl Checked {
+    /// An empty body is an empty object.
+    pub fn new(bytes: Vec<u8>) -> Result<Self> {
+        let mut text = decode_text(&bytes).context(|| "the body is not UTF-8 text")?;
+        drop(bytes);
+        if text.trim().is_empty() {
+            text = "{}".into();
+        }
+        let cost = cost::of_text(&text).or_else(|_| {
+            text = mend_surrogates(&text);
+            cost::of_text(&text)
+        });
+        let is_deep = cost.as_ref().is_err_and(|error| error.to_string().starts_with("recursion limit"));
+        ensure!(!is_deep, "the body nests more than 127 levels deep");
+        Ok(Self { cost: cost.context(|| NOT_JSON)?, text })
     }
-    Ok(body.into())
+
+    /// An object, with the members of its `extra_params` moved up.
+    pub fn parse(self) -> Result<Value> {
+        let Value::Object(mut body) = serde_json::from_str(&self.text).context(|| NOT_JSON)? else {
+            bail!("the body must be a JSON object")
+        };
+        match body.shift_remove("extra_params") {
+            Some(Value::Object(extra)) => body.extend(extra),
+            None | Some(Value::Null) => {}
+            Some(_) => bail!("extra_params: must be an object"),
+        }
+        Ok(body.into())
+    }
 }
 
 /// JavaScript cuts strings in the middle of a surrogate pair. The half that is left becomes U+FFFD.
@@ -156,6 +178,7 @@ mod tests {
 
     #[test]
     fn half_a_surrogate_pair_is_replaced_and_the_rest_is_kept() {
+        let parse = |bytes: &[u8]| Checked::new(bytes.to_vec())?.parse();
         let body = parse(br#"{"a": "\ud83d\ude00 \ud83d \ude00\\ud83d \u00e9"}"#).unwrap();
         assert_eq!(body["a"], "😀 \u{FFFD} \u{FFFD}\\ud83d é");
         assert!(parse("{\"a\": \"\\é\\".as_bytes()).is_err());

@@ -1,4 +1,4 @@
-//! Sockets, connections and signals.
+//! Sockets, and the task that serves each connection.
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -11,7 +11,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::routes;
+use super::{body, routes};
 use crate::error::{Context, Error, Result, ensure};
 use crate::server::Server;
 
@@ -117,39 +117,17 @@ async fn converse(
     let mut stream = tokio_io_timeout::TimeoutWriter::new(stream);
     stream.set_timeout(Some(server.config.timeout));
     let server = server.clone();
+    let connection = server.connections.admit().await;
+    let own = connection.clone();
     let answer = hyper::service::service_fn(move |request| {
         let server = server.clone();
-        async move { Ok::<_, Infallible>(routes::answer(&server, request, is_local).await) }
+        let open = Arc::new(own.begin_request());
+        async move { Ok::<_, Infallible>(body::holding(routes::answer(&server, request, is_local).await, open)) }
     });
-    tokio::spawn(http.serve_connection(TokioIo::new(Box::pin(stream)), answer));
-}
-
-/// The requests to stop.
-pub struct Signals(#[cfg(unix)] [tokio::signal::unix::Signal; 2]);
-
-#[cfg(unix)]
-impl Signals {
-    pub fn new() -> io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    pub async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
+    tokio::spawn(async move {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = http.serve_connection(TokioIo::new(Box::pin(stream)), answer) => {}
+            () = connection.displaced() => {}
         }
-    }
-}
-
-#[cfg(not(unix))]
-impl Signals {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self())
-    }
-
-    pub async fn next(&mut self) {
-        let _ = tokio::signal::ctrl_c().await;
-    }
+    });
 }

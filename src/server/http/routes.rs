@@ -9,16 +9,22 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, StatusCode};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::exchange::{Exchange, MAX_BODY_BYTES, Reply, Response, response};
+use super::body;
+use super::exchange::{Exchange, Reply, Response, json_response, response};
 use super::failure::{Envelope, Failure};
-use super::stream::EventStream;
+use super::stream::{EventStream, Render};
 use crate::error::{Error, ErrorKind, Result};
+use crate::server::images::Images;
+use crate::server::memory::{RequestMemory, Reservation};
+use crate::server::run::Run;
 use crate::server::{Server, anthropic, cache, llama, openai, page, sglang};
 
 /// How long the rest of a refused body is read, because a client that is still sending would miss the answer.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
+/// The memory that a reply takes for each of its probabilities while it is written.
+const PROBABILITY_COST: usize = 700;
 
 /// Runs on a thread of its own, where it may block.
 type Handler = fn(&Exchange) -> Result<Reply>;
@@ -140,46 +146,71 @@ async fn respond(
     let unknown =
         || Failure::new(StatusCode::NOT_FOUND, format_args!("no route for {} {}", head.method, head.uri.path()));
     let handler = handler(&head.method, path).ok_or_else(unknown)?;
-    let bytes = read(body, server.config.timeout).await?;
+    if server.connections.are_too_busy() {
+        let message = format_args!("{} connections are busy already: try again later", server.connections.most_busy);
+        return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message));
+    }
+    let memory = server.memory.get_or_init(RequestMemory::new);
+    let (bytes, room) = body::read(body, server.config.timeout, memory).await?;
+    let turn = match llama::slots::acted_on(unversioned(path)).filter(|&slot| slot < service.engines.slots()) {
+        Some(slot) => Some(server.slot_turns[slot % server.slot_turns.len()].clone().lock_owned().await),
+        None => None,
+    };
+    let (json, work) = body::admit(if is_absent(path) { Vec::new() } else { bytes }, room, memory).await?;
 
     let path = path.to_owned();
     let query = head.uri.query().unwrap_or_default().to_owned();
-    let bytes = if is_absent(&path) { Default::default() } else { bytes };
-    let handle = move || handler(&Exchange::new(service, path, query, &bytes)?);
-    Ok(match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
-        Reply::Json(value) => json_response(&value),
-        Reply::Events(frames) => event_response(Full::from(frames.0)),
-        Reply::Raw(response) => response,
-        Reply::Run(run, render) if run.settings.stream => event_response(EventStream::new(*run, render)),
-        Reply::Run(mut run, mut render) => {
+    let images = Images::new(service.clone(), work.clone(), memory);
+    let own = work.clone();
+    let handle = move || {
+        let _turn = turn;
+        answer_within(handler, Exchange::new(service, path, query, json.parse()?, images), &own)
+    };
+    let response = match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
+        Answer::Whole(response) => response,
+        Answer::Running(run, render) if run.settings.stream => event_response(EventStream::new(*run, render)),
+        Answer::Running(mut run, render) => {
             run.complete().await?;
-            let is_large = run.settings.sampling.n_probs > 0;
-            let mut write = || json_response(&render.whole(&run));
-            if is_large { tokio::task::block_in_place(write) } else { write() }
+            render_whole(*run, render, &work).await?
         }
-    })
+    };
+    Ok(body::holding(response, work))
 }
 
-async fn read(body: &mut Incoming, timeout: Duration) -> Result<Vec<u8>, Failure> {
-    let mut bytes = Vec::new();
-    loop {
-        if body.size_hint().lower().saturating_add(bytes.len() as u64) > MAX_BODY_BYTES as u64 {
-            let message = format_args!("the body is larger than {} MiB", MAX_BODY_BYTES >> 20);
-            return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-        match tokio::time::timeout(timeout, body.frame()).await {
-            Ok(None) => return Ok(bytes),
-            Ok(Some(Ok(frame))) => bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
-            Ok(Some(Err(error))) => return Err(Error::invalid(format_args!("cannot read the body: {error}")).into()),
-            Err(_) => {
-                return Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive within --timeout"));
-            }
-        }
+enum Answer {
+    Whole(Response),
+    Running(Box<Run>, Box<dyn Render>),
+}
+
+/// Runs a handler, and then cuts its reservation to what its answer still takes.
+fn answer_within(handler: Handler, exchange: Exchange, work: &Reservation) -> Result<Answer> {
+    let answer = match handler(&exchange)? {
+        Reply::Json(value) => Answer::Whole(json_response(&value)),
+        Reply::Events(frames) => Answer::Whole(event_response(Full::from(frames.0))),
+        Reply::Raw(response) => Answer::Whole(response),
+        Reply::Run(run, render) => Answer::Running(run, render),
+    };
+    let kept = match &answer {
+        Answer::Whole(response) => response.size_hint().lower() as usize,
+        Answer::Running(run, _) => exchange.kept_by(run),
+    };
+    drop(exchange);
+    work.shrink_to(kept);
+    Ok(answer)
+}
+
+async fn render_whole(run: Run, mut render: Box<dyn Render>, work: &Reservation) -> Result<Response> {
+    let probabilities = run.usage().generated * run.settings.sampling.n_probs.min(run.service.tokenizer.vocab_size());
+    if probabilities == 0 {
+        return Ok(json_response(&render.whole(&run)));
     }
-}
-
-fn json_response(value: &Value) -> Response {
-    response("application/json; charset=utf-8", Full::from(serde_json::to_vec(value).unwrap_or_default()))
+    work.grow_to(probabilities.saturating_mul(PROBABILITY_COST)).await?;
+    Ok(tokio::task::block_in_place(|| {
+        let response = json_response(&render.whole(&run));
+        drop(run);
+        work.shrink_to(response.size_hint().lower() as usize);
+        response
+    }))
 }
 
 fn event_response(body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static) -> Response {

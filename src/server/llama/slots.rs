@@ -48,8 +48,13 @@ pub fn list(exchange: &Exchange) -> Result<Reply> {
     Ok(Reply::Json(slots.iter().enumerate().map(describe).collect()))
 }
 
+/// The slot in a path such as `/slots/0`.
+pub fn acted_on(path: &str) -> Option<usize> {
+    path.split_once("/slots/")?.1.rsplit('/').next()?.parse().ok()
+}
+
 pub fn act(exchange: &Exchange) -> Result<Reply> {
-    let id: usize = exchange.path.rsplit('/').next().and_then(|id| id.parse().ok()).context(|| "Invalid slot ID")?;
+    let id = acted_on(&exchange.path).context(|| "Invalid slot ID")?;
     let (engine, slot) = exchange.service.engines.locate(id)?;
     let folder = &exchange.service.features.slot_folder;
     let file = || {

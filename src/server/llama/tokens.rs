@@ -1,10 +1,12 @@
 //! Prompts in all their forms, `/tokenize` and `/detokenize`.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use crate::Token;
 use crate::error::{Result, ensure};
-use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::exchange::{Exchange, MAX_BODY_BYTES, Reply, json_response};
 use crate::server::http::json::{Field, Read};
 use crate::text::Tokenizer;
 use crate::text::inserts::MEDIA_MARKER;
@@ -97,12 +99,18 @@ pub fn tokenize(exchange: &Exchange) -> Result<Reply> {
     };
     let with_pieces = flag("with_pieces", false)?;
     ensure!(!with_pieces || tokens.len() <= MAX_PIECES, "with_pieces: at most {MAX_PIECES} tokens are shown");
-    let tokens = if with_pieces { tokens.iter().map(with_piece).collect() } else { json!(tokens) };
-    Ok(Reply::Json(json!({"tokens": tokens})))
+    // As JSON values, all the tokens would take twenty times the memory.
+    Ok(Reply::Raw(if with_pieces {
+        json_response(&HashMap::from([("tokens", tokens.iter().map(with_piece).collect::<Vec<_>>())]))
+    } else {
+        json_response(&HashMap::from([("tokens", tokens)]))
+    }))
 }
 
 pub fn detokenize(exchange: &Exchange) -> Result<Reply> {
     let tokenizer = &exchange.service.tokenizer;
     let tokens = ids(&exchange.body().get("tokens"), tokenizer)?;
+    let bytes: usize = tokens.iter().map(|&token| tokenizer.piece(token, true).len()).sum();
+    ensure!(bytes <= MAX_BODY_BYTES, "tokens: their text is longer than {} MiB", MAX_BODY_BYTES >> 20);
     Ok(Reply::Json(json!({"content": tokenizer.decode(&tokens, true)})))
 }
