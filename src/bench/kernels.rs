@@ -7,6 +7,7 @@ use super::Work;
 use super::statistics::median;
 use crate::backend::sequences::Sequences;
 use crate::backend::{Ceilings, Device, Limits};
+use crate::check::cases::plain;
 use crate::check::random::{Random, TOKENS, fill_pools};
 use crate::check::self_test::{self, Size};
 use crate::error::Result;
@@ -72,10 +73,27 @@ impl Kernel {
 
     /// The program, its step, and which of its ops are the copies.
     pub fn program(&self, copies: usize) -> (Program, Step, Limits, [usize; 2]) {
+        self.program_after_reading(0, copies)
+    }
+
+    /// The same, with a product over `bytes` of weights between the inputs and the copies, to empty the caches.
+    fn program_after_reading(&self, bytes: usize, copies: usize) -> (Program, Step, Limits, [usize; 2]) {
         let mut random = Random::new(0);
         let ops: Vec<OpKind> = (0..copies).map(|_| (self.build)(&mut random)).collect();
-        let first = ops.into_iter().map(|op| random.ops.push(op).buffer.0).min().unwrap_or(0);
-        // Ops at a program's end would run on the output rows only, and there are none.
+        if bytes > 0 {
+            let all = random.input(WIDTH);
+            let x = random.ops.push(OpKind::GatherRows(all));
+            let rows = bytes.div_ceil(4 * WIDTH);
+            let weight = random.named(DType::F32, rows, WIDTH, vec![vec![0x3C; 4 * rows * WIDTH].into()]);
+            random.ops.push(OpKind::Matmul(plain(x, vec![Linear { weight, bias: None }])));
+        }
+        let outputs: Vec<View> = ops.into_iter().map(|op| random.ops.push(op)).collect();
+        let first = outputs[0].buffer.0;
+        // An output that nothing reads would lend its memory to the next, which would then find it in a cache.
+        for output in outputs {
+            random.ops.push(OpKind::GatherRows(output));
+        }
+        // The program's own result is as small as it can be.
         random.input(1);
         let program = random.ops.finish();
         let (mut sequences, mut step) =
@@ -83,7 +101,7 @@ impl Kernel {
         for sequence in 0..self.sequences {
             let tokens: Vec<_> = (0..self.rows).map(|row| Token(((sequence + row) % TOKENS) as u32)).collect();
             sequences.rewind(sequence, self.depth);
-            sequences.extend(&mut step, sequence, &tokens, 0);
+            sequences.extend(&mut step, sequence, &tokens, usize::from(bytes > 0 && sequence == 0));
         }
         let limits = sequences.limits(step.tokens.len(), 1, self.cache_type);
         (program, step, limits, [first, first + copies])
@@ -110,16 +128,19 @@ impl Kernel {
 
     /// The time of one copy on each device, with enough copies to touch `rotation` bytes. The devices take turns.
     pub fn measure(&self, devices: &[&dyn Device], rotation: usize, repetitions: u32) -> Result<Vec<Timing>> {
-        let single = self.program(1);
-        let (program, step, limits, [op, _]) = &single;
-        let op = &program.ops[*op];
-        let work = Work::of(op, program, step, self.cache_type);
+        let (program, step, limits, [op, _]) = self.program(1);
+        let op = &program.ops[op];
+        let work = Work::of(op, &program, &step, self.cache_type);
         let is_product = !matches!(op.kind, OpKind::Embed(_));
         let quantised = is_product && op.kind.weights().iter().any(|weight| !weight.dtype.is_float());
         // A copy may own much more than a step touches, as a stack of experts does.
-        let owned = placement::footprint(program, limits) as usize;
+        let owned = placement::footprint(&program, &limits) as usize;
         let copies = ((rotation as f64 / work.bytes).ceil() as usize).min(8 * rotation / owned).clamp(1, MAX_COPIES);
-        let (program, step, limits, cuts) = if copies > 1 { self.program(copies) } else { single };
+        // Otherwise most of its bytes are inputs that were only just written, or are too few to displace each other.
+        let streams_weights = is_product && !op.kind.weights().is_empty() && copies < MAX_COPIES;
+        drop(program);
+        let (program, step, limits, cuts) =
+            self.program_after_reading(if streams_weights { 0 } else { rotation }, copies);
         let mut runs = Vec::new();
         for &device in devices {
             let mut backend = placement::load(device, &program, &limits)?;

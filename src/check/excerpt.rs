@@ -91,11 +91,16 @@ impl Excerpt {
     /// For people. Two excerpts may have the same.
     pub fn name(&self) -> String {
         let op = self.last();
-        let weights: Vec<_> = op.weights().iter().map(|w| format!("{} {}x{}", w.dtype, w.rows, w.cols)).collect();
+        // The parts of a product share their columns, and often their type.
+        let stack = |run: &[&Weight]| {
+            let rows: Vec<_> = run.iter().map(|weight| weight.rows.to_string()).collect();
+            format!("{} {}x{}", run[0].dtype, rows.join("+"), run[0].cols)
+        };
+        let weights: Vec<_> = op.weights().chunk_by(|a, b| (a.dtype, a.cols) == (b.dtype, b.cols)).map(stack).collect();
         let width = op.inputs().first().map_or(0, |view| view.width);
         let sizes = match (op, self.cache.layers.first(), self.cache.groups.first()) {
             (OpKind::Experts(op), ..) => {
-                format!("{} of {}, {}", op.top_k(), op.down.weight.matrices.len(), weights.join(" + "))
+                format!("{} of {}, {}", op.top_k(), op.down.weight.matrices.len(), weights.join(" and "))
             }
             (OpKind::Scan(op), ..) => format!("{}x{}x{}", op.heads, op.head_dim, op.state_dim),
             (OpKind::RopeStore(RopeStore { heads, .. }) | OpKind::Attend(Attend { heads, .. }), Some(layer), group) => {
@@ -105,14 +110,14 @@ impl Excerpt {
             (OpKind::Matmul(op), ..) => {
                 let fused =
                     [(op.norm.is_some(), ", norm"), (op.glu.is_some(), ", GLU"), (op.residual.is_some(), ", residual")];
-                weights.join(" + ") + &fused.iter().filter(|part| part.0).map(|part| part.1).collect::<String>()
+                weights.join(" and ") + &fused.iter().filter(|part| part.0).map(|part| part.1).collect::<String>()
             }
             (OpKind::Elementwise(op), ..) => {
                 let kind: String = format!("{op:?}").chars().take_while(char::is_ascii_alphanumeric).collect();
                 format!("{kind} {width}")
             }
             _ if weights.is_empty() => width.to_string(),
-            _ => weights.join(" + "),
+            _ => weights.join(" and "),
         };
         format!("{} {sizes}", op.name())
     }
@@ -136,9 +141,8 @@ impl Excerpt {
             if let OpKind::Matmul(op) = &mut kind {
                 op.residual = residual.map(|view| r.repeating(view.width, PERIOD));
             }
-            match (cache_index(&mut kind), layer.or(state)) {
-                (Some(CacheIndex::Layer(index) | CacheIndex::State(index)), Some(own)) => *index = own,
-                _ => {}
+            if let Some(CacheIndex::Layer(index) | CacheIndex::State(index)) = cache_index(&mut kind) {
+                *index = layer.or(state).expect("an excerpt has the cache that its ops use");
             }
             randomise(&mut kind, r);
             kind
@@ -153,7 +157,7 @@ impl Excerpt {
 }
 
 /// Trained values have outliers, for which no bound on a rounding error holds. These keep every result near 1.
-fn randomise(op: &mut OpKind, r: &mut Random) {
+pub fn randomise(op: &mut OpKind, r: &mut Random) {
     let mut redraw = |vector: Option<&mut Vector>, low: f32, high: f32| {
         if let Some(vector) = vector {
             *vector = r.vector(vector.len(), low, high);

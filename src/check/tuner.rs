@@ -1,11 +1,12 @@
-//! Chooses among a device's candidates, on the first layers of the model that it is to run.
+//! Chooses among a device's candidates, at the shapes of the first layers of the model that it is to run.
 //!
 //! One setting is tried after another. A candidate's results are compared with the plain ones' before it is timed.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::random::fill_pools;
+use super::excerpt::randomise;
+use super::random::{Random, fill_pools};
 use super::row_difference;
 use crate::Token;
 use crate::backend::sequences::Sequences;
@@ -51,7 +52,7 @@ impl fmt::Display for Measurement {
     }
 }
 
-/// The first layers, enough of them to outgrow a cache and to include attention, but at most `most`.
+/// The first layers, enough of them to outgrow a cache and to include attention, but at most `most`, with random weights.
 fn sample(program: &Program, most: usize) -> Program {
     let first = program.ops.iter().map(|op| op.layer).min().unwrap_or(0);
     let mut bytes = 0;
@@ -64,7 +65,13 @@ fn sample(program: &Program, most: usize) -> Program {
         }
         end += 1;
     }
-    program.stages(|op| usize::from(op.layer >= end)).swap_remove(0).program
+    let mut sample = program.stages(|op| usize::from(op.layer >= end)).swap_remove(0).program;
+    // Through trained weights, two sound ways of rounding end 8% apart. Random ones take the same time.
+    let mut random = Random::new(0);
+    for op in sample.ops.iter_mut().filter(|op| !matches!(op.kind, OpKind::Embed(_))) {
+        randomise(&mut op.kind, &mut random);
+    }
+    sample
 }
 
 pub struct Tuner<'a> {

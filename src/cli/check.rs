@@ -42,6 +42,9 @@ pub struct Args {
     /// Run only the check of exactly this name
     #[arg(long, value_name = "NAME", conflicts_with = "only")]
     case: Option<String>,
+    /// Print the checks' names, and run none
+    #[arg(long)]
+    list: bool,
     /// Seed of the random data
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -65,6 +68,9 @@ impl Table<'_> {
         if !self.wants(name) {
             return Ok(());
         }
+        if self.args.list {
+            return say(name);
+        }
         let outcome = run();
         *if outcome.is_ok() { &mut self.passed } else { &mut self.failed } += 1;
         let verdict = outcome.map_or_else(|error| format!("FAILED: {error}"), |share| format!("{share:.2}"));
@@ -86,9 +92,10 @@ impl Table<'_> {
                 continue;
             }
             let record = Recorded::beside(&path)?;
-            let mut trial = Trial::new(device, &path, record.tokens.len(), record.positions.len());
+            let load = || Trial::new(device, &path, record.tokens.len(), record.positions.len());
+            let mut trial = None;
             for feed in Feed::ALL {
-                let run = || record.run(trial.as_mut().map_err(|error| error.clone())?, feed);
+                let run = || record.run(trial.get_or_insert_with(load).as_mut().map_err(|error| error.clone())?, feed);
                 self.check(&name(feed), record.tolerance, run)?;
             }
         }
@@ -118,13 +125,18 @@ impl Table<'_> {
 pub fn run(args: Args) -> Result<()> {
     let device = args.device.open(None)?;
     let id = device.info().id.clone();
-    say(format_args!("{id} ({}) {}", device.info().description, device.tuning()))?;
-    say(format_args!("{:<58} {:>9}  error, as a share of the tolerance", "check", "tolerance"))?;
+    if !args.list {
+        say(format_args!("{id} ({}) {}", device.info().description, device.tuning()))?;
+        say(format_args!("{:<58} {:>9}  error, as a share of the tolerance", "check", "tolerance"))?;
+    }
     let mut table = Table { args: &args, passed: 0, failed: 0 };
     match (&args.models, &args.model) {
         (Some(folder), _) => table.records(&*device, folder)?,
         (_, Some(path)) => table.model(device, path)?,
         _ => table.kernels(&*device)?,
+    }
+    if args.list {
+        return Ok(());
     }
     let Table { passed, failed, .. } = table;
     say(format_args!("{passed} passed, {failed} failed"))?;

@@ -39,9 +39,9 @@ enum Command {
     /// Answer over HTTP, as llama-server does
     Serve(Box<serve::Args>),
     /// Chat in the terminal, or answer one message
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Measure a model's perplexity on a text
-    Perplexity(perplexity::Args),
+    Perplexity(Box<perplexity::Args>),
     /// Measure prefill and decode rates, or single kernels
     Bench(Box<bench::Args>),
     /// Test a device's kernels against the reference
@@ -77,8 +77,8 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(*args),
-        Command::Run(args) => run::run(args),
-        Command::Perplexity(args) => perplexity::run(args),
+        Command::Run(args) => run::run(*args),
+        Command::Perplexity(args) => perplexity::run(*args),
         Command::Bench(args) => bench::run(*args),
         Command::Check(args) => check::run(args),
         Command::Synth(args) => synth::run(args),

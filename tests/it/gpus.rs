@@ -30,15 +30,19 @@ fn cuda_failures_name_their_cause_and_a_remedy() {
     }
 }
 
-/// A folder in which a product of F16 weights with one row does nothing.
-fn broken_matvec() -> tempfile::TempDir {
-    let packed = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/matmul_F16.ptx.gz")).unwrap();
+/// A folder in which a kernel starts with one more instruction.
+fn changed_ptx(module: &str, kernel: &str, instruction: &str) -> tempfile::TempDir {
+    let packed = std::fs::read(format!("{}/kernels/ptx/{module}.ptx.gz", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let mut ptx = std::io::read_to_string(flate2::read::GzDecoder::new(&packed[..])).unwrap();
-    let entry = ptx.find(".entry matvec(").unwrap();
-    ptx.insert_str(entry + ptx[entry..].find("{\n").unwrap() + 2, "ret;\n");
+    let entry = ptx.find(&format!(".entry {kernel}(")).unwrap();
+    ptx.insert_str(entry + ptx[entry..].find("{\n").unwrap() + 2, instruction);
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("matmul_F16.ptx"), ptx).unwrap();
+    std::fs::write(folder.path().join(format!("{module}.ptx")), ptx).unwrap();
     folder
+}
+
+fn broken_matvec() -> tempfile::TempDir {
+    changed_ptx("matmul_F16", "matvec", "ret;")
 }
 
 #[test]
@@ -139,4 +143,29 @@ fn shaders_do_not_depend_on_the_subgroup_size() {
         assert!(output.status.success() && table.contains("4 passed"), "{bits} bits: {table} {log}");
         assert!(table.contains(&format!("{bits} bits")) && table.contains("subgroups=on"), "{table}");
     }
+}
+
+#[test]
+fn gpu_check_runs_each_failed_case_again_alone_and_prints_its_figures_last() {
+    use std::os::unix::fs::PermissionsExt;
+
+    // It stands in for NVIDIA's, which cannot watch the simulator.
+    let folder = tempfile::tempdir().unwrap();
+    let sanitizer = folder.path().join("compute-sanitizer");
+    std::fs::write(&sanitizer, "#!/bin/sh\n[ \"$1\" = --error-exitcode ] && shift 2\necho watched\nexec \"$@\"\n")
+        .unwrap();
+    std::fs::set_permissions(&sanitizer, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/gpu-check"));
+    command.args(["--quick", "--stages", "kernels", env!("CARGO_BIN_EXE_segno")]).current_dir(&folder);
+    command.env("PATH", format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap()));
+    // A trap ends the context, so every case after that of the experts fails with it.
+    let kernels = changed_ptx("experts", "route", "trap;");
+    let output = command.env("LD_LIBRARY_PATH", ptxsim()).env("SEGNO_KERNELS", kernels.path()).output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    let report = std::fs::read_to_string(folder.path().join("gpu-check.md")).unwrap();
+    assert!(output.status.code() == Some(1) && report.ends_with(&printed) && report.contains("watched"), "{report}");
+    let (summary, figures) = printed.split_once("## Figures").unwrap();
+    assert!(summary.contains("| cuda kernels, again: experts Q4_K 2 of 5 | FAILED |"), "{report}");
+    assert!(summary.contains("| cuda kernels, again: top 13 of 8269 | passed |"), "{report}");
+    assert!(figures.contains("0 passed") && figures.contains("ptxsim"), "{report}");
 }

@@ -110,7 +110,8 @@ fn each_replica_finds_its_own_disk_cache_again() {
 fn on_a_failing_gpu(flags: &[&str]) -> Server {
     let mut command = segno(&["-m", &fixture("llama.gguf"), "-c", "64", "-np", "1", "-t", "1", "--context-shift"]);
     command.args(flags).arg("--metrics").env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_LOSE_AFTER", "2000");
-    Server::spawn(&mut command).unwrap()
+    // Its kernels would count too, but only at a first start.
+    Server::spawn(command.env("SEGNO_SELF_TEST", "off")).unwrap()
 }
 
 #[test]

@@ -56,9 +56,15 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
     // A device that cannot tell its memory is taken to have 2 GiB.
     let room = (device.free_memory().unwrap_or(2 << 30) / 4) as usize;
     let mut cases = Vec::new();
+    let mut names = Vec::new();
     for mut excerpt in excerpts(program) {
         use OpKind::*;
-        let name = excerpt.name();
+        let mut name = excerpt.name();
+        names.push(name.clone());
+        let namesakes = names.iter().filter(|known| **known == name).count();
+        if namesakes > 1 {
+            name += &format!(" ({namesakes})");
+        }
         resize::fit(&mut excerpt, size, room);
         let mut shape = format!("{size:?} {}", excerpt.shape());
         let kind = if matches!(excerpt.last(), Embed(_) | Norm(_) | Matmul(_) | Route(_) | Experts(_) | Elementwise(_))

@@ -31,8 +31,11 @@ fn layers_that_differ_only_in_their_data_share_their_cases() {
     assert!(names.len() <= 10 && program.ops.len() > 40, "{names:?}");
 }
 
-/// What a kernel might get wrong. Each says whether it applies to the op.
-const FAULTS: &[(&str, fn(&mut OpKind) -> bool)] = &[
+/// Says whether the fault applies to the op.
+type Plant = fn(&mut OpKind) -> bool;
+
+/// What a kernel might get wrong.
+const FAULTS: &[(&str, Plant)] = &[
     ("a result too large", |op| match op {
         OpKind::Embed(Embed { scale, .. })
         | OpKind::Norm(Norm { scale, .. })

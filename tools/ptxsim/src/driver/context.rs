@@ -361,10 +361,8 @@ impl Context {
                 self.global.write(to, &data)?;
             }
             Work::Fill { to, value, bytes } => self.global.fill(to, bytes, value)?,
-            Work::Record(event) => {
-                drop(self.events.entry(event).and_modify(|event| *event = Event::At(Instant::now())))
-            }
-            Work::ColdRecord(event) => drop(self.events.entry(event).and_modify(|event| *event = Event::Cold)),
+            Work::Record(event) => _ = self.events.entry(event).and_modify(|event| *event = Event::At(Instant::now())),
+            Work::ColdRecord(event) => _ = self.events.entry(event).and_modify(|event| *event = Event::Cold),
         }
         Ok(())
     }
