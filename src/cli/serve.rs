@@ -164,7 +164,15 @@ pub fn run(args: Args) -> Result<()> {
         let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
         let (chat, defaults) = (ChatFormat::new(template), advised.overridden(&defaults)?);
         defaults.check(&tokenizer)?;
-        Ok(Service { engines: Engines::new(engines, args.route), tokenizer, chat, card, defaults, features })
+        Ok(Service {
+            engines: Engines::new(engines, args.route),
+            tokenizer,
+            chat,
+            card,
+            defaults,
+            features,
+            responses: Default::default(),
+        })
     })
 }
 

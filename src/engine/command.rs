@@ -6,7 +6,7 @@ use super::generation::Generation;
 use super::runner::ModelRole;
 use crate::Token;
 use crate::cache::{BlobId, SlotId, Snapshot, StoredPage};
-use crate::sched::{Job, RequestId};
+use crate::sched::{Job, RequestId, SequenceId};
 use crate::storage::Page;
 
 pub enum Command {
@@ -22,6 +22,8 @@ pub enum Command {
     Unpin(Vec<Snapshot<BlobId>>),
     /// The disk has read a page, or has failed to.
     Fetched(ModelRole, BlobId, Option<Page>),
+    /// A grammar has looked at a token of this sequence, which may be waiting for that.
+    Checked(SequenceId),
     Stop,
 }
 

@@ -1,16 +1,19 @@
 //! A request while it runs: its samplers, its text, its clock, and when it ends.
 
 use std::ops::Range;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::checker::{Checker, Verdict};
+use super::command::Command;
 use super::draft::{DraftLength, synthetic};
 use super::request::{Event, Finish, Request, Shift, Timings};
 use super::status::{Counters, Served, Status, why_stopped};
 use crate::Token;
 use crate::error::{Error, Result};
 use crate::media::Image;
-use crate::sample::{Sampler, TextStream};
+use crate::sample::{Draw, Sampled, Sampler, TextStream};
 use crate::sched::{Admission, RequestId, SequenceId};
 use crate::text::Tokenizer;
 
@@ -29,10 +32,13 @@ pub struct Generation {
     sink: Option<Box<dyn FnMut(Event) + Send>>,
     _open: Arc<()>,
     status: Arc<Mutex<Status>>,
+    engine: Sender<Command>,
 }
 
 struct Completion {
-    sampler: Sampler,
+    /// Away while the checker has it.
+    sampler: Option<Box<Sampler>>,
+    checker: Option<Checker>,
     stream: TextStream,
     timings: Timings,
     phase: Phase,
@@ -53,6 +59,19 @@ pub enum Next {
     Push(Token),
     ShiftAndPush(Range<usize>, Token),
     Finish(Finish),
+    /// Its grammar is still looking at the token: see [`Generation::resume`].
+    Wait,
+    /// Its grammar needs more than the shortlist, so its last token is to be computed again.
+    Recompute,
+}
+
+/// What reading logits takes besides them.
+#[derive(Clone, Copy)]
+pub struct Reading<'a> {
+    pub tokenizer: &'a Tokenizer,
+    pub context: usize,
+    /// The engine waits for a grammar until then, and then goes on without its sequence.
+    pub deadline: Instant,
 }
 
 impl Generation {
@@ -61,12 +80,14 @@ impl Generation {
         sink: Box<dyn FnMut(Event) + Send>,
         open: Arc<()>,
         status: Arc<Mutex<Status>>,
+        engine: Sender<Command>,
     ) -> Self {
         let Request {
             prompt, images, samplers, max_tokens, stop, lines, cache_prompt, show_special, shown, shift, ..
         } = request;
         let completion = |sampler| Completion {
-            sampler,
+            sampler: Some(Box::new(sampler)),
+            checker: None,
             stream: TextStream::new(&stop).with_limits(lines),
             timings: Timings::default(),
             phase: Phase::Queued,
@@ -89,6 +110,7 @@ impl Generation {
             sink: Some(sink),
             _open: open,
             status,
+            engine,
         }
     }
 
@@ -112,7 +134,8 @@ impl Generation {
 
     /// See [`Sampler::logits_needed`]. Forks sample from the same logits, so every completion counts.
     pub fn logits_needed(&self, later: usize) -> Option<usize> {
-        self.completions.iter().try_fold(0, |most, own| Some(own.sampler.logits_needed(later)?.max(most)))
+        let mut samplers = self.completions.iter().filter_map(|own| own.sampler.as_ref());
+        samplers.try_fold(0, |most, sampler| Some(sampler.logits_needed(later)?.max(most)))
     }
 
     pub fn images(&self) -> &[Image] {
@@ -121,8 +144,11 @@ impl Generation {
 
     /// Each completion that is generating, with its draft_length and the most drafted tokens that it could use.
     pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, DraftLength, usize)> {
-        let generating =
-            self.completions.iter().enumerate().filter(|(_, own)| matches!(own.phase, Phase::Generating(_)));
+        let generating = self
+            .completions
+            .iter()
+            .enumerate()
+            .filter(|(_, own)| matches!(own.phase, Phase::Generating(_)) && own.sampler.is_some());
         generating.map(move |(index, own)| {
             (SequenceId { request, index }, own.draft_length, self.max_tokens - own.timings.generated - 1)
         })
@@ -140,8 +166,11 @@ impl Generation {
 
     /// A step has brought a completion to `cells`.
     pub fn advance(&mut self, index: usize, cells: usize) {
-        let Completion { timings, phase, .. } = &mut self.completions[index];
-        timings.cells = cells;
+        let Completion { timings, phase, sampler, .. } = &mut self.completions[index];
+        // While its token is being checked, a sequence can only compute again what it has lost.
+        if sampler.is_some() {
+            timings.cells = cells;
+        }
         if let Phase::Prefilling(start) = *phase {
             // After a preemption it may be behind where it was.
             timings.computed = timings.computed.max(cells.saturating_sub(timings.cached));
@@ -155,13 +184,16 @@ impl Generation {
     /// were accepted, and what follows those.
     pub fn read(
         &mut self,
-        index: usize,
+        id: SequenceId,
         logits: &mut [f32],
         drafts: &[Token],
         chances: &[f64],
-        tokenizer: &Tokenizer,
-        context: usize,
+        reading: Reading,
     ) -> (usize, Result<Next>) {
+        let index = id.index;
+        if self.completions[index].sampler.is_none() {
+            return (0, Ok(Next::Wait));
+        }
         if let Phase::Settling(finish) = &self.completions[index].phase {
             return (0, Ok(Next::Finish(finish.clone())));
         }
@@ -172,12 +204,13 @@ impl Generation {
             let row = &mut logits[accepted * width..][..width];
             let mut draft = drafts.get(accepted);
             if let Some(&chance) = chances.get(accepted) {
-                draft = draft.filter(|_| self.completions[index].sampler.toss(chance));
+                draft = draft
+                    .filter(|_| self.completions[index].sampler.as_ref().is_some_and(|sampler| sampler.toss(chance)));
                 if let Some(&token) = draft {
                     synthetic::favour(row, token);
                 }
             }
-            let next = self.sample(index, row, tokenizer, context);
+            let next = self.sample(id, row, reading);
             let Completion { timings, draft_length, .. } = &mut self.completions[index];
             if !matches!(next, Ok(Next::Push(token)) if draft == Some(&token)) {
                 draft_length.note(drafts.len(), accepted);
@@ -193,21 +226,59 @@ impl Generation {
         self.completions[index].phase = Phase::Settling(finish);
     }
 
-    fn sample(&mut self, index: usize, logits: &mut [f32], tokenizer: &Tokenizer, context: usize) -> Result<Next> {
+    fn sample(&mut self, id: SequenceId, logits: &mut [f32], reading: Reading) -> Result<Next> {
         if self.max_tokens == 0 {
             return Ok(Next::Finish(Finish::MaxTokens));
         }
-        let Completion { sampler, stream, timings, phase, .. } = &mut self.completions[index];
-        let start = if let Phase::Generating(start) = *phase { start } else { Instant::now() };
-        *phase = Phase::Generating(start);
-        let sampled = sampler.sample(logits)?;
+        let Completion { sampler, checker, phase, .. } = &mut self.completions[id.index];
+        if !matches!(phase, Phase::Generating(_)) {
+            *phase = Phase::Generating(Instant::now());
+        }
+        let mut sampler = sampler.take().expect("only a sampler that is here is asked");
+        let proposal = match sampler.draw(logits)? {
+            Draw::Taken(sampled) => return self.settle(id.index, (sampler, Ok(Some(sampled))), reading),
+            Draw::Unchecked(proposal) => proposal,
+        };
+        let checker = match checker {
+            Some(checker) => checker,
+            None => checker.insert(Checker::start(id, self.engine.clone())?),
+        };
+        checker.submit(sampler, proposal)?;
+        match checker.wait(reading.deadline.saturating_duration_since(Instant::now()))? {
+            Some(verdict) => self.settle(id.index, verdict, reading),
+            None => Ok(Next::Wait),
+        }
+    }
+
+    /// What follows for a completion that was told to wait, if its grammar has answered by now.
+    pub fn resume(&mut self, index: usize, reading: Reading) -> Result<Next> {
+        let checker = self.completions[index].checker.as_ref();
+        match checker.map_or(Ok(None), |checker| checker.wait(Duration::ZERO))? {
+            Some(verdict) => self.settle(index, verdict, reading),
+            None => Ok(Next::Wait),
+        }
+    }
+
+    fn settle(&mut self, index: usize, (sampler, outcome): Verdict, reading: Reading) -> Result<Next> {
+        let is_aside = sampler.is_aside();
+        self.completions[index].sampler = Some(sampler);
+        Ok(outcome?.map_or(Next::Recompute, |sampled| self.add(index, sampled, is_aside, reading)))
+    }
+
+    /// Adds a token to the text. No stop string counts in a token that `is_aside`.
+    fn add(&mut self, index: usize, sampled: Sampled, is_aside: bool, reading: Reading) -> Next {
+        let Reading { tokenizer, context, .. } = reading;
+        let Completion { stream, timings, phase, .. } = &mut self.completions[index];
         let token = sampled.token;
         let is_stop = self.stop_tokens.contains(&sampled.token);
         let ended = is_stop || tokenizer.is_end_of_generation(token);
         let piece = tokenizer.piece(token, self.show_special || self.shown.contains(&token));
-        let text = stream.push(if is_stop { &[] } else { piece });
+        let piece = if is_stop { &[] } else { piece };
+        let text = if is_aside { stream.pass(piece) } else { stream.push(piece) };
         timings.generated += 1;
-        timings.generation_time = start.elapsed();
+        if let Phase::Generating(start) = phase {
+            timings.generation_time = start.elapsed();
+        }
 
         let next = match (stream.stopped(), self.shift) {
             _ if ended => Next::Finish(Finish::End),
@@ -225,7 +296,7 @@ impl Generation {
         };
         let timings = *timings;
         self.emit(Event::Token { index, sampled, text, timings });
-        Ok(next)
+        next
     }
 
     /// Ends a completion, and gives the event for [`Self::report`].

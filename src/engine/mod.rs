@@ -1,6 +1,7 @@
 //! The thread that owns a scheduler and its backend, and the handle that the rest of the program talks to it through.
 
 mod boundaries;
+mod checker;
 mod command;
 mod draft;
 mod generation;
@@ -127,7 +128,8 @@ impl Engine {
             slot: request.slot.map(|slot| self.slot(slot)).transpose()?,
             reuse: request.cache_prompt,
         };
-        let generation = generation::Generation::new(request, Box::new(sink), open, self.status.clone());
+        let generation =
+            generation::Generation::new(request, Box::new(sink), open, self.status.clone(), self.commands.clone());
         self.send(Command::Submit(job, Box::new(generation)))?;
         Ok(Submission { id, commands: self.commands.clone() })
     }

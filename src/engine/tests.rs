@@ -13,7 +13,7 @@ use crate::models::Model;
 use crate::placement::{self, DeviceChoice, Devices, Offload, Options};
 use crate::program::CacheType;
 use crate::quant::DType;
-use crate::sample::{Params, Sampled, Sampler};
+use crate::sample::{Constraint, Params, Progress, Sampled, Sampler};
 use crate::storage::SlotFolder;
 use crate::testing::card::Card;
 use crate::testing::fixture;
@@ -373,4 +373,28 @@ fn full_context_stops_or_shifts() {
     assert_eq!(shifted.tokens()[14..], engine.ask(&rest).tokens()[..2]);
     let refusal = engine.submit(engine.request(&text(1, 64), 1), drop).err().unwrap();
     assert_eq!(refusal.kind(), ErrorKind::ContextExceeded { prompt_tokens: 64, context: 64 });
+}
+
+#[test]
+fn a_slow_grammar_holds_up_only_its_own_request() {
+    for name in ["llama", "qwen35"] {
+        // The pool is so small that the waiting sequence loses its pages meanwhile.
+        let engine = start(name, &Options { context: Some(256), ..options() });
+        let grammar = Progress::whole(&Constraint::Regex("[a-z]{5}[0-9]{5}".into()), &engine.tokenizer).unwrap();
+        let constrained = || {
+            let params = Params { temperature: 0.0, ..Params::default() };
+            Request::new(text(1, 100), Sampler::new(&params, &engine.tokenizer, Some(&grammar), &[]).unwrap())
+        };
+        let unhindered = engine.begin(constrained())();
+
+        let brake = grammar.brake.lock().unwrap();
+        let slow = engine.begin(constrained());
+        let left = engine.submit(constrained(), drop).unwrap();
+        assert_eq!(engine.begin(engine.request(&text(2, 30), 20))().sampled.len(), 20);
+        drop(left);
+        assert_eq!(engine.begin(engine.request(&text(3, 200), 50))().sampled.len(), 50);
+        drop(brake);
+        let slow = slow();
+        assert_eq!((slow.tokens(), slow.finish), (unhindered.tokens(), Finish::End), "{name}");
+    }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::command::{Command, SlotCommand, Snapshots};
 use super::draft::Drafter;
-use super::generation::{Generation, Next};
+use super::generation::{Generation, Next, Reading};
 use super::prefill::PrefillBudget;
 use super::request::Finish;
 use super::runner::{self, ModelRole, ModelRunner};
@@ -19,8 +19,13 @@ use crate::error::{Error, Result};
 use crate::gguf::MappedFile;
 use crate::media::Encoder;
 use crate::program::Step;
-use crate::sched::{Outcome, RequestId, SequenceId};
+use crate::sched::{Outcome, RequestId, Scheduler, SequenceId};
 use crate::text::Tokenizer;
+
+/// How long a step waits for each sequence's grammar before the others go on without it. A sequence that is left behind
+/// loses its drafts, so one that is alone is given longer.
+const GRAMMAR_PATIENCE: Duration = Duration::from_millis(2);
+const GRAMMAR_PATIENCE_ALONE: Duration = Duration::from_millis(50);
 
 pub struct Worker {
     target: ModelRunner,
@@ -167,7 +172,19 @@ impl Worker {
                     runner.tiers.ram.extend(bytes.map(|bytes| (blob, bytes)));
                 }
             }
+            Command::Checked(id) => self.resume(id),
             Command::Stop => self.running = false,
+        }
+    }
+
+    /// Lets a sequence go on that has waited for its grammar.
+    fn resume(&mut self, id: SequenceId) {
+        let Some(request) = self.requests.get_mut(&id.request) else { return };
+        let reading = Reading { tokenizer: &self.tokenizer, context: self.context, deadline: Instant::now() };
+        match request.resume(id.index, reading).map(|next| proceed(&mut self.target.sched, id, next)) {
+            Ok(None) => {}
+            Ok(Some(finish)) => self.finish(id, finish),
+            Err(error) => self.abort(id.request, Some(error)),
         }
     }
 
@@ -269,6 +286,8 @@ impl Worker {
         }
         let mut finished = Vec::new();
         let mut failed = Vec::new();
+        let is_alone = self.requests.len() == 1;
+        let patience = if is_alone { GRAMMAR_PATIENCE_ALONE } else { GRAMMAR_PATIENCE };
         for Outcome { id, cells, output, drafts } in outcomes {
             let request = self.requests.get_mut(&id.request).expect("a running request is open");
             request.advance(id.index, cells);
@@ -278,18 +297,15 @@ impl Worker {
                 logits.clone_into(&mut self.shared_logits);
                 logits = &mut self.shared_logits;
             }
-            let (accepted, next) =
-                request.read(id.index, logits, &drafts, &self.drafter.chances, &self.tokenizer, self.context);
+            let reading =
+                Reading { tokenizer: &self.tokenizer, context: self.context, deadline: Instant::now() + patience };
+            let (accepted, next) = request.read(id, logits, &drafts, &self.drafter.chances, reading);
             self.counters.drafts += u64::from(!drafts.is_empty());
             let computed = sched.verify(id, accepted);
-            match next {
-                Ok(Next::Push(token)) => sched.push(id, token),
-                Ok(Next::ShiftAndPush(removed, token)) => {
-                    sched.shift(id, removed);
-                    sched.push(id, token);
-                }
-                Ok(Next::Finish(finish)) if computed => finished.push((id, finish)),
-                Ok(Next::Finish(finish)) => request.finish_after_next_step(id.index, finish),
+            match next.map(|next| proceed(sched, id, next)) {
+                Ok(None) => {}
+                Ok(Some(finish)) if computed => finished.push((id, finish)),
+                Ok(Some(finish)) => request.finish_after_next_step(id.index, finish),
                 Err(error) => failed.push((id.request, error)),
             }
         }
@@ -350,4 +366,20 @@ impl Worker {
 /// Nothing that a step has computed may be sent or stored before this.
 fn check_files(files: &[Arc<MappedFile>]) -> Result<()> {
     files.iter().try_for_each(|file| file.check())
+}
+
+/// Tells the scheduler how a sequence goes on, unless it ends.
+fn proceed(sched: &mut Scheduler, id: SequenceId, next: Next) -> Option<Finish> {
+    match next {
+        Next::Push(token) => sched.push(id, token),
+        Next::ShiftAndPush(removed, token) => {
+            sched.shift(id, removed);
+            sched.push(id, token);
+        }
+        // It resumes from the cache, and that always leaves the last token to compute.
+        Next::Recompute => sched.shift(id, 0..0),
+        Next::Wait => {}
+        Next::Finish(finish) => return Some(finish),
+    }
+    None
 }

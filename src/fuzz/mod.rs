@@ -141,7 +141,7 @@ fn grammars() -> Vec<Vec<u8>> {
 
 fn gbnf(data: &[u8]) {
     let grammar = Constraint::Gbnf(String::from_utf8_lossy(data).into());
-    let Ok(grammar) = Progress::new(&grammar, &SENTENCEPIECE) else { return };
+    let Ok(grammar) = Progress::whole(&grammar, &SENTENCEPIECE) else { return };
     let params = Params { seed: 1, ..Params::default() };
     let mut sampler = Sampler::new(&params, &SENTENCEPIECE, Some(&grammar), &[]).unwrap();
     let _ = (0..3).try_for_each(|_| sampler.sample(&mut [0.0; 768]).map(drop));

@@ -53,6 +53,7 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
         engines: Engines::new(vec![engine.unwrap()], Policy::RoundRobin),
         chat: ChatFormat::new(ChatTemplate::from_gguf(gguf, &tokenizer).unwrap()),
         tokenizer,
+        responses: Default::default(),
         card: ModelCard {
             name,
             aliases,

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 
 use super::resize;
 use crate::error::{Context, Result, ensure};
@@ -29,8 +29,8 @@ pub fn pixels(bytes: &[u8]) -> Result<u64> {
     Ok(open(bytes)?.1)
 }
 
-/// Decodes a PNG, JPEG, WebP or GIF, turns it upright, and stretches it to `size` by `size` RGB pixels. As in
-/// transformers, alpha is dropped, and of an animation the first frame counts.
+/// Decodes a PNG, JPEG, WebP or GIF, turns it upright, and stretches it to `size` by `size` RGB pixels. What is
+/// transparent is laid on white, and of an animation the first frame counts.
 pub fn decode(bytes: &[u8], size: usize) -> Result<Vec<u8>> {
     let (mut decoder, _) = open(bytes)?;
     let orientation = decoder.orientation();
@@ -39,6 +39,21 @@ pub fn decode(bytes: &[u8], size: usize) -> Result<Vec<u8>> {
     if let Ok(orientation) = orientation {
         image.apply_orientation(orientation);
     }
-    let image = image.into_rgb8();
+    let image = on_white(image);
     Ok(resize::bilinear(&image, [image.width() as usize, image.height() as usize], [size, size]))
+}
+
+/// The colours under transparent pixels are ones that nobody has seen.
+fn on_white(mut image: DynamicImage) -> RgbImage {
+    if image.color().has_alpha() {
+        let mut pixels = image.into_rgba8();
+        for pixel in pixels.pixels_mut() {
+            let alpha = u16::from(pixel[3]);
+            for channel in &mut pixel.0[..3] {
+                *channel = 255 - ((u16::from(255 - *channel) * alpha + 127) / 255) as u8;
+            }
+        }
+        image = pixels.into();
+    }
+    image.into_rgb8()
 }

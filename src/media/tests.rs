@@ -56,10 +56,19 @@ fn every_format_and_colour_type_gives_rgb() {
         encode(GrayImage::from_pixel(5, 3, [90].into()), ImageFormat::Png),
         encode(GrayImage::from_pixel(5, 3, [90].into()), ImageFormat::Jpeg),
         palette_png(),
-        encode(GrayAlphaImage::from_pixel(5, 3, [90, 7].into()), ImageFormat::Png),
+        encode(GrayAlphaImage::from_pixel(5, 3, [90, 255].into()), ImageFormat::Png),
         encode(DynamicImage::from(GrayImage::from_pixel(5, 3, [90].into())).into_rgb16(), ImageFormat::Png),
     ] {
         assert_eq!(decode(&grey, 2).unwrap(), [90; 12]);
+    }
+}
+
+/// The values are those of Pillow's `alpha_composite` over white.
+#[test]
+fn transparent_pixels_are_laid_on_white() {
+    for (alpha, expected) in [(0, [255, 255, 255]), (128, [132, 172, 227]), (255, [10, 90, 200])] {
+        let image = image::RgbaImage::from_pixel(2, 2, [10, 90, 200, alpha].into());
+        assert_eq!(decode(&encode(image, ImageFormat::Png), 1).unwrap(), expected);
     }
 }
 

@@ -1,26 +1,22 @@
 //! Constrained output, through llguidance.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::time::{Duration, Instant};
 
 use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar};
-use serde_json::{Value, json};
+use serde_json::Value;
 use toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
-use super::gbnf;
+use super::{gbnf, schema};
 use crate::{
     Token,
-    error::{Context, Error, Result, bail, ensure},
+    error::{Context, Error, Result, ensure},
     text::{Tokenizer, chat::Grammar},
 };
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// The compiler recurses along chains of rules, as long as the source allows. Only touched pages are committed.
 const COMPILER_STACK: usize = 1 << 30;
-/// A grammar is followed between steps, while every other request waits. It earns this much time with each token,
-const TIME_FOR_A_TOKEN: Duration = Duration::from_millis(100);
-/// and may save up this much, which it also starts with.
-const MOST_TIME: Duration = Duration::from_secs(5);
+const REMEMBERED_GRAMMARS: usize = 8;
 
 /// What the whole output must match.
 #[derive(Debug, Clone, PartialEq)]
@@ -44,7 +40,8 @@ impl Constraint {
         }
     }
 
-    fn grammar(&self, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
+    /// With `relaxes`, schemas lose the keywords that cannot be compiled.
+    fn grammar(&self, tokenizer: &Tokenizer, relaxes: bool) -> Result<TopLevelGrammar> {
         let size = match self {
             Self::Gbnf(source) | Self::Regex(source) => source.len(),
             Self::JsonSchema(schema) => schema.to_string().len(),
@@ -59,15 +56,18 @@ impl Constraint {
             }
             Self::Gbnf(source) => TopLevelGrammar::from_lark(source.clone()),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
-            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
+            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::for_document(schema, relaxes)?),
             Self::Reply(Grammar { lark, schemas }, answer) => {
-                let schemas =
-                    schemas.iter().enumerate().map(|(i, part)| (format!("schema{i}"), Self::JsonSchema(part.clone())));
                 let mut whole = TopLevelGrammar::from_lark(lark.clone());
-                for (name, part) in schemas.chain(answer.as_deref().map(|answer| ("answer".into(), answer.clone()))) {
-                    let mut part = part.grammar(tokenizer)?.grammars;
-                    part[0].name = Some(name);
-                    whole.grammars.extend(part);
+                let mut add = |name: String, mut part: TopLevelGrammar| {
+                    part.grammars[0].name = Some(name);
+                    whole.grammars.extend(part.grammars);
+                };
+                for (index, leaf) in schemas.iter().enumerate() {
+                    add(format!("schema{index}"), TopLevelGrammar::from_json_schema(schema::for_leaf(leaf, relaxes)));
+                }
+                if let Some(answer) = answer {
+                    add("answer".into(), answer.grammar(tokenizer, relaxes)?);
                 }
                 whole
             }
@@ -75,61 +75,23 @@ impl Constraint {
     }
 }
 
-/// A schema with the compiler's options. Blanks are bounded, or a cornered model writes them for ever.
-fn with_options(schema: &Value) -> Result<Value> {
-    let mut schema = match schema {
-        Value::Object(_) => schema.clone(),
-        Value::Bool(true) => json!({}),
-        _ => bail!("it must be an object"),
-    };
-    if !schema.to_string().contains("\"allOf\":") {
-        close_objects(&mut schema);
-    }
-    schema["x-guidance"] =
-        json!({"lenient": true, "coerce_one_of": true, "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}"});
-    Ok(schema)
-}
+/// A grammar before its first token. Each use gets a copy.
+#[derive(Clone)]
+pub struct Compiled(Arc<Mutex<Matcher>>);
 
-/// Allows only the listed properties where a schema is silent about others, or a model invents keys without end.
-/// Schemas that are merged with others stay open, since each lists only some.
-fn close_objects(schema: &mut Value) {
-    let Value::Object(map) = schema else { return };
-    if let Some(Value::Object(listed)) = map.get("properties") {
-        if ["anyOf", "oneOf", "$ref"].iter().any(|key| map.contains_key(*key)) {
-            return;
-        }
-        let mut required = map.get("required").and_then(Value::as_array).into_iter().flatten();
-        let lists_all = required.all(|key| key.as_str().is_some_and(|key| listed.contains_key(key)));
-        if lists_all && !map.contains_key("minProperties") {
-            map.entry("additionalProperties").or_insert(false.into());
-        }
-    }
-    for (key, value) in map {
-        match (key.as_str(), value) {
-            ("properties" | "$defs" | "definitions", Value::Object(map)) => map.values_mut().for_each(close_objects),
-            ("anyOf" | "oneOf" | "prefixItems", Value::Array(items)) => items.iter_mut().for_each(close_objects),
-            ("items" | "additionalProperties", value) => close_objects(value),
-            _ => {}
-        }
-    }
-}
-
-/// A constraint, and how far the output has come in it.
-pub struct Progress {
-    matcher: Matcher,
-    pub(super) time_left: Duration,
-}
-
-impl Progress {
-    /// Compiling can take a while, so call this off the engine's thread, and once for all of a request's completions.
+impl Compiled {
+    /// It can take a while, so call this off the engine's thread, and once for all of a request's completions.
     pub fn new(constraint: &Constraint, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
-        let compile = || {
-            let parser = factory(tokenizer)?.create_parser(constraint.grammar(tokenizer)?).map_err(one_line)?;
-            let mut matcher = Matcher::new(Ok(parser));
+        let attempt = |relaxes: bool| -> Result<Self> {
+            let grammar = constraint.grammar(tokenizer, relaxes)?;
+            let mut matcher =
+                Matcher::new(Ok(vocabulary(tokenizer)?.factory.create_parser(grammar).map_err(one_line)?));
             // A grammar that allows nothing or is too large fails here, and not in mid-reply.
             matcher.compute_mask_or_eos().map_err(one_line)?;
-            Ok(Self { matcher, time_left: MOST_TIME })
+            Ok(Self(Arc::new(Mutex::new(matcher))))
         };
+        let has_schemas = matches!(constraint, Constraint::JsonSchema(_) | Constraint::Reply(..));
+        let compile = || attempt(false).or_else(|error| if has_schemas { attempt(true) } else { Err(error) });
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile);
             thread.map_err(Error::system)?.join().unwrap_or_else(|_| Err(Error::invalid("it cannot be compiled")))
@@ -137,71 +99,49 @@ impl Progress {
         .map_err(|error| error.during(constraint.field()))
     }
 
-    /// A copy that goes its own way.
-    pub(super) fn fork(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), ..*self }
+    /// What `compile` gave for this key, if that was lately. An agent declares the same tools in every turn.
+    pub fn remembered(key: u128, tokenizer: &Arc<Tokenizer>, compile: impl FnOnce() -> Result<Self>) -> Result<Self> {
+        let vocabulary = vocabulary(tokenizer)?;
+        let recent = || vocabulary.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = recent().iter().find(|(own, _)| *own == key).map(|(_, compiled)| compiled.clone());
+        let compiled = known.map_or_else(compile, Ok)?;
+        let mut recent = recent();
+        recent.retain(|(own, _)| *own != key);
+        recent.insert(0, (key, compiled.clone()));
+        recent.truncate(REMEMBERED_GRAMMARS);
+        Ok(compiled)
     }
 
-    fn timed<T, E: std::fmt::Display>(
-        &mut self,
-        work: impl FnOnce(&mut Matcher) -> std::result::Result<T, E>,
-    ) -> Result<T> {
-        let start = Instant::now();
-        let result = work(&mut self.matcher).map_err(failed)?;
-        let left = self.time_left.checked_sub(start.elapsed());
-        self.time_left = left.context(|| "the grammar takes too long to follow: make it less ambiguous")?;
-        Ok(result)
-    }
-
-    pub fn allows(&mut self, token: Token, tokenizer: &Tokenizer) -> Result<bool> {
-        if self.matcher.is_stopped() {
-            return Ok(tokenizer.is_end_of_generation(token));
-        }
-        // Only the mask knows special and empty tokens. They are rare.
-        if is_special(token, tokenizer) || matches!(tokenizer.piece(token, true), [] | [0xFF, ..]) {
-            return Ok(self.timed(Matcher::compute_mask_or_eos)?.is_allowed(token.0));
-        }
-        Ok(self.timed(|matcher| matcher.validate_tokens(&[token.0]))? == 1)
-    }
-
-    pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let mask = self.timed(Matcher::compute_mask_or_eos)?;
-        for (chunk, word) in logits.chunks_mut(32).zip(mask.as_slice()) {
-            for (bit, logit) in chunk.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-            }
-        }
-        Ok(())
-    }
-
-    pub fn accept(&mut self, token: Token) -> Result<()> {
-        self.time_left = MOST_TIME.min(self.time_left + TIME_FOR_A_TOKEN);
-        if self.matcher.is_stopped() { Ok(()) } else { self.timed(|matcher| matcher.consume_token(token.0)) }
+    pub(super) fn matcher(&self) -> Matcher {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).deep_clone()
     }
 }
 
-fn is_special(token: Token, tokenizer: &Tokenizer) -> bool {
+pub(super) fn is_special(token: Token, tokenizer: &Tokenizer) -> bool {
     tokenizer.is_control(token) || tokenizer.is_end_of_generation(token)
 }
 
-fn one_line(error: impl std::fmt::Display) -> Error {
+pub(super) fn one_line(error: impl std::fmt::Display) -> Error {
     match format!("{error:#}").lines().next().unwrap_or_default() {
         "NoExtensionBias" => Error::invalid("no token matches it"),
         line => Error::invalid(line),
     }
 }
 
-fn failed(error: impl std::fmt::Display) -> Error {
-    one_line(error).during("the grammar cannot continue")
+struct Vocabulary {
+    /// It holds the token trie.
+    factory: ParserFactory,
+    /// The latest first.
+    recent: Mutex<Vec<(u128, Compiled)>>,
 }
 
-/// The token trie of a vocabulary. It is large, so it is built at the first constrained request and then shared.
-fn factory(tokenizer: &Arc<Tokenizer>) -> Result<Arc<ParserFactory>> {
-    static BUILT: Mutex<Vec<(Weak<Tokenizer>, Arc<ParserFactory>)>> = Mutex::new(Vec::new());
+/// The trie is large, so it is built at the first constrained request and then shared.
+fn vocabulary(tokenizer: &Arc<Tokenizer>) -> Result<Arc<Vocabulary>> {
+    static BUILT: Mutex<Vec<(Weak<Tokenizer>, Arc<Vocabulary>)>> = Mutex::new(Vec::new());
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     built.retain(|(owner, _)| owner.strong_count() > 0);
-    if let Some((_, factory)) = built.iter().find(|(owner, _)| owner.as_ptr() == Arc::as_ptr(tokenizer)) {
-        return Ok(factory.clone());
+    if let Some((_, vocabulary)) = built.iter().find(|(owner, _)| owner.as_ptr() == Arc::as_ptr(tokenizer)) {
+        return Ok(vocabulary.clone());
     }
     let word = |token| match tokenizer.piece(token, true) {
         piece if is_special(token, tokenizer) => [&[TokTrie::SPECIAL_TOKEN_MARKER], piece].concat(),
@@ -219,7 +159,7 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<Arc<ParserFactory>> {
     limits.verbose_errors = false;
     // A recursive GBNF grammar is parsed by character, so a mask inside a string visits the whole trie.
     limits.step_max_items = 20_000_000;
-    let factory = Arc::new(factory);
-    built.push((Arc::downgrade(tokenizer), factory.clone()));
-    Ok(factory)
+    let vocabulary = Arc::new(Vocabulary { factory, recent: Mutex::default() });
+    built.push((Arc::downgrade(tokenizer), vocabulary.clone()));
+    Ok(vocabulary)
 }

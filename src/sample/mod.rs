@@ -7,10 +7,13 @@ mod feedback;
 mod gbnf;
 mod infill;
 mod params;
+mod progress;
 mod repetition;
+mod schema;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::sync::Arc;
 
@@ -18,9 +21,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::{
     budget::Budget,
-    constraint::{Constraint, Progress},
+    constraint::{Compiled, Constraint},
     params::{Params, Stage, integer},
+    progress::{Progress, Start, Triggers},
     stream::{LineLimits, TextStream},
+    watch::Watch,
 };
 use self::{
     candidates::{Candidate, Candidates},
@@ -50,6 +55,18 @@ pub struct Probs {
     pub top: Vec<(Token, f32)>,
 }
 
+pub enum Draw {
+    Taken(Sampled),
+    /// The grammar has to look at it, which may take long: see [`Sampler::check`].
+    Unchecked(Proposal),
+}
+
+pub struct Proposal {
+    sampled: Sampled,
+    /// Absent for a token that was forced.
+    feedback: Option<Feedback>,
+}
+
 /// The sampling state of one sequence.
 pub struct Sampler {
     params: Params,
@@ -58,11 +75,14 @@ pub struct Sampler {
     history: History,
     feedback: Feedback,
     progress: Option<Progress>,
+    watch: Option<Watch>,
     budget: Option<Budget>,
+    /// Whether the grammar has refused a token since it last opened, so that a shortlist will no longer do.
+    needs_all_logits: bool,
     /// How many tokens were accepted. With the seed it fixes every random draw, however steps are batched or redone.
     position: u64,
     list: Vec<Candidate>,
-    /// The logits as the model gave them, when they are needed after the chain.
+    /// The logits as the model gave them, when they may be needed after the chain, and otherwise none.
     raw: Vec<f32>,
 }
 
@@ -93,7 +113,7 @@ impl Sampler {
         }
         let banned = |token: &Token| biases.contains(&(*token, f32::NEG_INFINITY));
         ensure!(
-            constraint.is_none() || !tokenizer.end_of_generation().iter().all(banned),
+            constraint.is_none_or(Progress::is_idle) || !tokenizer.end_of_generation().iter().all(banned),
             "ignore_eos and logit_bias cannot ban the end of generation when a grammar is set"
         );
         Ok(Self {
@@ -103,22 +123,38 @@ impl Sampler {
             tokenizer: tokenizer.clone(),
             params,
             biases,
+            watch: None,
             budget: None,
+            needs_all_logits: false,
             position: 0,
             list: Vec::new(),
             raw: Vec::new(),
         })
     }
 
-    pub fn with_budget(self, budget: Option<Budget>) -> Self {
-        Self { budget, ..self }
+    /// For a chat reply. A budget, and a grammar that starts at calls, work only with a watch.
+    pub fn watched(self, watch: Option<Watch>, budget: Option<Budget>) -> Self {
+        Self { watch, budget, ..self }
+    }
+
+    /// Whether the last token was part of separate reasoning, where no stop string counts.
+    pub fn is_aside(&self) -> bool {
+        self.watch.as_ref().is_some_and(|watch| watch.parser().is_aside())
+    }
+
+    /// A grammar often refuses a reply's first choice, which it would be costly to compute again.
+    fn wants_all_logits(&self) -> bool {
+        self.needs_all_logits || self.position == 0 && self.progress.as_ref().is_some_and(Progress::is_active)
+    }
+
+    fn reports_raw(&self) -> bool {
+        self.params.n_probs > 0 && !self.params.post_sampling_probs
     }
 
     /// How many of the largest logits decide the next token, and the `later` ones after it, unless all may matter.
     pub fn logits_needed(&self, later: usize) -> Option<usize> {
         let p = &self.params;
-        let wants_raw = p.n_probs > 0 && !p.post_sampling_probs;
-        if wants_raw || self.progress.is_some() || self.biases.iter().any(|&(_, bias)| bias > 0.0) {
+        if self.reports_raw() || self.wants_all_logits() || self.biases.iter().any(|&(_, bias)| bias > 0.0) {
             return None;
         }
         // Each token that is lowered may make room for one more. A filter that looks at every logit still keeps the
@@ -145,47 +181,98 @@ impl Sampler {
         None
     }
 
-    /// Picks the next token and accepts it. `logits` is used as scratch space.
+    /// Picks the next token from all logits, and accepts it.
+    #[cfg(any(test, fuzzing))]
     pub fn sample(&mut self, logits: &mut [f32]) -> Result<Sampled> {
-        let size = logits.len().min(self.tokenizer.vocab_size());
-        let logits = &mut logits[..size];
-        let wants_raw = self.params.n_probs > 0 && !self.params.post_sampling_probs;
-        if wants_raw || self.progress.is_some() {
-            self.raw.clear();
-            self.raw.extend_from_slice(logits);
+        self.needs_all_logits = self.progress.is_some();
+        match self.draw(logits)? {
+            Draw::Taken(sampled) => Ok(sampled),
+            Draw::Unchecked(proposal) => Ok(self.check(proposal)?.expect("it has all logits")),
         }
-        if let Some(token) = self.budget.as_mut().and_then(Budget::force) {
-            let certain = (self.params.n_probs > 0).then(|| Probs { chosen: 1.0, top: vec![(token, 1.0)] });
-            let probs = if wants_raw { Some(self.log_probabilities(token)) } else { certain };
-            return self.accept(token).map(|()| Sampled { token, probs });
-        }
-        let (mut sampled, mut feedback) = self.pick(logits, 0)?;
-        // Checking one token is far cheaper than masking them all, and the model's own choice usually passes.
-        if let Some(progress) = &mut self.progress
-            && !progress.allows(sampled.token, &self.tokenizer)?
-        {
-            logits.copy_from_slice(&self.raw);
-            progress.mask(logits)?;
-            // The infill sampler can propose an end that the grammar forbids.
-            self.params.samplers.retain(|&stage| stage != Stage::Infill);
-            (sampled, feedback) = self.pick(logits, 1)?;
-        }
-        if wants_raw {
-            sampled.probs = Some(self.log_probabilities(sampled.token));
-        }
-        self.feedback = feedback;
-        self.accept(sampled.token)?;
-        Ok(sampled)
     }
 
-    /// Takes a token that was not sampled, such as a forced end of thinking, as the next one.
-    pub fn accept(&mut self, token: Token) -> Result<()> {
-        self.position += 1;
-        if let Some(budget) = &mut self.budget {
-            budget.accept(self.tokenizer.piece(token, true));
+    /// Picks the next token, and accepts it if no grammar has a say. `logits` is used as scratch space.
+    pub fn draw(&mut self, logits: &mut [f32]) -> Result<Draw> {
+        let size = logits.len().min(self.tokenizer.vocab_size());
+        let logits = &mut logits[..size];
+        let is_free = self.progress.as_ref().is_none_or(Progress::is_idle);
+        self.raw.clear();
+        if self.reports_raw() || self.needs_all_logits || !is_free {
+            self.raw.extend_from_slice(logits);
         }
+        let forced = self.budget.as_ref().zip(self.watch.as_ref()).and_then(|(budget, watch)| budget.next(watch));
+        let proposal = match forced {
+            Some(token) => {
+                let probs = (self.params.n_probs > 0).then(|| Probs { chosen: 1.0, top: vec![(token, 1.0)] });
+                Proposal { sampled: Sampled { token, probs }, feedback: None }
+            }
+            None => self.pick(logits, 0)?,
+        };
+        if is_free && self.opening(proposal.sampled.token).is_none() {
+            return self.accept(proposal).map(Draw::Taken);
+        }
+        Ok(Draw::Unchecked(proposal))
+    }
+
+    /// Accepts the token if the grammar allows it, and otherwise draws again among those that it allows. Empty if that
+    /// takes logits which the draw did not have: then they are all needed, for the same position again.
+    pub fn check(&mut self, mut proposal: Proposal) -> Result<Option<Sampled>> {
+        let mut refused = Vec::new();
+        loop {
+            let token = proposal.sampled.token;
+            let opening = self.opening(token);
+            let has_asked_for_all = self.wants_all_logits();
+            let progress = self.progress.as_mut().expect("only a grammar checks");
+            if progress.try_accept(token, opening.as_ref(), &self.tokenizer)? {
+                return self.accept(proposal).map(Some);
+            }
+            ensure!(proposal.feedback.is_some(), "the grammar does not let the reasoning end at its budget");
+            // What a shortlist leaves out is minus infinity.
+            if !has_asked_for_all && (self.raw.is_empty() || self.raw.contains(&f32::NEG_INFINITY)) {
+                self.needs_all_logits = true;
+                return Ok(None);
+            }
+            let mut logits = self.raw.clone();
+            if progress.is_active() {
+                progress.mask(&mut logits)?;
+            }
+            refused.push(token);
+            for token in &refused {
+                logits[token.0 as usize] = f32::NEG_INFINITY;
+            }
+            // The infill sampler can propose an end that the grammar forbids.
+            self.params.samplers.retain(|&stage| stage != Stage::Infill);
+            proposal = self.pick(&mut logits, refused.len() as u64)?;
+        }
+    }
+
+    /// The call that this token would open, if a grammar waits for one.
+    fn opening(&self, token: Token) -> Option<watch::Opening> {
+        let watch = self.watch.as_ref().filter(|_| self.progress.as_ref().is_some_and(Progress::is_idle))?;
+        watch.clone().push(token, &self.tokenizer)
+    }
+
+    fn accept(&mut self, Proposal { mut sampled, feedback }: Proposal) -> Result<Sampled> {
+        let token = sampled.token;
+        if self.reports_raw() {
+            sampled.probs = Some(self.log_probabilities(token));
+        }
+        if let Some(feedback) = feedback {
+            self.feedback = feedback;
+        }
+        self.position += 1;
         self.history.push(token, &self.params, &self.tokenizer);
-        self.progress.as_mut().map_or(Ok(()), |progress| progress.accept(token))
+        if let Some(watch) = &mut self.watch {
+            if let Some(budget) = &mut self.budget {
+                budget.accept(watch);
+            }
+            watch.push(token, &self.tokenizer);
+            if let Some(progress) = &mut self.progress {
+                progress.release(watch)?;
+            }
+        }
+        self.needs_all_logits &= self.progress.as_ref().is_some_and(Progress::is_active);
+        Ok(sampled)
     }
 
     /// True with this chance. It is drawn for the next token, apart from the draws that pick it.
@@ -193,7 +280,7 @@ impl Sampler {
         uniform(self.params.seed, [self.position, u64::MAX, 0]) < chance
     }
 
-    fn pick(&mut self, logits: &mut [f32], attempt: u64) -> Result<(Sampled, Feedback)> {
+    fn pick(&mut self, logits: &mut [f32], attempt: u64) -> Result<Proposal> {
         let p = &self.params;
         let uniform = |purpose: u64| uniform(p.seed, [self.position, attempt, purpose]);
         for &(token, bias) in &self.biases {
@@ -230,7 +317,7 @@ impl Sampler {
             chosen: chosen.p,
             top: candidates.best(p.n_probs).iter().filter(|c| c.p > 0.0).map(|c| (c.token, c.p)).collect(),
         });
-        Ok((Sampled { token: chosen.token, probs }, feedback))
+        Ok(Proposal { sampled: Sampled { token: chosen.token, probs }, feedback: Some(feedback) })
     }
 
     fn log_probabilities(&mut self, chosen: Token) -> Probs {

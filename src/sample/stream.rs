@@ -11,7 +11,7 @@ pub struct LineLimits {
     pub time: Option<Duration>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct TextStream {
     limits: LineLimits,
     started: Option<Instant>,
@@ -43,11 +43,28 @@ impl TextStream {
 
     /// Takes a token's bytes and returns the text that is now certain. After a stop string it returns nothing more.
     pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.take(bytes, true)
+    }
+
+    /// As [`Self::push`], for text in which no stop string counts.
+    pub fn pass(&mut self, bytes: &[u8]) -> String {
+        self.take(bytes, false)
+    }
+
+    /// The bytes of a character that is not complete yet.
+    pub fn partial(&self) -> &[u8] {
+        &self.partial
+    }
+
+    fn take(&mut self, bytes: &[u8], may_stop: bool) -> String {
         if self.stopped.is_some() || self.is_cut {
             return String::new();
         }
         let kept = if self.limits == LineLimits::default() { bytes.len() } else { self.within_limits(bytes) };
         self.decode(&bytes[..kept]);
+        if !may_stop {
+            return std::mem::take(&mut self.held);
+        }
         let matches = self.stops.iter().enumerate().filter_map(|(i, stop)| Some((self.held.find(stop)?, i)));
         if let Some((at, stop)) = matches.min() {
             self.stopped = Some(stop);
@@ -55,8 +72,8 @@ impl TextStream {
             self.held.truncate(at);
             return std::mem::take(&mut self.held);
         }
-        let may_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let certain = self.held.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(self.held.len());
+        let starts_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
+        let certain = self.held.char_indices().map(|(at, _)| at).find(starts_stop).unwrap_or(self.held.len());
         self.held.drain(..certain).collect()
     }
 

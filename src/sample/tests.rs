@@ -125,7 +125,7 @@ fn draws_follow_the_distribution_and_depend_only_on_seed_and_position() {
         assert!((tokens.iter().filter(|token| token.0 == id).count() as f32 / 1e4 - p).abs() < 0.02);
     }
     let mut other = only(json!({}), &[1, 2, 3]);
-    other.accept(Token(7)).unwrap();
+    other.sample(&mut logits(&[0.0, 1.0])).unwrap();
     other.sample(&mut logits(&[1.0])).unwrap();
     assert_eq!(run(&mut other, 50), tokens[2..52]);
     assert_ne!(run(&mut only(json!({"seed": 2}), &[]), 50), tokens[..50]);
@@ -213,7 +213,7 @@ fn settings_parse_as_clients_write_them() {
 }
 
 fn constrained(constraint: &Constraint) -> Result<Sampler> {
-    Sampler::new(&Params { seed: 1, ..Params::default() }, &tiny(), Some(&Progress::new(constraint, &tiny())?), &[])
+    Sampler::new(&Params { seed: 1, ..Params::default() }, &tiny(), Some(&Progress::whole(constraint, &tiny())?), &[])
 }
 
 /// Whether a model that wants to write `text` and stop is let to.
@@ -370,7 +370,7 @@ fn the_logits_that_a_sampler_needs_decide_its_tokens() {
 #[test]
 fn a_grammar_leaves_the_odds_of_an_allowed_end_as_they_are() {
     let tokenizer = tiny();
-    let any = Progress::new(&Constraint::Regex("(?s:.*)".into()), &tiny()).unwrap();
+    let any = Progress::whole(&Constraint::Regex("(?s:.*)".into()), &tiny()).unwrap();
     let end = tokenizer.eos().unwrap();
     let ends = |seed: &u32| {
         let params = Params { seed: *seed, temperature: 1.0, ..Params::default() };
@@ -384,7 +384,7 @@ fn a_grammar_leaves_the_odds_of_an_allowed_end_as_they_are() {
 
 #[test]
 fn a_grammar_that_has_used_its_time_is_an_error() {
-    let mut progress = Progress::new(&Constraint::Gbnf("root ::= root root | . | \"\"".into()), &tiny()).unwrap();
+    let mut progress = Progress::whole(&Constraint::Gbnf("root ::= root root | . | \"\"".into()), &tiny()).unwrap();
     progress.time_left = std::time::Duration::ZERO;
     assert!(progress.mask(&mut logits(&FOUR)).unwrap_err().to_string().contains("too long to follow"));
 }
@@ -392,13 +392,106 @@ fn a_grammar_that_has_used_its_time_is_an_error() {
 #[test]
 fn samplers_of_one_compiled_grammar_go_their_own_ways() {
     let tokenizer = tiny();
-    let grammar = Progress::new(&Constraint::Regex("ax|by".into()), &tiny()).unwrap();
+    let grammar = Progress::whole(&Constraint::Regex("ax|by".into()), &tiny()).unwrap();
     let byte = |letter: u8| (0..).map(Token).find(|&token| tokenizer.piece(token, true) == [letter]).unwrap();
     let mut samplers = [b'a', b'b'].map(|first| {
         let mut sampler = Sampler::new(&Params::default(), &tokenizer, Some(&grammar), &[]).unwrap();
-        sampler.accept(byte(first)).unwrap();
+        let mut logits = [0.0; 768];
+        logits[byte(first).0 as usize] = 99.0;
+        sampler.sample(&mut logits).unwrap();
         sampler
     });
     let next = samplers.each_mut().map(|sampler| sampler.sample(&mut [0.0; 768]).unwrap().token);
     assert_eq!(tokenizer.decode(&next, true), "xy");
+}
+
+#[test]
+fn a_pattern_that_cannot_be_compiled_costs_only_itself() {
+    let schema = Constraint::JsonSchema(json!({"type": "object", "required": ["mail", "code", "age"], "properties": {
+        "mail": {"type": "string", "pattern": "^(?!\\.)[a-z.]+@[a-z]+$"},
+        "code": {"type": "string", "pattern": "^(.)\\1$", "maxLength": 2},
+        "age": {"type": "integer", "minimum": 0, "exclusiveMinimum": true},
+        "more": {"$ref": "other.json"}}}));
+    let allows = |mail, code, age| allows(&schema, &json!({"mail": mail, "code": code, "age": age}).to_string());
+    assert!(allows("a.b@c", "xy", 1));
+    assert!(!allows("nobody", "xy", 1) && !allows("a@b", "xyz", 1) && !allows("a@b", "xy", 0));
+}
+
+#[test]
+fn a_grammar_keeps_the_shortlist_until_it_refuses_a_token_and_the_tokens_are_the_same() {
+    let grammar = Progress::whole(&Constraint::Regex("(?s:.){12}[0-9]{4}".into()), &tiny()).unwrap();
+    let params = Params { seed: 1, top_k: 3, ..Params::default() };
+    let [mut whole, mut short] = [(); 2].map(|()| Sampler::new(&params, &tiny(), Some(&grammar), &[]).unwrap());
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut asked = String::new();
+    loop {
+        let all = noise(&mut random, 768);
+        let mut sorted = all.clone();
+        sorted.sort_by(|a, b| b.total_cmp(a));
+        let sampled = std::iter::repeat_with(|| {
+            let least = short.logits_needed(0).map(|count| sorted[count - 1]);
+            asked.push(if least.is_some() { 's' } else { 'A' });
+            let mut cut: Vec<_> = all.iter().map(|&x| if Some(x) >= least { x } else { f32::NEG_INFINITY }).collect();
+            let Draw::Unchecked(proposal) = short.draw(&mut cut).unwrap() else { panic!("the grammar is not asked") };
+            short.check(proposal).unwrap()
+        });
+        let sampled = sampled.take(2).flatten().next().unwrap();
+        assert_eq!(sampled, whole.sample(&mut all.clone()).unwrap());
+        if tiny().is_end_of_generation(sampled.token) {
+            break;
+        }
+    }
+    assert!(
+        asked.starts_with("Ass") && asked.trim_matches('A').chars().all(|c| c == 's') && asked.ends_with("AA"),
+        "{asked}"
+    );
+}
+
+#[test]
+fn a_grammar_is_compiled_once_for_its_key() {
+    let mut count = 0;
+    for key in [1, 2, 1, 1, 2] {
+        let compile = || {
+            count += 1;
+            Compiled::new(&Constraint::Regex("a".into()), &tiny())
+        };
+        Compiled::remembered(key, &tiny(), compile).unwrap();
+    }
+    assert_eq!(count, 2);
+}
+
+/// The reply of a model that wants to write `pieces`, with `!` forced to end its reasoning.
+fn budgeted(tokens: usize, pieces: &[&[u8]]) -> String {
+    use crate::text::chat::{Parser, ReasoningFormat, ToolChoice};
+
+    let tokenizer = tiny();
+    let token = |piece: &[u8]| (0..768).map(Token).find(|&token| tokenizer.piece(token, true) == piece).unwrap();
+    let format = crate::fuzz::tool_calls::FAMILIES[0].format(&tokenizer);
+    let shape = crate::fuzz::tool_calls::shape(&format, Vec::new(), ToolChoice::Auto);
+    let watch = Watch::new(Parser::new(&shape, ReasoningFormat::Apart), &[]);
+    let budget = Budget::new(tokens, vec![token(b"!"), token(b"</think>")]);
+    let mut sampler = only(json!({}), &[]).watched(Some(watch), Some(budget));
+    let mut written = Vec::new();
+    for wanted in pieces.iter().map(|piece| token(piece)) {
+        let mut logits = vec![f32::NEG_INFINITY; 768];
+        logits[wanted.0 as usize] = 0.0;
+        written.extend(
+            std::iter::repeat_with(|| sampler.sample(&mut logits.clone()).unwrap().token)
+                .take_while(|&token| token != wanted),
+        );
+        written.push(wanted);
+    }
+    tokenizer.decode(&written, true)
+}
+
+#[test]
+fn reasoning_is_ended_after_its_tokens_in_all_its_blocks_and_never_inside_a_character() {
+    let [open, close] = [b"<think>".as_slice(), b"</think>"];
+    assert_eq!(budgeted(2, &[open, b"a", b"b", b"c", b"d"]), "<think>ab!</think>cd");
+    assert_eq!(budgeted(1, &[open, b"\xE2", b"\x82", b"\xAC", b"a"]), "<think>€!</think>a");
+    assert_eq!(
+        budgeted(3, &[open, b"a", close, b"b", open, b"c", b"d", open, b"e"]),
+        "<think>a</think>b<think>c!</think>d<think>!</think>e"
+    );
+    assert_eq!(budgeted(0, &[b"a", b" ", open, b"b"]), "a <think>b");
 }

@@ -7,14 +7,34 @@ use super::images::Images;
 use super::run::Plan;
 use super::{Service, Settings};
 use crate::error::{Result, ensure};
-use crate::sample::{Budget, Constraint, Progress};
-use crate::text::chat::{Conversation, Ending, Message, Parser, Role, Shape, Tool, ToolCall, ToolChoice};
+use crate::sample::{Budget, Compiled, Constraint, Progress, Start, Watch};
+use crate::text::chat::{
+    Conversation, Ending, Message, Parser, ReasoningFormat, Role, Shape, Tool, ToolCall, ToolChoice,
+};
 use crate::text::{Prompt, inserts};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
-/// With more tools than this, one schema that cannot be compiled relaxes them all.
-const MAX_TOOLS_TRIED_ALONE: usize = 64;
+
+/// What becomes of a part that the model cannot read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// The user has just sent it, and is told.
+    Latest,
+    /// The client cannot take it back and will send it again in every turn, so the model is told what it misses.
+    Past,
+}
+
+/// The turn of each message or item: the latest is the user's last, unless anything but the system follows it.
+pub fn turns<'a>(list: &Field<'a>) -> Result<impl Iterator<Item = (Field<'a>, Turn)> + use<'a>> {
+    let is_spoken = |item: &Value| !matches!(item["role"].as_str(), Some("system" | "developer"));
+    let items = list.value.as_array().map_or(&[][..], Vec::as_slice);
+    let latest = items.iter().rposition(is_spoken).filter(|&index| items[index]["role"] == "user");
+    Ok(list
+        .items()?
+        .enumerate()
+        .map(move |(index, item)| (item, if Some(index) == latest { Turn::Latest } else { Turn::Past })))
+}
 
 /// The role of a message. Only the assistant's may lack `content`.
 pub fn sender(message: &Field) -> Result<Role> {
@@ -33,16 +53,16 @@ pub fn sender(message: &Field) -> Result<Role> {
 }
 
 /// The texts of a string, or of an array of any dialect's parts.
-pub fn texts(content: &Field, role: Role, images: &Images) -> Result<Vec<String>> {
+pub fn texts(content: &Field, turn: Turn, images: &Images) -> Result<Vec<String>> {
     match content.value {
         Value::String(text) => Ok(vec![text.clone()]),
-        Value::Array(_) | Value::Null => content.items()?.map(|item| part(&item, role, images)).collect(),
+        Value::Array(_) | Value::Null => content.items()?.map(|item| part(&item, turn, images)).collect(),
         _ => Err(content.unknown("a string or an array of parts")),
     }
 }
 
-pub fn content(content: &Field, role: Role, images: &Images) -> Result<String> {
-    Ok(join(&texts(content, role, images)?))
+pub fn content(content: &Field, turn: Turn, images: &Images) -> Result<String> {
+    Ok(join(&texts(content, turn, images)?))
 }
 
 /// A line break parts two texts. An image needs none.
@@ -52,7 +72,7 @@ pub fn join(texts: &[String]) -> String {
 }
 
 /// The text of one part of a message.
-pub fn part(part: &Field, role: Role, images: &Images) -> Result<String> {
+pub fn part(part: &Field, turn: Turn, images: &Images) -> Result<String> {
     if let Value::String(text) = part.value {
         return Ok(text.clone());
     }
@@ -62,22 +82,21 @@ pub fn part(part: &Field, role: Role, images: &Images) -> Result<String> {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.get("text").req(),
         "refusal" => part.get("refusal").req(),
         "tool_reference" => Ok(format!("[tool: {}]", part.first(&["tool_name", "name"]).req::<&str>()?)),
-        "search_result" => content(&part.get("content"), role, images),
+        "search_result" => content(&part.get("content"), turn, images),
         "document" if source.value["type"] == "text" => source.get("data").req(),
-        "document" if source.value["type"] == "content" => content(&source.get("content"), role, images),
+        "document" if source.value["type"] == "content" => content(&source.get("content"), turn, images),
         "image" | "image_url" | "input_image" if images.are_supported() => images.add_part(part),
-        "image" | "image_url" | "input_image" => media(part, "image", role),
-        "document" | "file" | "input_file" => media(part, "document", role),
-        "input_audio" => media(part, "audio", role),
-        "input_video" => media(part, "video", role),
+        "image" | "image_url" | "input_image" => media(part, "image", turn),
+        "document" | "file" | "input_file" => media(part, "document", turn),
+        "input_audio" => media(part, "audio", turn),
+        "input_video" => media(part, "video", turn),
         other => Err(kind.invalid(format_args!("{other:.40} is not a kind of content"))),
     }
 }
 
-/// An agent cannot take back what a tool returned, so there the model is told what it misses.
-fn media(part: &Field, kind: &str, role: Role) -> Result<String> {
-    match role {
-        Role::Tool => Ok(format!("[{kind} omitted: this model reads only text]")),
+fn media(part: &Field, kind: &str, turn: Turn) -> Result<String> {
+    match turn {
+        Turn::Past => Ok(format!("[{kind} omitted: this model reads only text]")),
         _ if kind == "image" => Err(part.invalid("image input is not supported: start the server with --mmproj")),
         _ => Err(part.invalid(format_args!("{kind} input is not supported by this model"))),
     }
@@ -156,51 +175,68 @@ pub fn count_tokens(service: &Service, conversation: Conversation, settings: &Se
 
 pub fn plan(service: &Service, conversation: Conversation, settings: &Settings) -> Result<Plan> {
     let conversation = Conversation { context: Some(service.engines.context()), ..conversation };
-    let (prompt, shape) = prompt(service, conversation, settings)?;
+    let (prompt, mut shape) = prompt(service, conversation, settings)?;
     let tokenizer = &service.tokenizer;
     let mut plan = Plan { prompts: vec![prompt.tokens], ..Plan::default() };
-    plan.shown = shape.markers(tokenizer);
-    plan.parser = service.features.parse_replies.then(|| Parser::new(&shape, settings.reasoning_format));
+    let parses = service.features.parse_replies;
+    shape.is_json =
+        parses && matches!(settings.constraint, Some(Constraint::JsonSchema(_))) && settings.triggers.is_none();
+    let parser = Parser::new(&shape, if parses { settings.reasoning_format } else { ReasoningFormat::Inline });
+    plan.shown = shape.markers();
+    plan.watch = Some(Watch::new(parser.clone(), &plan.shown));
+    plan.parser = parses.then_some(parser);
     // A grammar that spells the tag describes the reasoning too.
-    let is_whole = |source: &String| source.contains(shape.tags.close) && !shape.must_call();
+    let is_whole = |source: &String| source.contains(shape.closing_tag()) && !shape.must_call();
     if matches!(&settings.constraint, Some(Constraint::Gbnf(source) | Constraint::Regex(source)) if is_whole(source)) {
         return Ok(Plan { constraint: settings.compiled(tokenizer)?, ..plan });
     }
-    if shape.must_call() || settings.constraint.is_some() {
-        plan.constraint = constraint(service, &shape, settings)?;
-    }
+    let is_single = shape.single_call() && !settings.sampling.ignore_eos;
+    plan.constraint = match &settings.constraint {
+        _ if shape.must_call() => Some(Progress::new(calls(service, &shape)?, Start::Immediate)),
+        Some(_) if settings.triggers.is_some() => settings.compiled(tokenizer)?,
+        Some(answer) => Some(Progress::new(answer_or_calls(service, &shape, answer)?, Start::Immediate)),
+        None if shape.tools().is_empty() || !parses || tokenizer.end_of_generation().is_empty() => None,
+        None => Some(Progress::new(calls(service, &shape)?, Start::OnCall { is_single })),
+    };
     let is_off = settings.template_kwargs.get("enable_thinking").is_some_and(|value| value == false);
     plan.budget = if is_off { Some(0) } else { settings.reasoning_budget }.map(|tokens| {
         let message = if is_off { "" } else { &settings.reasoning_budget_message };
         let mut ending = tokenizer.encode(message, false, false);
         ending.extend(tokenizer.encode(&shape.end_of_reasoning(), false, true));
-        Budget::new(if shape.starts_in_reasoning() { "" } else { shape.tags.open }, shape.tags.close, tokens, ending)
+        Budget::new(tokens, ending)
     });
     Ok(plan)
 }
 
-/// A tool whose schema the grammar engine cannot express takes any arguments.
-fn constraint(service: &Service, shape: &Shape, settings: &Settings) -> Result<Option<Progress>> {
-    let answer = settings.constraint.clone().filter(|_| !shape.must_call());
+/// The grammar of the tools' calls: of the whole reply if it must be one.
+fn calls(service: &Service, shape: &Shape) -> Result<Compiled> {
     let compile = |tools: &[Tool]| {
-        let whole = match shape.grammar(tools, &service.tokenizer) {
-            Some(grammar) => Some(Constraint::Reply(grammar, answer.clone().map(Box::new))),
-            None => answer.clone(),
-        };
-        whole.map(|whole| Progress::new(&whole, &service.tokenizer)).transpose()
+        let whole = shape.must_call().then(|| shape.reply_grammar(tools)).flatten();
+        Compiled::new(&Constraint::Reply(whole.unwrap_or_else(|| shape.call_grammar(tools)), None), &service.tokenizer)
     };
-    let tools = shape.tools();
-    let strict = compile(tools);
-    if strict.is_ok() || tools.is_empty() {
-        return strict;
+    Compiled::remembered(shape.fingerprint(), &service.tokenizer, || within_limits(shape.tools(), compile))
+}
+
+fn answer_or_calls(service: &Service, shape: &Shape, answer: &Constraint) -> Result<Compiled> {
+    within_limits(shape.tools(), |tools| {
+        let whole = shape.reply_grammar(tools).map(|grammar| Constraint::Reply(grammar, Some(answer.clone().into())));
+        Compiled::new(whole.as_ref().unwrap_or(answer), &service.tokenizer)
+    })
+}
+
+/// If the tools together are more than a grammar can hold, those with the largest schemas take any arguments.
+fn within_limits(tools: &[Tool], compile: impl Fn(&[Tool]) -> Result<Compiled>) -> Result<Compiled> {
+    let mut tools = tools.to_vec();
+    tools.sort_by_cached_key(|tool| tool.parameters.to_string().len());
+    let mut kept = tools.len();
+    loop {
+        match compile(&tools) {
+            Err(error) if kept > 0 => tracing::debug!("a grammar with {kept} schemas of tools fails: {error}"),
+            outcome => return outcome,
+        }
+        kept /= 2;
+        for tool in &mut tools[kept..] {
+            tool.parameters = json!({});
+        }
     }
-    let relaxed = |tool: &Tool| Tool { parameters: json!({}), ..tool.clone() };
-    // If this fails too, the tools are not the cause.
-    let loose = compile(&tools.iter().map(relaxed).collect::<Vec<_>>())?;
-    if tools.len() > MAX_TOOLS_TRIED_ALONE {
-        return Ok(loose);
-    }
-    let is_sound = |tool: &Tool| compile(std::slice::from_ref(tool)).is_ok();
-    let some: Vec<_> = tools.iter().map(|tool| if is_sound(tool) { tool.clone() } else { relaxed(tool) }).collect();
-    compile(&some).or(Ok(loose))
 }

@@ -53,6 +53,11 @@ impl Images {
         self.bytes.get()
     }
 
+    /// The memory of the whole request.
+    pub fn reservation(&self) -> &Reservation {
+        &self.work
+    }
+
     pub fn are_supported(&self) -> bool {
         self.service.engines.first().takes_images()
     }

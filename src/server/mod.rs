@@ -28,6 +28,7 @@ use self::signals::Signals;
 use crate::backend::cpu::host;
 
 pub use self::http::{access::Access, json::decode_text, listen::Listener};
+use self::openai::responses::ResponseStore;
 pub use self::{engines::Engines, media_folder::MediaFolder, settings::Settings};
 use crate::error::{Error, Result};
 use crate::placement::budget::MAX_SLOTS;
@@ -63,6 +64,7 @@ pub struct Service {
     /// What a request gets for the fields that it leaves out.
     pub defaults: Settings,
     pub features: Features,
+    pub responses: ResponseStore,
 }
 
 /// What the server says of its model.
@@ -161,8 +163,11 @@ fn unix_time(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
+/// Whoever has a response's id can read its conversation, so ids cannot be guessed.
 fn random_id(prefix: &str) -> String {
-    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(32)).collect()
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has random numbers");
+    format!("{prefix}{:032x}", u128::from_le_bytes(bytes))
 }
 
 /// Clients of llama-server expect a `b` and a build number. There is none to give, so it is 0.

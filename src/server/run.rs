@@ -14,7 +14,7 @@ use crate::engine::{Event, Finish, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::fleet::Claim;
 use crate::media::Image;
-use crate::sample::{Budget, Progress, Sampled, Sampler};
+use crate::sample::{Budget, Progress, Sampled, Sampler, Watch};
 use crate::text::chat::{Parser, ReplyPart};
 
 const MAX_PROMPTS: usize = 256;
@@ -29,6 +29,7 @@ const MAX_BACKLOG: usize = 1 << 20;
 pub struct Plan {
     pub prompts: Vec<Vec<Token>>,
     pub constraint: Option<Progress>,
+    pub watch: Option<Watch>,
     pub budget: Option<Budget>,
     /// Without one, all that the model writes is text.
     pub parser: Option<Parser>,
@@ -89,10 +90,15 @@ impl Choice {
         self.parts.iter().any(|part| matches!(part, ReplyPart::Call(_)))
     }
 
-    /// Whether a limit ended it, and not the model or a stop string.
+    /// Whether a limit ended it, or anything ended it in the middle of a call.
     pub fn is_cut(&self) -> bool {
-        matches!(self.finish, Some(Finish::MaxTokens | Finish::ContextFull))
+        let is_in_call = matches!(self.parts.last(), Some(ReplyPart::Call(call)) if !call.is_whole);
+        self.finish.as_ref().is_some_and(|finish| is_limit(finish) || is_in_call)
     }
+}
+
+fn is_limit(finish: &Finish) -> bool {
+    matches!(finish, Finish::MaxTokens | Finish::ContextFull)
 }
 
 pub fn text_of(parts: &[ReplyPart]) -> String {
@@ -122,6 +128,8 @@ pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub generated: usize,
+    /// Among those that were generated.
+    pub reasoning: usize,
 }
 
 impl Run {
@@ -163,11 +171,11 @@ impl Run {
     fn submit(&self, index: usize) -> Result<(usize, Submission)> {
         let Service { engines, tokenizer, features, .. } = &*self.service;
         let settings = &self.settings;
-        let Plan { prompts, constraint, budget, shown, .. } = &self.plan;
+        let Plan { prompts, constraint, watch, budget, shown, .. } = &self.plan;
         let prompt = &self.plan.prompts[index];
         let sampler = |completion: usize| {
             let params = settings.sampling.for_completion(completion);
-            Ok(Sampler::new(&params, tokenizer, constraint.as_ref(), prompt)?.with_budget(budget.clone()))
+            Ok(Sampler::new(&params, tokenizer, constraint.as_ref(), prompt)?.watched(watch.clone(), budget.clone()))
         };
         let keep = settings.keep.map_or(prompt.len(), |keep| keep + usize::from(tokenizer.adds_bos()));
         let request = Request {
@@ -225,6 +233,7 @@ impl Run {
             prompt: self.plan.prompts.iter().map(Vec::len).sum(),
             cached: self.choices.iter().step_by(self.settings.completions).map(|choice| choice.timings.cached).sum(),
             generated: self.choices.iter().map(|choice| choice.timings.generated).sum(),
+            reasoning: self.choices.iter().map(|choice| choice.reasoning_tokens).sum(),
         }
     }
 
@@ -252,9 +261,10 @@ impl Run {
         choice.has_new_line |= text.contains('\n');
         let was_reasoning = choice.parser.as_ref().is_some_and(Parser::is_reasoning);
         choice.reasoning_tokens += usize::from(was_reasoning && step == Step::Token);
-        let parts = match &mut choice.parser {
-            Some(parser) => parser.push(&text, step == Step::Done),
-            None => Vec::from_iter((!text.is_empty()).then_some(ReplyPart::Text(text))),
+        let parts = match (&mut choice.parser, &finish) {
+            (Some(parser), Some(finish)) => parser.finish(&text, is_limit(finish)),
+            (Some(parser), None) => parser.push(&text),
+            (None, _) => Vec::from_iter((!text.is_empty()).then_some(ReplyPart::Text(text))),
         };
         for part in parts.iter() {
             part.clone().append_to(&mut choice.parts);

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use regex_automata::meta::Regex;
 use serde_json::{Map, Value, json};
 
 use super::http::json::Field;
 use crate::Token;
 use crate::error::{Result, ensure};
-use crate::sample::{Constraint, LineLimits, Params, Progress, Sampler};
+use crate::sample::{Compiled, Constraint, LineLimits, Params, Progress, Sampler, Start, Triggers};
 use crate::text::Tokenizer;
 use crate::text::chat::ReasoningFormat;
 
 const MAX_STRINGS: usize = 256;
 const MAX_STRING_BYTES: usize = 1024;
+const MAX_TRIGGERS: usize = 64;
+/// Of a trigger, once compiled.
+const MAX_PATTERN_BYTES: usize = 1 << 20;
 /// What `"logprobs": true` shows for each token.
 const DEFAULT_TOP_LOGPROBS: usize = 20;
 
@@ -23,6 +27,10 @@ pub struct Settings {
     /// How many alternatives are shown for a token. The sampler is asked for one even if none is.
     pub(super) top_probs: usize,
     pub(super) constraint: Option<Constraint>,
+    /// What the constraint waits for, if it is lazy.
+    pub(super) triggers: Option<Triggers>,
+    /// The same as the request wrote it, for reports.
+    pub(super) given_triggers: Vec<Value>,
     pub(super) max_tokens: Option<usize>,
     pub(super) completions: usize,
     pub(super) stop: Vec<String>,
@@ -57,6 +65,8 @@ impl Default for Settings {
             sampling: Params::default(),
             top_probs: 0,
             constraint: None,
+            triggers: None,
+            given_triggers: Vec::new(),
             max_tokens: None,
             completions: 1,
             stop: Vec::new(),
@@ -119,6 +129,37 @@ fn output_format(format: Field) -> Result<Option<Constraint>> {
     Ok(Some(Constraint::JsonSchema(if schema.is_null() { any } else { schema.value.clone() })))
 }
 
+/// llama-server's `grammar_triggers`, whose kinds it numbers.
+fn triggers(list: &Field) -> Result<Triggers> {
+    let mut triggers = Triggers::default();
+    if !(1..=MAX_TRIGGERS).contains(&list.items()?.count()) {
+        return Err(list.invalid(format_args!("grammar_lazy needs from 1 to {MAX_TRIGGERS} of them")));
+    }
+    for item in list.items()? {
+        let kind = item.get("type");
+        let value = item.get("value");
+        let text = || {
+            let text = Some(value.req::<&str>()?).filter(|text| (1..=MAX_STRING_BYTES).contains(&text.len()));
+            text.ok_or_else(|| value.unknown(&format!("from 1 to {MAX_STRING_BYTES} bytes")))
+        };
+        let pattern = |source: &str| {
+            let config = Regex::config().nfa_size_limit(Some(MAX_PATTERN_BYTES));
+            Regex::builder()
+                .configure(config)
+                .build(source)
+                .map_err(|_| value.unknown("a regular expression without look-around"))
+        };
+        match kind.req::<usize>()? {
+            0 => triggers.tokens.push(item.get("token").req()?),
+            1 => triggers.words.push(text()?.into()),
+            2 => triggers.patterns.push(pattern(text()?)?),
+            3 => triggers.patterns.push(pattern(&format!("^(?:{})$", text()?))?),
+            _ => return Err(kind.unknown("0 (a token), 1 (a word), 2 (a pattern) or 3 (a pattern for the whole text)")),
+        }
+    }
+    Ok(triggers)
+}
+
 impl Settings {
     /// These settings with a request's on top. Each dialect's spelling is read on every route.
     pub fn overridden(&self, body: &Value) -> Result<Self> {
@@ -170,7 +211,11 @@ impl Settings {
     }
 
     pub fn compiled(&self, tokenizer: &Arc<Tokenizer>) -> Result<Option<Progress>> {
-        self.constraint.as_ref().map(|constraint| Progress::new(constraint, tokenizer)).transpose()
+        let start = self.triggers.clone().map_or(Start::Immediate, Start::OnTrigger);
+        self.constraint
+            .as_ref()
+            .map(|constraint| Ok(Progress::new(Compiled::new(constraint, tokenizer)?, start)))
+            .transpose()
     }
 
     fn read_probs(&mut self, body: &Field) -> Result<()> {
@@ -203,18 +248,26 @@ impl Settings {
         if let Some((name, constraint)) = given.next() {
             let other = given.next().map(|(other, _)| other);
             ensure!(other.is_none(), "{name} and {} cannot both be given", other.unwrap_or_default());
-            let is_lazy = body.get("grammar_lazy").opt()? == Some(true);
-            ensure!(!is_lazy, "grammar_lazy: is not supported; use tools, or a grammar that starts with free text");
             self.constraint = Some(constraint);
         } else if body.value["grammar"] == "" || body.value["response_format"]["type"] == "text" {
             self.constraint = None;
+        }
+        if self.constraint.is_some() && body.get("grammar_lazy").opt()? == Some(true) {
+            self.triggers = Some(triggers(&body.get("grammar_triggers"))?);
+            let known = |Field { value: item, .. }: Field| json!({"type": item["type"], "value": item["value"].as_str(), "token": item["token"].as_u64()});
+            self.given_triggers = body.get("grammar_triggers").items()?.map(known).collect();
         }
         Ok(())
     }
 
     fn read_reasoning(&mut self, body: &Field) -> Result<()> {
         let thinking = body.get("thinking").object()?;
-        let reasoning = body.get("reasoning").object()?;
+        let reasoning = body.get("reasoning");
+        let reasoning = if reasoning.value.is_boolean() { reasoning } else { reasoning.object()? };
+        // OpenRouter's clients write the latter.
+        if let Some(is_on) = reasoning.value.as_bool().or(reasoning.value["enabled"].as_bool()) {
+            self.template_kwargs.insert("enable_thinking".into(), is_on.into());
+        }
         let efforts = [body.get("reasoning_effort"), reasoning.get("effort"), body.get("output_config").get("effort")];
         for effort in efforts {
             match effort.text()? {

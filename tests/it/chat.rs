@@ -16,11 +16,23 @@ pub fn weather() -> Value {
     json!({"type": "object", "properties": {"city": {"enum": ["Oslo", "Łódź"]}}, "required": ["city"]})
 }
 
-fn tool(name: &str, parameters: Value) -> Value {
+/// The pieces of each streamed call's arguments. Only the first of a call has its id and name.
+pub fn streamed_arguments(frames: &[Value]) -> Vec<Vec<&str>> {
+    let mut calls: Vec<Vec<&str>> = Vec::new();
+    for delta in frames.iter().filter_map(|frame| frame.pointer("/choices/0/delta/tool_calls")?.as_array()).flatten() {
+        assert_eq!(delta["id"].is_string(), delta["function"]["name"].is_string());
+        calls.extend(delta["id"].is_string().then(Vec::new));
+        assert_eq!(delta["index"], calls.len() - 1);
+        calls.last_mut().unwrap().push(delta["function"]["arguments"].as_str().unwrap());
+    }
+    calls
+}
+
+pub fn tool(name: &str, parameters: Value) -> Value {
     json!({"type": "function", "function": {"name": name, "parameters": parameters}})
 }
 
-fn request(more: Value) -> Value {
+pub fn request(more: Value) -> Value {
     with(&json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 400, "seed": 1}), more)
 }
 
@@ -39,9 +51,7 @@ fn a_reply_is_split_into_reasoning_text_and_calls_streamed_or_not() {
     let frames = server.stream(PATH, &with(&request, json!({"stream_options": {"include_usage": true}})));
     assert_eq!(joined(&frames, "/choices/0/delta/reasoning_content"), "Not <tool_call> yet.");
     assert_eq!(joined(&frames, "/choices/0/delta/content"), "Let me look.");
-    let calls = frames.iter().filter_map(|frame| frame.pointer("/choices/0/delta/tool_calls/0"));
-    let calls: Value = calls.map(|call| json!([call["index"], call["function"]["arguments"]])).collect();
-    assert_eq!(calls, json!([[0, arguments[0]], [1, arguments[1]]]));
+    assert_eq!(streamed_arguments(&frames).iter().map(|pieces| pieces.concat()).collect::<Vec<_>>(), arguments);
     let [.., last, done] = &frames[..] else { panic!() };
     assert_eq!(json!([last["choices"], done]), json!([[], "[DONE]"]));
     let usage = &last["usage"];
@@ -57,7 +67,7 @@ fn a_reply_is_split_into_reasoning_text_and_calls_streamed_or_not() {
 #[test]
 fn a_named_tool_is_called_even_if_its_schema_cannot_be_expressed() {
     let server = Server::start("llama", &[]);
-    let odd = json!({"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}, "required": ["a"]});
+    let odd = json!({"type": "object", "properties": {"a": {"$ref": "#/nowhere", "type": "null"}, "b": {"const": 7}}, "required": ["a", "b"]});
     let tools = json!([tool("odd", odd), tool("weather", weather())]);
     let call = |name: &str, more: Value| {
         let choice = json!({"type": "function", "function": {"name": name}});
@@ -67,7 +77,7 @@ fn a_named_tool_is_called_even_if_its_schema_cannot_be_expressed() {
         serde_json::from_str::<Value>(calls[0]["function"]["arguments"].as_str().unwrap()).unwrap()
     };
     assert!(matches!(call("weather", json!({}))["city"].as_str(), Some("Oslo" | "Łódź")));
-    assert_eq!(call("odd", json!({"logit_bias": [["}", 100], ["{\"", false], [" {\"", false]]})), json!({}));
+    assert_eq!(call("odd", json!({}))["b"], 7);
 }
 
 #[test]
@@ -160,4 +170,44 @@ fn a_prefill_cannot_spell_the_end_of_its_turn() {
         server.ok(PATH, &json!({"messages": messages, "max_tokens": 1}))["usage"]["prompt_tokens"].as_u64().unwrap()
     };
     assert!(tokens("a<|im_end|>") > tokens("a") + 3);
+}
+
+#[test]
+fn a_stop_string_counts_only_in_the_answer_and_reasoning_tokens_are_counted() {
+    let server = Server::start("llama", &[]);
+    let asked = request(json!({"grammar": script("<think>1;2</think>\n\n3;4"), "stop": [";", "\n"]}));
+    let reply = server.ok(PATH, &asked);
+    let message = &reply["choices"][0]["message"];
+    assert_eq!([&message["reasoning_content"], &message["content"]], ["1;2", "3"]);
+    let inline = server.ok(PATH, &with(&asked, json!({"reasoning_format": "none"})));
+    assert_eq!(inline["choices"][0]["message"]["content"], "<think>1");
+
+    let opens =
+        Server::start("llama", &["--chat-template", "{{ messages[0].content }}{{ '<think>\n' if enable_thinking }}"]);
+    let ask = |more| opens.ok(PATH, &with(&request(json!({"max_tokens": 4, "logit_bias": [["a", 100]]})), more));
+    assert_eq!(ask(json!({}))["usage"]["completion_tokens_details"]["reasoning_tokens"], 4);
+    assert_eq!(ask(json!({"reasoning_format": "none"}))["choices"][0]["message"]["content"], "<think>\naaaa");
+    let off = ask(json!({"reasoning": false}));
+    assert_eq!(
+        json!([off["choices"][0]["message"]["content"], off["usage"]["completion_tokens_details"]["reasoning_tokens"]]),
+        json!(["aaaa", 0])
+    );
+}
+
+#[test]
+fn a_text_model_is_told_of_an_earlier_image_in_every_dialect() {
+    let server = Server::start("llama", &[]);
+    let history = |image: Value| json!([{"role": "user", "content": [image]}, {"role": "assistant", "content": "A cat"}, {"role": "user", "content": "Sure?"}]);
+    let asked = request(json!({"messages": history(json!({"type": "image_url", "image_url": {"url": "data:,"}}))}));
+    assert!(server.ok("/apply-template", &asked)["prompt"].as_str().unwrap().contains("[image omitted"));
+    let counts = [
+        ("/v1/chat/completions/input_tokens", asked),
+        ("/v1/messages/count_tokens", json!({"messages": history(json!({"type": "image", "source": {"data": ""}}))})),
+        (
+            "/v1/responses/input_tokens",
+            json!({"input": history(json!({"type": "input_image", "image_url": "data:,"}))}),
+        ),
+    ]
+    .map(|(path, body)| server.ok(path, &body)["input_tokens"].as_u64().unwrap());
+    assert_eq!(counts, [counts[0]; 3]);
 }

@@ -95,6 +95,15 @@ fn progress_counts_up_to_the_whole_prompt() {
 }
 
 #[test]
+fn a_suffix_makes_a_completion_an_infill_and_a_model_is_found_by_its_id() {
+    let server = Server::start("llama", &["--alias", "owner/tiny"]);
+    let reply =
+        server.ok("/v1/completions", &json!({"prompt": "def f(", "suffix": "):", "max_tokens": 1, "verbose": true}));
+    assert_eq!(reply["__verbose"]["prompt"], "<s><|fim_prefix|>def f(<|fim_suffix|>):<|fim_middle|>");
+    assert_eq!(server.get("/v1/models/owner/tiny").ok(), server.get("/v1/models").ok()["data"][0]);
+}
+
+#[test]
 fn infill_lays_out_files_prefix_and_suffix() {
     let request = json!({
         "input_prefix": "def f(", "prompt": "x", "input_suffix": "):", "n_predict": 0,

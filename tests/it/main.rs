@@ -27,3 +27,4 @@ mod responses;
 mod sglang;
 mod slots;
 mod support;
+mod tool_calls;

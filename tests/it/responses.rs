@@ -46,7 +46,7 @@ fn calls_come_back_in_their_kind_and_namespace_and_are_accepted_as_history() {
 
 #[test]
 fn only_the_leading_developer_messages_are_merged() {
-    let template = "{% if messages | length == 3 and messages[0].content == 'A\n\nB' %}\
+    let template = "{% if messages[0].content == 'A\n\nB' %}\
         {{ raise_exception(messages | map(attribute='content') | join('|')) }}{% endif %}\
         {% for m in messages %}{{ m.content }}{% endfor %}";
     let input = [("developer", "A"), ("developer", "B"), ("user", "C"), ("developer", "D")];
@@ -66,4 +66,30 @@ fn limits_are_told_as_codex_expects() {
     assert_eq!([&long["type"], &long["response"]["error"]["code"]], ["response.failed", "context_length_exceeded"]);
     server.refuses(PATH, &json!({"input": [{"role": "user"}]}), "input[0].content");
     server.refuses(PATH, &json!({"input": "Hi", "previous_response_id": "resp_1"}), "previous_response_id");
+}
+
+#[test]
+fn a_stored_response_is_continued_by_its_id_or_by_references_to_its_items() {
+    let server = Server::start("llama", &[]);
+    let ask = |more| server.ok(PATH, &with(&json!({"grammar": script("<think>Hm</think>Yes")}), more));
+    let count = |body: Value| server.ok("/v1/responses/input_tokens", &body)["input_tokens"].clone();
+    let [first, next] = ["Hi", "Sure?"].map(|text| message("user", text));
+    let reply = ask(json!({"input": [first], "instructions": "Only for this turn"}));
+    let [thought, answer] = [0, 1].map(|index| &reply["output"][index]);
+    let spelled = count(json!({"input": [first, thought, answer, next]}));
+    let reference = json!({"type": "item_reference", "id": answer["id"]});
+    assert_eq!(count(json!({"input": [first, {"id": thought["id"]}, reference, next]})), spelled);
+
+    let second = ask(json!({"input": "Sure?", "previous_response_id": reply["id"]}));
+    assert_eq!(json!([second["usage"]["input_tokens"], second["store"]]), json!([spelled, true]));
+    let whole = json!({"input": [first, thought, answer, next, second["output"][0], second["output"][1], next]});
+    assert_eq!(count(json!({"input": [next], "previous_response_id": second["id"]})), count(whole));
+
+    let unstored = ask(json!({"input": "Hi", "store": false}));
+    server.refuses(PATH, &json!({"input": "Hi", "previous_response_id": unstored["id"]}), "recent responses");
+    server.refuses(
+        PATH,
+        &json!({"input": [{"type": "item_reference", "id": unstored["output"][0]["id"]}]}),
+        "input[0].id",
+    );
 }

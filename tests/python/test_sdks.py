@@ -39,6 +39,7 @@ def claude():
 
 def test_models_are_listed(gpt):
     assert [model.id for model in gpt.models.list()] == ["tiny"]
+    assert gpt.models.retrieve("tiny").id == "tiny"
 
 
 def test_completion_plain_and_streamed(gpt):
@@ -128,6 +129,43 @@ def test_messages_tool_round_trip(claude):
 def test_messages_schema(claude):
     reply = claude.messages.parse(model="tiny", max_tokens=400, messages=ASK, output_format=Place)
     assert isinstance(reply.parsed_output, Place)
+
+
+FILES = [{"path": "a.py", "text": 'print("é")\n' * 9}, {"text": "", "path": "b.py"}]
+WRITE = {"type": "object", "properties": {"path": {"type": "string"}, "text": {"type": "string"}}}
+CALLS = [f"<tool_call>\n{json.dumps({'name': 'write', 'arguments': file})}\n</tool_call>" for file in FILES]
+WRITING = {"model": "tiny", "extra_body": saying("<think>Hm</think>Now.\n" + "\n".join(CALLS))}
+
+
+def test_chat_rebuilds_streamed_calls(gpt):
+    tools = [{"type": "function", "function": {"name": "write", "parameters": WRITE}}]
+    with gpt.chat.completions.stream(**WRITING, messages=ASK, tools=tools) as stream:
+        pieces = sum(event.type == "tool_calls.function.arguments.delta" for event in stream)
+        message = stream.get_final_completion().choices[0].message
+    assert [json.loads(call.function.arguments) for call in message.tool_calls] == FILES
+    assert [call.function.name for call in message.tool_calls] == ["write", "write"]
+    assert pieces > 20 and message.content == "Now."
+
+
+def test_responses_rebuild_streamed_calls(gpt):
+    tools = [{"type": "function", "name": "write", "parameters": WRITE, "strict": False}]
+    with gpt.responses.stream(**WRITING, input=ASK, tools=tools) as stream:
+        deltas = [event for event in stream if event.type == "response.function_call_arguments.delta"]
+        reply = stream.get_final_response()
+    rebuilt = {event.item_id: event.snapshot for event in deltas}
+    assert [json.loads(arguments) for arguments in rebuilt.values()] == FILES and len(deltas) > 20
+    assert {call.id: call.arguments for call in reply.output[2:]} == rebuilt
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Done"} for call in reply.output[2:]]
+    last = gpt.responses.create(model="tiny", input=results, previous_response_id=reply.id, extra_body=saying("Saved"))
+    assert last.output_text == "Saved"
+
+
+def test_messages_rebuild_streamed_calls(claude):
+    tools = [{"name": "write", "input_schema": WRITE}]
+    with claude.messages.stream(**WRITING, max_tokens=999, messages=ASK, tools=tools) as stream:
+        pieces = sum(event.type == "input_json" for event in stream)
+        reply = stream.get_final_message()
+    assert [call.input for call in reply.content[2:]] == FILES and pieces > 20
 
 
 def test_errors_become_the_sdks_exceptions(gpt, claude):

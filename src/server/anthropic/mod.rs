@@ -4,7 +4,7 @@ mod reply;
 
 use serde_json::{Value, json};
 
-use super::chat;
+use super::chat::{self, Turn};
 use super::http::exchange::{Exchange, Reply};
 use super::http::json::Field;
 use super::images::Images;
@@ -29,15 +29,15 @@ pub fn count_tokens(exchange: &Exchange) -> Result<Reply> {
 
 fn conversation(exchange: &Exchange) -> Result<Conversation> {
     let body = exchange.body();
-    let mut system = chat::texts(&body.get("system"), Role::System, &exchange.images)?;
+    let mut system = chat::texts(&body.get("system"), Turn::Past, &exchange.images)?;
     for text in system.iter_mut().filter(|text| text.starts_with(BILLING_HEADER)) {
         *text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).into();
     }
     system.retain(|text| !text.is_empty());
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system.join("\n"))));
     body.get("messages").req::<&[Value]>()?;
-    for message in body.get("messages").items()? {
-        add_message(&message, &exchange.images, &mut messages)?;
+    for (message, turn) in chat::turns(&body.get("messages"))? {
+        add_message(&message, turn, &exchange.images, &mut messages)?;
     }
     // Tools of any other type, such as web_search, run on Anthropic's servers.
     let is_clients = |tool: &Field| tool.value["type"].as_str().is_none_or(|kind| kind == "custom");
@@ -49,14 +49,13 @@ fn conversation(exchange: &Exchange) -> Result<Conversation> {
         tools,
         choice: chat::tool_choice(&choice)?,
         single_call: choice.get("disable_parallel_tool_use").opt()?.unwrap_or(false),
-        runs_of_a_role: true,
         inserts: exchange.images.inserts(),
         context: None,
     })
 }
 
 /// Tool results become messages of their own, ahead of the text that came with them.
-fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
+fn add_message(field: &Field, turn: Turn, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
     let role = chat::sender(field)?;
     let content = field.get("content");
     let mut message = Message::new(role, "");
@@ -64,7 +63,7 @@ fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> R
     let mut thoughts = Vec::new();
     let before = messages.len();
     if !content.value.is_array() {
-        texts = chat::texts(&content, role, images)?;
+        texts = chat::texts(&content, turn, images)?;
     }
     for block in content.items().into_iter().flatten() {
         match block.get("type").text()? {
@@ -75,13 +74,13 @@ fn add_message(field: &Field, images: &Images, messages: &mut Vec<Message>) -> R
                 &block.get("input"),
             )?),
             "tool_result" => {
-                let result = Message::new(Role::Tool, chat::content(&block.get("content"), Role::Tool, images)?);
+                let result = Message::new(Role::Tool, chat::content(&block.get("content"), Turn::Past, images)?);
                 messages.push(Message { call_id: block.get("tool_use_id").req()?, ..result });
             }
             // Only Anthropic's servers can read these, which come with a history that began there.
             "redacted_thinking" | "server_tool_use" => {}
             kind if kind.ends_with("_tool_result") => {}
-            _ => texts.push(chat::part(&block, role, images)?),
+            _ => texts.push(chat::part(&block, turn, images)?),
         }
     }
     if messages.len() == before || !texts.is_empty() {

@@ -26,12 +26,17 @@ fn block(part: &ReplyPart) -> Value {
     match part {
         ReplyPart::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}),
         ReplyPart::Text(text) => json!({"type": "text", "text": text}),
-        ReplyPart::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}),
+        ReplyPart::Call(call) => {
+            // Half of a call's arguments must not pass for all of them.
+            let input: Value = serde_json::from_str(&call.arguments).unwrap_or_else(|_| json!({}));
+            json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input})
+        }
+        ReplyPart::Arguments { .. } => unreachable!("in a whole reply they are part of their call"),
     }
 }
 
 fn usage(run: &Run) -> Value {
-    let Usage { prompt, cached, generated } = run.usage();
+    let Usage { prompt, cached, generated, .. } = run.usage();
     json!({
         "input_tokens": prompt - cached, "cache_read_input_tokens": cached, "cache_creation_input_tokens": 0,
         "output_tokens": generated,
@@ -42,10 +47,10 @@ fn usage(run: &Run) -> Value {
 fn stop(choice: &Choice) -> (Option<&'static str>, Option<&str>) {
     match &choice.finish {
         None => (None, None),
-        Some(Finish::MaxTokens | Finish::ContextFull) => (Some("max_tokens"), None),
+        Some(_) if choice.is_cut() => (Some("max_tokens"), None),
         Some(_) if choice.has_calls() => (Some("tool_use"), None),
         Some(Finish::Stop(word)) => (Some("stop_sequence"), Some(word)),
-        Some(Finish::End) => (Some("end_turn"), None),
+        Some(_) => (Some("end_turn"), None),
     }
 }
 
@@ -59,23 +64,30 @@ impl Blocks {
     }
 
     fn add(&mut self, part: ReplyPart, out: &mut Frames) {
-        let (empty, delta) = match &part {
+        let arguments = |json: &str| json!({"type": "input_json_delta", "partial_json": json});
+        let (empty, delta, is_last) = match &part {
             ReplyPart::Reasoning(text) => (
                 json!({"type": "thinking", "thinking": "", "signature": ""}),
                 json!({"type": "thinking_delta", "thinking": text}),
+                false,
             ),
-            ReplyPart::Text(text) => (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text})),
+            ReplyPart::Text(text) => {
+                (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text}), false)
+            }
             ReplyPart::Call(call) => (
                 json!({"type": "tool_use", "id": call.id, "name": call.name, "input": {}}),
-                json!({"type": "input_json_delta", "partial_json": call.arguments_text()}),
+                arguments(&call.arguments),
+                call.is_whole,
             ),
+            ReplyPart::Arguments { json, is_last } => (Value::Null, arguments(json), *is_last),
         };
-        if self.open.as_ref().map(discriminant) != Some(discriminant(&part)) {
+        if !empty.is_null() && self.open.as_ref().map(discriminant) != Some(discriminant(&part)) {
             self.close(out);
             out.event(&json!({"type": "content_block_start", "index": self.index, "content_block": empty}));
+            self.open = Some(part);
         }
         self.delta(delta, out);
-        if let ReplyPart::Call(_) = self.open.get_or_insert(part) {
+        if is_last {
             self.close(out);
         }
     }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::cost;
 use super::json::Field;
 use super::stream::{Frames, Render};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::server::images::Images;
 use crate::server::run::{Plan, Run};
 use crate::server::{Service, Settings};
@@ -56,6 +56,13 @@ impl Exchange {
 
     pub fn settings(&self) -> Result<Settings> {
         self.service.defaults.overridden(&self.json)
+    }
+
+    /// Parses JSON that the request refers to. It counts towards the request's memory as its body does.
+    pub fn parse_stored(&self, text: &str) -> Result<Value> {
+        let work = self.images.reservation();
+        work.try_grow_to(work.bytes() + cost::of_text(text).map_err(Error::system)?)?;
+        serde_json::from_str(text).map_err(Error::system)
     }
 
     /// The memory that this request takes for as long as it runs.

@@ -36,6 +36,7 @@ pub fn handler(method: &Method, path: &str) -> Option<Handler> {
         ("POST", "/props") => llama::info::set_props,
         ("GET" | "HEAD", "/models") => llama::info::models,
         ("GET", "/models/sse") => llama::info::model_events,
+        ("GET" | "HEAD", _) if bare.starts_with("/models/") && !is_absent(path) => llama::info::one_model,
         ("GET", "/lora-adapters") => |_| Ok(Reply::Json(json!([]))),
         ("GET", "/metrics") => llama::metrics::metrics,
         ("GET", "/cache") => cache::describe,

@@ -2,8 +2,29 @@
 
 use super::completion;
 use super::tokens::sequence;
+use crate::Token;
 use crate::error::{Error, ErrorKind, Result};
+use crate::server::Service;
 use crate::server::http::exchange::{Exchange, Reply};
+
+/// The tokens that stand before the prefix, the suffix and the middle.
+fn marks(service: &Service) -> Result<[Token; 3]> {
+    let fim = service.tokenizer.fim();
+    let (Some(before), Some(after), Some(middle)) = (fim.prefix, fim.suffix, fim.middle) else {
+        return Err(Error::new(ErrorKind::Unsupported, "this model has no fill-in-the-middle tokens"));
+    };
+    Ok([before, after, middle])
+}
+
+/// The prompt for what stands between two texts.
+pub fn between(service: &Service, prefix: &[Token], suffix: &[Token]) -> Result<Vec<Token>> {
+    let [before, after, middle] = marks(service)?;
+    let mut halves = [[&[before], prefix].concat(), [&[after], suffix].concat()];
+    if service.features.suffix_first {
+        halves.reverse();
+    }
+    Ok([service.tokenizer.added_bos().as_slice(), &halves.concat(), &[middle]].concat())
+}
 
 pub fn infill(exchange: &Exchange) -> Result<Reply> {
     let body = exchange.body();
@@ -11,9 +32,7 @@ pub fn infill(exchange: &Exchange) -> Result<Reply> {
     let service = &exchange.service;
     let tokenizer = &service.tokenizer;
     let fim = service.tokenizer.fim();
-    let (Some(before), Some(after), Some(middle)) = (fim.prefix, fim.suffix, fim.middle) else {
-        return Err(Error::new(ErrorKind::Unsupported, "this model has no fill-in-the-middle tokens"));
-    };
+    marks(service)?;
     let encode = |text: &str| tokenizer.encode(text, false, false);
     let required = |name| match body.get(name) {
         field if field.is_null() => Err(field.invalid("is required")),
@@ -40,10 +59,6 @@ pub fn infill(exchange: &Exchange) -> Result<Reply> {
     let reserved = settings.max_tokens.unwrap_or(0).saturating_mul(2).saturating_add(window + 8);
     let extra = &extra[extra.len().saturating_sub(context.saturating_sub(reserved))..];
 
-    let mut halves = [[&[before], prefix, &line].concat(), [&[after], suffix].concat()];
-    if service.features.suffix_first {
-        halves.reverse();
-    }
-    let bos = tokenizer.added_bos();
-    completion::start(exchange, settings, vec![[extra, bos.as_slice(), &halves.concat(), &[middle]].concat()])
+    let prompt = between(service, &[prefix, &line].concat(), suffix)?;
+    completion::start(exchange, settings, vec![[extra, &prompt].concat()])
 }

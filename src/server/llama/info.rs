@@ -10,7 +10,7 @@ use crate::server::http::stream::Frames;
 use crate::server::{BUILD, Service, unix_time};
 
 pub fn props(exchange: &Exchange) -> Result<Reply> {
-    let Service { engines, tokenizer, chat, card, defaults, features } = &*exchange.service;
+    let Service { engines, tokenizer, chat, card, defaults, features, .. } = &*exchange.service;
     let spelling = |token: Option<Token>| tokenizer.decode(token.as_slice(), true);
     let source = chat.template.source(false);
     let for_tools = chat.template.source(true);
@@ -96,6 +96,11 @@ pub fn models(exchange: &Exchange) -> Result<Reply> {
         "tags": [""], "capabilities": capabilities, "parameters": "", "details": details,
     });
     Ok(Reply::Json(json!({"models": [for_ollama], "object": "list", "data": [model(&exchange.service)]})))
+}
+
+/// Every name stands for the one model, here as in a request's `model`.
+pub fn one_model(exchange: &Exchange) -> Result<Reply> {
+    Ok(Reply::Json(model(&exchange.service)))
 }
 
 /// The one model is loaded and stays so, which leaves one event to tell.

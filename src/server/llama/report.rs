@@ -119,8 +119,8 @@ fn generation_settings(service: &Service, settings: &Settings) -> Value {
         "stop": settings.stop,
         "logit_bias": sampling.logit_bias.iter().map(|bias| json!(bias)).chain(banned).collect::<Value>(),
         "grammar": if let Some(Constraint::Gbnf(source)) = &settings.constraint { source.as_str() } else { "" },
-        "grammar_lazy": false,
-        "grammar_triggers": [],
+        "grammar_lazy": settings.triggers.is_some(),
+        "grammar_triggers": settings.given_triggers,
         "preserved_tokens": settings.preserved_tokens.iter().filter_map(|text| service.tokenizer.special(text)).collect::<Vec<_>>(),
     });
     merge(&mut report, more);

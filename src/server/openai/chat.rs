@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{add_summary, envelope, finish_reason, token_count, usage};
 use crate::error::{Result, bail, ensure};
+use crate::server::chat::Turn;
 use crate::server::http::exchange::{Exchange, Reply};
 use crate::server::http::json::Field;
 use crate::server::http::stream::{Frames, Render};
@@ -32,7 +33,7 @@ pub fn count_tokens(exchange: &Exchange) -> Result<Reply> {
     chat::count_tokens(&exchange.service, conversation(exchange)?, &exchange.settings()?).map(token_count)
 }
 
-fn message(field: &Field, images: &Images) -> Result<Message> {
+fn message(field: &Field, turn: Turn, images: &Images) -> Result<Message> {
     let role = chat::sender(field)?;
     let call = |call: Field| {
         let function = call.get("function");
@@ -40,7 +41,7 @@ fn message(field: &Field, images: &Images) -> Result<Message> {
     };
     Ok(Message {
         role,
-        content: chat::content(&field.get("content"), role, images)?,
+        content: chat::content(&field.get("content"), turn, images)?,
         reasoning: field.first(&["reasoning_content", "reasoning"]).text()?.into(),
         calls: field.get("tool_calls").items()?.map(call).collect::<Result<_>>()?,
         call_id: field.get("tool_call_id").text()?.into(),
@@ -52,7 +53,8 @@ fn conversation(exchange: &Exchange) -> Result<Conversation> {
     let body = exchange.body();
     let fields = body.get("messages");
     fields.req::<&[Value]>()?;
-    let mut messages: Vec<_> = fields.items()?.map(|field| message(&field, &exchange.images)).collect::<Result<_>>()?;
+    let mut messages: Vec<_> =
+        chat::turns(&fields)?.map(|(field, turn)| message(&field, turn, &exchange.images)).collect::<Result<_>>()?;
     // llama-server's web app also says which part of the message to continue.
     let continues = !matches!(body.get("continue_final_message").value, Value::Null | Value::Bool(false));
     let ending = match (body.get("add_generation_prompt").opt()?, continues) {
@@ -65,7 +67,7 @@ fn conversation(exchange: &Exchange) -> Result<Conversation> {
         let own = messages.iter().rev().take_while(|message| message.role == Role::Assistant).count();
         ensure!(own == 1, "messages: to be continued, they must end with exactly one assistant message");
         if let (Some(last), Some(field)) = (messages.last_mut(), fields.items()?.last()) {
-            last.content = chat::texts(&field.get("content"), last.role, &exchange.images)?.join("\n\n");
+            last.content = chat::texts(&field.get("content"), Turn::Past, &exchange.images)?.join("\n\n");
         }
     }
     let tool = |tool: Field| match tool.get("type") {
@@ -77,7 +79,6 @@ fn conversation(exchange: &Exchange) -> Result<Conversation> {
         tools: body.get("tools").items()?.map(tool).collect::<Result<_>>()?,
         choice: chat::tool_choice(&body.get("tool_choice"))?,
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
-        runs_of_a_role: false,
         inserts: exchange.images.inserts(),
         context: None,
         ending,
@@ -100,12 +101,17 @@ fn describe(parts: &[ReplyPart], mut next_call: Option<&mut usize>) -> Value {
             ReplyPart::Text(_) => {}
             ReplyPart::Reasoning(text) => reasoning += text,
             ReplyPart::Call(call) => {
-                let function = json!({"name": call.name, "arguments": call.arguments_text()});
+                let function = json!({"name": call.name, "arguments": call.arguments});
                 let mut call = json!({"id": call.id, "type": "function", "function": function});
                 if let Some(next) = &mut next_call {
                     call["index"] = std::mem::replace(*next, **next + 1).into();
                 }
                 calls.push(call);
+            }
+            ReplyPart::Arguments { json, .. } => {
+                calls.extend(
+                    next_call.as_ref().map(|next| json!({"index": **next - 1, "function": {"arguments": json}})),
+                );
             }
         }
     }

@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{add_summary, envelope, finish_reason, usage};
+use crate::Token;
 use crate::error::{Result, ensure};
 use crate::sample::Sampled;
 use crate::server::http::exchange::{Exchange, Reply};
 use crate::server::http::stream::{Frames, Render};
-use crate::server::llama::{report, tokens};
+use crate::server::llama::{infill, report, tokens};
 use crate::server::random_id;
 use crate::server::run::{Plan, Run, Step, Update, text_of};
 
@@ -17,11 +18,29 @@ pub fn complete(exchange: &Exchange) -> Result<Reply> {
     let body = exchange.body();
     let settings = exchange.settings()?;
     ensure!(body.get("echo").opt()? != Some(true), "echo: is not supported");
-    ensure!(body.get("suffix").text()?.is_empty(), "suffix: is not supported here; use /infill");
     let best_of = body.get("best_of").opt::<usize>()?;
     ensure!(best_of.is_none_or(|count| count <= settings.completions), "best_of: must not be above n");
-    let plan = Plan::raw(&exchange.service, tokens::prompts(&body.get("prompt"), exchange)?, &settings)?;
+    let plan = Plan::raw(&exchange.service, prompts(exchange)?, &settings)?;
     exchange.run(settings, plan, Completion { id: random_id("cmpl-") })
+}
+
+/// With a `suffix`, each asks for the text between the prompt and that.
+fn prompts(exchange: &Exchange) -> Result<Vec<Vec<Token>>> {
+    let body = exchange.body();
+    let prompts = tokens::prompts(&body.get("prompt"), exchange)?;
+    let suffix = body.get("suffix");
+    if suffix.text()?.is_empty() {
+        return Ok(prompts);
+    }
+    let tokenizer = &exchange.service.tokenizer;
+    let context = exchange.service.engines.context();
+    tokenizer.refuse_huge(suffix.text()?, context)?;
+    let after = tokenizer.encode(suffix.text()?, false, false);
+    let fill = |prompt: &Vec<Token>| {
+        let prefix = prompt.strip_prefix(tokenizer.added_bos().as_slice()).unwrap_or(prompt);
+        infill::between(&exchange.service, prefix, &after).map_err(|error| suffix.invalid(error))
+    };
+    prompts.iter().map(fill).collect()
 }
 
 struct Completion {

@@ -29,10 +29,11 @@ fn add_summary(reply: &mut Value, run: &Run, index: usize) {
 }
 
 fn usage(run: &Run) -> Value {
-    let Usage { prompt, cached, generated } = run.usage();
+    let Usage { prompt, cached, generated, reasoning } = run.usage();
     json!({
         "completion_tokens": generated, "prompt_tokens": prompt, "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     })
 }
 

@@ -2,27 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::{Syntax, Tags};
+use super::derive::{self, IDS, REPLY, Samples};
+use super::form::Form;
+use super::history::{definition, for_template};
+use super::tags::Tags;
+use super::{Markup, Message, Role, ToolCall};
 use crate::text::{Chat, ChatTemplate};
-
-/// The first is assumed of a template that names none.
-const TAGS: [Tags; 6] = [
-    Tags { open: "<think>", close: "</think>" },
-    Tags { open: "<|channel|>analysis<|message|>", close: "<|end|>" },
-    Tags { open: "<|channel>thought", close: "<channel|>" },
-    Tags { open: "[THINK]", close: "[/THINK]" },
-    Tags { open: "<|START_THINKING|>", close: "<|END_THINKING|>" },
-    Tags { open: "<seed:think>", close: "</seed:think>" },
-];
 
 const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Abilities {
-    pub syntax: Syntax,
-    pub tags: Tags,
-    /// Whether the template names its tags.
-    pub thinks: bool,
     pub string_content: bool,
     pub typed_content: bool,
     pub leading_system: bool,
@@ -30,14 +20,45 @@ pub struct Abilities {
     pub later_system: bool,
     pub repeated_roles: bool,
     pub empty_reply: bool,
-    pub parallel_calls: bool,
-    pub user_after_tool: bool,
+    /// Whether the first turn after the system's may be another's than the user's.
+    pub starts_without_user: bool,
     /// Whether it takes reasoning only as a part of the content.
     pub typed_reasoning: bool,
     /// Whether it shows the reasoning of earlier turns.
     pub keeps_reasoning: bool,
-    /// Firefunction's fails without a `functions` of its own, and then gets its tools in the generic form.
+    /// Whether it fails on a reply without a `reasoning_content`, be that empty.
+    pub needs_reasoning: bool,
+    /// Whether a turn has one place for what precedes a call, which it takes from `thinking`.
+    pub has_thinking_field: bool,
+
+    pub tools: ToolsShown,
+    pub writes_calls: bool,
+    pub shows_results: bool,
+    pub parallel_calls: bool,
+    pub user_after_tool: bool,
+    /// Whether it shows a result whose call is not in the history.
+    pub lone_result: bool,
+    /// Whether the user may speak after a call that has no result.
+    pub unanswered_call: bool,
+    /// Whether it takes a call's arguments as JSON text, and not as an object.
+    pub text_arguments: bool,
+    /// Whether it writes calls only where the content is null.
+    pub null_content: bool,
+    /// Whether ids must be nine letters and digits, as Mistral's are.
+    pub short_ids: bool,
+    /// Firefunction's fails without a `functions` of its own.
     pub needs_functions: bool,
+}
+
+/// How the model gets to see the tools.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum ToolsShown {
+    ByTemplate,
+    /// The template shows the `tools` of the system message, which are JSON text.
+    InSystemField,
+    /// They are described in the system prompt.
+    #[default]
+    Described,
 }
 
 /// How a template takes `reasoning_effort`.
@@ -68,69 +89,152 @@ impl Efforts {
     }
 }
 
-impl Abilities {
-    pub fn of(template: &ChatTemplate) -> Self {
-        let render = |messages: &[Value], tools: &[Value]| {
-            template.render(&Chat { messages, tools, ..Chat::default() }).map(|prompt| prompt.text).unwrap_or_default()
-        };
-        let shows = |messages: &[Value], tools: &[Value], words: &[&str]| {
-            let text = render(messages, tools);
-            words.iter().try_fold(text.as_str(), |rest, word| Some(rest.split_once(word)?.1)).is_some()
-        };
-        let typed = |text: &str| json!([{"type": "text", "text": text}]);
-        let string_content = shows(&[json!({"role": "user", "content": "Zone"})], &[], &["Zone"]);
-        let typed_text = render(&[json!({"role": "user", "content": typed("Zone")})], &[]);
-        let typed_content = typed_text.contains("Zone") && !typed_text.contains("type");
-        let say = |role: &str, text: &str| json!({"role": role, "content": if typed_content && !string_content { typed(text) } else { text.into() }});
-        let [first, second] = ["Zone", "Ztwo"].map(|text| say("user", text));
-        let system = say("system", "Zrule");
-        let reply = say("assistant", "Zreply");
+/// Renders messages as [`for_template`] writes them under the abilities that are known so far.
+struct Probe<'a> {
+    template: &'a ChatTemplate,
+    able: Abilities,
+}
 
-        let schema = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}});
-        let function = json!({"name": "probe", "description": "Zpurpose", "parameters": schema});
-        let tools = [json!({"type": "function", "function": function})];
-        let calling = |values: &[&str]| {
-            let call = |value| {
-                let function = json!({"name": "probe", "arguments": {"key": value}});
-                json!({"id": value, "type": "function", "function": function})
-            };
-            let result = |id| json!({"role": "tool", "name": "probe", "tool_call_id": id, "content": "Zresult"});
-            let calls: Vec<_> = values.iter().map(call).collect();
-            let turn = [first.clone(), json!({"role": "assistant", "content": "", "tool_calls": calls})];
-            turn.into_iter().chain(values.iter().map(result)).collect::<Vec<_>>()
-        };
-        // Mistral's templates want ids of nine characters.
-        let one = calling(&["Zvalue001"]);
-        let two = calling(&["Zvalue001", "Zvalue002"]);
-        let called = render(&one, &tools);
-        let knows_tools = called.contains("Zpurpose") && called.contains("Zresult");
-        let syntax = called.split_once("Zone").filter(|_| knows_tools).map(|(_, rest)| Syntax::of_probe(rest));
+fn say(role: Role, text: &str) -> Message {
+    Message::new(role, text)
+}
 
-        let source = template.source(false);
-        let named = |tags: &&Tags| source.contains(tags.open) || tags.close != "<|end|>" && source.contains(tags.close);
-        let tags = TAGS.iter().find(named);
-        let thought = json!({"role": "assistant", "content": "Zreply", "reasoning_content": "Zidea"});
-        let parts = json!([{"type": "thinking", "thinking": "Zidea"}, {"type": "text", "text": "Zreply"}]);
-        let typed_thought = [first.clone(), json!({"role": "assistant", "content": parts}), second.clone()];
-        let between = |middle: &[Value]| [std::slice::from_ref(&first), middle, std::slice::from_ref(&second)].concat();
-        let keeps_reasoning = shows(&between(&[thought]), &[], &["Zidea"]);
-        let typed_reasoning =
-            !keeps_reasoning && tags.is_some_and(|tags| shows(&typed_thought, &[], &[tags.open, "Zidea"]));
-        Self {
-            syntax: syntax.unwrap_or(Syntax::Generic),
-            tags: *tags.unwrap_or(&TAGS[0]),
-            thinks: tags.is_some(),
-            string_content,
-            typed_content,
-            leading_system: shows(&[system.clone(), first.clone()], &[], &["Zrule"]),
-            later_system: shows(&between(&[reply, system]), &[], &["Zone", "Zreply", "Zrule", "Ztwo"]),
-            repeated_roles: shows(&between(&[]), &[], &["Zone", "Ztwo"]),
-            empty_reply: shows(&between(&[say("assistant", "")]), &[], &["Ztwo"]),
-            parallel_calls: shows(&two, &tools, &["Zvalue001", "Zvalue002", "Zresult"]),
-            user_after_tool: shows(&[one, vec![second]].concat(), &tools, &["Zresult", "Ztwo"]),
-            typed_reasoning,
-            keeps_reasoning: keeps_reasoning || typed_reasoning,
-            needs_functions: source.contains("+ functions "),
+fn calling(calls: &[ToolCall]) -> Message {
+    Message { calls: calls.into(), ..say(Role::Assistant, "") }
+}
+
+fn result(call: &ToolCall) -> Message {
+    Message { call_id: call.id.clone(), name: Some(call.name.clone()), ..say(Role::Tool, "Zresult") }
+}
+
+/// Whether the text has these words in this order.
+fn has_in_order(text: Option<String>, words: &[&str]) -> bool {
+    text.is_some_and(|text| words.iter().try_fold(text.as_str(), |rest, word| Some(rest.split_once(word)?.1)).is_some())
+}
+
+impl Probe<'_> {
+    fn render_json(&self, messages: &[Value], with_tools: bool, add_generation_prompt: bool) -> Option<String> {
+        let tools: Vec<Value> = derive::tools().iter().filter(|_| with_tools).map(definition).collect();
+        let mut kwargs = json!({"enable_thinking": true, "datetime": ""});
+        if self.able.needs_functions {
+            kwargs["functions"] = "".into();
         }
+        let chat =
+            Chat { messages, tools: &tools, kwargs: kwargs.as_object(), add_generation_prompt, ..Chat::default() };
+        self.template.render(&chat).ok().map(|prompt| prompt.text)
     }
+
+    fn render(&self, messages: &[Message], with_tools: bool, add_generation_prompt: bool) -> Option<String> {
+        let messages: Vec<Value> = messages.iter().map(|message| for_template(message.clone(), &self.able)).collect();
+        self.render_json(&messages, with_tools, add_generation_prompt)
+    }
+
+    fn shows(&self, messages: &[Message], words: &[&str]) -> bool {
+        let has_tools = messages.iter().any(|message| message.role == Role::Tool || !message.calls.is_empty());
+        has_in_order(self.render(messages, has_tools, true), words)
+    }
+
+    /// Finds what it does with plain messages.
+    fn messages(&mut self) {
+        let plain = |content: Value| self.render_json(&[json!({"role": "user", "content": content})], false, true);
+        let typed = plain(json!([{"type": "text", "text": "Zone"}])).unwrap_or_default();
+        self.able.string_content = has_in_order(plain("Zone".into()), &["Zone"]);
+        self.able.typed_content = typed.contains("Zone") && !typed.contains("type");
+
+        let first = || say(Role::User, "Zone");
+        let second = || say(Role::User, "Ztwo");
+        let system = || say(Role::System, "Zrule");
+        let reply = || say(Role::Assistant, REPLY);
+        self.able.needs_reasoning = !self.shows(&[first(), reply(), second()], &[REPLY]);
+        self.able.empty_reply = true;
+        self.able.empty_reply = self.shows(&[first(), say(Role::Assistant, ""), second()], &["Ztwo"]);
+        self.able.leading_system = self.shows(&[system(), first()], &["Zrule"]);
+        self.able.later_system = self.shows(&[first(), reply(), system(), second()], &["Zone", REPLY, "Zrule", "Ztwo"]);
+        self.able.repeated_roles = self.shows(&[first(), second()], &["Zone", "Ztwo"]);
+        self.able.starts_without_user = self.shows(&[reply()], &[REPLY]) && self.shows(&[reply(), second()], &[REPLY]);
+    }
+
+    /// Finds what it does with reasoning.
+    fn reasoning(&mut self) -> Tags {
+        let first = || say(Role::User, "Zone");
+        let thought = || Message { reasoning: "Zidea".into(), ..say(Role::Assistant, REPLY) };
+        let turn = self.render(&[first(), thought()], false, false).unwrap_or_default();
+        let prompt = self.render(&[first()], false, true).unwrap_or_default();
+        let mut tags = Tags::of(&[self.template.source(false), &turn, &prompt].concat(), turn.split_once("Zidea"));
+        let lead = turn.strip_prefix(&prompt).and_then(|rest| rest.split_once(REPLY)).map_or("", |(lead, _)| lead);
+        if lead.strip_suffix('\n').is_some_and(|word| !word.is_empty() && word.chars().all(char::is_lowercase)) {
+            tags.first_line = lead.into();
+        }
+        self.able.has_thinking_field = !tags.namespace().is_empty();
+
+        let history = [first(), thought(), say(Role::User, "Ztwo")];
+        self.able.keeps_reasoning = self.shows(&history, &["Zidea"]);
+        if !self.able.keeps_reasoning && tags.are_named {
+            self.able.typed_reasoning = true;
+            self.able.typed_reasoning = self.shows(&history, &[&tags.open, "Zidea"]);
+            self.able.keeps_reasoning = self.able.typed_reasoning;
+        }
+        tags
+    }
+
+    /// The form in which it writes calls, if it does, under the first of the shapes of message that makes it.
+    fn written_form(&mut self, tags: &Tags) -> Option<Form> {
+        for (text_arguments, null_content) in [(false, false), (true, false), (false, true), (true, true)] {
+            let probe = Self { able: Abilities { text_arguments, null_content, ..self.able }, ..*self };
+            let render = |calls: &[ToolCall]| {
+                let turn = if calls.is_empty() { say(Role::Assistant, REPLY) } else { calling(calls) };
+                probe.render(&[say(Role::User, "Zone"), turn], true, false)
+            };
+            if let Some(form) = (Samples { render: &render, tags, tokenizer: &self.template.tokenizer }).form() {
+                self.able = Abilities { writes_calls: true, ..probe.able };
+                return Some(form);
+            }
+        }
+        None
+    }
+
+    /// Finds what it does with tools, calls and results.
+    fn tools(&mut self, tags: &Tags) -> Form {
+        let first = || say(Role::User, "Zone");
+        let second = || say(Role::User, "Ztwo");
+        let source = self.template.source(true);
+        let Some(form) = self.written_form(tags).or_else(|| derive::unwritten(source)) else {
+            // A header names the tool, and the message is only its arguments.
+            return if tags.has_channels { Form::default() } else { Form::hermes() };
+        };
+        let in_field =
+            [json!({"role": "system", "content": "", "tools": "Zpurpose"}), for_template(first(), &self.able)];
+        if has_in_order(self.render(&[first()], true, true), &["Zpurpose"]) {
+            self.able.tools = ToolsShown::ByTemplate;
+        } else if has_in_order(self.render_json(&in_field, false, true), &["Zpurpose"]) {
+            self.able.tools = ToolsShown::InSystemField;
+        }
+
+        let calls = derive::simple_calls(2);
+        let one = || if self.able.writes_calls { calling(&calls[..1]) } else { say(Role::Assistant, IDS[0]) };
+        let both = [first(), calling(&calls), result(&calls[0]), result(&calls[1])];
+        self.able = Abilities {
+            shows_results: self.shows(&[first(), one(), result(&calls[0])], &["Zresult"]),
+            parallel_calls: !self.able.writes_calls || self.shows(&both, &["Zone", "Zvalue", "Zvalue", "Zresult"]),
+            user_after_tool: self.shows(&[first(), one(), result(&calls[0]), second()], &["Zresult", "Ztwo"]),
+            lone_result: self.shows(&[first(), result(&calls[0])], &["Zresult"]),
+            unanswered_call: self.shows(&[first(), one(), second()], &["Ztwo"]),
+            ..self.able
+        };
+        form
+    }
+}
+
+pub fn probe(template: &ChatTemplate) -> (Abilities, Markup) {
+    let source = template.source(true);
+    let able = Abilities {
+        needs_functions: source.contains("+ functions "),
+        short_ids: source.contains("[TOOL_CALLS]"),
+        ..Abilities::default()
+    };
+    let mut probe = Probe { template, able };
+    probe.messages();
+    let tags = probe.reasoning();
+    let form = probe.tools(&tags);
+    (probe.able, Markup::new(tags, form, &probe.able, &template.tokenizer))
 }

@@ -1,234 +1,197 @@
-//! The ways in which models write a tool call.
+//! Reads one run of tool calls while it arrives, in any [`Form`].
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::{
-    Tool, ToolCall,
-    cursor::{Cursor, GEMMA_QUOTE, Miss, Read},
-};
+use super::cursor::{Cursor, Miss, Read};
+use super::form::{Arguments, Form, ID, INDEX, NAME};
+use super::literal::Literal;
+use super::tagged::{Context, TaggedReader};
+use super::{Call, ReplyPart, Tool};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Syntax {
-    /// `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`, as Hermes, Qwen and Granite write it.
-    Hermes,
-    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`
-    QwenXml,
-    /// `{"name": "f", "parameters": {"a": 1}}`
-    Llama3,
-    /// `[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}, "id": "123456789"}]`
-    MistralList,
-    /// `[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{"a": 1}`
-    MistralWithId,
-    /// `[TOOL_CALLS]f[ARGS]{"a": 1}`
-    Mistral,
-    /// `<|tool_call>call:f{a:1}<tool_call|>`
-    Gemma4,
-    /// `<|channel|>commentary to=functions.f<|message|>{"a": 1}`, as gpt-oss writes it.
-    Harmony,
-    /// Hermes's form, which the system prompt teaches. The tags may be missing.
-    Generic,
+/// The keys with which an object may start that is a call.
+const ENVELOPE_KEYS: [&str; 6] = ["name", "type", "id", "arguments", "parameters", "tool_name"];
+
+#[derive(Debug, Clone)]
+pub struct CallReader {
+    state: State,
+    /// The index of the tool, once it is known.
+    tool: Option<usize>,
 }
 
-impl Syntax {
-    /// From what a template writes for a call to `probe` with an argument `key`.
-    pub(super) fn of_probe(text: &str) -> Self {
-        let text: String = text.split_whitespace().collect();
-        let signs = [
-            ("to=functions.probe<|channel|>", Self::Harmony),
-            ("<|tool_call>call:probe{", Self::Gemma4),
-            ("<tool_call><function=probe><parameter=key>", Self::QwenXml),
-            ("[TOOL_CALLS]probe[CALL_ID]", Self::MistralWithId),
-            ("[TOOL_CALLS]probe[ARGS]", Self::Mistral),
-            ("[TOOL_CALLS][{", Self::MistralList),
-            ("<tool_call>{\"name\":\"probe\"", Self::Hermes),
-            ("<|end_header_id|>{\"name\":\"probe\",\"parameters\"", Self::Llama3),
-        ];
-        signs.into_iter().find(|(sign, _)| text.contains(sign)).map_or(Self::Generic, |(_, syntax)| syntax)
+#[derive(Debug, Clone)]
+enum State {
+    Open,
+    Head,
+    Literal(Literal),
+    Tagged(TaggedReader),
+    /// An envelope whose members come in another order or under other names, and its JSON so far.
+    Reordered(Literal, String),
+    /// The members of an envelope that follow the arguments.
+    Members,
+    /// The tail, from this offset on.
+    Tail(usize),
+    Between,
+    Done,
+}
+
+impl CallReader {
+    /// `tool` is the one that a header has named already.
+    pub fn new(tool: Option<usize>) -> Self {
+        Self { state: State::Open, tool }
     }
 
-    pub(super) fn is_mistral(self) -> bool {
-        matches!(self, Self::MistralList | Self::MistralWithId | Self::Mistral)
+    /// Whether the last call that was begun has all its arguments.
+    pub fn is_between_calls(&self) -> bool {
+        !matches!(self.state, State::Literal(_) | State::Tagged(_))
     }
 
-    /// What may start a call anywhere in the text.
-    pub(super) fn openers(self) -> &'static [&'static str] {
-        match self {
-            Self::Hermes | Self::Generic => &["<tool_call>"],
-            Self::QwenXml => &["<tool_call>", "<function="],
-            Self::MistralList | Self::MistralWithId | Self::Mistral => &["[TOOL_CALLS]"],
-            Self::Gemma4 => &["<|tool_call>"],
-            Self::Llama3 | Self::Harmony => &[],
+    /// Takes as much as is certain, and succeeds at the end of the run. Closing marks may be missing.
+    pub fn read(&mut self, form: &Form, tools: &[Tool], text: &mut Cursor, parts: &mut Vec<ReplyPart>) -> Read<()> {
+        let mark = if let Arguments::Bare(mark) = &form.arguments { mark.as_str() } else { "" };
+        let after_envelope = form.envelope().and(form.tail.find('}')).map(|brace| brace + 1);
+        let after_arguments = || if after_envelope.is_some() { State::Members } else { State::Tail(0) };
+        loop {
+            // These take what they can even if they have to wait. All other states take all or nothing.
+            let mut json = String::new();
+            let streamed = match (&mut self.state, &form.arguments) {
+                (State::Literal(literal), _) => Some(literal.read(text, mark, &mut json)),
+                (State::Tagged(reader), Arguments::Tagged(tagged)) => {
+                    let parameters = &tools[self.tool.ok_or(Miss::Wrong)?].parameters;
+                    let context = Context { tagged, tail: &form.tail, parameters };
+                    Some(reader.read(context, text, &mut json).inspect(|()| json.push('}')))
+                }
+                (State::Reordered(literal, json), _) => {
+                    literal.read(text, mark, json)?;
+                    ReplyPart::Call(from_envelope(json, tools).ok_or(Miss::Wrong)?).append_to(parts);
+                    self.state = State::Tail(after_envelope.unwrap_or(0));
+                    None
+                }
+                _ => None,
+            };
+            if let Some(outcome) = streamed {
+                ReplyPart::Arguments { json, is_last: outcome.is_ok() }.append_to(parts);
+                outcome?;
+                self.state = after_arguments();
+            }
+
+            let mut ahead = *text;
+            self.state = match self.state {
+                State::Open => ahead.expect(&form.open).map(|()| State::Head)?,
+                State::Head => self.head(form, tools, &mut ahead, parts)?,
+                State::Members if ahead.eat(",")? => {
+                    let mut ignored = String::new();
+                    Literal::default().read(&mut ahead, mark, &mut ignored)?;
+                    ahead.expect(":")?;
+                    Literal::default().read(&mut ahead, mark, &mut ignored)?;
+                    State::Members
+                }
+                State::Members => ahead.eat("}").map(|_| State::Tail(after_envelope.unwrap_or(0)))?,
+                State::Tail(at) => match form.tail[at..].split_inclusive('\n').next() {
+                    Some(line) => ahead.eat(line).map(|_| State::Tail(at + line.len()))?,
+                    None => State::Between,
+                },
+                State::Between => self.between(form, tools, &mut ahead)?,
+                _ => return Ok(()),
+            };
+            *text = ahead;
         }
     }
 
-    /// Whether a reply that is just a JSON object may be a call.
-    pub(super) fn allows_bare_json(self) -> bool {
-        matches!(self, Self::Llama3 | Self::Generic)
-    }
-
-    /// The parts of a call that a vocabulary may have as control tokens.
-    pub(super) fn markers(self) -> &'static [&'static str] {
-        match self {
-            Self::Hermes | Self::Generic | Self::QwenXml => &["<tool_call>", "</tool_call>"],
-            Self::MistralList | Self::MistralWithId | Self::Mistral => &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
-            Self::Gemma4 => &["<|tool_call>", "<tool_call|>", GEMMA_QUOTE],
-            Self::Llama3 | Self::Harmony => &[],
-        }
-    }
-
-    /// Reads one call to a tool in `tools`, or one list of them.
-    pub(super) fn read(self, text: &mut Cursor, tools: &[Tool]) -> Read<Vec<ToolCall>> {
-        let call = match self {
-            Self::Hermes | Self::Generic if text.eat("<tool_call>")? => {
-                let call = from_object(text.value()?, tools)?;
-                text.close("</tool_call>")?;
-                call
-            }
-            Self::Llama3 | Self::Generic => {
-                // Any other JSON reply streams on at once.
-                let mut ahead = *text;
-                ahead.expect("{")?;
-                if !ahead.eat("\"type\"")? {
-                    ahead.expect("\"name\"")?;
-                }
-                let call = from_object(text.value()?, tools)?;
-                text.eat(";")?;
-                call
-            }
-            Self::QwenXml => xml(text, tools)?,
-            Self::MistralList | Self::MistralWithId | Self::Mistral => {
-                text.expect("[TOOL_CALLS]")?;
-                if { *text }.eat("[")? {
-                    let Value::Array(items) = text.value()? else { return Err(Miss::Wrong) };
-                    return items.into_iter().map(|item| from_object(item, tools)).collect();
-                }
-                let (tool, end) = named(text, tools, &["[ARGS]", "[CALL_ID]"])?;
-                let id = if end == "[CALL_ID]" { Some(text.until("[ARGS]")?) } else { None };
-                call(tool, text.value()?, id)?
-            }
-            Self::Gemma4 => {
-                text.expect("<|tool_call>")?;
-                text.expect("call:")?;
-                let before = text.rest.trim_start();
-                let (tool, _) = named(text, tools, &["{"])?;
-                text.rest = &before[tool.name.len()..];
-                let call = call(tool, text.value()?, None)?;
-                text.close("<tool_call|>")?;
-                call
-            }
-            Self::Hermes | Self::Harmony => return Err(Miss::Wrong),
-        };
-        Ok(vec![call])
-    }
-}
-
-/// Takes a tool's name and the one of `ends` that follows it.
-fn named<'t>(text: &mut Cursor, tools: &'t [Tool], ends: &[&'static str]) -> Read<(&'t Tool, &'static str)> {
-    let mut miss = Miss::Wrong;
-    for (tool, &end) in tools.iter().flat_map(|tool| ends.iter().map(move |end| (tool, end))) {
+    fn head(&mut self, form: &Form, tools: &[Tool], text: &mut Cursor, parts: &mut Vec<ReplyPart>) -> Read<State> {
         let mut ahead = *text;
-        match ahead.expect(&tool.name).and_then(|()| ahead.expect(end)) {
-            Ok(()) => {
-                *text = ahead;
-                return Ok((tool, end));
+        let found = pattern(&form.head, tools, &mut ahead).and_then(|found| match &form.arguments {
+            Arguments::Tagged(_) => Ok(found),
+            Arguments::Python => ahead.sees("(")?.then_some(found).ok_or(Miss::Wrong),
+            Arguments::Json | Arguments::Bare(_) => ahead.sees("{")?.then_some(found).ok_or(Miss::Wrong),
+        });
+        if let (Err(Miss::Wrong), Some(brace)) = (found, form.envelope()) {
+            pattern(&form.head[..brace], tools, text)?;
+            for key in ENVELOPE_KEYS {
+                if text.sees(&format!("{{\"{key}\""))? {
+                    return Ok(State::Reordered(Literal::default(), String::new()));
+                }
             }
-            Err(Miss::Short) => miss = Miss::Short,
-            Err(Miss::Wrong) => {}
+        }
+        let (tool, own_id) = found?;
+        self.tool = tool.or(self.tool);
+        let mut call = begin(&tools[self.tool.ok_or(Miss::Wrong)?], own_id);
+        *text = ahead;
+        let is_tagged = matches!(form.arguments, Arguments::Tagged(_));
+        call.arguments.extend(is_tagged.then_some('{'));
+        parts.push(ReplyPart::Call(call));
+        Ok(if is_tagged { State::Tagged(TaggedReader::default()) } else { State::Literal(Literal::default()) })
+    }
+
+    fn between(&self, form: &Form, tools: &[Tool], text: &mut Cursor) -> Read<State> {
+        if !form.close.is_empty() && text.eat(&form.close)? {
+            return Ok(State::Done);
+        }
+        let is_separated = text.eat(&form.between)? && !form.between.trim().is_empty();
+        if !form.is_list() {
+            return Ok(State::Done);
+        }
+        match pattern(&form.head, tools, &mut { *text }) {
+            Err(Miss::Short) if !text.finished => Err(Miss::Short),
+            Err(_) if !is_separated => Ok(State::Done),
+            _ => Ok(State::Head),
         }
     }
-    Err(miss)
+}
+
+/// Takes markup with what its signs stand for. Returns the tool that it names, and the id that it gives.
+fn pattern<'a>(markup: &str, tools: &[Tool], text: &mut Cursor<'a>) -> Read<(Option<usize>, Option<&'a str>)> {
+    let mut tool = None;
+    let mut id = None;
+    for piece in markup.split_inclusive([NAME, ID, INDEX]) {
+        text.expect(piece.trim_end_matches([NAME, ID, INDEX]))?;
+        match piece.chars().last() {
+            Some(NAME) => tool = Some(name(tools, text)?),
+            Some(ID) => id = Some(text.word(|c| c.is_ascii_alphanumeric() || "_-".contains(c))?),
+            Some(INDEX) => _ = text.word(|c| c.is_ascii_digit())?,
+            _ => {}
+        }
+    }
+    Ok((tool, id))
+}
+
+/// Takes the longest name of a tool that the text starts with.
+fn name(tools: &[Tool], text: &mut Cursor) -> Read<usize> {
+    let rest = text.rest.trim_start();
+    if !text.finished && tools.iter().any(|tool| tool.name.starts_with(rest)) {
+        return Err(Miss::Short);
+    }
+    let goes_on = |after: &str| after.starts_with(|c: char| c.is_alphanumeric() || "_-.".contains(c));
+    let fits = |(_, tool): &(usize, &Tool)| rest.strip_prefix(&tool.name).is_some_and(|after| !goes_on(after));
+    let (index, tool) =
+        tools.iter().enumerate().filter(fits).max_by_key(|(_, tool)| tool.name.len()).ok_or(Miss::Wrong)?;
+    text.rest = &rest[tool.name.len()..];
+    Ok(index)
 }
 
 /// The id is unique, which the model's own need not be, and ends with the model's own so that history repeats it.
-pub(super) fn call(tool: &Tool, arguments: Value, own_id: Option<&str>) -> Read<ToolCall> {
-    let arguments = match arguments {
-        Value::Object(arguments) => arguments,
-        Value::Null => Map::new(),
-        Value::String(text) => serde_json::from_str(&text).map_err(|_| Miss::Wrong)?,
-        _ => return Err(Miss::Wrong),
-    };
+fn begin(tool: &Tool, own_id: Option<&str>) -> Call {
     let mut id: String = "call_".chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect();
-    if let Some(own) = own_id.filter(|id| is_mistral_id(id)) {
+    if let Some(own) = own_id.filter(|id| is_short_id(id)) {
         id.extend(["_", own]);
     }
-    Ok(ToolCall { id, name: tool.name.clone(), arguments })
+    Call { id, name: tool.name.clone(), arguments: String::new(), is_whole: false }
 }
 
-fn from_object(object: Value, tools: &[Tool]) -> Read<ToolCall> {
-    let tool = tools.iter().find(|tool| object["name"] == tool.name).ok_or(Miss::Wrong)?;
-    let arguments = object.get("arguments").or(object.get("parameters"));
-    if arguments.is_none() && object.as_object().is_some_and(|object| object.len() > 1) {
-        return Err(Miss::Wrong);
-    }
-    call(tool, arguments.cloned().unwrap_or_default(), object["id"].as_str())
-}
-
-fn xml(text: &mut Cursor, tools: &[Tool]) -> Read<ToolCall> {
-    let wrapped = text.eat("<tool_call>")?;
-    text.expect("<function=")?;
-    let (tool, _) = named(text, tools, &[">"])?;
-    let mut arguments = Map::new();
-    while !text.eat("</function>")? {
-        text.expect("<parameter=")?;
-        let key = text.until(">")?.trim();
-        let start = text.rest;
-        // A value may itself hold the closing tag, which then leads nowhere.
-        loop {
-            text.until("</parameter>")?;
-            if { *text }.eat("<parameter=")? || { *text }.eat("</function>")? {
-                break;
-            }
-        }
-        let raw = &start[..start.len() - text.rest.len() - "</parameter>".len()];
-        let raw = raw.strip_prefix('\n').unwrap_or(raw);
-        let raw = raw.strip_suffix('\n').unwrap_or(raw);
-        arguments.insert(key.into(), typed(raw, &types(&tool.parameters["properties"][key], &tool.parameters, 0)));
-    }
-    if wrapped {
-        text.close("</tool_call>")?;
-    } else {
-        text.eat("</tool_call>")?;
-    }
-    call(tool, arguments.into(), None)
-}
-
-/// XML does not tell `1` from `"1"`, so the schema decides.
-fn typed(raw: &str, types: &[&str]) -> Value {
-    let mut text = Cursor { rest: raw, finished: true };
-    let fits = |value: &Value| {
-        let kind = type_of(value);
-        let allowed = types.contains(&kind) || kind == "integer" && types.contains(&"number");
-        !types.contains(&"string") || allowed && kind != "string"
+fn from_envelope(json: &str, tools: &[Tool]) -> Option<Call> {
+    let object: Value = serde_json::from_str(json).ok()?;
+    let name = object.get("name").or(object.get("tool_name"))?;
+    let tool = tools.iter().find(|tool| *name == tool.name)?;
+    let arguments = match object.get("arguments").or(object.get("parameters")) {
+        None if object.as_object()?.len() > 1 => return None,
+        None | Some(Value::Null) => Value::Object(Default::default()),
+        Some(Value::String(text)) => serde_json::from_str(text).ok()?,
+        Some(other) => other.clone(),
     };
-    let value = text.value().ok().filter(|value| text.rest.trim().is_empty() && fits(value));
-    value.unwrap_or_else(|| raw.into())
+    let call = begin(tool, object["id"].as_str());
+    arguments.is_object().then(|| Call { arguments: arguments.to_string(), is_whole: true, ..call })
 }
 
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-/// The types that a schema admits. Empty if it does not say.
-pub(super) fn types<'a>(schema: &'a Value, root: &'a Value, depth: usize) -> Vec<&'a str> {
-    let listed = |key: &str| schema[key].as_array().into_iter().flatten();
-    let mut found: Vec<&str> = listed("type").chain([&schema["type"]]).filter_map(Value::as_str).collect();
-    if found.is_empty() && depth < 3 {
-        found.extend(listed("enum").chain(schema.get("const")).map(|value| -> &str { type_of(value) }));
-        let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-        let branches = listed("anyOf").chain(listed("oneOf")).chain(listed("allOf")).chain(target);
-        found.extend(branches.take(16).flat_map(|branch| types(branch, root, depth + 1)));
-    }
-    found
-}
-
-pub(super) fn is_mistral_id(id: &str) -> bool {
+/// Whether it is an id as Mistral's templates demand them.
+pub fn is_short_id(id: &str) -> bool {
     id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }

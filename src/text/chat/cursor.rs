@@ -1,11 +1,5 @@
 //! Reads text that may not all have arrived.
 
-use serde_json::{Map, Value};
-
-/// Shallow enough for a request that quotes the value to be accepted.
-const MAX_DEPTH: usize = 64;
-pub const GEMMA_QUOTE: &str = "<|\"|>";
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Miss {
     /// More text may complete it.
@@ -15,6 +9,11 @@ pub enum Miss {
 
 pub type Read<T> = Result<T, Miss>;
 
+/// Whether blanks between these two characters of markup mean nothing.
+pub fn is_joint(before: char, after: char) -> bool {
+    "{[,:>".contains(before) || "}]<".contains(after) || (before, after) == (']', '`')
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Cursor<'a> {
     pub rest: &'a str,
@@ -23,24 +22,43 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// Takes blanks and `word`, if that is what comes next.
-    pub fn eat(&mut self, word: &str) -> Read<bool> {
-        let rest = self.rest.trim_start();
-        match rest.strip_prefix(word) {
-            Some(after) => self.rest = after,
-            None if !self.finished && word.starts_with(rest) => return Err(Miss::Short),
-            None => return Ok(false),
+    pub fn whole(text: &'a str) -> Self {
+        Self { rest: text, finished: true }
+    }
+
+    /// Takes blanks and `markup`, if that is what comes next. Its blanks and its joints match any run of blanks.
+    pub fn eat(&mut self, markup: &str) -> Read<bool> {
+        let mut rest = self.rest;
+        let mut before = ' ';
+        for character in markup.chars() {
+            if !character.is_whitespace() {
+                if before.is_whitespace() || is_joint(before, character) {
+                    rest = rest.trim_start();
+                }
+                match rest.strip_prefix(character) {
+                    Some(after) => rest = after,
+                    None if rest.is_empty() && !self.finished => return Err(Miss::Short),
+                    None => return Ok(false),
+                }
+            }
+            before = character;
         }
+        self.rest = rest;
         Ok(true)
     }
 
-    pub fn expect(&mut self, word: &str) -> Read<()> {
-        self.eat(word)?.then_some(()).ok_or(Miss::Wrong)
+    /// As [`Self::eat`], but takes nothing.
+    pub fn sees(mut self, markup: &str) -> Read<bool> {
+        self.eat(markup)
     }
 
-    /// A closing tag, which models leave out at the end of a reply.
-    pub fn close(&mut self, tag: &str) -> Read<()> {
-        if self.finished && self.rest.trim().is_empty() { Ok(()) } else { self.expect(tag) }
+    pub fn expect(&mut self, markup: &str) -> Read<()> {
+        self.eat(markup)?.then_some(()).ok_or(Miss::Wrong)
+    }
+
+    /// Whether nothing but blanks is left of a finished text.
+    pub fn is_over(&self) -> bool {
+        self.finished && self.rest.trim_start().is_empty()
     }
 
     /// Takes the text before `end`, and `end`.
@@ -50,73 +68,12 @@ impl<'a> Cursor<'a> {
         Ok(text)
     }
 
-    /// Takes a name, number or keyword.
-    fn word(&mut self) -> Read<&'a str> {
+    /// Takes blanks and then one or more such characters.
+    pub fn word(&mut self, belongs: impl Fn(char) -> bool) -> Read<&'a str> {
         let rest = self.rest.trim_start();
-        let end = rest.find(|c: char| c.is_whitespace() || ":,{}[]<\"".contains(c));
+        let end = rest.find(|character| !belongs(character));
         let (word, after) = rest.split_at(end.or(self.finished.then_some(rest.len())).ok_or(Miss::Short)?);
         self.rest = after;
         if word.is_empty() { Err(Miss::Wrong) } else { Ok(word) }
-    }
-
-    /// JSON, with the liberties that models take: Gemma's quotes and bare keys, Python's constants, raw line ends.
-    pub fn value(&mut self) -> Read<Value> {
-        self.nested(0)
-    }
-
-    fn nested(&mut self, depth: usize) -> Read<Value> {
-        if depth > MAX_DEPTH {
-            return Err(Miss::Wrong);
-        }
-        if self.eat("{")? {
-            let mut map = Map::new();
-            while self.more("}", map.is_empty())? {
-                let key = self.string()?.map_or_else(|| self.word().map(String::from), Ok)?;
-                self.expect(":")?;
-                map.insert(key, self.nested(depth + 1)?);
-            }
-            return Ok(map.into());
-        }
-        if self.eat("[")? {
-            let mut items = Vec::new();
-            while self.more("]", items.is_empty())? {
-                items.push(self.nested(depth + 1)?);
-            }
-            return Ok(items.into());
-        }
-        if let Some(text) = self.string()? {
-            return Ok(text.into());
-        }
-        match self.word()? {
-            "True" => Ok(true.into()),
-            "False" => Ok(false.into()),
-            "None" => Ok(Value::Null),
-            word => serde_json::from_str(word).map_err(|_| Miss::Wrong),
-        }
-    }
-
-    /// Whether a list has another item.
-    fn more(&mut self, end: &str, first: bool) -> Read<bool> {
-        if first || self.eat(",")? { Ok(!self.eat(end)?) } else { self.expect(end).map(|()| false) }
-    }
-
-    fn string(&mut self) -> Read<Option<String>> {
-        if self.eat(GEMMA_QUOTE)? {
-            return Ok(Some(self.until(GEMMA_QUOTE)?.into()));
-        }
-        if !self.eat("\"")? {
-            return Ok(None);
-        }
-        let mut escaped = false;
-        let is_end = |c: char| {
-            !std::mem::replace(&mut escaped, false) && {
-                escaped = c == '\\';
-                c == '"'
-            }
-        };
-        let (body, rest) = self.rest.split_once(is_end).ok_or(Miss::Short)?;
-        self.rest = rest;
-        let body = body.replace('\n', "\\n").replace('\r', "\\r").replace('\t', "\\t");
-        serde_json::from_str(&format!("\"{body}\"")).map(Some).map_err(|_| Miss::Wrong)
     }
 }

@@ -3,11 +3,20 @@
 mod abilities;
 mod calls;
 mod cursor;
+mod derive;
+mod form;
 mod grammar;
 mod history;
+mod literal;
+mod mend;
 mod parser;
 #[cfg(test)]
 mod published;
+mod reply;
+mod schema;
+mod shape;
+mod tagged;
+mod tags;
 #[cfg(test)]
 mod tests;
 
@@ -15,14 +24,16 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use self::shape::{Markup, Section};
 pub use self::{
     abilities::{Abilities, Efforts},
-    calls::Syntax,
     grammar::Grammar,
-    parser::{Parser, ReasoningFormat, ReplyPart},
+    parser::Parser,
+    reply::{Call, ReasoningFormat, ReplyPart},
+    shape::Shape,
 };
-use super::{Chat, ChatTemplate, Prompt, Tokenizer};
-use crate::{Token, error::Result};
+use super::{Chat, ChatTemplate, Prompt};
+use crate::{ErrorKind, Token, error::Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub enum Role {
@@ -50,17 +61,12 @@ impl Message {
     }
 }
 
+/// A call in the history.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ToolCall {
     pub id: String,
     pub name: String,
     pub arguments: Map<String, Value>,
-}
-
-impl ToolCall {
-    pub fn arguments_text(&self) -> String {
-        Value::Object(self.arguments.clone()).to_string()
-    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -97,8 +103,6 @@ pub struct Conversation {
     pub choice: ToolChoice,
     /// Whether a reply may hold one call at most.
     pub single_call: bool,
-    /// Whether the dialect lets one role speak twice in a row, so that a template's objection is ours to meet.
-    pub runs_of_a_role: bool,
     pub ending: Ending,
     /// The tokens of the images that are marked in the messages.
     pub inserts: Vec<Vec<Token>>,
@@ -106,102 +110,24 @@ pub struct Conversation {
     pub context: Option<usize>,
 }
 
-/// What a model writes around its reasoning.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Tags {
-    pub open: &'static str,
-    pub close: &'static str,
-}
-
-const HARMONY_TURN: &str = "<|start|>assistant";
-const HARMONY_ANSWER: &str = "<|channel|>final<|message|>";
-
-/// Where a reply starts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Section {
-    /// Reasoning may yet be opened.
-    Start,
-    Reasoning,
-    Content,
-}
-
-/// What a reply will look like, given its prompt.
-#[derive(Debug, Clone)]
-pub struct Shape {
-    syntax: Syntax,
-    pub tags: Tags,
-    place: Section,
-    /// Whether the reply goes on with text that the client wrote.
-    continues: bool,
-    may_think: bool,
-    /// Those that may be called.
-    tools: Arc<[Tool]>,
-    must_call: bool,
-    single_call: bool,
-}
-
-impl Shape {
-    #[cfg(any(test, fuzzing))]
-    pub fn demanding_a_call(syntax: Syntax, tags: Tags, tool: Tool) -> Self {
-        Self {
-            syntax,
-            tags,
-            place: Section::Start,
-            continues: false,
-            may_think: true,
-            tools: [tool].into(),
-            must_call: true,
-            single_call: false,
-        }
-    }
-
-    pub fn starts_in_reasoning(&self) -> bool {
-        self.place == Section::Reasoning
-    }
-
-    pub fn must_call(&self) -> bool {
-        self.must_call
-    }
-
-    pub fn tools(&self) -> &[Tool] {
-        &self.tools
-    }
-
-    /// The text that takes a model from its reasoning to its answer.
-    pub fn end_of_reasoning(&self) -> String {
-        match self.syntax {
-            Syntax::Harmony if self.tools.is_empty() => [self.tags.close, HARMONY_TURN, HARMONY_ANSWER].concat(),
-            Syntax::Harmony => [self.tags.close, HARMONY_TURN].concat(),
-            _ => self.tags.close.into(),
-        }
-    }
-
-    /// The control tokens that the parser has to see.
-    pub fn markers(&self, tokenizer: &Tokenizer) -> Vec<Token> {
-        let of_calls = if self.tools.is_empty() { &[] } else { self.syntax.markers() };
-        let spellings = [self.tags.open, self.tags.close].into_iter().chain(of_calls.iter().copied());
-        let tokens = spellings.flat_map(|spelling| tokenizer.encode(spelling, false, true));
-        tokens.filter(|&token| tokenizer.is_control(token) && !tokenizer.is_end_of_generation(token)).collect()
-    }
-}
-
 /// A chat template, with what has been found out about it.
 pub struct ChatFormat {
     pub template: ChatTemplate,
     pub abilities: Abilities,
     pub efforts: Efforts,
+    markup: Arc<Markup>,
 }
 
 impl ChatFormat {
     pub fn new(template: ChatTemplate) -> Self {
-        Self { abilities: Abilities::of(&template), efforts: Efforts::of(&template), template }
+        let (abilities, markup) = abilities::probe(&template);
+        Self { abilities, markup: Arc::new(markup), efforts: Efforts::of(&template), template }
     }
 
     /// `kwargs` are more variables for the template. Thinking is on unless its `enable_thinking` is false.
     pub fn prepare(&self, conversation: Conversation, kwargs: &Map<String, Value>) -> Result<(Prompt, Shape)> {
-        let Conversation { mut messages, tools, choice, single_call, runs_of_a_role, ending, inserts, context } =
-            conversation;
-        let Abilities { syntax, tags, .. } = self.abilities;
+        let Conversation { mut messages, tools, choice, single_call, ending, inserts, context } = conversation;
+        let tags = &self.markup.tags;
         let mut kwargs = kwargs.clone();
         let thinking = *kwargs.entry("enable_thinking").or_insert(true.into()) != false;
         // Llama 3's template and Firefunction's take the date from these.
@@ -212,18 +138,9 @@ impl ChatFormat {
             kwargs.entry("functions").or_insert("".into());
         }
         let begun = messages.pop_if(|_| ending == Ending::Continue).unwrap_or_default();
-        let (messages, shown_tools) = history::adapt(messages, &tools, runs_of_a_role, &self.abilities);
         let add_generation_prompt = ending != Ending::Nothing;
-        let chat = Chat {
-            messages: &messages,
-            tools: &shown_tools,
-            kwargs: Some(&kwargs),
-            add_generation_prompt,
-            inserts: &inserts,
-            context,
-            ..Chat::default()
-        };
-        let mut prompt = self.template.render(&chat)?;
+        let chat = Chat { kwargs: Some(&kwargs), add_generation_prompt, inserts: &inserts, context, ..Chat::default() };
+        let Rendered { mut prompt, messages, shown_tools } = self.render_somehow(&messages, &tools, chat)?;
 
         let callable = |tool: &Tool| match &choice {
             ToolChoice::Auto | ToolChoice::Required => true,
@@ -231,55 +148,71 @@ impl ChatFormat {
             ToolChoice::Named(name) => tool.name == *name,
         };
         let end = prompt.text.trim_end();
-        let closed = end.ends_with(tags.close) && syntax != Syntax::Harmony;
+        let is_closed = end.ends_with(&tags.close) && tags.answer.is_empty();
+        let opened_at = end.strip_suffix(&tags.open).filter(|_| add_generation_prompt).map(str::len);
         let mut shape = Shape {
-            syntax,
-            tags,
-            place: if add_generation_prompt && end.ends_with(tags.open) { Section::Reasoning } else { Section::Start },
+            markup: self.markup.clone(),
+            place: if opened_at.is_some() { Section::Reasoning } else { Section::Start },
+            opened_with: opened_at.filter(|_| thinking).map_or("", |at| &prompt.text[at..]).into(),
             continues: !begun.content.is_empty() || !begun.reasoning.is_empty(),
-            may_think: thinking && self.abilities.thinks && !closed,
+            may_think: thinking && tags.are_named && !is_closed,
             tools: tools.into_iter().filter(callable).collect(),
             must_call: matches!(choice, ToolChoice::Required | ToolChoice::Named(_)),
+            is_json: false,
             single_call: single_call || matches!(choice, ToolChoice::Named(_)),
         };
-        let prefill = begin_reply(&mut shape, &begun, thinking);
+        let prefill = shape.begin_reply(&begun, thinking);
         if !prefill.is_empty() {
             // A client may begin reasoning or a call, but what it quotes must not end the turn.
-            let channels =
-                if syntax == Syntax::Harmony { [HARMONY_TURN, HARMONY_ANSWER].concat() } else { String::new() };
-            let spellings = [tags.open, tags.close, &channels, &syntax.markers().concat()].concat();
-            let prefill_controls = &self.template.tokenizer.encode(&spellings, false, true);
-            prompt = self.template.render(&Chat { prefill: &prefill, prefill_controls, ..chat })?;
+            let prefill_controls = &self.markup.controls.iter().map(|&(_, token)| token).collect::<Vec<_>>();
+            let chat = Chat { messages: &messages, tools: &shown_tools, prefill: &prefill, prefill_controls, ..chat };
+            prompt = self.template.render(&chat)?;
         }
         Ok((prompt, shape))
     }
+
+    fn render(&self, messages: &[Message], tools: &[Tool], able: &Abilities, chat: Chat) -> Result<Rendered> {
+        let (messages, shown_tools) = history::adapt(messages, tools, able, &self.markup);
+        let prompt = self.template.render(&Chat { messages: &messages, tools: &shown_tools, ..chat })?;
+        Ok(Rendered { prompt, messages, shown_tools })
+    }
+
+    /// A client sends the same tools and history again in every turn, so a refusal would end its session. Tools that
+    /// the template trips on are mended, and if that is not enough the history becomes plain alternating turns.
+    fn render_somehow(&self, messages: &[Message], tools: &[Tool], chat: Chat) -> Result<Rendered> {
+        let able = &self.abilities;
+        let refusal = match self.render(messages, tools, able, chat) {
+            Err(error) if error.kind() == ErrorKind::Invalid && !super::template::is_exhaustion(&error) => error,
+            outcome => return outcome,
+        };
+        let greeting = [Message::new(Role::User, "Hi")];
+        let renders = |tools: &[Tool]| self.render(&greeting, tools, able, chat).is_ok();
+        let mut tools = tools.to_vec();
+        if !renders(&tools) {
+            if !renders(&derive::tools()) && !renders(&[]) {
+                return Err(refusal);
+            }
+            tools = tools.iter().map(|tool| mend::mend(tool, |tool| renders(std::slice::from_ref(tool)))).collect();
+            if let Ok(rendered) = self.render(messages, &tools, able, chat) {
+                return Ok(rendered);
+            }
+        }
+        let plain = Abilities {
+            later_system: false,
+            repeated_roles: false,
+            empty_reply: false,
+            starts_without_user: false,
+            writes_calls: false,
+            shows_results: false,
+            ..*able
+        };
+        self.render(messages, &tools, &plain, chat).map_err(|_| refusal)
+    }
 }
 
-/// The text that follows the template's own, to which the shape is moved on.
-fn begin_reply(shape: &mut Shape, begun: &Message, thinking: bool) -> String {
-    let Tags { open, close } = shape.tags;
-    let (reasoning, content) = match begun.content.trim_start().strip_prefix(open) {
-        Some(rest) if !rest.contains(close) => (Some(rest), ""),
-        Some(rest) if shape.place == Section::Reasoning => {
-            shape.place = Section::Content;
-            return rest.trim_start().into();
-        }
-        _ => (Some(begun.reasoning.as_str()).filter(|text| !text.is_empty()), begun.content.as_str()),
-    };
-    let mut text = String::new();
-    if let Some(reasoning) = reasoning {
-        text = [if shape.place == Section::Reasoning { "" } else { open }, reasoning].concat();
-        shape.place = Section::Reasoning;
-    }
-    if content.is_empty() && (thinking || reasoning.is_some() || shape.place == Section::Start) {
-        return text;
-    }
-    match (shape.place, shape.syntax) {
-        (Section::Reasoning, Syntax::Harmony) => text.extend([close, HARMONY_TURN, HARMONY_ANSWER]),
-        (Section::Reasoning, _) => text += close,
-        (_, Syntax::Harmony) => text += HARMONY_ANSWER,
-        _ => {}
-    }
-    shape.place = Section::Content;
-    text + content
+/// A prompt, and what the template was given for it.
+struct Rendered {
+    prompt: Prompt,
+    messages: Vec<Value>,
+    shown_tools: Vec<Value>,
 }

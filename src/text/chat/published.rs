@@ -6,8 +6,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use super::tests::{is_allowed, parse, tool, vocabulary};
+use super::tests::{Speaker, parse, parse_as, shape, tool, vocabulary, vocabulary_with};
 use super::*;
+use crate::text::Tokenizer;
 
 fn templates() -> Vec<(String, String)> {
     let folder = std::env::var_os("SEGNO_TEST_TEMPLATES").expect("SEGNO_TEST_TEMPLATES names a folder");
@@ -99,48 +100,151 @@ fn published_templates_render_as_in_python() {
     assert!(compared > 0 && differences.is_empty(), "{}", differences.join("\n"));
 }
 
+/// Bytes, and as control tokens the tags in a template that look like them.
+fn vocabulary_of(source: &str) -> Arc<Tokenizer> {
+    let tags =
+        source.match_indices(['<', '[']).filter_map(|(at, _)| Some(&source[at..][..form::tag_length(&source[at..])?]));
+    let is_control =
+        |tag: &&str| tag.contains(['|', '｜', '[']) && !tag.contains([' ', '\'', '{']) && !tag.contains("DSML");
+    let parts = ["｜DSML｜", "]<]minimax[>[", "<|\"|>", "[e~[", "<|constrain|>"]
+        .into_iter()
+        .filter(|part| source.contains(part));
+    let mut controls: Vec<_> = tags.filter(is_control).chain(parts).collect();
+    controls.sort_unstable();
+    controls.dedup();
+    vocabulary_with(&controls)
+}
+
 #[test]
 #[ignore = "needs published templates"]
 fn published_templates_write_calls_that_are_parsed_and_allowed() {
-    let tokenizer = vocabulary();
     let mut failures = Vec::new();
+    // As a tag, the key `s` would end the reply.
+    let renamed = tool().parameters.to_string().replace("\"s\"", "\"text\"");
+    let tool = || Tool { parameters: serde_json::from_str(&renamed).unwrap(), ..tool() };
     for (name, source) in templates() {
+        let tokenizer = vocabulary_of(&source);
         let format = ChatFormat::new(ChatTemplate::new(&source, &tokenizer).unwrap());
-        let prepare = |messages: &[Message]| {
-            let messages = messages.to_vec();
-            let tools = vec![tool()];
-            let choice = ToolChoice::Required;
-            let kwargs = Map::from_iter([("enable_thinking".into(), false.into())]);
-            format.prepare(Conversation { messages, tools, choice, ..Conversation::default() }, &kwargs)
+        let Abilities { writes_calls, tools, .. } = format.abilities;
+        let form = &format.markup.forms[0];
+        let kind = match (writes_calls, tools) {
+            (true, _) => "derived",
+            (false, abilities::ToolsShown::Described) => "taught",
+            (false, _) => "known by a sign",
         };
-        let call =
-            ToolCall { id: "call00001".into(), name: "f".into(), arguments: arguments().as_object().unwrap().clone() };
-        let messages = [
-            Message::new(Role::User, "Question"),
-            Message { calls: vec![call], ..Message::new(Role::Assistant, "") },
-            Message { call_id: "call00001".into(), ..Message::new(Role::Tool, "Result") },
-        ];
-        println!("{name}: {:?}", format.abilities.syntax);
-        if format.abilities.syntax == Syntax::Generic {
+        println!("{name}: {kind}: {form:?}");
+        let prepare = |messages: &[Message]| {
+            let conversation =
+                Conversation { messages: messages.into(), tools: vec![tool()], ..Conversation::default() };
+            format.prepare(conversation, &Map::new())
+        };
+        let user = || Message::new(Role::User, "Question");
+        if prepare(&[user()]).is_err() {
+            println!("{name}: takes no chat");
             continue;
         }
-        let (Ok((_, shape)), Ok((whole, _))) = (prepare(&messages[..1]), prepare(&messages)) else {
-            failures.push(format!("{name}: {:?}", prepare(&messages).err()));
-            continue;
-        };
-        // The call runs from its opening to the token that ends the turn.
-        let turn = whole.text.split_once("Question").unwrap().1;
-        let openings = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call>", " to=functions", "{\"name\""];
-        let endings =
-            ["<|im_end|>", "</s>", "<|eot_id|>", "<|call|>", "<|tool_response>", "<turn|>", "<|end_of_text|>", "<sep>"];
-        let first = |text: &str, marks: &[&str]| marks.iter().filter_map(|mark| text.find(mark)).min();
-        let written = &turn[first(turn, &openings).unwrap()..];
-        let written = written[..first(written, &endings).unwrap_or(written.len())].trim_end();
-        let parts = parse(&shape, written);
-        let is_allowed = is_allowed(&shape, written, &tokenizer);
-        if parts != json!([{"f": arguments()}]) || !is_allowed {
-            failures.push(format!("{name}: {written:?} gives {parts}; allowed: {is_allowed}"));
+        let arguments = json!({"n": 12, "text": "a b ‹é", "v": [true, false]});
+        let calls =
+            [ToolCall { id: "call00001".into(), name: "f".into(), arguments: arguments.as_object().unwrap().clone() }];
+        let call = || Message { calls: calls.to_vec(), ..Message::new(Role::Assistant, "") };
+        let result = || Message { call_id: "call00001".into(), ..Message::new(Role::Tool, "Result") };
+        let system = || Message::new(Role::System, "Rule");
+        for history in [
+            vec![user(), call(), result(), user(), user()],
+            vec![system(), call(), result()],
+            vec![system(), result(), user(), call(), user(), system(), result()],
+        ] {
+            if !prepare(&history).is_ok_and(|(prompt, _)| prompt.text.contains("Result")) {
+                failures
+                    .push(format!("{name}: loses a result: {:?}", prepare(&history).map(|(prompt, _)| prompt.text)));
+            }
+        }
+
+        let mut text = form.write(&calls, str::to_owned);
+        if writes_calls {
+            let render = |calls: &[ToolCall]| {
+                let turn = if calls.is_empty() { Message::new(Role::Assistant, derive::REPLY) } else { call() };
+                let chat = Chat { add_generation_prompt: false, ..Chat::default() };
+                Some(format.render(&[user(), turn], &[tool()], &format.abilities, chat).ok()?.prompt.text)
+            };
+            text = derive::Samples { render: &render, tags: &format.markup.tags, tokenizer: &tokenizer }
+                .written(&calls)
+                .unwrap_or(text);
+        }
+        text = text.trim().into();
+        // DeepSeek R1's closes only a run of several calls.
+        if !text.ends_with(form.close.trim()) {
+            text += &form.close;
+        }
+        if format.markup.tags.has_channels {
+            text = format!(" to={}f<|message|>{text}", format.markup.tags.namespace());
+        }
+        for choice in [ToolChoice::Auto, ToolChoice::Required] {
+            let shape = Shape { place: Section::Start, ..shape(&format, vec![tool()], choice) };
+            let parts = parse(&shape, &text);
+            let written = Speaker::new(&shape, &tokenizer).writes(&text);
+            if parts != json!([{"f": arguments}]) || written != format!("{text}</s>") {
+                failures.push(format!("{name}: {text:?} gives {parts}; allowed: {written:?}"));
+            }
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// `SEGNO_TEST_REPLIES` names a file with a case on each line: the `name` and `source` of a template, `tools`, `kwargs`,
+/// a `begun` message, `inline`, `json`, the model's `text`, and the `reasoning`, `content` and `calls` that are expected of it.
+/// Outer blanks do not count. It prints each difference, and a count for each template.
+#[test]
+#[ignore = "needs recorded replies"]
+fn recorded_replies_are_parsed() {
+    let path = std::env::var_os("SEGNO_TEST_REPLIES").expect("SEGNO_TEST_REPLIES names a file");
+    let cases = std::fs::read_to_string(path).unwrap();
+    let cases: Vec<Value> = cases.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let mut right = 0;
+    for same in cases.chunk_by(|a, b| a["source"] == b["source"]) {
+        let source = text(&same[0]["source"]);
+        let format = ChatFormat::new(ChatTemplate::new(&source, &vocabulary_of(&source)).unwrap());
+        let is_right = |case: &&Value| {
+            let tool = |tool: &Value| Tool {
+                name: text(&tool["name"]),
+                description: "A tool".into(),
+                parameters: tool["parameters"].clone(),
+            };
+            let tools = case["tools"].as_array().unwrap().iter().map(tool).collect();
+            let mut conversation =
+                Conversation { messages: vec![Message::new(Role::User, "Hi")], tools, ..Conversation::default() };
+            if case["begun"].is_object() {
+                conversation.messages.push(Message {
+                    reasoning: text(&case["begun"]["reasoning"]),
+                    ..Message::new(Role::Assistant, text(&case["begun"]["content"]))
+                });
+                conversation.ending = Ending::Continue;
+            }
+            let Ok((_, shape)) = format.prepare(conversation, case["kwargs"].as_object().unwrap()) else {
+                return false;
+            };
+            let how = if case["inline"] == true { ReasoningFormat::Inline } else { ReasoningFormat::Apart };
+            let shape = Shape { is_json: case["json"] == true, ..shape };
+            let mut reasoning = String::new();
+            let mut content = String::new();
+            let mut calls = Vec::new();
+            for part in parse_as(&shape, &text(&case["text"]), how, false).as_array().unwrap() {
+                content += &text(part);
+                reasoning += &text(&part["reasoning"]);
+                calls.extend((part.is_object() && part["reasoning"].is_null()).then(|| part.clone()));
+            }
+            let found = json!([reasoning.trim(), content.trim(), calls]);
+            let expected = json!([text(&case["reasoning"]).trim(), text(&case["content"]).trim(), case["calls"]]);
+            if found != expected {
+                println!("  {}\n    found    {found}\n    expected {expected}", case["text"]);
+            }
+            found == expected
+        };
+        let count = same.iter().filter(is_right).count();
+        println!("{}: {count} of {}", same[0]["name"], same.len());
+        right += count;
+    }
+    println!("{right} of {}", cases.len());
+    assert!(!cases.is_empty() && right * 100 >= cases.len() * 95);
 }

@@ -4,6 +4,8 @@
 //! inside the text can: one goes after the first character of each spelling, and is taken out again after rendering.
 //! A mark that the text itself holds travels doubled.
 
+use std::sync::LazyLock;
+
 use aho_corasick::AhoCorasick;
 use minijinja::{Value, value::Serde};
 use serde_json::Value as Json;
@@ -13,6 +15,14 @@ use crate::text::Tokenizer;
 
 /// A noncharacter, which Unicode sets aside for such internal use.
 pub const MARK: char = '\u{FDD0}';
+
+/// Stands on each side of text that is not to be marked. It is random, so that no message spells it.
+static FENCE: LazyLock<String> = LazyLock::new(|| format!("\u{FDD1}{:032x}", fastrand::u128(..)));
+
+/// Markup of our own for a message's content, in which control tokens are meant.
+pub fn verbatim(markup: &str) -> String {
+    [&FENCE, markup, &FENCE].concat()
+}
 
 pub struct Escaper {
     /// Of the control tokens, sorted.
@@ -39,6 +49,14 @@ impl Escaper {
     }
 
     fn mark(&self, text: &str) -> Value {
+        let pieces = text.split(&*FENCE).enumerate();
+        pieces
+            .map(|(index, piece)| if index % 2 == 0 { self.mark_all(piece) } else { piece.into() })
+            .collect::<String>()
+            .into()
+    }
+
+    fn mark_all(&self, text: &str) -> String {
         let mut starts: Vec<usize> = self.finder.find_overlapping_iter(text).map(|found| found.start()).collect();
         // A spelling may also be begun at the end of one content part and completed by the next.
         let trimmed = text.trim_end();
@@ -55,7 +73,7 @@ impl Escaper {
                 marked.push(MARK);
             }
         }
-        marked.into()
+        marked
     }
 
     fn begins(&self, start: &str) -> bool {

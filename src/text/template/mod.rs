@@ -4,6 +4,7 @@ mod escape;
 pub mod inserts;
 mod named;
 mod python;
+mod rewrite;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::{error::Error as _, sync::Arc};
 use minijinja::{Environment, Value};
 use serde_json::{Map, Value as Json};
 
+pub(super) use self::escape::verbatim;
 use self::{escape::Escaper, python::Refusal};
 use super::Tokenizer;
 use crate::{
@@ -22,6 +24,16 @@ use crate::{
 
 const DEFAULT: &str = "chat template";
 const TOOL_USE: &str = "tool-use template";
+/// Instructions for one rendering: a few seconds' worth. Some templates look at every message for each message, so
+/// there are more for each pair, up to ten times as many.
+const FUEL: u64 = 50_000_000;
+const FUEL_FOR_A_PAIR: u64 = 16;
+const EXHAUSTED: &str = "the chat template runs out of fuel on these messages: it loops, or there are too many";
+
+/// Whether a rendering has failed for its length alone.
+pub(super) fn is_exhaustion(error: &Error) -> bool {
+    error.to_string() == EXHAUSTED
+}
 
 /// What a template renders. Messages and tools have the shapes that transformers passes: in particular, a tool
 /// call's `arguments` is an object, and not a string.
@@ -75,11 +87,12 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The model's own template, or ChatML if it has none.
+    /// The model's own template. If it has none, Mistral's for a vocabulary of theirs, and ChatML for any other.
     pub fn from_gguf(gguf: &Gguf, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
         let tool_use = gguf.opt::<String>("tokenizer.chat_template.tool_use")?;
         let source = gguf.opt::<String>("tokenizer.chat_template")?.or_else(|| tool_use.clone());
-        Self::compile(&source.unwrap_or_default(), tool_use, tokenizer)
+        let source = source.filter(|source| !source.trim().is_empty());
+        Self::compile(source.as_deref().unwrap_or_else(|| named::for_vocabulary(tokenizer)), tool_use, tokenizer)
     }
 
     /// `source` is Jinja, or the name of a well-known format such as `chatml`.
@@ -95,7 +108,7 @@ impl ChatTemplate {
         let source = known.as_deref().unwrap_or(source);
         let mut environment = python::environment().context(|| "cannot set up Jinja")?;
         for (name, source) in [(DEFAULT, source)].into_iter().chain(tool_use_source.as_deref().map(|s| (TOOL_USE, s))) {
-            let added = environment.add_template_owned(name, python::prepare(source));
+            let added = environment.add_template_owned(name, rewrite::prepare(source));
             added.context(|| "the chat template is not valid Jinja (give another with --chat-template-file)")?;
         }
         let escaper = Escaper::new(tokenizer)?;
@@ -154,10 +167,14 @@ impl ChatTemplate {
         let variables = Value::from_pairs(defaults.into_iter().chain(kwargs).chain(conversation));
 
         let name = if self.tool_use_source.is_some() && !chat.tools.is_empty() { TOOL_USE } else { DEFAULT };
-        self.environment.get_template(name).and_then(|template| template.render(variables)).map_err(|error| {
+        let pairs = (chat.messages.len() as u64).pow(2);
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some((FUEL + FUEL_FOR_A_PAIR * pairs).min(10 * FUEL)));
+        environment.get_template(name).and_then(|template| template.render(variables)).map_err(|error| {
             let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
             let message = match causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
                 Some(refusal) => refusal.to_string(),
+                None if error.kind() == minijinja::ErrorKind::OutOfFuel => EXHAUSTED.into(),
                 None => format!("the chat template cannot render these messages: {error}"),
             };
             Error::invalid(escape::lower(&message).0)

@@ -1,5 +1,8 @@
 //! The templates that `--chat-template` knows by name.
 
+use crate::Token;
+use crate::text::{TokenKind, Tokenizer};
+
 /// A name; the text before a system, user and assistant message; and the text after any.
 const FORMATS: [(&str, [&str; 3], &str); 8] = [
     ("chatml", ["<|im_start|>system\n", "<|im_start|>user\n", "<|im_start|>assistant\n"], "<|im_end|>\n"),
@@ -40,12 +43,102 @@ const FORMATS: [(&str, [&str; 3], &str); 8] = [
     ("zephyr", ["<|system|>\n", "<|user|>\n", "<|assistant|>\n"], "<|endoftext|>\n"),
 ];
 
+/// A format in which `[INST]` opens a turn of the user's.
+struct Instruct {
+    name: &'static str,
+    /// Before the first turn, and before each later one.
+    opens: [&'static str; 2],
+    /// On each side of a system message, and of a user's.
+    system: [&'static str; 2],
+    user: [&'static str; 2],
+    /// Before a reply.
+    reply: &'static str,
+    /// Whether the user's messages, and the replies, lose their outer blanks.
+    trims: [bool; 2],
+}
+
+const LLAMA_2: Instruct = Instruct {
+    name: "llama2",
+    opens: ["[INST] "; 2],
+    system: ["", "\n"],
+    user: ["", " [/INST]"],
+    reply: "",
+    trims: [false; 2],
+};
+const LLAMA_2_SYS: Instruct = Instruct { name: "llama2-sys", system: ["<<SYS>>\n", "\n<</SYS>>\n\n"], ..LLAMA_2 };
+const MISTRAL_3: Instruct = Instruct {
+    name: "mistral-v3",
+    system: ["", "\n\n"],
+    user: ["", "[/INST]"],
+    reply: " ",
+    trims: [false, true],
+    ..LLAMA_2
+};
+const MISTRAL_7: Instruct = Instruct {
+    name: "mistral-v7",
+    opens: [""; 2],
+    system: ["[SYSTEM_PROMPT] ", "[/SYSTEM_PROMPT]"],
+    user: ["[INST] ", "[/INST]"],
+    reply: " ",
+    trims: [false; 2],
+};
+const INSTRUCT: [Instruct; 9] = [
+    LLAMA_2,
+    LLAMA_2_SYS,
+    Instruct { name: "llama2-sys-bos", opens: ["[INST] ", "<s>[INST] "], ..LLAMA_2_SYS },
+    Instruct { name: "llama2-sys-strip", trims: [true; 2], ..LLAMA_2_SYS },
+    Instruct { name: "mistral-v1", opens: [" [INST] "; 2], user: LLAMA_2.user, trims: [false; 2], ..MISTRAL_3 },
+    MISTRAL_3,
+    Instruct { name: "mistral-v3-tekken", opens: ["[INST]"; 2], reply: "", trims: [false; 2], ..MISTRAL_3 },
+    MISTRAL_7,
+    Instruct {
+        name: "mistral-v7-tekken",
+        system: ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"],
+        user: ["[INST]", "[/INST]"],
+        reply: "",
+        ..MISTRAL_7
+    },
+];
+
+impl Instruct {
+    fn source(&self) -> String {
+        let Self { opens: [first, later], system, user, reply, .. } = self;
+        let [text, answer] =
+            self.trims.map(|trims| format!("(message.content or ''){}", if trims { " | trim" } else { "" }));
+        format!(
+            "{{% for message in messages if message.role != 'tool' %}}\
+             {{{{ {first:?} if loop.first else {later:?} if loop.previtem.role == 'assistant' else '' }}}}\
+             {{% if message.role == 'system' %}}{{{{ {:?} + {text} + {:?} }}}}\
+             {{% elif message.role == 'user' %}}{{{{ {:?} + {text} + {:?} }}}}\
+             {{% else %}}{{{{ {reply:?} + {answer} + '</s>' }}}}{{% endif %}}{{% endfor %}}",
+            system[0], system[1], user[0], user[1],
+        )
+    }
+}
+
 pub fn names() -> String {
-    FORMATS.map(|(name, ..)| name).join(", ")
+    FORMATS.map(|(name, ..)| name).into_iter().chain(INSTRUCT.map(|format| format.name)).collect::<Vec<_>>().join(", ")
+}
+
+/// The format for a model that comes without one, by the control tokens that it has.
+pub fn for_vocabulary(tokenizer: &Tokenizer) -> &'static str {
+    let has = |spelling| tokenizer.special(spelling).is_some();
+    // Tekken, unlike SentencePiece, has no tokens for single bytes.
+    let is_tekken = !(0..tokenizer.vocab_size() as u32).any(|id| tokenizer.kind(Token(id)) == TokenKind::Byte);
+    match (has("[INST]"), has("[SYSTEM_PROMPT]"), is_tekken) {
+        (true, true, true) => "mistral-v7-tekken",
+        (true, true, false) => "mistral-v7",
+        (true, false, true) => "mistral-v3-tekken",
+        (true, false, false) => "mistral-v3",
+        (false, ..) => "chatml",
+    }
 }
 
 /// Jinja that leaves out a message whose role the format lacks.
 pub fn source(name: &str) -> Option<String> {
+    if let Some(format) = INSTRUCT.iter().find(|format| format.name == name) {
+        return Some(format.source());
+    }
     let (_, [system, user, assistant], end) = FORMATS.iter().find(|format| format.0 == name)?;
     Some(format!(
         "{{% set heads = {{'system': {system:?}, 'user': {user:?}, 'assistant': {assistant:?}}} %}}\

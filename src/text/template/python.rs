@@ -10,8 +10,6 @@ use minijinja::{
 
 use super::escape::MARK;
 
-/// Instructions for one rendering: a few seconds' worth, and far above what a full context of messages needs.
-const FUEL: u64 = 50_000_000;
 const MAX_JSON_DEPTH: usize = 256;
 const MAX_INDENT: usize = 64;
 
@@ -25,7 +23,6 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_debug(false);
-    environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: Value| -> Result<Value, Error> {
@@ -39,17 +36,6 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     Ok(environment)
-}
-
-/// Jinja reads every line end as `\n`, and transformers adds a `generation` block that only matters in training.
-pub fn prepare(source: &str) -> String {
-    let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
-    let tag = |text: &str| match text.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
-        Some("generation") => text.replacen("generation", "if true", 1),
-        Some("endgeneration") => text.replacen("endgeneration", "endif", 1),
-        _ => text.into(),
-    };
-    source.split("{%").map(tag).collect::<Vec<_>>().join("{%")
 }
 
 fn invalid(message: &'static str) -> Error {

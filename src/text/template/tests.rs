@@ -104,6 +104,52 @@ fn expressions_render_as_in_python() {
 }
 
 #[test]
+fn a_list_in_a_namespace_can_be_changed() {
+    let source = "{% set ns = namespace(ids=[]) %}{% for id in 'abc' %}{%- set _ = ns.ids.append(id) -%}{% endfor %}\
+        {% set first = ns.ids.pop(0) %}{{ first }}{{ ns.ids }}";
+    assert_eq!(render(source, json!("")).unwrap().text, "a['b', 'c']");
+}
+
+/// Without the early end, these 20,000 messages would take more than all the fuel.
+#[test]
+fn a_search_through_all_messages_for_each_message_ends_at_its_find() {
+    let source = "{% for m in messages %}{% set ns = namespace(found=false, done=false) %}\
+        {% for j in range(loop.index0, -1, -1) -%} {% if not ns.found %}{% if messages[j].content %}{{ messages[j].content }}\
+        {% set ns.found = true %}{% endif %}{%- endif -%} {% endfor %}\
+        {% for k in range(loop.index0, messages | length) %}{% if ns.done %}{% elif messages[k].content %}{% set ns.done = true %}\
+        {% else %}-{% endif %}{% endfor %}{% endfor %}";
+    let messages: Vec<_> = (0..20_000).map(|index| json!({"content": (["a", ""][index % 2])})).collect();
+    let template = ChatTemplate::new(source, &tiny().1).unwrap();
+    assert_eq!(
+        template.render_shielded(&Chat { messages: &messages, ..Chat::default() }).unwrap(),
+        "aa-".repeat(10_000)
+    );
+}
+
+/// The texts are those of llama.cpp's formats of these names.
+#[test]
+fn instruct_formats_are_known_by_name_and_by_vocabulary() {
+    let messages = ["system", "user", "assistant", "user"].map(|role| json!({"role": role, "content": role[..1]}));
+    let render =
+        |template: ChatTemplate| template.render(&Chat { messages: &messages, ..Chat::default() }).unwrap().text;
+    for (name, text) in [
+        ("llama2", "[INST] s\nu [/INST]a</s>[INST] u [/INST]"),
+        ("llama2-sys-bos", "[INST] <<SYS>>\ns\n<</SYS>>\n\nu [/INST]a</s><s>[INST] u [/INST]"),
+        ("mistral-v1", " [INST] s\n\nu [/INST] a</s> [INST] u [/INST]"),
+        ("mistral-v3", "[INST] s\n\nu[/INST] a</s>[INST] u[/INST]"),
+        ("mistral-v7", "[SYSTEM_PROMPT] s[/SYSTEM_PROMPT][INST] u[/INST] a</s>[INST] u[/INST]"),
+    ] {
+        assert_eq!(render(ChatTemplate::new(name, &tiny().1).unwrap()), text);
+    }
+    let controls =
+        ["<unk>", "<s>", "</s>", "[INST]", "[SYSTEM_PROMPT]"].map(|text| (text, crate::text::TokenKind::Control));
+    let tekken = Arc::new(Tokenizer::synthetic("llama", &controls, &[], &[]).unwrap());
+    let without_template = Gguf::open(&testing::fixture("gemma3-mmproj.gguf")).unwrap();
+    let text = render(ChatTemplate::from_gguf(&without_template, &tekken).unwrap());
+    assert_eq!(text, "[SYSTEM_PROMPT]s[/SYSTEM_PROMPT][INST]u[/INST]a</s>[INST]u[/INST]");
+}
+
+#[test]
 fn kwargs_are_variables_but_cannot_replace_the_messages() {
     let kwargs = json!({"enable_thinking": false, "messages": [1]});
     let template = ChatTemplate::new("{{ enable_thinking }} {{ messages }}", &tiny().1).unwrap();

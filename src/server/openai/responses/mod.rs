@@ -1,15 +1,18 @@
 //! `/v1/responses`.
 
 mod reply;
+mod store;
 
 use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
 use self::reply::Response;
+pub use self::store::ResponseStore;
+use self::store::{Items, MAX_BYTES};
 use super::token_count;
 use crate::error::{ErrorKind, Result, ensure};
-use crate::server::chat;
+use crate::server::chat::{self, Turn};
 use crate::server::http::exchange::{Exchange, Reply};
 use crate::server::http::json::Field;
 use crate::server::http::stream::{Frames, Render};
@@ -29,14 +32,16 @@ type Origins = HashMap<String, Origin>;
 
 pub fn respond(exchange: &Exchange) -> Result<Reply> {
     let settings = exchange.settings()?;
-    let (conversation, origins) = conversation(exchange)?;
+    let input = input(exchange)?;
+    let (conversation, origins) = conversation(exchange, &input)?;
+    let stored = (exchange.body().get("store").opt()? != Some(false)).then_some(input);
     ensure!(settings.completions == 1, "n: must be 1 on this route");
     let is_streamed = settings.stream;
     let plan = chat::plan(&exchange.service, conversation, &settings);
-    match plan.and_then(|plan| exchange.run(settings, plan, Response::new(exchange, origins))) {
+    match plan.and_then(|plan| exchange.run(settings, plan, Response::new(exchange, origins, stored))) {
         // Codex compacts its history only when it reads this in the stream.
         Err(error) if is_streamed && matches!(error.kind(), ErrorKind::ContextExceeded { .. }) => {
-            let mut response = Response::new(exchange, Origins::new());
+            let mut response = Response::new(exchange, Origins::new(), None);
             let mut frames = Frames::default();
             response.open(&mut frames);
             response.fail(&error.into(), &mut frames);
@@ -47,38 +52,83 @@ pub fn respond(exchange: &Exchange) -> Result<Reply> {
 }
 
 pub fn count_tokens(exchange: &Exchange) -> Result<Reply> {
-    chat::count_tokens(&exchange.service, conversation(exchange)?.0, &exchange.settings()?).map(token_count)
+    let (conversation, _) = conversation(exchange, &input(exchange)?)?;
+    chat::count_tokens(&exchange.service, conversation, &exchange.settings()?).map(token_count)
 }
 
-fn conversation(exchange: &Exchange) -> Result<(Conversation, Origins)> {
+/// The items of the conversation so far: those of the previous response, and then the request's own with each
+/// reference replaced by its item.
+fn input(exchange: &Exchange) -> Result<Items> {
+    const FORGOTTEN: &str =
+        "is not among the recent responses that are kept in memory; send the history itself as input";
     let body = exchange.body();
-    for stored in ["previous_response_id", "conversation"] {
-        ensure!(body.get(stored).is_null(), "{stored}: nothing is stored here; send the whole history as input");
+    let store = &exchange.service.responses;
+    ensure!(body.get("conversation").is_null(), "conversation: is not supported; use previous_response_id");
+    let previous = body.get("previous_response_id");
+    let earlier = previous.opt::<&str>()?.map(|id| store.history(id).ok_or_else(|| previous.invalid(FORGOTTEN)));
+    let mut items = Items { earlier: earlier.transpose()?.unwrap_or_default(), own: Vec::new() };
+    let input = body.get("input");
+    let mut bytes = 0;
+    match input.value {
+        Value::String(text) => items.own.push(json!({"role": "user", "content": text}).to_string().into()),
+        Value::Array(_) => {
+            for item in input.items()? {
+                let id = item.get("id");
+                items.own.push(if is_reference(&item) {
+                    store.item(id.req()?).ok_or_else(|| id.invalid(FORGOTTEN))?
+                } else {
+                    item.value.to_string().into()
+                });
+                bytes += items.own.last().map_or(0, |item| item.len());
+                ensure!(
+                    bytes <= MAX_BYTES,
+                    "input: with the items that it refers to, it is larger than {} MiB",
+                    MAX_BYTES >> 20
+                );
+            }
+        }
+        _ => return Err(input.invalid("is required, and must be a string or an array of items")),
     }
+    Ok(items)
+}
+
+/// A reference may leave its type out.
+fn is_reference(item: &Field) -> bool {
+    let is_bare = item.get("type").is_null() && item.get("role").is_null() && !item.get("id").is_null();
+    is_bare || item.value["type"] == "item_reference"
+}
+
+fn conversation(exchange: &Exchange, items: &Items) -> Result<(Conversation, Origins)> {
+    let body = exchange.body();
     let instructions = Some(body.get("instructions").text()?).filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
     let mut tools = Vec::new();
     let mut origins = Origins::new();
     add_tools(&body.get("tools"), None, &mut tools, &mut origins)?;
+    let mut add = |item: &Field, when: Turn| match item.get("type").text()? {
+        "additional_tools" => add_tools(&item.get("tools"), None, &mut tools, &mut origins),
+        _ => add_item(item, when, &exchange.images, &mut messages),
+    };
+    for item in &items.earlier {
+        add(&Field::root(&exchange.parse_stored(item)?), Turn::Past)?;
+    }
     let input = body.get("input");
-    match input.value {
-        Value::String(text) => messages.push(Message::new(Role::User, text)),
-        Value::Array(_) => {
-            for item in input.items()? {
-                match item.get("type").text()? {
-                    "additional_tools" => add_tools(&item.get("tools"), None, &mut tools, &mut origins)?,
-                    _ => add_item(&item, &exchange.images, &mut messages)?,
-                }
+    if input.value.is_string() {
+        add(&Field::root(&json!({"role": "user", "content": input.value})), Turn::Latest)?;
+    } else {
+        for ((item, when), resolved) in chat::turns(&input)?.zip(&items.own) {
+            if is_reference(&item) {
+                add(&Field::root(&exchange.parse_stored(resolved)?), when)?
+            } else {
+                add(&item, when)?
             }
         }
-        _ => return Err(input.invalid("is required, and must be a string or an array of items")),
     }
     let conversation = Conversation {
         messages,
         tools,
         choice: chat::tool_choice(&body.get("tool_choice"))?,
         single_call: body.get("parallel_tool_calls").opt()? == Some(false),
-        runs_of_a_role: true,
         inserts: exchange.images.inserts(),
         ..Conversation::default()
     };
@@ -133,7 +183,7 @@ fn extend(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
 }
 
-fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
+fn add_item(item: &Field, when: Turn, images: &Images, messages: &mut Vec<Message>) -> Result<()> {
     let kind = item.get("type");
     let namespace =
         || Some(item.get("namespace")).filter(|field| !field.is_null()).as_ref().map(chat::name).transpose();
@@ -141,16 +191,16 @@ fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Resul
     match kind.text()? {
         "" | "message" => {
             let role = chat::sender(item)?;
-            let content = chat::content(&item.get("content"), role, images)?;
+            let content = chat::content(&item.get("content"), when, images)?;
             match role {
                 Role::Assistant => extend(&mut turn(messages).content, &content),
                 _ => messages.push(Message::new(role, content)),
             }
         }
         "reasoning" => {
-            let mut reasoning = chat::content(&item.get("content"), Role::Assistant, images)?;
+            let mut reasoning = chat::content(&item.get("content"), Turn::Past, images)?;
             if reasoning.is_empty() {
-                reasoning = chat::content(&item.get("summary"), Role::Assistant, images)?;
+                reasoning = chat::content(&item.get("summary"), Turn::Past, images)?;
             }
             if !reasoning.is_empty() {
                 extend(&mut turn(messages).reasoning, &reasoning);
@@ -164,10 +214,9 @@ fn add_item(item: &Field, images: &Images, messages: &mut Vec<Message>) -> Resul
             turn(messages).calls.push(text::ToolCall { id: item.get("call_id").req()?, name: name()?, arguments });
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let result = Message::new(Role::Tool, chat::content(&item.get("output"), Role::Tool, images)?);
+            let result = Message::new(Role::Tool, chat::content(&item.get("output"), Turn::Past, images)?);
             messages.push(Message { call_id: item.get("call_id").req()?, ..result });
         }
-        "item_reference" => return Err(kind.invalid("nothing is stored here; send the item itself")),
         // The traces of hosted tools, in a history that began elsewhere.
         other if other.ends_with("_call") || other.ends_with("_output") || other == "compaction" => {}
         other => return Err(kind.invalid(format_args!("{other:.40} is not a kind of item"))),

@@ -5,24 +5,28 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::Origins;
+use super::{Items, Origins};
 use crate::server::http::exchange::Exchange;
 use crate::server::http::failure::{Envelope, Failure};
 use crate::server::http::stream::{Frames, Render};
 use crate::server::llama::report;
 use crate::server::run::{Run, Step, Update, Usage};
 use crate::server::{random_id, unix_time};
-use crate::text::chat::ReplyPart;
+use crate::text::chat::{Call, ReplyPart};
 
 pub struct Response {
     /// Without its output.
     object: Value,
     origins: Origins,
+    /// Its input, if it is to be stored.
+    stored: Option<Items>,
     /// The finished items.
     output: Vec<Value>,
     /// The id and text of the item that is being streamed.
     open: Vec<ReplyPart>,
     open_id: String,
+    /// How many bytes of the open item's text or arguments have been sent.
+    sent: usize,
     sequence: usize,
 }
 
@@ -30,7 +34,7 @@ fn item_id(part: &ReplyPart) -> String {
     random_id(match part {
         ReplyPart::Reasoning(_) => "rs_",
         ReplyPart::Text(_) => "msg_",
-        ReplyPart::Call(_) => "fc_",
+        ReplyPart::Call(_) | ReplyPart::Arguments { .. } => "fc_",
     })
 }
 
@@ -44,8 +48,25 @@ fn text_event(item: &Value) -> (&'static str, &'static str) {
     }
 }
 
+/// How the arguments of a custom tool start.
+const CUSTOM_START: &str = r#"{"input":""#;
+
+/// The text of a custom tool's input that follows the first `sent` bytes of its arguments, and how many are then sent.
+/// The parser never ends a piece inside an escape.
+fn custom_input(call: &Call, sent: usize) -> (String, usize) {
+    let all = call.arguments.len();
+    if !call.arguments.starts_with(CUSTOM_START) {
+        return if call.is_whole { (call.arguments.clone(), all) } else { (String::new(), 0) };
+    }
+    let start = sent.max(CUSTOM_START.len());
+    let quoted = format!("\"{}\"", &call.arguments[start..]);
+    let mut strings = serde_json::Deserializer::from_str(&quoted).into_iter::<String>();
+    let text = strings.next().and_then(Result::ok).unwrap_or_default();
+    (text, start + strings.byte_offset().saturating_sub(2))
+}
+
 impl Response {
-    pub fn new(exchange: &Exchange, origins: Origins) -> Self {
+    pub fn new(exchange: &Exchange, origins: Origins, stored: Option<Items>) -> Self {
         let body = exchange.body().value;
         let given =
             |key: &str, default: Value| Some(body[key].clone()).filter(|value| !value.is_null()).unwrap_or(default);
@@ -61,9 +82,19 @@ impl Response {
             "parallel_tool_calls": given("parallel_tool_calls", true.into()),
             "tool_choice": given("tool_choice", "auto".into()),
             "tools": given("tools", json!([])),
-            "store": false,
+            "previous_response_id": body["previous_response_id"],
+            "store": stored.is_some(),
         });
-        Self { object, origins, output: Vec::new(), open: Vec::new(), open_id: String::new(), sequence: 0 }
+        Self {
+            object,
+            origins,
+            stored,
+            sent: 0,
+            output: Vec::new(),
+            open: Vec::new(),
+            open_id: String::new(),
+            sequence: 0,
+        }
     }
 
     fn item(&self, id: &str, part: &ReplyPart, status: &str) -> Value {
@@ -78,12 +109,10 @@ impl Response {
             }),
             ReplyPart::Call(call) => {
                 let origin = &self.origins[&call.name];
-                let mut item = match call.arguments.get("input") {
-                    Some(Value::String(input)) if origin.is_custom => {
-                        json!({"type": "custom_tool_call", "input": input})
-                    }
-                    _ if origin.is_custom => json!({"type": "custom_tool_call", "input": call.arguments_text()}),
-                    _ => json!({"type": "function_call", "arguments": call.arguments_text()}),
+                let mut item = if origin.is_custom {
+                    json!({"type": "custom_tool_call", "input": custom_input(call, 0).0})
+                } else {
+                    json!({"type": "function_call", "arguments": call.arguments})
                 };
                 report::merge(&mut item, json!({"call_id": call.id, "name": origin.name}));
                 if let Some(namespace) = &origin.namespace {
@@ -91,6 +120,7 @@ impl Response {
                 }
                 item
             }
+            ReplyPart::Arguments { .. } => unreachable!("they are added to their call"),
         };
         report::merge(&mut item, json!({"id": id, "status": status}));
         item
@@ -120,30 +150,45 @@ impl Response {
         self.ping(out);
     }
 
+    /// Starts an item of this part's kind.
+    fn begin_item(&mut self, part: &ReplyPart, out: &mut Frames) {
+        self.close("completed", out);
+        self.open_id = item_id(part);
+        self.sent = 0;
+        let mut item = self.item(&self.open_id, part, "in_progress");
+        let (_, key) = text_event(&item);
+        let holder = if matches!(part, ReplyPart::Call(_)) { &mut item } else { &mut item["content"][0] };
+        holder[key] = "".into();
+        let content = item.get_mut("content").map(|content| std::mem::replace(content, json!([])));
+        self.send("output_item.added", json!({"output_index": self.output.len(), "item": item}), out);
+        if let Some(content) = content {
+            self.send_inner("content_part.added", json!({"part": content[0]}), out);
+        }
+    }
+
     fn add(&mut self, part: ReplyPart, run: &Run, out: &mut Frames) {
-        if self.open.first().is_some_and(|open| discriminant(open) != discriminant(&part)) {
-            self.close("completed", out);
+        let is_more = matches!(part, ReplyPart::Arguments { .. });
+        if !is_more && self.open.first().map(discriminant) != Some(discriminant(&part)) {
+            self.begin_item(&part, out);
         }
-        let is_new = self.open.is_empty();
-        if is_new {
-            self.open_id = item_id(&part);
-        }
-        let mut item = self.item(&self.open_id, &part, "in_progress");
-        let (event, key) = text_event(&item);
-        let is_call = matches!(part, ReplyPart::Call(_));
-        let holder = if is_call { &mut item } else { &mut item["content"][0] };
-        let mut delta = json!({"delta": std::mem::replace(&mut holder[key], "".into())});
-        if is_new {
-            let content = item.get_mut("content").map(|content| std::mem::replace(content, json!([])));
-            self.send("output_item.added", json!({"output_index": self.output.len(), "item": item}), out);
-            if let Some(content) = content {
-                self.send_inner("content_part.added", json!({"part": content[0]}), out);
-            }
-        }
-        report::add_telemetry(&mut delta, run, 0, Step::Token);
-        self.send_inner(&format!("{event}.delta"), delta, out);
         part.append_to(&mut self.open);
-        if is_call {
+        let rest = |text: &str| (text[self.sent..].to_owned(), text.len());
+        let (event, (delta, sent), is_whole) = match &self.open[..] {
+            [ReplyPart::Reasoning(text)] => ("reasoning_text", rest(text), false),
+            [ReplyPart::Text(text)] => ("output_text", rest(text), false),
+            [ReplyPart::Call(call)] if self.origins[&call.name].is_custom => {
+                ("custom_tool_call_input", custom_input(call, self.sent), call.is_whole)
+            }
+            [ReplyPart::Call(call)] => ("function_call_arguments", rest(&call.arguments), call.is_whole),
+            _ => unreachable!("one item is open"),
+        };
+        self.sent = sent;
+        if !delta.is_empty() {
+            let mut delta = json!({"delta": delta});
+            report::add_telemetry(&mut delta, run, 0, Step::Token);
+            self.send_inner(&format!("{event}.delta"), delta, out);
+        }
+        if is_whole {
             self.close("completed", out);
         }
     }
@@ -165,7 +210,7 @@ impl Response {
 
     fn finish(&mut self, run: &Run, out: &mut Frames) {
         let choice = &run.choices[0];
-        let Usage { prompt, cached, generated } = run.usage();
+        let Usage { prompt, cached, generated, reasoning } = run.usage();
         let status = if choice.is_cut() { "incomplete" } else { "completed" };
         self.close(status, out);
         let outcome = json!({
@@ -178,11 +223,15 @@ impl Response {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
                 "output_tokens": generated,
-                "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
+                "output_tokens_details": {"reasoning_tokens": reasoning},
                 "total_tokens": prompt + generated,
             },
         });
         report::merge(&mut self.object, outcome);
+        if let Some(input) = self.stored.take() {
+            let id = self.object["id"].as_str().unwrap_or_default();
+            self.object["store"] = run.service.responses.insert(id, input, &self.output).into();
+        }
     }
 }
 
