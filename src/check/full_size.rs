@@ -8,8 +8,9 @@ use crate::backend::sequences::Sequences;
 use crate::error::{Result, ensure};
 use crate::program::{CacheType, Program, Step};
 
-/// The difference in the logits that rounding can explain, as a share of them, after dozens of layers.
-pub const TOLERANCE: f32 = 0.15;
+/// The difference in the logits that rounding can explain, as a share of them. Through a 7B's 32 layers of random
+/// weights the CPU alone ends 8% from the reference, and a GPU rounds as much again in its own way.
+pub const TOLERANCE: f32 = 0.25;
 const OUTPUTS: usize = 5;
 
 fn tokens(program: &Program, count: usize, rng: &mut fastrand::Rng) -> Vec<Token> {

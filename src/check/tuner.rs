@@ -19,8 +19,8 @@ use crate::program::{CacheType, OpKind, Program, Step};
 const SAMPLE_BYTES: usize = 256 << 20;
 /// Rounding errors grow from layer to layer, until no comparison would tell them from a fault.
 pub const SAMPLE_LAYERS: usize = 8;
-/// Rounding activations in another way moves the last of those layers by one or two per cent.
-const MOST_DIFFERENCE: f32 = 0.06;
+/// Rounding activations in another way moves the last of those layers by up to 4%, as Q8_0 does on AVX2.
+const MOST_DIFFERENCE: f32 = 0.1;
 /// A step of one row is compared on several tokens, since rounding may send any one of them to another expert.
 const COMPARED_ROWS: usize = 5;
 /// A candidate must save this share of the time, so that noise does not choose.
