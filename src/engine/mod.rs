@@ -120,10 +120,12 @@ impl Engine {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
+        let boundaries = boundaries::Boundaries::find(&request.prompt, &self.tokenizer);
         let job = Job {
             id,
             prompt: request.prompt.clone(),
-            boundaries: boundaries::find(&request.prompt, &self.tokenizer, self.boundary_spacing),
+            boundaries: boundaries.spaced(self.boundary_spacing).positions().collect(),
+            chunk_ends: boundaries.positions().collect(),
             completions: request.samplers.len(),
             slot: request.slot.map(|slot| self.slot(slot)).transpose()?,
             reuse: request.cache_prompt,

@@ -43,7 +43,15 @@ fn scheduler() -> Scheduler {
 
 /// Computes a prompt, with a disk that has every file.
 fn compute(sched: &mut Scheduler, prompt: Vec<Token>) {
-    sched.submit(Job { id: RequestId(0), prompt, boundaries: vec![20], completions: 1, slot: None, reuse: true });
+    sched.submit(Job {
+        id: RequestId(0),
+        prompt,
+        boundaries: vec![20],
+        chunk_ends: [10].into(),
+        completions: 1,
+        slot: None,
+        reuse: true,
+    });
     for _ in 0..CONTEXT {
         sched.plan();
         for action in sched.cache.take_actions() {

@@ -103,7 +103,7 @@ impl<W: Write> DataWriter<W> {
             let total = self.pending[0].bytes;
             let (piece, rest) = bytes.split_at(bytes.len().min(total - self.written));
             self.out.write_all(piece).map_err(failed)?;
-            self.written = self.written + piece.len();
+            self.written += piece.len();
             bytes = rest;
             if self.written == total {
                 self.pad(total)?;

@@ -25,6 +25,15 @@ fn open(bytes: &[u8]) -> Result<(impl ImageDecoder, u64)> {
     Ok((decoder, pixels))
 }
 
+/// Turning an image copies it, so it is made small first.
+fn in_8_bits(image: DynamicImage) -> DynamicImage {
+    match image.color() {
+        color if color.bytes_per_pixel() == color.channel_count() => image,
+        color if color.has_alpha() => image.into_rgba8().into(),
+        _ => image.into_rgb8().into(),
+    }
+}
+
 pub fn pixels(bytes: &[u8]) -> Result<u64> {
     Ok(open(bytes)?.1)
 }
@@ -34,7 +43,7 @@ pub fn pixels(bytes: &[u8]) -> Result<u64> {
 pub fn decode(bytes: &[u8], size: usize) -> Result<Vec<u8>> {
     let (mut decoder, _) = open(bytes)?;
     let orientation = decoder.orientation();
-    let mut image = DynamicImage::from_decoder(decoder).context(|| FAILURE)?;
+    let mut image = in_8_bits(DynamicImage::from_decoder(decoder).context(|| FAILURE)?);
     // Damaged EXIF data is no reason to refuse a picture.
     if let Ok(orientation) = orientation {
         image.apply_orientation(orientation);

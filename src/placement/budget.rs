@@ -22,9 +22,7 @@ const SPARE_BYTES: u64 = 256 * MIB;
 const CHECKPOINTS_PER_SLOT: u64 = 32;
 /// A recurrent state is worth keeping if it saves a token for each so many of its bytes.
 const STATE_BYTES_PER_TOKEN: u64 = 16 << 10;
-/// The least tokens between the checkpoints of a prompt's earlier messages. Those of a window share their pages. A
-/// recurrent state is a copy each time, and ends a step.
-const WINDOW_SPACING: usize = 16;
+/// The least tokens between the states of a new prompt's earlier messages, which nobody has yet been seen to return to.
 const RECURRENT_SPACING: usize = CHECKPOINT_INTERVAL / 2;
 /// A context that is fitted to memory is not halved below this.
 const LEAST_FITTED_CONTEXT: usize = 4096;
@@ -81,10 +79,11 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// The least tokens between the checkpoints that are taken where a prompt's earlier messages meet.
+    /// The least tokens between the checkpoints that are taken where a prompt's earlier messages meet. Those of a
+    /// window share their pages, and cost nothing more for being close.
     pub fn boundary_spacing(&self) -> usize {
         let is_recurrent = self.cache.pools.iter().any(|pool| pool.group == Group::Recurrent);
-        if is_recurrent { self.cache.checkpoint_spacing.max(RECURRENT_SPACING) } else { WINDOW_SPACING }
+        if is_recurrent { self.cache.checkpoint_spacing.max(RECURRENT_SPACING) } else { 0 }
     }
 }
 

@@ -39,7 +39,8 @@ impl Scheduler {
                 index += 1;
                 continue;
             };
-            let Job { id: request, prompt, boundaries, reuse, .. } = self.queue.remove(index).expect("it is queued");
+            let Job { id: request, prompt, boundaries, chunk_ends, reuse, .. } =
+                self.queue.remove(index).expect("it is queued");
             let before_header = boundaries.iter().copied().max().filter(|last| last + LONGEST_HEADER >= prompt.len());
             let history = before_header.unwrap_or(prompt.len() - 1);
             // A resend computes the last token again for its logits.
@@ -52,7 +53,14 @@ impl Scheduler {
                 let admission = Some(Admission { slot, reason, matched: 0, reused: 0, tier: None });
                 let life = if index == 0 { Life::Waiting } else { Life::Unforked };
                 let sequence = Sequence::new(id, slot, prompt.clone(), stops.clone());
-                self.active.push(Sequence { history, reuse, admission, life, ..sequence });
+                self.active.push(Sequence {
+                    chunk_ends: chunk_ends.clone(),
+                    history,
+                    reuse,
+                    admission,
+                    life,
+                    ..sequence
+                });
             }
         }
     }

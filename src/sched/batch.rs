@@ -116,10 +116,13 @@ impl Scheduler {
             let text = sequence.uncomputed().iter().take(self.config.step_rows).take_while(|token| !token.is_media());
             let start = sequence.tokens.len() - sequence.pending();
             let most = text.count();
+            if most <= 1 || self.cache.recurrent_group().is_none() {
+                return most;
+            }
             // A recurrent state exists only between steps.
-            let stops =
-                self.cache.recurrent_group().filter(|_| most > 1).map(|_| sequence.checkpoints(start, start + most));
-            stops.and_then(|stops| Some(stops.first()?.0 - start)).unwrap_or(most)
+            let checkpoint = sequence.checkpoints(start, start + most).first().map(|&(position, _)| position);
+            let chunk_end = sequence.chunk_ends.range(start + 1..start + most).next().copied();
+            checkpoint.into_iter().chain(chunk_end).min().map_or(most, |end| end - start)
         };
         for (index, sequence) in self.active.iter().enumerate().filter(|(_, sequence)| sequence.is_decoding()) {
             let more = chunk(sequence).saturating_sub(1).min(spare);

@@ -55,6 +55,9 @@ pub struct Job {
     pub prompt: Vec<Token>,
     /// Positions where a later prompt is likely to branch off.
     pub boundaries: Vec<usize>,
+    /// More positions at which a recurrent model's steps end, with no checkpoint. A scan's rounding depends on its
+    /// chunks, which must not depend on what a checkpoint costs.
+    pub chunk_ends: BTreeSet<usize>,
     /// From 1 to the number of slots.
     pub completions: usize,
     pub slot: Option<SlotId>,
@@ -78,6 +81,7 @@ struct Sequence {
     tokens: Vec<Token>,
     /// Where to take checkpoints, besides the evenly spaced ones.
     stops: BTreeSet<usize>,
+    chunk_ends: BTreeSet<usize>,
     /// Where the last message of its prompt ends.
     history: usize,
     reuse: bool,
@@ -102,6 +106,7 @@ impl Sequence {
             history: tokens.len(),
             tokens,
             stops,
+            chunk_ends: BTreeSet::new(),
             reuse: true,
             is_replying: false,
             admission: None,
@@ -194,6 +199,7 @@ impl Scheduler {
         self.suspend(index);
         self.active[index].tokens.drain(removed);
         self.active[index].stops.clear();
+        self.active[index].chunk_ends.clear();
         self.active[index].history = self.active[index].tokens.len();
         self.active[index].shifts += 1;
     }

@@ -18,7 +18,15 @@ fn text(seed: u64, length: usize) -> Vec<Token> {
 }
 
 fn job(prompt: &[Token]) -> Job {
-    Job { id: RequestId(0), prompt: prompt.to_vec(), boundaries: vec![], completions: 1, slot: None, reuse: true }
+    Job {
+        id: RequestId(0),
+        prompt: prompt.to_vec(),
+        boundaries: vec![],
+        chunk_ends: [].into(),
+        completions: 1,
+        slot: None,
+        reuse: true,
+    }
 }
 
 fn in_slot(prompt: &[Token], slot: usize) -> Job {
@@ -194,6 +202,19 @@ fn recurrent_model_branches_at_a_boundary_and_then_at_the_branch_point() {
     assert_eq!(fake.ask(branch(310, 3)).reused, 310);
     assert_eq!(fake.ask(branch(600, 4)).reused, CHECKPOINT_INTERVAL);
     assert_eq!(fake.ask(job(&next_turn(&prompt))).reused, 904);
+}
+
+#[test]
+fn chunk_end_ends_a_recurrent_step_and_keeps_no_state() {
+    let mut fake = roomy(HYBRID);
+    let prompt = text(1, 100);
+    fake.submit(Job { boundaries: vec![60], chunk_ends: [20, 60, 80].into(), ..job(&prompt) }, 1);
+    let ends = [(); 5].map(|()| {
+        fake.step(false);
+        fake.rows_computed
+    });
+    assert_eq!(ends, [20, 60, 80, 99, 100]);
+    assert_eq!([30, 90].map(|limit| fake.sched.cache.find(&prompt, limit).cells), [0, 60]);
 }
 
 #[test]

@@ -342,8 +342,8 @@ impl Fake {
                     continue;
                 }
                 assert_eq!(table.first..table.first + table.pages.len(), pool.group.pages_for(span.start..end));
-                for cell in span.start..end {
-                    write(&mut self.device, table.page_of(cell), cell % PAGE_CELLS, hashes[cell]);
+                for (cell, &hash) in hashes.iter().enumerate().skip(span.start) {
+                    write(&mut self.device, table.page_of(cell), cell % PAGE_CELLS, hash);
                 }
                 let visible = pool.group.first_visible(span.start)..end;
                 reads.extend(visible.map(|cell| (group, table.page_of(cell), cell % PAGE_CELLS, hashes[cell])));

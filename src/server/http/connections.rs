@@ -146,12 +146,11 @@ fn raise_file_limit(wanted: usize) -> usize {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the limit outlives the call.
     unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+    // SAFETY: as above.
+    let set = |soft| unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: soft, ..limit }) } == 0;
     // macOS refuses more than its own maximum, whatever the hard limit is.
     let mut raised = limit.rlim_max.min(wanted as libc::rlim_t);
-    // SAFETY: as above.
-    while raised > limit.rlim_cur
-        && unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: raised, ..limit }) } != 0
-    {
+    while raised > limit.rlim_cur && !set(raised) {
         raised /= 2;
     }
     raised.max(limit.rlim_cur).try_into().unwrap_or(usize::MAX)
