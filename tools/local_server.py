@@ -48,6 +48,11 @@ class Server:
         lines = self.send("/metrics")[1].splitlines()
         return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
 
+    def mib(self, key: str) -> float:
+        """`VmRSS` or `VmHWM`, on Linux."""
+        lines = Path("/proc", str(self.pid), "status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
+
     def routing_ms(self, prompt: list[int], rounds: int) -> tuple[int, list[float]]:
         """Computes a prompt, then resends it. Gives the tokens reused, and the time to route each resend."""
         totals = []

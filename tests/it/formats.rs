@@ -50,6 +50,16 @@ fn disk_cache_of_version_1_is_used() {
     assert_state_is_whole(&start(&["--cache-disk", folder.path().to_str().unwrap()]));
 }
 
+/// Its later sections split a node of that prompt, and add others whose pages are not kept here.
+#[test]
+fn disk_cache_with_an_index_of_version_2_is_used() {
+    let folder = tempfile::tempdir().unwrap();
+    for part in ["disk-v1", "index-v2"] {
+        copy(&Path::new(FOLDER).join(part), folder.path());
+    }
+    assert_state_is_whole(&start(&["--cache-disk", folder.path().to_str().unwrap()]));
+}
+
 /// The expected log-probabilities are those of the safetensors that it was converted from, computed in NumPy.
 #[test]
 fn conversion_of_version_1_is_served_without_its_source() {
