@@ -128,12 +128,14 @@ fn no_room() -> Error {
 pub mod allocator {
     /// A block of this size is mapped by itself, and so is returned when it is freed.
     const MAPPED_BYTES: libc::c_int = 8 << 20;
+    /// Each of the allocator's heaps may keep this much at its end, so that a step's buffers are not returned each time.
+    const KEPT_BYTES: libc::c_int = 2 << 20;
 
     pub fn configure() {
         // SAFETY: these calls take no pointers, and lock what they change.
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BYTES);
-            libc::mallopt(libc::M_TRIM_THRESHOLD, MAPPED_BYTES);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_BYTES);
         }
     }
 
