@@ -246,5 +246,5 @@ fn recorded_replies_are_parsed() {
         right += count;
     }
     println!("{right} of {}", cases.len());
-    assert!(!cases.is_empty() && right * 100 >= cases.len() * 95);
+    assert!(!cases.is_empty() && right == cases.len(), "some replies are read otherwise than expected");
 }

@@ -182,7 +182,7 @@ impl Argument {
         // A value may itself hold the closing tag, which then leads nowhere.
         if (tagged.is_padded || !starts_line) && text.eat(&self.close)? {
             let is_inner = match (&self.state, keys.last()) {
-                (State::Undecided(raw), Some(key)) if tagged.nests() => {
+                (State::Undecided(raw), Some(key)) if tagged.nests() && is_compound(&self.kinds) => {
                     let raw = [raw, before].concat();
                     raw.matches(&tagged.open_of(key)).count() > raw.matches(&self.close).count()
                 }
@@ -204,13 +204,17 @@ impl Argument {
     }
 }
 
+fn is_compound(kinds: &[Kind]) -> bool {
+    kinds.contains(&Kind::Array) || kinds.contains(&Kind::Object)
+}
+
 /// Whether a value that starts with `raw` is a string, however it goes on.
 fn is_string(raw: &str, kinds: &[Kind], tagged: &Tagged) -> bool {
     let word = raw.trim();
     let has = |kind| kinds.contains(&kind);
     let has_scalars = [Kind::Integer, Kind::Number, Kind::Boolean, Kind::Null].into_iter().any(has);
     let may_be_other = match word.chars().next() {
-        _ if tagged.nests() && (has(Kind::Array) || has(Kind::Object)) => true,
+        _ if tagged.nests() && is_compound(kinds) => true,
         None => kinds != [Kind::String],
         Some('{') => has(Kind::Object),
         Some('[') => has(Kind::Array),
@@ -222,8 +226,7 @@ fn is_string(raw: &str, kinds: &[Kind], tagged: &Tagged) -> bool {
 fn typed(raw: &str, schema: &Value, tagged: &Tagged, resolver: &mut Resolver, depth: usize) -> Value {
     let kinds = resolver.kinds(schema);
     let has = |kind| kinds.contains(&kind);
-    let is_compound = has(Kind::Array) || has(Kind::Object);
-    let children = children(raw, tagged).filter(|_| tagged.nests() && is_compound && depth < MAX_DEPTH);
+    let children = children(raw, tagged).filter(|_| tagged.nests() && is_compound(&kinds) && depth < MAX_DEPTH);
     if let Some(children) = children.filter(|children| !children.is_empty() || !has(Kind::String)) {
         let is_list = has(Kind::Array) && children.iter().all(|(key, _)| *key == Tagged::ITEM);
         let children = children.into_iter().map(|(key, raw)| {

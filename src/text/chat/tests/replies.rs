@@ -176,3 +176,29 @@ fn a_line_that_a_template_starts_every_answer_with_is_dropped() {
         shape(&ChatFormat::new(ChatTemplate::new(source, &vocabulary()).unwrap()), Vec::new(), ToolChoice::Auto);
     assert_eq!([parse(&shape, "all\nall\n"), parse(&shape, "also")], [json!(["all\n"]), json!(["also"])]);
 }
+
+/// [`parse_as`] checks that the pieces change nothing, and that a whole call's arguments are JSON.
+#[test]
+fn spliced_replies_are_read_alike_however_they_stream() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let mut faults = Vec::new();
+    for Family { name, sample, .. } in FAMILIES {
+        let shape = auto(name);
+        let edges: Vec<_> = sample.match_indices(|c: char| !c.is_alphanumeric()).map(|(at, _)| at).collect();
+        for _ in 0..400 {
+            let mut piece = || {
+                let edges = [0, 1].map(|_| *random.choice(&edges).unwrap());
+                let stray = random.choice(["", "", "", " ", "\n", "a", "`", "\\", "\""]).unwrap();
+                [&sample[edges[0].min(edges[1])..edges[0].max(edges[1])], stray].concat()
+            };
+            let middle = [piece(), piece()].concat();
+            let [start, end] = [0, 1].map(|_| *random.choice(&edges).unwrap());
+            let text = [&sample[..start], &middle, &sample[end..]].concat();
+            let format = random.choice([ReasoningFormat::Apart, ReasoningFormat::Inline]).unwrap();
+            let is_cut = random.bool();
+            let read = std::panic::AssertUnwindSafe(|| parse_as(&shape, &text, format, is_cut));
+            faults.extend(std::panic::catch_unwind(read).err().map(|_| (name, format, is_cut, text.clone())));
+        }
+    }
+    assert!(faults.is_empty(), "{} faults, such as {:?}", faults.len(), faults[0]);
+}
