@@ -13,6 +13,7 @@
 // module attend_128: DIM=128 COLUMNS=128
 // module attend_256: DIM=256 COLUMNS=128
 // module attend_512: DIM=512 COLUMNS=128
+// module attend_576: DIM=576 COLUMNS=64
 #include "attend.cuh"
 
 // Partial results are [tile][row][head][split].
@@ -54,8 +55,9 @@ INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first,
     }
 }
 
-// Block x is (tile, run of queries), y is (KV head, run of columns) and z is the split.
-KERNEL(128) attend(Attention a, Cells keys, Cells values) {
+// Block x is (tile, run of queries), y is (KV head, run of columns) and z is the split. In a bidirectional span, a row
+// sees at most `reach` cells after its own.
+KERNEL(128) attend(Attention a, Cells keys, Cells values, u32 reach) {
     u32 lane = lane_id(), g = lane / 4, t = lane % 4;
     // Later rows see more cells, so they start first.
     u32 queries = blockDim.x / 2, runs = (a.tile_rows * a.ratio + queries - 1) / queries, x = gridDim.x - 1 - blockIdx.x;
@@ -65,10 +67,11 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
     u32 end_query = min(first_query + queries, tile.rows * a.ratio);
     if (first_query >= end_query || first_column >= a.dim) return;
 
+    auto last_visible = [&](u32 cell) { return max(cell, min(tile.common_cell, cell + reach)); };
     u32 low_cell = a.first_visible(tile.first_cell + first_query / a.ratio);
-    u32 high_cell = max(tile.first_cell + (end_query - 1) / a.ratio, tile.common_cell);
+    u32 high_cell = last_visible(tile.first_cell + (end_query - 1) / a.ratio);
     u32 common_first = a.first_visible(tile.first_cell + (end_query - 1) / a.ratio);
-    u32 common_end = max(tile.first_cell + first_query / a.ratio, tile.common_cell) + 1;
+    u32 common_end = last_visible(tile.first_cell + first_query / a.ratio) + 1;
     u32 pages = high_cell / PAGE_CELLS + 1 - low_cell / PAGE_CELLS;
     auto start_of = [&](u32 split) { return low_cell / PAGE_CELLS + split * pages / a.splits; };
     u32 begin = start_of(blockIdx.z), end = start_of(blockIdx.z + 1), table = __ldg(a.words + tile.tables + a.group);
@@ -123,7 +126,7 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values) {
             if (DIM > 256 || page * PAGE_CELLS < common_first || (page + 1) * PAGE_CELLS > common_end) {
                 UNROLL for (u32 i = 0; i < 16; i++) {
                     // Unsigned, so that a later cell is as far away as one behind the window.
-                    u32 own = cells[i / 2 % 2], last = max(own, tile.common_cell);
+                    u32 own = cells[i / 2 % 2], last = last_visible(own);
                     u32 distance = last - (page * PAGE_CELLS + i / 4 * 8 + 2 * t + i % 2);
                     if (distance >= a.window + last - own) scores[i / 4][i % 4] = -infinity();
                 }

@@ -1,5 +1,6 @@
 // What every kernel uses. There are no CUDA headers: each instruction that C++ lacks is spelt out here or in mma.cuh.
-// A struct that is a kernel's parameter has a twin of the same name in src/backend/cuda/params.rs.
+// A struct that is a kernel's parameter has a twin of the same name in src/backend/cuda/params.rs, or for Tile in
+// src/backend/step_layout.rs.
 #pragma once
 
 using u8 = unsigned char;
@@ -39,7 +40,7 @@ struct Rms {
 struct Tile {
     u32 first_row, rows;
     u32 first_cell;
-    // Every row sees at least as far as this cell: a bidirectional span's last, and otherwise 0.
+    // Every row may see as far as this cell: a bidirectional span's last, and otherwise 0.
     u32 common_cell;
     u32 rows_before, span_rows;
     u32 state_from, state_to;

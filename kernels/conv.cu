@@ -1,10 +1,11 @@
-// Causal depthwise convolution: out[t][c] = silu(bias[c] + sum over j of weight[c][j] * x[t + j - (taps - 1)][c]).
+// Causal depthwise convolution: out[t][c] = f(bias[c] + sum over j of weight[c][j] * x[t + j - (taps - 1)][c]).
 // Block x takes a tile, and a thread one channel, with a sliding window in registers. Bound by memory.
-#include "common.cuh"
+#include "activation.cuh"
 
 constexpr u32 MAX_TAPS = 8, HISTORY = MAX_TAPS - 1;
 
-KERNEL(128) conv(View x, const float* weight, const float* bias, const Tile* tiles, States states, View out, u32 taps) {
+KERNEL(128) conv(View x, const float* weight, const float* bias, const Tile* tiles, States states, View out, u32 taps,
+                 u32 activation) {
     u32 channel = blockIdx.y * blockDim.x + threadIdx.x;
     if (channel >= x.width) return;
     Tile tile = tiles[blockIdx.x];
@@ -30,6 +31,6 @@ KERNEL(128) conv(View x, const float* weight, const float* bias, const Tile* til
         window[0] = x.read(row, channel);
         float sum = own_bias;
         UNROLL for (u32 i = 0; i < MAX_TAPS; i++) sum += weights[i] * window[i];
-        out.row(row)[channel] = silu(sum);
+        out.row(row)[channel] = activation == 1 ? silu(sum) : activated(activation, sum);
     }
 }

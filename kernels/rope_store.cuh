@@ -46,7 +46,8 @@ struct Rotation {
     enum Of { Q, K, V };
 
     // Leaves the head in `x`, normalised and rotated. One of K or V also goes to the row's cell.
-    INLINE void apply(Of of, u32 row, u32 head, u32 dim, float* x) const {
+    // With `axes`, each pair takes its position from one of several lists of `rows`.
+    INLINE void apply(Of of, u32 row, u32 head, u32 dim, float* x, const float* axes = nullptr, u32 rows = 0) const {
         Heads own = q;
         if (of == K) own = k;
         if (of == V) own = v;
@@ -63,6 +64,7 @@ struct Rotation {
         __syncwarp();
         _Pragma("unroll 2") for (u32 pair = lane; pair < pairs; pair += 32) {
             u32 i = rope.adjacent ? 2 * pair : pair, j = i + (rope.adjacent ? 1 : pairs);
+            if (axes) position = float(__ldg(positions + int(__ldg(axes + pair)) * rows + row));
             float angle = within_a_turn(__fmul_rn(position, __ldg(rope.frequencies + pair)));
             float sine = rope.magnitude * fast_sin(angle), cosine = rope.magnitude * fast_cos(angle), a = x[i], b = x[j];
             x[i] = a * cosine - b * sine;

@@ -1,21 +1,38 @@
 // Ops that take each row by itself and read no matrix. All are small, and bound by the latency of a launch.
-#include "common.cuh"
+#include "activation.cuh"
 
-// out = scale * (residual + rms(x)), with silu(gate) before or after the norm. Block (x, y) takes row x's group y.
-KERNEL(1024) norm_groups(View x, Rms rms, View gate, View residual, View out, u32 group, u32 gate_first, float scale) {
-    __shared__ float by_warp[32];
+// out = scale * (residual + rms(x) + bias), with silu(gate) before or after the norm. Block (x, y) takes row x's group y.
+INLINE void norm(const View& x, const Rms& rms, const View& gate, const View& residual, const View& out, u32 group,
+                 u32 gate_first, float scale, const float* bias, bool centred) {
+    __shared__ float by_warp[2][32];
     u32 row = blockIdx.x, begin = blockIdx.y * group + threadIdx.x, end = (blockIdx.y + 1) * group;
     auto gating = [&](u32 column) { return gate.data ? silu(gate.read(row, column)) : 1.0f; };
-    float squares = 0.0f;
+    auto input = [&](u32 column) { return x.read(row, column) * (gate_first ? gating(column) : 1.0f); };
+    float mean = 0.0f, squares = 0.0f;
+    if (centred) {
+        for (u32 column = begin; column < end; column += blockDim.x) mean += input(column);
+        mean = warp_sum(across_warps(warp_sum(mean), by_warp[1])) / float(group);
+    }
     for (u32 column = begin; column < end; column += blockDim.x) {
-        float value = x.read(row, column) * (gate_first ? gating(column) : 1.0f);
+        float value = input(column) - mean;
         squares += value * value;
     }
-    float factor = inverse_rms(warp_sum(across_warps(warp_sum(squares), by_warp)), group, rms.eps);
+    float factor = inverse_rms(warp_sum(across_warps(warp_sum(squares), by_warp[0])), group, rms.eps);
     for (u32 column = begin; column < end; column += blockDim.x) {
-        float value = x.read(row, column) * gating(column) * factor * __ldg(rms.weight + column);
-        out.row(row)[column] = scale * (residual.read_or_zero(row, column) + value);
+        float gated = gating(column);
+        float value = (x.read(row, column) * (gate_first ? gated : 1.0f) - mean) * factor * __ldg(rms.weight + column);
+        if (bias) value += __ldg(bias + column);
+        out.row(row)[column] = scale * (residual.read_or_zero(row, column) + value * (gate_first ? 1.0f : gated));
     }
+}
+
+KERNEL(1024) norm_groups(View x, Rms rms, View gate, View residual, View out, u32 group, u32 gate_first, float scale) {
+    norm(x, rms, gate, residual, out, group, gate_first, scale, nullptr, false);
+}
+
+KERNEL(1024) layer_norm_groups(View x, Rms rms, View gate, View residual, View out, u32 group, u32 gate_first, float scale,
+                               const float* bias, u32 centred) {
+    norm(x, rms, gate, residual, out, group, gate_first, scale, bias, centred);
 }
 
 // Readies row x for gemm.cuh: weighted by the norm, padded with zeros to `steps` slabs, and within each slab the four
@@ -70,6 +87,25 @@ KERNEL(256) concatenate(View out, View left, View right) {
 
 KERNEL(256) cap_softly(View out, View x, float cap) {
     fill(out, [&](u32 row, u32 column) { return soft_cap(x.read(row, column), cap); });
+}
+
+// `x` may be `out`.
+KERNEL(256) activate(View out, View x, u32 activation) {
+    fill(out, [&](u32 row, u32 column) { return activated(activation, x.row(row)[column]); });
+}
+
+KERNEL(256) add_rows(View out, View left, View right) {
+    fill(out, [&](u32 row, u32 column) { return left.read(row, column) + right.read(row, column); });
+}
+
+// Each `run` of columns has one factor.
+KERNEL(256) multiply_runs(View out, View x, View factors, u32 run) {
+    fill(out, [&](u32 row, u32 column) { return x.read(row, column) * factors.read(row, column / run); });
+}
+
+// Replaces the rows of media tokens.
+KERNEL(256) take_media(View out, View media, const u32* is_media) {
+    if (is_media[blockIdx.x]) fill(out, [&](u32 row, u32 column) { return media.read(row, column); });
 }
 
 // out = residual + scale * the weighted sum of the row's experts' results, which are one row each of `results`.

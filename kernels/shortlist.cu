@@ -35,3 +35,33 @@ KERNEL(32 * WARPS) pick_runs(View logits, View maxima, float* picked, u32 keep) 
     if (lane_id() == 0) to[0] = float(run);
     UNROLL for (u32 i = 0; i < RUN / 32; i++) to[1 + 32 * i + lane_id()] = logit(logits, run, i);
 }
+
+// Its twin is in src/backend/results.rs.
+struct Summary {
+    u32 best;
+    float log_total, score;
+};
+
+// Block x takes output x, and reads its logits twice.
+KERNEL(1024) summarise(View logits, const u32* scored, Summary* summaries) {
+    __shared__ float most_by_warp[32], total_by_warp[32];
+    __shared__ u32 best_by_warp[32];
+    u32 row = blockIdx.x, warps = blockDim.x / 32, best = ~0u;
+    float most = -infinity(), total = 0.0f;
+    for (u32 column = threadIdx.x; column < logits.width; column += blockDim.x) most = fmaxf(most, logits.read(row, column));
+    most = across_warps(warp_max(most), most_by_warp);
+    most = warp_max(lane_id() < warps ? most : -infinity());
+    for (u32 column = threadIdx.x; column < logits.width; column += blockDim.x) {
+        float own = logits.read(row, column);
+        total += fast_exp(own - most);
+        if (own == most) best = min(best, column);
+    }
+    best = __reduce_min_sync(ALL_LANES, best);
+    if (lane_id() == 0) best_by_warp[warp_id()] = best;
+    total = warp_sum(across_warps(warp_sum(total), total_by_warp));
+    best = __reduce_min_sync(ALL_LANES, lane_id() < warps ? best_by_warp[lane_id()] : ~0u);
+    if (threadIdx.x > 0) return;
+    float log_total = most + fast_log2(total) * (1.0f / LOG2_E);
+    // A row of NaNs has no best, and the next step may look this token up.
+    summaries[row] = {best < logits.width ? best : 0, log_total, logits.read(row, scored[row]) - log_total};
+}

@@ -46,11 +46,13 @@ fn first_visible(cell: u32) -> u32 {
 }
 
 fn visible_end(span: Span, cell: u32) -> u32 {
-    return select(cell + 1, span.start + span.rows, span.bidirectional);
+    return max(cell, min(span.common_cell, cell + p.reach)) + 1;
 }
 
+// As `splits` in src/backend/wgpu/attend.rs.
 fn splits_of(span: Span) -> u32 {
-    return step[span.groups + 2 * p.group + 1];
+    let cells = span.start + span.rows - first_visible(span.start);
+    return select(min((cells + LEAST_SPLIT_CELLS - 1) / LEAST_SPLIT_CELLS, MAX_SPLITS), 1u, step[0] > SPLIT_ROWS);
 }
 
 fn partial_at(row: u32, head: u32, split: u32) -> u32 {

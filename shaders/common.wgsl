@@ -4,8 +4,7 @@
 // its first float and its row stride. A `u32` that names a vector is its place in `vectors`. NONE marks either absent.
 
 @group(0) @binding(0) var<uniform> p: Params;
-// [rows, outputs, where the output rows are listed, where the spans are listed], then (token, position, span) for
-// each row, then how many runs of logits to pick, then those lists and the spans.
+// Laid out as src/backend/step_layout.rs says.
 @group(0) @binding(1) var<storage, read> step: array<u32>;
 @group(0) @binding(2) var<storage, read_write> arena: array<f32>;
 // Four at a time, since a GPU loads 16 bytes as cheaply as 4.
@@ -43,28 +42,48 @@ fn vector4(i: u32) -> vec4<f32> {
     return vectors[i / 4];
 }
 
-fn token_of(row: u32) -> u32 {
-    return step[4 + 3 * row];
+// One of the lists that have a word for each row.
+fn of_row(list: u32, row: u32) -> u32 {
+    return step[4 + list * step[0] + row];
 }
 
-fn position_of(row: u32) -> u32 {
-    return step[5 + 3 * row];
+fn position_of(row: u32, axis: u32) -> u32 {
+    return of_row(1 + axis, row);
+}
+
+fn is_media(row: u32) -> bool {
+    return of_row(4, row) != 0;
+}
+
+fn row_of_output(output: u32) -> u32 {
+    return of_row(6, output);
+}
+
+fn scored_token(output: u32) -> u32 {
+    return of_row(6, step[1] + output);
+}
+
+// The row's page * PAGE_CELLS + its cell in the page.
+fn place_of(row: u32, group: u32) -> u32 {
+    return of_row(6 + group, 2 * step[1] + row);
 }
 
 struct Span {
     first_row: u32,
     rows: u32,
     start: u32,
-    bidirectional: bool,
+    // Every row may see as far as this cell: a bidirectional span's last, and otherwise 0.
+    common_cell: u32,
     // State slots; `before` is NONE for a sequence's first rows.
     before: u32,
     after: u32,
-    // For each group: where its page table would have page 0, and into how many parts its attention is split.
-    groups: u32,
+    // For each group, where its page table would have page 0.
+    tables: u32,
 }
 
-fn span_at(i: u32) -> Span {
-    return Span(step[i], step[i + 1], step[i + 2], step[i + 3] != 0, step[i + 4], step[i + 5], i + 6);
+// From the span's first tile.
+fn span_at(tile: u32) -> Span {
+    return Span(step[tile], step[tile + 5], step[tile + 2], step[tile + 3], step[tile + 6], step[tile + 7], step[tile + 8]);
 }
 
 fn span_number(index: u32) -> Span {
@@ -72,11 +91,11 @@ fn span_number(index: u32) -> Span {
 }
 
 fn span_of(row: u32) -> Span {
-    return span_at(step[6 + 3 * row]);
+    return span_at(of_row(5, row));
 }
 
 fn page_of(span: Span, group: u32, cell: u32) -> u32 {
-    return step[step[span.groups + 2 * group] + cell / PAGE_CELLS];
+    return step[step[span.tables + group] + cell / PAGE_CELLS];
 }
 
 // Arguments are clamped because WGSL leaves an overflow's result open.
@@ -98,5 +117,25 @@ fn glu(kind: u32, alpha: f32, limit: f32, gate: f32, up: f32) -> f32 {
         case 0u: { return silu(gate) * up; }
         case 1u: { return gate * sigmoid(1.5957691 * (gate + 0.044715 * gate * gate * gate)) * up; }
         default: { return min(gate, limit) * sigmoid(alpha * min(gate, limit)) * (clamp(up, -limit, limit) + 1.0); }
+    }
+}
+
+// With Abramowitz and Stegun's formula 7.1.26 for the error function.
+fn gelu_erf(x: f32) -> f32 {
+    let z = min(abs(x) * 0.70710678, 9.0);
+    let t = 1.0 / (1.0 + 0.3275911 * z);
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    return max(x, 0.0) - 0.5 * abs(x) * series * exp(-z * z);
+}
+
+// `activation` is numbered as in src/program/op.rs.
+fn activated(activation: u32, x: f32) -> f32 {
+    switch activation {
+        case 1u: { return silu(x); }
+        case 2u: { return glu(1, 0.0, 0.0, x, 1.0); }
+        case 3u: { return gelu_erf(x); }
+        case 4u: { return max(x, 0.0) * x; }
+        case 5u: { return soft_cap(x, 1.0); }
+        default: { return x; }
     }
 }

@@ -1,4 +1,4 @@
-// out[t] = silu(bias + sum of weight[j] * x[t + j - (TAPS - 1)]). A thread takes one channel of one span, with its
+// out[t] = f(bias + sum of weight[j] * x[t + j - (TAPS - 1)]). A thread takes one channel of one span, with its
 // history in registers; a page of `pool` is [TAPS - 1][channels].
 
 @group(0) @binding(6) var<storage, read_write> pool: array<u32>;
@@ -22,7 +22,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         inputs[TAPS - 1] = arena[at(p.x, row) + channel];
         var sum = vector(p.bias + channel);
         for (var j = 0u; j < TAPS; j++) { sum += weights[j] * inputs[j]; }
-        arena[at(p.out, row) + channel] = silu(sum);
+        arena[at(p.out, row) + channel] = activated(ACTIVATION, sum);
     }
     for (var j = 1u; j < TAPS; j++) { pool[(span.after * (TAPS - 1) + j - 1) * channels + channel] = bitcast<u32>(inputs[j]); }
 }

@@ -1,4 +1,5 @@
-// The ops that treat every column alike, and gathering the output rows. A thread for each value.
+// The ops that treat every column alike, and gathering the output rows and those of media tokens.
+// A thread for each value.
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
@@ -7,11 +8,15 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if i >= p.out.y { return; }
     var y: f32;
     switch p.kind {
-        case 0u: { y = arena[at(p.a, step[step[2] + row]) + i]; }
+        case 0u: { y = arena[at(p.a, row_of_output(row)) + i]; }
         case 1u: { y = glu(p.glu, p.alpha, p.limit, arena[at(p.a, row) + i], arena[at(p.b, row) + i]); }
         case 2u: { y = arena[at(p.a, row) + i] + arena[at(p.b, row) + i] * sigmoid(arena[at(p.c, row)]); }
         case 3u: { y = arena[select(at(p.b, row) + i - p.a_width, at(p.a, row) + i, i < p.a_width)]; }
-        default: { y = soft_cap(arena[at(p.a, row) + i], p.cap); }
+        case 4u: { y = soft_cap(arena[at(p.a, row) + i], p.cap); }
+        case 5u: { y = activated(p.activation, arena[at(p.a, row) + i]); }
+        case 6u: { y = arena[at(p.a, row) + i] + arena[at(p.b, row) + i]; }
+        case 7u: { y = arena[at(p.a, row) + i] * arena[at(p.b, row) + i / (p.a_width / p.b_width)]; }
+        default: { y = arena[select(at(p.out, row), at(p.a, row), is_media(row)) + i]; }
     }
     arena[at(p.out, row) + i] = y;
 }

@@ -55,7 +55,9 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
 
     for (var pair = t.lane; pair < select(p.pairs, 0u, is_v); pair += LANES) {
         let i = select(vec2(pair, pair + p.pairs), vec2(2 * pair, 2 * pair + 1), p.adjacent != 0);
-        let angle = reduced(f32(position_of(row)) * vector(p.frequencies + pair));
+        var axis = 0u;
+        if p.axes != NONE { axis = u32(vector(p.axes + pair)); }
+        let angle = reduced(f32(position_of(row, axis)) * vector(p.frequencies + pair));
         let turn = p.magnitude * vec2(cos(angle), sin(angle));
         let before = vec2(head[i.x], head[i.y]);
         head[i.x] = before.x * turn.x - before.y * turn.y;
@@ -67,8 +69,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
         for (var i = t.lane; i < DIM; i += LANES) { arena[at(p.out, row) + (p.first_head + id.x) * DIM + i] = head[i]; }
         return;
     }
-    let span = span_of(row);
-    let cell = span.start + row - span.first_row;
-    let page = page_of(span, p.group, cell);
+    let cell = place_of(row, p.group);
+    let page = cell / PAGE_CELLS;
     if is_v { store(value_at(page, kv_head, cell), t.lane, V_INT8); } else { store(key_at(page, kv_head, cell), t.lane, K_INT8); }
 }

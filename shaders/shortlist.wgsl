@@ -32,7 +32,7 @@ fn pick_runs(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     stash_sum(t, 0, vec4(better));
     workgroupBarrier();
     let rank = u32(total(t, 0).x);
-    let keep = step[step[2] - 1];
+    let keep = step[2];
     if rank >= keep { return; }
     let to = p.picked + (id.y * keep + rank) * (1 + RUN);
     if t.lane == 0 { arena[to] = f32(id.x); }

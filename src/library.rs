@@ -1,18 +1,19 @@
-//! The public API: load a model, and stream what it writes.
+//! The public API: load a model, and stream what it writes or take its embeddings.
 
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use serde_json::Map;
 
-use crate::engine::{Engine, Event, Request, Submission};
-use crate::error::{Result, bail};
+use crate::engine::{EmbeddingInput, Engine, Event, Request, Submission};
+use crate::error::{Context, Result, bail, ensure};
 use crate::fleet::{self, LoadPlan, LoadedModel};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
+use crate::models::{Pooling, normalise};
 use crate::sample::{Params, Sampler};
 use crate::text::chat::{ChatFormat, Conversation, Message, Role};
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::text::{ChatTemplate, PairFormat, Tokenizer};
 use crate::{Token, placement};
 
 /// How a model is loaded. Start from the default, and set what differs.
@@ -43,6 +44,7 @@ pub struct Model {
     tokenizer: Arc<Tokenizer>,
     /// A broken template is no obstacle to plain completions.
     format: Result<ChatFormat>,
+    pairs: Result<PairFormat>,
 }
 
 impl Model {
@@ -64,7 +66,12 @@ impl Model {
     }
 
     pub(crate) fn new(engine: Engine, tokenizer: Arc<Tokenizer>, gguf: &Gguf) -> Self {
-        Self { engine, format: ChatTemplate::from_gguf(gguf, &tokenizer).map(ChatFormat::new), tokenizer }
+        Self {
+            engine,
+            format: ChatTemplate::from_gguf(gguf, &tokenizer).map(ChatFormat::new),
+            pairs: PairFormat::from_gguf(gguf),
+            tokenizer,
+        }
     }
 
     /// Continues a text, in which the spelling of a control token is that token.
@@ -84,6 +91,43 @@ impl Model {
         let format = self.format.as_ref().map_err(Clone::clone)?;
         let (prompt, _) = format.prepare(Conversation { messages, ..Conversation::default() }, &Map::new())?;
         self.reply(prompt.tokens, sampling)
+    }
+
+    /// A vector of length 1 for each text, from a model that is made for embeddings.
+    pub fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        let embedding = self.engine.embedding().ok().filter(|own| own.score.is_none() && own.pooling != Pooling::None);
+        embedding.context(|| "this model is not made for embeddings")?;
+        let mut vectors = self.vectors(texts, |text| (self.tokenizer.encode(text, true, true), None))?;
+        for vector in &mut vectors {
+            normalise(vector, 2);
+        }
+        Ok(vectors)
+    }
+
+    /// For each document in turn, how well it answers the query, from a reranker. Higher is better.
+    pub fn rerank(&self, query: &str, documents: &[&str]) -> Result<Vec<f32>> {
+        let score =
+            self.engine.embedding().ok().and_then(|own| own.score).context(|| "this model is not a reranker")?;
+        let pairs = self.pairs.as_ref().map_err(Clone::clone)?;
+        let logits = self.vectors(documents, |document| pairs.encode(&self.tokenizer, query, document))?;
+        Ok(logits.iter().map(|logits| score.of(logits)).collect())
+    }
+
+    fn vectors(&self, texts: &[&str], encode: impl Fn(&str) -> (Vec<Token>, Option<usize>)) -> Result<Vec<Vec<f32>>> {
+        let mut inputs = Vec::new();
+        for (index, text) in texts.iter().enumerate() {
+            ensure!(!text.is_empty(), "texts[{index}]: must not be empty");
+            let (tokens, second_start) = encode(text);
+            inputs.push(EmbeddingInput { tokens, second_start });
+        }
+        if inputs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (sink, result) = mpsc::channel();
+        let _submission = self
+            .engine
+            .embed("texts", inputs, self.engine.adapters.defaults(), move |vectors| drop(sink.send(vectors)))?;
+        result.recv().map_err(|_| self.engine.stopped())?
     }
 
     fn reply(&self, prompt: Vec<Token>, sampling: &Sampling) -> Result<Reply> {

@@ -3,16 +3,22 @@
 pub mod changed;
 pub mod cpu;
 pub mod cuda;
+mod readback;
 pub mod reference;
+mod results;
 pub mod select;
 pub mod sequences;
+mod shared_weights;
 mod shortlist;
 pub mod split;
+mod step_layout;
 pub mod tuning;
+mod uncached;
 mod wgpu;
 
 use std::time::Duration;
 
+pub use self::results::{Results, Summary, Ticket};
 use self::tuning::{Setting, Tuning};
 use crate::error::{Result, bail};
 use crate::program::{CacheSpec, CacheType, PageId, Program, Step};
@@ -54,7 +60,8 @@ pub trait Device: Send {
         false
     }
 
-    /// Uploads the weights and allocates everything that a step within `limits` needs.
+    /// Uploads the weights that no other program on the device has, and allocates
+    /// everything that a step within `limits` needs.
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>>;
 
     /// All that its results and speed depend on beyond its description and tuning: the driver, and any changed kernels.
@@ -136,19 +143,14 @@ impl Limits {
     }
 }
 
-/// Stands for the one step in flight. The step's pages stay in use until the ticket is redeemed.
-#[must_use]
-pub struct Ticket;
-
 /// A loaded program with its pools. Calls take effect in order.
 ///
 /// A step's results depend on its shape and on what its pages hold, never on the pages' ids or on timing.
 pub trait Backend: Send {
-    /// Starts a step. The next call is `wait`.
+    /// Starts a step. One more may be submitted before its ticket is redeemed.
     fn submit(&mut self, step: &Step) -> Result<Ticket>;
 
-    /// The step's logits, `[outputs][vocabulary]`.
-    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]>;
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>>;
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()>;
 
@@ -168,8 +170,13 @@ pub trait Backend: Send {
         Ok(false)
     }
 
-    fn run(&mut self, step: &Step) -> Result<&mut [f32]> {
+    fn compute(&mut self, step: &Step) -> Result<Results<'_>> {
         let ticket = self.submit(step)?;
         self.wait(ticket)
+    }
+
+    /// A step's logits alone.
+    fn run(&mut self, step: &Step) -> Result<&mut [f32]> {
+        Ok(self.compute(step)?.logits)
     }
 }

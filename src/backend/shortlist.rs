@@ -1,7 +1,5 @@
-//! The host's side of [`Step::top_k`]. The k largest logits all lie in the k runs of 128 that have the largest maxima,
+//! The host's side of a shortlist. The k largest logits all lie in the k runs of 128 that have the largest maxima,
 //! so a GPU sends only those runs, each as floats: its number, then its logits.
-
-use crate::program::Step;
 
 pub const RUN: usize = 128;
 /// The words in which one run arrives.
@@ -12,15 +10,11 @@ pub fn most_runs(width: usize) -> usize {
     (width / RUN / 4).min(256)
 }
 
-/// How many runs to pick of each output, or 0 to send every logit. It is rounded, so that steps seldom differ in it.
-pub fn runs(step: &Step, width: usize) -> usize {
-    let runs = if step.top_k > 1 { step.top_k.min(width).next_multiple_of(16) } else { step.top_k };
-    if runs <= most_runs(width) && !step.outputs.is_empty() { runs } else { 0 }
-}
-
-/// The words that a device sends for one output.
-pub fn row_words(runs: usize, width: usize) -> usize {
-    if runs > 0 { runs * RUN_WORDS } else { width }
+/// How many runs hold a shortlist of this length, unless that is too many to be worth picking. It is rounded, so that
+/// steps seldom differ in it.
+pub fn runs(length: usize, width: usize) -> Option<usize> {
+    let runs = if length > 1 { length.min(width).next_multiple_of(16) } else { length };
+    (runs <= most_runs(width)).then_some(runs)
 }
 
 /// Puts the picked runs in their places among `logits`, which hold minus infinity.

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::{Backend, Limits, Ticket};
-use crate::error::Result;
-use crate::program::{CacheSpec, CacheType, PageId, Program, Span, Stage, Step};
+use super::results::Synchronous;
+use super::{Backend, Limits, Results, Ticket};
+use crate::error::{Context, Result};
+use crate::program::{CacheSpec, CacheType, IMPORTS, PageId, Program, Span, Stage, Step};
 
 pub struct Split {
     parts: Vec<LoadedStage>,
-    /// The length of a row of the step's own inputs.
-    input_width: usize,
+    tickets: Synchronous,
+    logits: Vec<f32>,
     /// The size of a whole page of each group.
     page_bytes: Vec<usize>,
     /// Buffers for results, kept from step to step.
@@ -39,7 +40,7 @@ fn page_runs(whole: &CacheSpec, stage: &Stage, group: usize, types: CacheType) -
         return stage.states.iter().map(|&state| bytes(whole.state_floats(state))).collect();
     }
     let layers = stage.layers.iter().filter(|&&layer| whole.layers[layer].group == group);
-    layers.flat_map(|&layer| whole.layer_bytes(layer, types)).collect()
+    layers.flat_map(|&layer| whole.stored(layer, types)).map(|(bytes, _)| bytes).collect()
 }
 
 impl Split {
@@ -47,29 +48,33 @@ impl Split {
     pub fn new(program: &Program, types: CacheType, stages: Vec<Stage>, backends: Vec<Box<dyn Backend>>) -> Self {
         let mut parts: Vec<LoadedStage> = Vec::new();
         for (index, (stage, backend)) in stages.into_iter().zip(backends).enumerate() {
-            for from in stage.imports.iter().filter_map(|import| import.stage) {
+            for from in stage.imports.iter().map(|import| import.stage) {
                 parts[from].last_reader = index;
             }
             let runs = stage.groups.iter().map(|&group| page_runs(&program.cache, &stage, group, types)).collect();
             parts.push(LoadedStage { stage, backend, runs, last_reader: index, result: Vec::new() });
         }
         let page_bytes = (0..program.cache.groups.len()).map(|group| program.cache.page_bytes(group, types)).collect();
-        Self { parts, input_width: program.input_width(), page_bytes, spare: Vec::new() }
+        Self { parts, tickets: Synchronous::default(), logits: Vec::new(), page_bytes, spare: Vec::new() }
     }
 
     /// Fills in what differs from stage to stage.
     fn prepare(&self, index: usize, step: &Step, own: &mut Step) {
         let stage = &self.parts[index].stage;
-        own.inputs.clear();
+        let mut imported = Vec::new();
         for row in 0..step.tokens.len() {
             for import in &stage.imports {
-                let (rows, width) = match import.stage.map(|from| &self.parts[from]) {
-                    Some(part) => (&part.result, part.stage.program.output_width()),
-                    None => (&step.inputs, self.input_width),
-                };
-                own.inputs.extend_from_slice(&rows[row * width..][import.columns.clone()]);
+                let from = &self.parts[import.stage];
+                let width = from.stage.program.output_width();
+                imported.extend_from_slice(&from.result[row * width..][import.columns.clone()]);
             }
         }
+        own.inputs = step.inputs.iter().filter(|input| stage.program.input(input.name).is_ok()).cloned().collect();
+        if !stage.imports.is_empty() {
+            own.set_input(IMPORTS, imported);
+        }
+        let is_own = |name| stage.program.hidden_output(name).is_ok();
+        own.hidden = step.hidden.iter().filter(|hidden| is_own(hidden.name)).cloned().collect();
         let span = |span: &Span| Span {
             rows: span.rows.clone(),
             tables: stage.groups.iter().map(|&group| span.tables[group].clone()).collect(),
@@ -86,34 +91,49 @@ impl Split {
             Some((backend, own, &runs[own][..]))
         })
     }
-
-    fn last(&mut self) -> &mut Box<dyn Backend> {
-        &mut self.parts.last_mut().expect("a program has a stage").backend
-    }
 }
 
 impl Backend for Split {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        let tokens = step.tokens.clone();
-        let positions = step.positions.clone();
-        let mut own = Step { outputs: (0..tokens.len() as u32).collect(), tokens, positions, ..Step::default() };
-        let last = self.parts.len() - 1;
-        for index in 0..last {
+        let step = &*self.tickets.begin(step, &self.logits)?;
+        let mut own = Step {
+            tokens: step.tokens.clone(),
+            positions: step.positions.clone(),
+            outputs: (0..step.tokens.len() as u32).collect(),
+            ..Step::default()
+        };
+        let mut hidden = vec![None; step.hidden.len()];
+        let mut summaries = Vec::new();
+        for index in 0..self.parts.len() {
+            let is_last = index + 1 == self.parts.len();
             self.prepare(index, step, &mut own);
+            if is_last {
+                own.outputs.clone_from(&step.outputs);
+                own.wants.clone_from(&step.wants);
+            }
             let read = self.parts[..index].iter_mut().filter(|part| part.last_reader == index);
             self.spare.extend(read.map(|part| std::mem::take(&mut part.result)));
-            let LoadedStage { backend, result, .. } = &mut self.parts[index];
-            *result = self.spare.pop().unwrap_or(std::mem::take(result));
-            backend.run(&own)?.clone_into(result);
+            let LoadedStage { stage, backend, result, .. } = &mut self.parts[index];
+            let results = backend.compute(&own)?;
+            let asked = hidden.iter_mut().zip(&step.hidden);
+            let own_places = asked.filter(|(_, asked)| stage.program.hidden_output(asked.name).is_ok());
+            for ((place, _), rows) in own_places.zip(results.hidden) {
+                *place = Some(rows);
+            }
+            if is_last {
+                results.logits.clone_into(&mut self.logits);
+                summaries = results.summaries;
+            } else {
+                *result = self.spare.pop().unwrap_or(std::mem::take(result));
+                results.logits.clone_into(result);
+            }
         }
-        self.prepare(last, step, &mut own);
-        own.outputs.clone_from(&step.outputs);
-        own.top_k = step.top_k;
-        self.last().submit(&own)
+        let hidden = hidden.into_iter().collect::<Option<_>>().context(|| "the program has no such output")?;
+        self.tickets.end(summaries, hidden)
     }
 
-    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]> {
-        self.last().wait(ticket)
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
+        Ok(self.tickets.redeem(ticket, &mut self.logits))
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

@@ -211,10 +211,18 @@ pub fn experts(dtype: DType, rows: usize, [top_k, count]: [usize; 2], [hidden, w
         rows,
         [width, count],
         move |r, [x, logits]| {
-            let route = r.ops.push(OpKind::Route(Route { logits, top_k, expert_scale: None }));
+            let route = r.ops.push(OpKind::Route(Route::softmax(logits, top_k)));
             let [gate, up] = [(); 2].map(|()| r.linear(dtype, count, hidden, width, false));
             let down = r.linear(dtype, count, width, hidden, false);
-            OpKind::Experts(Experts { x, route, gate, up, down, glu: Glu::Silu, scale: 1.0, residual: None })
+            OpKind::Experts(Experts {
+                x,
+                route,
+                unit: ExpertUnit::Gated(gate, Glu::Silu),
+                up,
+                down,
+                scale: 1.0,
+                residual: None,
+            })
         },
     )
 }
@@ -229,30 +237,28 @@ pub fn attend(
     let name = format!("attend {heads}/{kv_heads}x{dim} {}, {sequences} at depth {depth}", cache_type.k);
     let kernel = Kernel::new(name, rows, [heads * dim], move |r, [q]| {
         let layer = r.ops.kv_layer(None, kv_heads, dim);
-        OpKind::Attend(Attend { q, heads, layer, scale: 0.1, soft_cap: None, sinks: None, gate: None })
+        OpKind::Attend(Attend::new(q, heads, layer, 0.1))
     });
     Kernel { sequences, depth, cache_type, ..kernel }
 }
 
 fn small_ops(rows: usize) -> [Kernel; 9] {
     let embed = Kernel::new("embed Q4_K 4096", rows, [], |r, []| {
-        OpKind::Embed(Embed { table: r.linear(DType::Q4_K, 1, TOKENS, WIDTH, false).weight, scale: 1.0 })
+        OpKind::Embed(Embed::new(r.linear(DType::Q4_K, 1, TOKENS, WIDTH, false).weight, 1.0))
     });
     let norm = Kernel::new("norm 4096", rows, [WIDTH; 2], |r, [x, residual]| {
-        OpKind::Norm(Norm { x, rms: r.rms(WIDTH), group: WIDTH, gate: None, residual: Some(residual), scale: 1.0 })
+        OpKind::Norm(Norm { residual: Some(residual), ..Norm::new(x, r.rms(WIDTH)) })
     });
     let rope = Kernel::new("rope_store 32/8x128", rows, [WIDTH, 1024, 1024], |r, [q, k, v]| {
-        let rope = Rope { frequencies: r.vector(64, 0.0, 1.0), magnitude: 1.0, pairing: Pairing::Halves };
+        let rope = Rope { frequencies: r.vector(64, 0.0, 1.0), axes: None, magnitude: 1.0, pairing: Pairing::Halves };
         let (layer, store) = (r.ops.kv_layer(None, 8, 128), Some(Store { k, v, k_norm: None, v_norm: None }));
         OpKind::RopeStore(RopeStore { q, q_stride: 128, heads: 32, q_norm: None, rope, layer, store })
     });
     let conv = Kernel::new("conv 8192x4", rows, [8192], |r, [x]| {
         let (weight, bias) = (r.vector(4 * x.width, -1.0, 1.0), r.vector(x.width, -1.0, 1.0));
-        OpKind::Conv(Conv { x, taps: 4, weight, bias, state: r.ops.state(3 * x.width) })
+        OpKind::Conv(Conv { x, taps: 4, weight, bias, activation: Activation::Silu, state: r.ops.state(3 * x.width) })
     });
-    let route = Kernel::new("route 10 of 512", rows, [512], |_, [logits]| {
-        OpKind::Route(Route { logits, top_k: 10, expert_scale: None })
-    });
+    let route = Kernel::new("route 10 of 512", rows, [512], |_, [logits]| OpKind::Route(Route::softmax(logits, 10)));
     let glu = Kernel::new("elementwise GLU 4096", rows, [WIDTH; 2], |_, [gate, up]| {
         OpKind::Elementwise(Elementwise::Glu { glu: Glu::Gelu, gate, up })
     });

@@ -7,7 +7,7 @@ use crate::Token;
 use crate::backend::Backend;
 use crate::backend::sequences::Sequences;
 use crate::error::Result;
-use crate::program::Step;
+use crate::program::{Step, Want};
 
 /// As llama-bench names a test.
 pub fn test_name(prompt: usize, generated: usize, depth: usize, sequences: usize) -> String {
@@ -41,11 +41,14 @@ impl Feeder {
 
     /// A step of `rows` for each of some sequences, which are first cut back to `depth`.
     pub fn step(&mut self, sequences: Range<usize>, depth: usize, rows: usize, outputs: usize) -> Step {
-        let mut step = Step { top_k: self.top_k, ..Step::default() };
+        let mut step = Step::default();
         for sequence in sequences {
             let tokens: Vec<_> = (0..rows).map(|_| Token(self.rng.u32(..self.vocabulary))).collect();
             self.sequences.rewind(sequence, depth);
             self.sequences.extend(&mut step, sequence, &tokens, outputs);
+        }
+        if self.top_k > 0 {
+            step.want_of_all(Want::Shortlist(self.top_k));
         }
         step
     }

@@ -10,9 +10,8 @@
 use std::collections::BTreeSet;
 
 use super::shelf::Worth;
-use super::store::BlobId;
 use super::tree::{NodeId, ROOT};
-use super::{Cache, Mark, SlotId};
+use super::{BlobId, Cache, Mark, Namespace, SlotId};
 use crate::Token;
 use crate::program::{Group, PageId};
 
@@ -49,8 +48,8 @@ impl Cache {
     }
 
     /// Tells what a slot holds now that it is idle, or with no tokens, that it is not.
-    pub fn favour(&mut self, slot: SlotId, tokens: &[Token]) {
-        let (_, _, pages) = self.state_of(tokens);
+    pub fn favour(&mut self, slot: SlotId, namespace: Namespace, tokens: &[Token]) {
+        let (_, _, pages) = self.state_of(namespace, tokens);
         let blobs: BTreeSet<_> = pages.iter().map(|page| page.blob).collect();
         for &blob in &blobs {
             self.store.favour(blob, 1);

@@ -1,7 +1,7 @@
 //! The device pages of a running sequence: growing them, and publishing them to the tree.
 
 use super::tree::NodeId;
-use super::{Action, Cache, Mark, SlotId};
+use super::{Action, Cache, Mark, Namespace, SlotId};
 use crate::Token;
 use crate::program::{Group, PAGE_CELLS, PageId, PageTable, StateSlots};
 
@@ -91,10 +91,17 @@ impl Cache {
 
     /// Takes note that the step has computed all of `tokens`, publishes what is worth it, and lets go of window pages
     /// that have fallen behind. A recurrent sequence's only checkpoint can be at the end of `tokens`.
-    pub fn advance(&mut self, hold: &mut Hold, tokens: &[Token], slot: SlotId, checkpoints: &[(usize, Mark)]) {
+    pub fn advance(
+        &mut self,
+        hold: &mut Hold,
+        namespace: Namespace,
+        tokens: &[Token],
+        slot: SlotId,
+        checkpoints: &[(usize, Mark)],
+    ) {
         let fills_a_page = hold.cells / PAGE_CELLS < tokens.len() / PAGE_CELLS;
         if fills_a_page || !checkpoints.is_empty() {
-            let path = self.publish(hold, tokens, slot, checkpoints);
+            let path = self.publish(hold, namespace, tokens, slot, checkpoints);
             self.rank_path(&path, hold.cells);
         }
         self.settle(hold, tokens.len());
@@ -121,8 +128,15 @@ impl Cache {
     }
 
     /// Returns the path of `tokens`, for the caller to rank.
-    fn publish(&mut self, hold: &Hold, tokens: &[Token], slot: SlotId, checkpoints: &[(usize, Mark)]) -> Vec<NodeId> {
-        let mut path = self.tree.insert(tokens, &mut self.store);
+    fn publish(
+        &mut self,
+        hold: &Hold,
+        namespace: Namespace,
+        tokens: &[Token],
+        slot: SlotId,
+        checkpoints: &[(usize, Mark)],
+    ) -> Vec<NodeId> {
+        let mut path = self.tree.insert(namespace, tokens, &mut self.store);
         for &(position, mark) in checkpoints {
             self.mark(&mut path, position, mark);
         }
@@ -168,12 +182,12 @@ impl Cache {
 
     /// Leaves a sequence's cells in the tree, with a checkpoint at their end. The last message of its prompt ends at
     /// `history`.
-    pub fn commit(&mut self, hold: Hold, tokens: &[Token], slot: SlotId, history: usize) {
+    pub fn commit(&mut self, hold: Hold, namespace: Namespace, tokens: &[Token], slot: SlotId, history: usize) {
         self.tick();
-        let path = self.publish(&hold, &tokens[..hold.cells], slot, &[(hold.cells, Mark::Boundary)]);
+        let path = self.publish(&hold, namespace, &tokens[..hold.cells], slot, &[(hold.cells, Mark::Boundary)]);
         self.space_checkpoints(&path, history);
         self.rank_path(&path, hold.cells);
-        self.queue_for_disk(&tokens[..hold.cells]);
+        self.queue_for_disk(namespace, &tokens[..hold.cells]);
         self.release(hold);
     }
 

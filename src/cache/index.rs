@@ -5,9 +5,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::store::BlobId;
 use super::tree::{NodeId, ROOT};
-use super::{Cache, Mark, Owners, StoredPage};
+use super::{BlobId, Cache, Mark, Namespace, Owners, StoredPage};
 use crate::Token;
 use crate::program::PAGE_CELLS;
 
@@ -42,6 +41,7 @@ impl Index {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct IndexNode {
     pub parent: usize,
+    pub namespace: Namespace,
     /// None if the node has been removed.
     pub tokens: Vec<Token>,
     pub mark: Option<Mark>,
@@ -81,6 +81,7 @@ impl Cache {
             |&id: &BlobId| self.store.get(id).map(|blob| StoredPage { group: blob.group, end: blob.end, blob: id });
         IndexNode {
             parent: node.parent().0,
+            namespace: node.namespace,
             tokens: node.tokens.clone(),
             mark: node.mark,
             owners: node.owners,
@@ -124,12 +125,13 @@ impl Cache {
     }
 
     fn adopt_node(&mut self, parent: NodeId, node: IndexNode, has_file: impl Fn(BlobId) -> bool) -> Option<NodeId> {
-        let IndexNode { tokens, mark, owners, used, blobs, .. } = node;
+        let IndexNode { namespace, tokens, mark, owners, used, blobs, .. } = node;
         let in_one_page = self.tree[parent].end() % PAGE_CELLS + tokens.len() <= PAGE_CELLS;
-        if !in_one_page || self.tree.child(parent, *tokens.first()?).is_some() {
+        let is_in_place = parent == ROOT || self.tree[parent].namespace == namespace;
+        if !in_one_page || !is_in_place || self.tree.child(parent, namespace, *tokens.first()?).is_some() {
             return None;
         }
-        let id = self.tree.add(parent, tokens);
+        let id = self.tree.add(parent, namespace, tokens);
         self.tree[id].mark = mark;
         self.tree[id].owners = owners;
         self.tree[id].used = used;

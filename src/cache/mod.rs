@@ -26,8 +26,8 @@ pub use outline::Branch;
 pub use resume::{Load, Progress, Resume, splits_image};
 pub use snapshot::{Snapshot, StoredPage};
 use store::Store;
-pub use store::{BlobId, Residence, Tier};
-pub use tree::{Mark, Owners, common_prefix};
+pub use store::{Residence, Tier};
+pub use tree::{Mark, Namespace, Owners, common_prefix};
 use tree::{NodeId, Tree};
 
 use crate::Token;
@@ -35,6 +35,10 @@ use crate::program::{Group, PAGE_CELLS, PageId};
 
 /// Tokens between the evenly spaced checkpoints.
 pub const CHECKPOINT_INTERVAL: usize = 512;
+
+/// Names the contents of one page or state. An id is never used twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BlobId(pub u64);
 
 /// A client's handle on a position in the tree. It owns no memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -217,7 +221,7 @@ impl Cache {
 
     /// Forgets what no slot but this one has held, in every tier.
     pub fn erase(&mut self, slot: SlotId) {
-        self.favour(slot, &[]);
+        self.favour(slot, Namespace::BASE, &[]);
         for node in self.tree.nodes().into_iter().rev() {
             if !self.tree[node].owners.remove(slot) {
                 continue;
@@ -230,10 +234,10 @@ impl Cache {
     }
 
     /// Forgets everything that lies on none of these paths.
-    pub fn retain<'a>(&mut self, paths: impl Iterator<Item = &'a [Token]>) {
+    pub fn retain<'a>(&mut self, paths: impl Iterator<Item = (Namespace, &'a [Token])>) {
         let mut kept = HashSet::new();
-        for tokens in paths {
-            let (mut path, matched) = self.tree.walk(tokens);
+        for (namespace, tokens) in paths {
+            let (mut path, matched) = self.tree.walk(namespace, tokens);
             let length = self.tree.cut(&mut path, matched, &mut self.store);
             kept.extend(path[..length].iter().copied());
         }

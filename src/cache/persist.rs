@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::Cache;
-use super::store::BlobId;
+use super::{BlobId, Cache, Namespace};
 use crate::Token;
 
 /// The blobs that are due on disk.
@@ -23,13 +22,13 @@ impl Writes {
 
 impl Cache {
     /// Everything that a saved copy of this path would hold becomes due on disk.
-    pub(super) fn queue_for_disk(&mut self, tokens: &[Token]) {
+    pub(super) fn queue_for_disk(&mut self, namespace: Namespace, tokens: &[Token]) {
         if self.config.disk_bytes == 0 {
             return;
         }
         // Even with no new page, the path has been used.
         self.store.index_is_stale = true;
-        for piece in self.survey(tokens).pages() {
+        for piece in self.survey(namespace, tokens).pages() {
             let blob = self.store.get_mut(piece.blob).expect("a survey lists live blobs");
             if !blob.on_disk && (!blob.due_on_disk || self.writes.postponed.remove(&piece.blob)) {
                 blob.due_on_disk = true;

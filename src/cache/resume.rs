@@ -5,9 +5,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::store::{BlobId, Residence, Tier};
+use super::store::{Residence, Tier};
 use super::tree::NodeId;
-use super::{Action, Cache, Hold};
+use super::{Action, BlobId, Cache, Hold, Namespace};
 use crate::Token;
 use crate::program::{Group, PAGE_CELLS, PageTable};
 
@@ -74,8 +74,8 @@ impl Load {
 
 impl Cache {
     /// The furthest position in `tokens`, up to `limit`, at which a sequence can continue.
-    pub fn find(&self, tokens: &[Token], limit: usize) -> Resume {
-        let (path, matched) = self.tree.walk(tokens);
+    pub fn find(&self, namespace: Namespace, tokens: &[Token], limit: usize) -> Resume {
+        let (path, matched) = self.tree.walk(namespace, tokens);
         let limit = limit.min(matched);
         // For each group, the first cell of the unbroken run of pages that reaches the node at hand.
         let mut runs = vec![0; self.config.pools.len()];

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::store::{BlobId, Residence};
+use super::store::Residence;
 use super::tree::NodeId;
-use super::{Cache, Mark, SlotId};
+use super::{BlobId, Cache, Mark, Namespace, SlotId};
 use crate::Token;
 use crate::program::{Group, PAGE_CELLS};
 
@@ -19,6 +19,7 @@ pub struct StoredPage<B> {
 /// All that lets a sequence continue at its end, or branch at a checkpoint. `B` is a blob's id or its bytes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snapshot<B> {
+    pub namespace: Namespace,
     pub tokens: Vec<Token>,
     pub state: Vec<StoredPage<B>>,
     /// Each has only the pages that nothing before it has.
@@ -33,9 +34,13 @@ impl<B> Snapshot<B> {
 
 impl Cache {
     /// The furthest position in `tokens` at which a sequence can continue, the path there, and the pages to keep for it.
-    pub(super) fn state_of(&self, tokens: &[Token]) -> (usize, Vec<NodeId>, Vec<StoredPage<BlobId>>) {
-        let cells = self.find(tokens, tokens.len()).cells;
-        let (path, _) = self.tree.walk(&tokens[..cells]);
+    pub(super) fn state_of(
+        &self,
+        namespace: Namespace,
+        tokens: &[Token],
+    ) -> (usize, Vec<NodeId>, Vec<StoredPage<BlobId>>) {
+        let cells = self.find(namespace, tokens, tokens.len()).cells;
+        let (path, _) = self.tree.walk(namespace, &tokens[..cells]);
         let mut state = Vec::new();
         for (group, kind) in self.groups() {
             let needed = self.needed(&path, group, if self.keeps_all(kind) { Group::Full } else { kind }, cells);
@@ -45,8 +50,8 @@ impl Cache {
     }
 
     /// What the cache still has of `tokens`.
-    pub(super) fn survey(&self, tokens: &[Token]) -> Snapshot<BlobId> {
-        let (cells, path, state) = self.state_of(tokens);
+    pub(super) fn survey(&self, namespace: Namespace, tokens: &[Token]) -> Snapshot<BlobId> {
+        let (cells, path, state) = self.state_of(namespace, tokens);
         let mut seen: HashSet<_> = state.iter().map(|piece| (piece.group, piece.end)).collect();
         let mut checkpoints = Vec::new();
         for (index, &node) in path.iter().enumerate().rev().filter(|(_, node)| self.tree[**node].end() < cells) {
@@ -68,12 +73,12 @@ impl Cache {
             }
             checkpoints.push((position, mark, pages));
         }
-        Snapshot { tokens: tokens.to_vec(), state, checkpoints }
+        Snapshot { namespace, tokens: tokens.to_vec(), state, checkpoints }
     }
 
     /// As `survey`, with every piece pinned until it is given to [`Self::unpin`].
-    pub fn snapshot(&mut self, tokens: &[Token]) -> Snapshot<BlobId> {
-        let snapshot = self.survey(tokens);
+    pub fn snapshot(&mut self, namespace: Namespace, tokens: &[Token]) -> Snapshot<BlobId> {
+        let snapshot = self.survey(namespace, tokens);
         for piece in snapshot.pages() {
             self.store.pin(piece.blob);
         }
@@ -89,8 +94,8 @@ impl Cache {
     /// No piece or checkpoint lies beyond the tokens.
     pub fn restore<B>(&mut self, snapshot: Snapshot<B>, slot: SlotId) -> Vec<(BlobId, B)> {
         self.tick();
-        let Snapshot { tokens, state: mut pages, checkpoints } = snapshot;
-        let mut path = self.tree.insert(&tokens, &mut self.store);
+        let Snapshot { namespace, tokens, state: mut pages, checkpoints } = snapshot;
+        let mut path = self.tree.insert(namespace, &tokens, &mut self.store);
         self.mark(&mut path, pages.iter().map(|piece| piece.end).max().unwrap_or(0), Mark::Boundary);
         for (position, mark, more) in checkpoints {
             self.mark(&mut path, position, mark);
@@ -105,7 +110,7 @@ impl Cache {
         }
         self.touch(&path, slot);
         self.rank_path(&path, 0);
-        self.queue_for_disk(&tokens);
+        self.queue_for_disk(namespace, &tokens);
         taken
     }
 }

@@ -4,12 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::shelf::{Rank, Shelf, Worth};
-use super::{Action, PoolConfig, Usage};
+use super::{Action, BlobId, PoolConfig, Usage};
 use crate::program::{Group, PAGE_CELLS, PageId};
-
-/// Names the contents of one page or state. An id is never used twice.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BlobId(pub u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
-use super::SlotId;
-use super::store::{BlobId, Removal, Store};
+use super::store::{Removal, Store};
+use super::{BlobId, SlotId};
 use crate::Token;
 use crate::program::PAGE_CELLS;
 
@@ -12,6 +12,16 @@ use crate::program::PAGE_CELLS;
 pub struct NodeId(pub(super) usize);
 
 pub const ROOT: NodeId = NodeId(0);
+
+/// All besides its tokens that a path's cells depend on, as a hash: the adapters and their scales. Paths in different
+/// namespaces share nothing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Namespace(pub u64);
+
+impl Namespace {
+    /// The model as it is.
+    pub const BASE: Self = Self(0);
+}
 
 /// Why a position is a checkpoint.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,11 +61,15 @@ impl Owners {
     }
 }
 
+/// A node's namespace and first token. Only the root has children in several namespaces.
+type ChildKey = (Namespace, Token);
+
 #[derive(Default)]
 pub struct Node {
     parent: usize,
-    /// In the order of their first tokens.
-    children: Vec<(Token, NodeId)>,
+    /// In the order of their keys.
+    children: Vec<(ChildKey, NodeId)>,
+    pub namespace: Namespace,
     pub start: usize,
     pub tokens: Vec<Token>,
     /// For each group: a page that is right up to this node's end at least, or the state at its end.
@@ -82,9 +96,13 @@ impl Node {
         self.children.iter().map(|&(_, child)| child)
     }
 
-    /// Where the child that starts with `token` is, or would go.
-    fn search(&self, token: Token) -> Result<usize, usize> {
-        self.children.binary_search_by_key(&token, |&(first, _)| first)
+    fn key(&self) -> ChildKey {
+        (self.namespace, self.tokens[0])
+    }
+
+    /// Where a child is, or would go.
+    fn search(&self, key: ChildKey) -> Result<usize, usize> {
+        self.children.binary_search_by_key(&key, |&(own, _)| own)
     }
 
     pub fn ends_page(&self) -> bool {
@@ -141,16 +159,16 @@ impl Tree {
         all.split_off(1)
     }
 
-    pub fn child(&self, node: NodeId, token: Token) -> Option<NodeId> {
-        self[node].search(token).ok().map(|index| self[node].children[index].1)
+    pub fn child(&self, node: NodeId, namespace: Namespace, token: Token) -> Option<NodeId> {
+        self[node].search((namespace, token)).ok().map(|index| self[node].children[index].1)
     }
 
     /// The nodes along `tokens` and the number of tokens that match, which may end inside the last node.
-    pub fn walk(&self, tokens: &[Token]) -> (Vec<NodeId>, usize) {
+    pub fn walk(&self, namespace: Namespace, tokens: &[Token]) -> (Vec<NodeId>, usize) {
         let mut path = Vec::new();
         let mut matched = 0;
         let mut node = ROOT;
-        while let Some(child) = tokens.get(matched).and_then(|&token| self.child(node, token)) {
+        while let Some(child) = tokens.get(matched).and_then(|&token| self.child(node, namespace, token)) {
             path.push(child);
             matched += common_prefix(&self[child].tokens, &tokens[matched..]);
             if matched < self[child].end() {
@@ -162,26 +180,26 @@ impl Tree {
     }
 
     /// The path that spells exactly `tokens`, made where it is missing.
-    pub fn insert(&mut self, tokens: &[Token], store: &mut Store) -> Vec<NodeId> {
-        let (mut path, mut done) = self.walk(tokens);
+    pub fn insert(&mut self, namespace: Namespace, tokens: &[Token], store: &mut Store) -> Vec<NodeId> {
+        let (mut path, mut done) = self.walk(namespace, tokens);
         let length = self.cut(&mut path, done, store);
         path.truncate(length);
         while done < tokens.len() {
             let end = tokens.len().min((done + 1).next_multiple_of(PAGE_CELLS));
-            path.push(self.add(path.last().copied().unwrap_or(ROOT), tokens[done..end].to_vec()));
+            path.push(self.add(path.last().copied().unwrap_or(ROOT), namespace, tokens[done..end].to_vec()));
             done = end;
         }
         path
     }
 
-    pub fn add(&mut self, parent: NodeId, tokens: Vec<Token>) -> NodeId {
-        let first = tokens[0];
+    pub fn add(&mut self, parent: NodeId, namespace: Namespace, tokens: Vec<Token>) -> NodeId {
+        let key = (namespace, tokens[0]);
         self.tokens += tokens.len();
         let start = self[parent].end();
         let blobs = vec![None; self[ROOT].blobs.len()];
-        let id = self.allocate(Node { parent: parent.0, start, tokens, blobs, ..Node::default() });
-        let index = self[parent].search(first).expect_err("no child starts so");
-        self[parent].children.insert(index, (first, id));
+        let id = self.allocate(Node { parent: parent.0, namespace, start, tokens, blobs, ..Node::default() });
+        let index = self[parent].search(key).expect_err("no child starts so");
+        self[parent].children.insert(index, (key, id));
         id
     }
 
@@ -199,19 +217,30 @@ impl Tree {
     pub fn cut(&mut self, path: &mut Vec<NodeId>, position: usize, store: &mut Store) -> usize {
         let length = path.partition_point(|&node| self[node].start < position);
         let Some(&lower) = path[..length].last().filter(|&&node| self[node].end() > position) else { return length };
-        let Node { parent, start, owners, used, is_reply, .. } = self[lower];
+        let Node { parent, namespace, start, owners, used, is_reply, .. } = self[lower];
         let tokens: Vec<_> = self[lower].tokens.drain(..position - start).collect();
         // Pages serve both halves; a state belongs to the end alone.
         let blobs: Vec<_> = self[lower].blobs.iter().map(|blob| blob.filter(|&blob| store.is_page(blob))).collect();
         for &blob in blobs.iter().flatten() {
             store.link(blob);
         }
-        let children = vec![(self[lower].tokens[0], lower)];
-        let upper = self.allocate(Node { parent, children, start, tokens, blobs, mark: None, owners, used, is_reply });
+        let children = vec![(self[lower].key(), lower)];
+        let upper = self.allocate(Node {
+            parent,
+            children,
+            namespace,
+            start,
+            tokens,
+            blobs,
+            mark: None,
+            owners,
+            used,
+            is_reply,
+        });
         self[lower].parent = upper.0;
         self[lower].start = position;
         self.changed.insert(lower);
-        let index = self.nodes[parent].search(self[upper].tokens[0]).expect("it is its parent's child");
+        let index = self.nodes[parent].search(self[upper].key()).expect("it is its parent's child");
         self.nodes[parent].children[index].1 = upper;
         path.insert(length - 1, upper);
         length
@@ -221,7 +250,7 @@ impl Tree {
     pub fn remove(&mut self, id: NodeId, store: &mut Store) {
         let node = std::mem::take(&mut self[id]);
         debug_assert!(node.children.is_empty());
-        let index = self.nodes[node.parent].search(node.tokens[0]).expect("it is its parent's child");
+        let index = self.nodes[node.parent].search(node.key()).expect("it is its parent's child");
         self.nodes[node.parent].children.remove(index);
         self.tokens -= node.tokens.len();
         self.changed.extend([id, node.parent()]);

@@ -102,6 +102,7 @@ impl Excerpt {
             (OpKind::Experts(op), ..) => {
                 format!("{} of {}, {}", op.top_k(), op.down.weight.matrices.len(), weights.join(" and "))
             }
+            (OpKind::SelfAttend(op), ..) => format!("{}/{}x{}", op.heads(), op.kv_heads(), op.head_dim),
             (OpKind::Scan(op), ..) => format!("{}x{}x{}", op.heads, op.head_dim, op.state_dim),
             (OpKind::RopeStore(RopeStore { heads, .. }) | OpKind::Attend(Attend { heads, .. }), Some(layer), group) => {
                 let window = if let Some(Group::Window(size)) = group { format!(", window {size}") } else { "".into() };
@@ -128,7 +129,7 @@ impl Excerpt {
             Group::Window(size) => Some(*size),
             _ => None,
         });
-        let layer = self.cache.layers.first().map(|layer| r.ops.kv_layer(window, layer.kv_heads, layer.head_dim));
+        let layer = self.cache.layers.first().map(|&layer| r.ops.add_layer(window, layer));
         let state = self.cache.states.first().map(|&floats| r.ops.state(floats));
         let mut outputs: HashMap<BufferId, BufferId> = HashMap::new();
         let copy = |r: &mut Random, op: &Op, outputs: &HashMap<BufferId, BufferId>| {
@@ -165,7 +166,10 @@ pub fn randomise(op: &mut OpKind, r: &mut Random) {
     };
     match op {
         OpKind::Embed(op) => op.table = r.linear(op.table.dtype, 1, r.tokens, op.table.cols, false).weight,
-        OpKind::Norm(op) => redraw(Some(&mut op.rms.weight), 0.5, 1.5),
+        OpKind::Norm(op) => {
+            redraw(Some(&mut op.rms.weight), 0.5, 1.5);
+            redraw(op.bias.as_mut(), -1.0, 1.0);
+        }
         OpKind::Matmul(op) => {
             redraw(op.norm.as_mut().map(|norm| &mut norm.weight), 0.5, 1.5);
             for part in &mut op.parts {
@@ -182,6 +186,12 @@ pub fn randomise(op: &mut OpKind, r: &mut Random) {
             redraw(op.sinks.as_mut(), -1.0, 3.0);
             op.scale = ((op.q.width / op.heads) as f32).sqrt().recip();
         }
+        OpKind::SelfAttend(op) => {
+            for norm in [&mut op.q_norm, &mut op.keys.k_norm, &mut op.keys.v_norm] {
+                redraw(norm.as_mut().map(|norm| &mut norm.weight), 0.5, 1.5);
+            }
+            op.scale = (op.head_dim as f32).sqrt().recip();
+        }
         OpKind::Conv(op) => {
             redraw(Some(&mut op.weight), -1.0, 1.0);
             redraw(Some(&mut op.bias), -1.0, 1.0);
@@ -192,7 +202,7 @@ pub fn randomise(op: &mut OpKind, r: &mut Random) {
         }
         OpKind::Route(op) => redraw(op.expert_scale.as_mut(), 0.5, 2.0),
         OpKind::Experts(op) => {
-            for stack in [&mut op.gate, &mut op.up, &mut op.down] {
+            for stack in op.stacks_mut() {
                 stagger_experts(stack, r);
             }
         }

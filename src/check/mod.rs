@@ -16,28 +16,40 @@ pub use cases::Case;
 pub use cases::all;
 pub use checked::{CheckedDevice, self_test_size};
 
+use self::cases::{Passing, Subject};
 use crate::Token;
 use crate::backend::reference::Reference;
 use crate::backend::sequences::Sequences;
-use crate::backend::{Backend, Device, Limits};
+use crate::backend::{Backend, Device, Limits, Results, Summary};
 use crate::error::{Result, ensure};
-use crate::program::{PageId, Program, Step};
+use crate::program::{Embed, OpKind, PageId, Program, Step};
 
 impl cases::Case {
     /// The device's worst error as a share of the tolerance, or why it fails.
     pub fn run(&self, device: &dyn Device, seed: u64) -> Result<f32> {
-        let program = self.program(seed);
-        let (steps, limits) = self.steps(&program, seed);
-        let mut reference = self.load(&Reference::new(), &program, &limits)?;
-        let mut backend = self.load(device, &program, &limits)?;
+        match &self.subject {
+            Subject::Op(build) => self.run_program(device, &cases::program(build, seed), seed),
+            Subject::Script(script) => {
+                let expected = script(&Reference::new(), seed, Passing::ThroughHost)?;
+                compare(&script(device, seed, Passing::OnDevice)?, &expected, expected.len(), self.tolerance)
+            }
+        }
+    }
+
+    fn run_program(&self, device: &dyn Device, program: &Program, seed: u64) -> Result<f32> {
+        let (steps, limits) = self.steps(program, seed);
+        let mut reference = self.load(&Reference::new(), program, &limits)?;
+        let mut backend = self.load(device, program, &limits)?;
         let mut worst = 0.0_f32;
         for (index, step) in steps.iter().enumerate() {
-            let expected = reference.run(step)?;
-            let found = backend.run(step)?.to_vec();
+            let expected = &*reference.run(step)?;
+            let Results { logits, summaries, .. } = backend.compute(step)?;
+            let found = logits.to_vec();
             let shape = || format!("step {index}, spans {:?}", self.steps[index]);
-            let needed = only_needed(&found, expected, program.output_width(), step.top_k);
+            let needed = only_needed(&found, expected, program.output_width(), step);
             let share = compare(&needed, expected, program.output_width(), self.tolerance);
             worst = worst.max(share.map_err(|error| error.during(shape()))?);
+            check_summaries(&summaries, expected, step).map_err(|error| error.during(shape()))?;
             if index + 1 == steps.len() && program.cache.states.is_empty() {
                 let same =
                     bytemuck::cast_slice::<f32, u32>(backend.run(step)?) == bytemuck::cast_slice::<f32, u32>(&found);
@@ -46,11 +58,11 @@ impl cases::Case {
             // Half way, the two exchange their pages, which shows that both read and write the portable form.
             if index == steps.len() / 2 {
                 for group in 0..limits.pages.len() {
-                    let ours = read_pool(&mut *backend, &program, &limits, group)?;
-                    let theirs = read_pool(&mut *reference, &program, &limits, group)?;
+                    let ours = read_pool(&mut *backend, program, &limits, group)?;
+                    let theirs = read_pool(&mut *reference, program, &limits, group)?;
                     reference.write_pages(group, &pool(&limits, group), &ours)?;
                     write_by_copy(&mut *backend, &limits, group, &theirs)?;
-                    let back = read_pool(&mut *backend, &program, &limits, group)?;
+                    let back = read_pool(&mut *backend, program, &limits, group)?;
                     ensure!(back == theirs, "pages of group {group} change when written, copied and read");
                 }
             }
@@ -74,13 +86,21 @@ impl cases::Case {
                 let tokens: Vec<_> = (0..rows).map(|_| Token(rng.u32(..random::TOKENS as u32))).collect();
                 sequences.extend(&mut step, sequence, &tokens, rows);
             }
-            step.positions.iter_mut().for_each(|position| *position += self.first_position);
-            step.spans.iter_mut().step_by(2).for_each(|span| span.bidirectional = self.bidirectional);
-            step.top_k = self.top_k;
-            step.inputs = (0..step.tokens.len() * program.input_width()).map(|_| rng.f32() - 0.5).collect();
+            for position in &mut step.positions {
+                let along = position[0] + self.first_position;
+                *position = [along, along / 3 + 5, along % 7];
+            }
+            for span in step.spans.iter_mut().step_by(2) {
+                span.bidirectional = self.bidirectional;
+            }
+            if program.ops.iter().any(|op| matches!(op.kind, OpKind::Embed(Embed { media: Some(_), .. }))) {
+                step.tokens[0] = Token::media(seed as u32);
+            }
+            step.make_up_inputs(program, || rng.f32() - 0.5);
             if step.outputs.len() > 8 {
                 step.outputs.retain(|row| row % 11 != 5);
             }
+            step.wants = self.wants.iter().copied().cycle().take(step.outputs.len()).collect();
             steps.push(step);
         }
         let rows = steps.iter().map(|step| step.tokens.len()).max().unwrap_or(1);
@@ -128,10 +148,11 @@ fn write_by_copy(backend: &mut dyn Backend, limits: &Limits, group: usize, bytes
     Ok(())
 }
 
-/// Restores the values outside each row's `top_k` that the device has left out, as it may.
-fn only_needed(found: &[f32], expected: &[f32], width: usize, top_k: usize) -> Vec<f32> {
+/// Restores the values outside each output's shortlist that the device has left out, as it may.
+fn only_needed(found: &[f32], expected: &[f32], width: usize, step: &Step) -> Vec<f32> {
     let mut found = found.to_vec();
-    for (found, expected) in found.chunks_mut(width).zip(expected.chunks(width)).filter(|_| top_k > 0) {
+    for (output, (found, expected)) in found.chunks_mut(width).zip(expected.chunks(width)).enumerate() {
+        let Some(top_k) = step.want(output).shortlist() else { continue };
         let mut order: Vec<usize> = (0..found.len()).collect();
         order.sort_by(|&a, &b| expected[b].total_cmp(&expected[a]));
         for &column in order.iter().skip(top_k) {
@@ -141,6 +162,27 @@ fn only_needed(found: &[f32], expected: &[f32], width: usize, top_k: usize) -> V
         }
     }
     found
+}
+
+/// Holds summaries to their definition, in f64. Only cases whose logits are exact want any.
+fn check_summaries(found: &[Summary], logits: &[f32], step: &Step) -> Result<()> {
+    if !step.wants_summaries() {
+        return Ok(());
+    }
+    ensure!(found.len() == step.outputs.len(), "{} summaries of {} outputs", found.len(), step.outputs.len());
+    for (output, (found, row)) in found.iter().zip(logits.chunks(logits.len() / found.len())).enumerate() {
+        let largest = row.iter().copied().fold(f32::MIN, f32::max);
+        let best = row.iter().position(|&logit| logit == largest);
+        let sum: f64 = row.iter().map(|&logit| f64::from(logit - largest).exp()).sum();
+        let log_total = largest + sum.ln() as f32;
+        let is_near = |found: f32, expected: f32| (found - expected).abs() <= 1e-4 * (1.0 + expected.abs());
+        let scored = step.want(output).scored();
+        let is_right = best == Some(found.best as usize)
+            && is_near(found.log_total, log_total)
+            && scored.is_none_or(|token| is_near(found.score, row[token.0 as usize] - log_total));
+        ensure!(is_right, "output {output}: {found:?} where token {best:?} and a total of {log_total} are expected");
+    }
+    Ok(())
 }
 
 /// Each value may be off by `tolerance * (|expected| + the root mean square of all of them)`.
@@ -183,7 +225,7 @@ fn row_difference(found: &[f32], expected: &[f32], width: usize) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::program::{Group, OpKind};
+    use crate::program::Group;
     use crate::testing::faulty::Faulty;
 
     #[test]

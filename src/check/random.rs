@@ -46,7 +46,7 @@ impl Random {
     pub fn table(&mut self, width: usize, mut value: impl FnMut(&mut fastrand::Rng, usize) -> f32) -> View {
         let values: Vec<f32> = (0..self.tokens * width).map(|index| value(&mut self.rng, index % width)).collect();
         let table = self.named(DType::F32, self.tokens, width, vec![bytemuck::cast_slice(&values).to_vec().into()]);
-        self.ops.push(OpKind::Embed(Embed { table, scale: 1.0 }))
+        self.ops.push(OpKind::Embed(Embed::new(table, 1.0)))
     }
 
     /// Uniform values with a root mean square of about 1, filling a buffer.

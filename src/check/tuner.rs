@@ -13,7 +13,7 @@ use crate::backend::sequences::Sequences;
 use crate::backend::tuning::{Setting, TrialStep, Tuning};
 use crate::backend::{Backend, Device, Limits};
 use crate::error::{Result, ensure};
-use crate::program::{CacheType, OpKind, Program, Step};
+use crate::program::{CacheType, Embed, Lookup, OpKind, Program, Step};
 
 /// Several times a GPU's last cache, so that a trial reads its weights from memory as a whole model does.
 const SAMPLE_BYTES: usize = 256 << 20;
@@ -98,7 +98,8 @@ impl<'a> Tuner<'a> {
 
     fn step(&self, trial: TrialStep, seed: u64) -> Step {
         let Self { sample, limits, .. } = self;
-        let tables = sample.ops.iter().filter(|op| matches!(op.kind, OpKind::Embed(_)));
+        let tables =
+            sample.ops.iter().filter(|op| matches!(op.kind, OpKind::Embed(Embed { index: Lookup::Token, .. })));
         let vocabulary = tables.map(|op| op.kind.weights()[0].rows as u32).min().unwrap_or(1);
         let mut sequences = Sequences::new(&sample.cache, limits.max_spans, limits.max_cells, 0);
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -109,7 +110,7 @@ impl<'a> Tuner<'a> {
             sequences.rewind(sequence, trial.depth);
             sequences.extend(&mut step, sequence, &tokens, trial.rows.min(COMPARED_ROWS));
         }
-        step.inputs = (0..step.tokens.len() * sample.input_width()).map(|_| rng.f32() - 0.5).collect();
+        step.make_up_inputs(sample, || rng.f32() - 0.5);
         step
     }
 

@@ -9,7 +9,7 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A llama or mistral model saved by transformers
+    /// A llama, mistral, BERT or RoBERTa model saved by transformers
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     /// The type of the matrices

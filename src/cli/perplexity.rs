@@ -31,7 +31,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let text = super::read_text(&args.file)?;
     let gguf = args.model.open(&args.model.path()?)?;
-    let (program, tokenizer) = (Model::new(&gguf)?.program, Tokenizer::from_gguf(&gguf)?);
+    let Model { program, is_encoder, .. } = Model::new(&gguf)?;
+    ensure!(!is_encoder, "this model is an encoder, which predicts no tokens");
+    let tokenizer = Tokenizer::from_gguf(&gguf)?;
     let mut tokens = tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text), true, false);
     let (context, vocabulary) = (args.ctx_size as usize, program.output_width());
     ensure!(tokens.len() >= context, "the text has {} tokens and a chunk has {context}: lower -c", tokens.len());

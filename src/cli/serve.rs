@@ -17,8 +17,8 @@ use crate::placement::Options;
 use crate::server;
 use crate::server::{Access, Config, Engines, Features, Listener, MediaFolder, ModelCard, Service, Settings};
 use crate::storage::SlotFolder;
-use crate::text::ChatTemplate;
 use crate::text::chat::ChatFormat;
+use crate::text::{ChatTemplate, PairFormat};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -142,6 +142,7 @@ pub fn run(args: Args) -> Result<()> {
         parse_replies: !is_on("skip-chat-parsing"),
         suffix_first: is_on("spm-infill"),
         page: is_on("ui"),
+        embedding_norm: args.engine.embedding.embd_normalize,
         infill_window: args.engine.model.batch_size(),
     };
     let prefix = args.api_prefix.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect();
@@ -164,7 +165,9 @@ pub fn run(args: Args) -> Result<()> {
         let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
         let (chat, defaults) = (ChatFormat::new(template), advised.overridden(&defaults)?);
         defaults.check(&tokenizer)?;
+        let pairs = PairFormat::from_gguf(&gguf)?;
         Ok(Service {
+            pairs,
             engines: Engines::new(engines, args.route),
             tokenizer,
             chat,

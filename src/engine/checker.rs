@@ -1,12 +1,15 @@
 //! Follows a completion's grammar on a thread of its own, so that a slow one holds up no other request.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use super::command::Command;
 use crate::error::{Error, Result};
 use crate::sample::{Proposal, Sampled, Sampler};
 use crate::sched::SequenceId;
+
+/// Wakes the engine for a sequence that may be waiting for a verdict.
+pub type OnChecked = Arc<dyn Fn(SequenceId) + Send + Sync>;
 
 /// The lexer recurses along a pattern. Only touched pages are committed.
 const STACK_BYTES: usize = 64 << 20;
@@ -21,7 +24,7 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn start(id: SequenceId, engine: Sender<Command>) -> Result<Self> {
+    pub fn start(id: SequenceId, on_checked: OnChecked) -> Result<Self> {
         let (proposals, inbox) = mpsc::channel::<(Box<Sampler>, Proposal)>();
         let (outbox, verdicts) = mpsc::channel();
         let work = move || {
@@ -29,7 +32,7 @@ impl Checker {
                 let check = std::panic::AssertUnwindSafe(|| sampler.check(proposal));
                 let outcome = std::panic::catch_unwind(check).unwrap_or_else(|_| Err(crashed()));
                 let _ = outbox.send((sampler, outcome));
-                let _ = engine.send(Command::Checked(id));
+                on_checked(id);
             }
         };
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
@@ -43,7 +46,7 @@ impl Checker {
         self.proposals.send((sampler, proposal)).map_err(|_| crashed())
     }
 
-    /// The verdict, if it comes within this time. In any case [`Command::Checked`] follows it.
+    /// The verdict, if it comes within this time. In any case [`OnChecked`] is called after it.
     pub fn wait(&self, patience: Duration) -> Result<Option<Verdict>> {
         match self.verdicts.recv_timeout(patience) {
             Ok(verdict) => Ok(Some(verdict)),

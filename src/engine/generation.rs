@@ -1,13 +1,13 @@
 //! A request while it runs: its samplers, its text, its clock, and when it ends.
 
 use std::ops::Range;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::checker::{Checker, Verdict};
-use super::command::Command;
+use super::adapters::AdapterScales;
+use super::checker::{Checker, OnChecked, Verdict};
 use super::draft::{DraftLength, synthetic};
+use super::readout::Readout;
 use super::request::{Event, Finish, Request, Shift, Timings};
 use super::status::{Counters, Served, Status, why_stopped};
 use crate::Token;
@@ -22,6 +22,8 @@ pub struct Generation {
     prompt_tokens: usize,
     /// Kept to the end, since a preempted sequence may have to compute them again.
     images: Vec<Image>,
+    pub readout: Option<Readout>,
+    pub adapters: AdapterScales,
     max_tokens: usize,
     cache_prompt: bool,
     show_special: bool,
@@ -32,7 +34,7 @@ pub struct Generation {
     sink: Option<Box<dyn FnMut(Event) + Send>>,
     _open: Arc<()>,
     status: Arc<Mutex<Status>>,
-    engine: Sender<Command>,
+    on_checked: OnChecked,
 }
 
 struct Completion {
@@ -80,7 +82,7 @@ impl Generation {
         sink: Box<dyn FnMut(Event) + Send>,
         open: Arc<()>,
         status: Arc<Mutex<Status>>,
-        engine: Sender<Command>,
+        on_checked: OnChecked,
     ) -> Self {
         let Request {
             prompt, images, samplers, max_tokens, stop, lines, cache_prompt, show_special, shown, shift, ..
@@ -107,10 +109,12 @@ impl Generation {
             // A shift could cut an image in two.
             shift: shift.filter(|_| images.is_empty()),
             images,
+            readout: request.readout,
+            adapters: request.adapters.unwrap_or_default(),
             sink: Some(sink),
             _open: open,
             status,
-            engine,
+            on_checked,
         }
     }
 
@@ -241,7 +245,7 @@ impl Generation {
         };
         let checker = match checker {
             Some(checker) => checker,
-            None => checker.insert(Checker::start(id, self.engine.clone())?),
+            None => checker.insert(Checker::start(id, self.on_checked.clone())?),
         };
         checker.submit(sampler, proposal)?;
         match checker.wait(reading.deadline.saturating_duration_since(Instant::now()))? {

@@ -1,11 +1,15 @@
 //! The thread that owns a scheduler and its backend, and the handle that the rest of the program talks to it through.
 
+mod adapters;
 mod boundaries;
 mod checker;
 mod command;
 mod draft;
+mod embed;
+mod embedder;
 mod generation;
 mod prefill;
+mod readout;
 mod request;
 mod runner;
 mod shared_cache;
@@ -16,12 +20,14 @@ mod status;
 mod tests;
 mod worker;
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
+pub use adapters::{AdapterScales, AdapterSet, MAX_ADAPTERS};
 use command::Command;
 pub use draft::{DraftOptions, Synthetic};
+pub use embed::MAX_INPUTS;
+pub use readout::{Delivery, Readout};
 pub use request::*;
 use shared_cache::SharedCache;
 pub use start::{Companions, Source};
@@ -31,7 +37,8 @@ use crate::Token;
 use crate::cache::{Branch, Cache, SlotId};
 use crate::error::{Context, Error, ErrorKind, Result, ensure};
 use crate::media::{Image, ImageReader};
-use crate::sched::{Job, RequestId};
+use crate::models::Embedding;
+use crate::sched::RequestId;
 use crate::storage::identity::Identity;
 use crate::text::Tokenizer;
 
@@ -46,16 +53,18 @@ pub struct Engine {
     shared_cache: Arc<SharedCache>,
     /// Each open request has a clone.
     open: Arc<()>,
-    next_request: AtomicU64,
+    submitter: command::Submitter,
     tokenizer: Arc<Tokenizer>,
     /// If state may be stored, the target's and then a draft model's.
     identities: Vec<Identity>,
     images: Option<ImageReader>,
+    embedding: Option<Embedding>,
+    is_encoder: bool,
+    pub adapters: Arc<AdapterSet>,
     draft_kinds: &'static str,
     vocabulary: usize,
     context: usize,
     slots: usize,
-    boundary_spacing: usize,
 }
 
 impl Engine {
@@ -112,33 +121,29 @@ impl Engine {
 
     /// Checks a request and queues it. `sink` is called on the engine's thread, so it must not block. Its last event
     /// is each completion's [`Event::Done`] or one [`Event::Failed`], unless the request is cancelled first.
-    pub fn submit(&self, request: Request, sink: impl FnMut(Event) + Send + 'static) -> Result<Submission> {
+    pub fn submit(&self, mut request: Request, sink: impl FnMut(Event) + Send + 'static) -> Result<Submission> {
         self.check(&request)?;
+        request.adapters.get_or_insert_with(|| self.adapters.defaults());
+        let (id, open) = self.open_request()?;
+        self.send(self.submitter.command(id, request, Box::new(sink), open))?;
+        Ok(Submission { id, commands: self.commands.clone() })
+    }
+
+    /// A new request's id, and what it holds for as long as it is open.
+    fn open_request(&self) -> Result<(RequestId, Arc<()>)> {
         let open = self.open.clone();
         if Arc::strong_count(&open) > MAX_REQUESTS + 1 {
             let message = format_args!("{MAX_REQUESTS} requests are open already: try again later");
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        let boundaries = boundaries::Boundaries::find(&request.prompt, &self.tokenizer);
-        let job = Job {
-            id,
-            prompt: request.prompt.clone(),
-            boundaries: boundaries.spaced(self.boundary_spacing).positions().collect(),
-            chunk_ends: boundaries.positions().collect(),
-            completions: request.samplers.len(),
-            slot: request.slot.map(|slot| self.slot(slot)).transpose()?,
-            reuse: request.cache_prompt,
-        };
-        let generation =
-            generation::Generation::new(request, Box::new(sink), open, self.status.clone(), self.commands.clone());
-        self.send(Command::Submit(job, Box::new(generation)))?;
-        Ok(Submission { id, commands: self.commands.clone() })
+        Ok((self.submitter.next_id(), open))
     }
 
     fn check(&self, request: &Request) -> Result<()> {
         let prompt_tokens = request.prompt.len();
         let completions = request.samplers.len();
+        ensure!(!self.is_encoder, "this model is an encoder, which embeds or ranks text and cannot generate any");
+        request.slot.map(|slot| self.slot(slot)).transpose()?;
         ensure!(prompt_tokens > 0, "the prompt is empty");
         let Self { context, slots, vocabulary, .. } = *self;
         if prompt_tokens >= context {
@@ -162,7 +167,8 @@ impl Engine {
         Ok(SlotId(index))
     }
 
-    fn stopped(&self) -> Error {
+    /// Why it no longer answers.
+    pub fn stopped(&self) -> Error {
         status::why_stopped(&self.status)
     }
 

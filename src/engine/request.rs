@@ -1,11 +1,15 @@
 //! The one request that every dialect makes, and the one stream of events that each renders.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::adapters::AdapterScales;
+use super::readout::Readout;
 use crate::Token;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::media::Image;
 use crate::sample::{LineLimits, Sampled, Sampler};
+use crate::sched::RequestId;
 
 pub struct Request {
     pub prompt: Vec<Token>,
@@ -30,6 +34,9 @@ pub struct Request {
     pub shown: Vec<Token>,
     /// What to do when the context is full, instead of stopping.
     pub shift: Option<Shift>,
+    pub readout: Option<Readout>,
+    /// Without any, the engine's defaults.
+    pub adapters: Option<AdapterScales>,
 }
 
 impl Request {
@@ -47,8 +54,27 @@ impl Request {
             show_special: false,
             shown: Vec::new(),
             shift: None,
+            readout: None,
+            adapters: None,
         }
     }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct EmbeddingInput {
+    pub tokens: Vec<Token>,
+    /// Of a query and a document, where the document starts.
+    pub second_start: Option<usize>,
+}
+
+pub(super) type EmbeddingSink = Box<dyn FnOnce(Result<Vec<Vec<f32>>>) + Send>;
+
+pub(super) struct EmbeddingJob {
+    pub id: RequestId,
+    pub inputs: Vec<EmbeddingInput>,
+    pub adapters: AdapterScales,
+    pub sink: EmbeddingSink,
+    pub _open: Arc<()>,
 }
 
 /// Drops tokens from a full context and computes the rest again.

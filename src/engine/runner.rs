@@ -70,7 +70,7 @@ impl ModelRunner {
     }
 }
 
-/// A token that the model has no embedding for, an image's or a larger relative's, counts as its first.
+/// Runs a draft model, to which a token that it has no embedding for, an image's or a larger relative's, is its first.
 pub fn run(tiers: &mut Tiers, mut step: Step, vocabulary: usize) -> Result<&mut [f32]> {
     for token in step.tokens.iter_mut().filter(|token| token.0 as usize >= vocabulary) {
         *token = Token(0);

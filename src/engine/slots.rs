@@ -8,9 +8,9 @@ use std::sync::mpsc;
 
 use super::command::{Command, SlotCommand};
 use super::runner::ModelRole;
-use super::{Engine, Event, Request};
+use super::{AdapterScales, Engine, Event, Request};
 use crate::Token;
-use crate::cache::{BlobId, SlotId, Snapshot};
+use crate::cache::{BlobId, Namespace, SlotId, Snapshot};
 use crate::error::{Context, Error, ErrorKind, Result, bail, ensure};
 use crate::sample::{Params, Sampler};
 use crate::storage::identity::Identity;
@@ -85,8 +85,12 @@ impl Engine {
         for _ in 0..SAVE_ATTEMPTS {
             match self.with_slot(slot, SlotCommand::Snapshot)? {
                 Ok(snapshots) => return Ok(snapshots),
-                Err(tokens) if tokens.iter().any(|token| token.is_media()) => break,
-                Err(tokens) => self.compute(slot, tokens)?,
+                Err((_, tokens)) if tokens.iter().any(|token| token.is_media()) => break,
+                Err((namespace, tokens)) => {
+                    let known = [self.adapters.defaults(), self.adapters.off()];
+                    let Some(adapters) = known.into_iter().find(|known| known.namespace == namespace) else { break };
+                    self.compute(slot, tokens, adapters)?;
+                }
             }
         }
         bail!("the cache has had to drop this slot's state: send its prompt again, or raise --cache-ram")
@@ -144,13 +148,15 @@ impl Engine {
         let contents = slot_file::read(&mut input, identities, |tokens| self.admit(tokens).map_err(io::Error::other));
         let (snapshots, damaged_checkpoints, recomputed) = match contents.context(failed)? {
             Contents::State(snapshots, damaged) => (snapshots, damaged, false),
-            Contents::Tokens(tokens) => {
-                (vec![Snapshot { tokens, state: Vec::new(), checkpoints: Vec::new() }], 0, true)
-            }
+            Contents::Tokens(tokens) => (
+                vec![Snapshot { namespace: Namespace::BASE, tokens, state: Vec::new(), checkpoints: Vec::new() }],
+                0,
+                true,
+            ),
         };
         let tokens = snapshots[0].tokens.len();
         if recomputed && tokens > 0 {
-            self.compute(slot, snapshots[0].tokens.clone())?;
+            self.compute(slot, snapshots[0].tokens.clone(), self.adapters.defaults())?;
         } else {
             self.with_slot(slot, |reply| SlotCommand::Restore(snapshots, reply))?;
         }
@@ -169,9 +175,14 @@ impl Engine {
         Ok(())
     }
 
-    fn compute(&self, slot: SlotId, tokens: Vec<Token>) -> Result<()> {
+    fn compute(&self, slot: SlotId, tokens: Vec<Token>, adapters: AdapterScales) -> Result<()> {
         let sampler = Sampler::new(&Params::default(), &self.tokenizer, None, &[])?;
-        let request = Request { max_tokens: Some(0), slot: Some(slot.0), ..Request::new(tokens, sampler) };
+        let request = Request {
+            max_tokens: Some(0),
+            slot: Some(slot.0),
+            adapters: Some(adapters),
+            ..Request::new(tokens, sampler)
+        };
         let (sink, events) = mpsc::channel();
         let _submission = self.submit(request, move |event| drop(sink.send(event)))?;
         events.iter().try_for_each(|event| if let Event::Failed(error) = event { Err(error) } else { Ok(()) })

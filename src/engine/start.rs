@@ -1,11 +1,12 @@
 //! Loads an engine's models and starts its thread.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, mpsc};
 
 use super::Engine;
-use super::command::Command;
+use super::adapters::AdapterSet;
+use super::command::{Command, Submitter};
 use super::draft::{DraftOptions, Drafter, MAX_DRAFT, check_vocabularies};
+use super::embedder::{Embedder, StepSize};
 use super::runner::{ModelRole, ModelRunner};
 use super::worker::Worker;
 use crate::backend::Device;
@@ -30,14 +31,16 @@ pub struct Source<'a> {
 pub struct Companions<'a> {
     pub draft: Option<Source<'a>>,
     pub drafts: DraftOptions,
-    /// An image projector. The main model is then one made by [`Model::with_images`].
+    /// An image projector. The main model is then one that takes images.
     pub projector: Option<&'a Gguf>,
+    /// Those that the main model was built with.
+    pub adapters: Arc<AdapterSet>,
 }
 
 impl Engine {
     pub fn start(
         target: Source,
-        &Companions { draft, ref drafts, projector }: &Companions,
+        &Companions { draft, ref drafts, projector, ref adapters }: &Companions,
         tokenizer: Arc<Tokenizer>,
         devices: &Devices,
         options: &Options,
@@ -45,7 +48,9 @@ impl Engine {
         let sources = [Some(target.gguf), draft.map(|draft| draft.gguf), projector];
         let files: Vec<_> = sources.into_iter().flatten().flat_map(Gguf::files).cloned().collect();
         let about_draft = |error: Error| error.during("cannot use the draft model");
+        let is_encoder = target.model.is_encoder;
         if let Some(draft) = draft {
+            ensure!(!is_encoder && !draft.model.is_encoder, "an encoder neither drafts nor takes drafts");
             Tokenizer::from_gguf(draft.gguf)
                 .and_then(|own| check_vocabularies(&tokenizer, &own))
                 .map_err(about_draft)?;
@@ -72,9 +77,14 @@ impl Engine {
         let context = budget.limits.max_cells;
         let boundary_spacing = budget.boundary_spacing().max(draft_budget.as_ref().map_or(0, Budget::boundary_spacing));
 
+        let steps = is_encoder.then(|| StepSize::new(options.step_rows, &budget.limits));
+        let embedding = target.model.embedding.clone();
+        let embedder =
+            embedding.as_ref().map(|embedding| Embedder::load(embedding, devices.main(), steps)).transpose()?;
+
         let (commands, inbox) = mpsc::channel();
         let load = |role: ModelRole, Source { gguf, model }: Source, device: &dyn Device, budget: Budget| {
-            let stores = options.slot_files || options.disk.is_some();
+            let stores = !is_encoder && (options.slot_files || options.disk.is_some());
             let identity = stores.then(|| Identity::new(gguf, model, budget.limits.cache_type));
             let disk = options.disk.as_deref().zip(identity.as_ref());
             let commands = commands.clone();
@@ -89,13 +99,20 @@ impl Engine {
 
         files.iter().try_for_each(|file| file.check())?;
 
-        let vocabulary = runner.vocabulary;
+        let vocabulary = target.model.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
         let drafter =
             Drafter { options: drafts.clone(), model: draft, vocabulary: shared, context, chances, is_resting: false };
         let draft_kinds = drafter.kinds();
-        let worker = Worker::new(runner, drafter, encoder, files, tokenizer.clone(), context);
-        let status = worker.status();
+        let status = Arc::<Mutex<_>>::default();
+        let submitter = Submitter {
+            commands: commands.clone(),
+            status: status.clone(),
+            tokenizer: tokenizer.clone(),
+            boundary_spacing,
+            next_request: Arc::default(),
+        };
+        let worker = Worker::new(runner, drafter, encoder, embedder, files, submitter.clone(), context);
         let shared_cache = worker.shared_cache.clone();
         let log = tracing::Span::current();
         let run = move || log.in_scope(|| worker.run(&inbox));
@@ -107,15 +124,17 @@ impl Engine {
             status,
             shared_cache,
             open: Arc::new(()),
-            next_request: AtomicU64::new(0),
+            submitter,
             tokenizer,
             identities: identity.into_iter().chain(draft_identity.flatten()).collect(),
             images,
+            embedding,
+            is_encoder,
+            adapters: adapters.clone(),
             draft_kinds,
             vocabulary,
             context,
             slots,
-            boundary_spacing,
         })
     }
 }

@@ -6,19 +6,23 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::command::{Command, SlotCommand, Snapshots};
+use super::command::{Command, SlotCommand, Snapshots, Submitter};
 use super::draft::Drafter;
+use super::embedder::Embedder;
 use super::generation::{Generation, Next, Reading};
 use super::prefill::PrefillBudget;
-use super::request::Finish;
-use super::runner::{self, ModelRole, ModelRunner};
+use super::readout::{Delivery, Readout, Share};
+use super::request::{Finish, Request};
+use super::runner::{ModelRole, ModelRunner};
 use super::shared_cache::SharedCache;
 use super::status::{Counters, SlotStatus, Status, stopping};
+use crate::backend::Results;
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
 use crate::gguf::MappedFile;
 use crate::media::Encoder;
-use crate::program::Step;
+use crate::program::{Step, Want};
+use crate::sample::{Params, Sampler};
 use crate::sched::{Outcome, RequestId, Scheduler, SequenceId};
 use crate::text::Tokenizer;
 
@@ -32,6 +36,8 @@ pub struct Worker {
     pub shared_cache: Arc<SharedCache>,
     drafter: Drafter,
     encoder: Option<Encoder>,
+    embedder: Option<Embedder>,
+    submitter: Submitter,
     /// All that the models' weights are read from.
     files: Vec<Arc<MappedFile>>,
     prefill: PrefillBudget,
@@ -52,8 +58,9 @@ impl Worker {
         target: ModelRunner,
         drafter: Drafter,
         encoder: Option<Encoder>,
+        embedder: Option<Embedder>,
         files: Vec<Arc<MappedFile>>,
-        tokenizer: Arc<Tokenizer>,
+        submitter: Submitter,
         context: usize,
     ) -> Self {
         let worker = Self {
@@ -62,22 +69,20 @@ impl Worker {
             shared_cache: Arc::new(SharedCache::new()),
             drafter,
             encoder,
+            embedder,
             files,
-            tokenizer,
+            tokenizer: submitter.tokenizer.clone(),
             context,
             requests: HashMap::new(),
             deferred: Vec::new(),
             counters: Counters::default(),
-            status: Arc::default(),
+            status: submitter.status.clone(),
+            submitter,
             shared_logits: Vec::new(),
             running: true,
         };
         worker.show_status();
         worker
-    }
-
-    pub fn status(&self) -> Arc<Mutex<Status>> {
-        self.status.clone()
     }
 
     /// In the order of [`ModelRole::ALL`].
@@ -112,6 +117,7 @@ impl Worker {
                 self.obey(command);
                 self.run_deferred()?;
             }
+            let has_encoded = self.embed()?;
             if self.drafter.is_on() {
                 let wanted = self.requests.iter().flat_map(|(&id, request)| request.draft_room(id));
                 self.drafter.propose(&mut self.target.sched, wanted)?;
@@ -121,7 +127,7 @@ impl Worker {
             let step = self.target.plan()?;
             self.note_admissions();
             self.show_status();
-            let busy = step.is_some() || self.target.sched.is_transferring();
+            let busy = has_encoded || step.is_some() || self.target.sched.is_transferring();
             if let Some(step) = step {
                 self.step(step)?;
                 self.run_deferred()?;
@@ -151,6 +157,7 @@ impl Worker {
                 self.requests.insert(job.id, *generation);
                 self.target.sched.submit(job);
             }
+            Command::Embed(job) => self.embedder.as_mut().expect("the model embeds").submit(job),
             Command::Cancel(id) => self.abort(id, None),
             Command::Flush(reply) => _ = reply.send(self.flush()),
             Command::Slot(slot, command) => self.deferred.push((slot, command)),
@@ -213,13 +220,17 @@ impl Worker {
 
     fn snapshots(&mut self, slot: SlotId) -> Snapshots {
         let tokens = self.target.sched.slots()[slot.0].tokens.clone();
-        if self.target.sched.cache.find(&tokens, tokens.len()).cells < tokens.len() {
-            return Err(tokens);
+        let namespace = self.target.sched.slots()[slot.0].namespace;
+        if self.target.sched.cache.find(namespace, &tokens, tokens.len()).cells < tokens.len() {
+            return Err((namespace, tokens));
         }
-        Ok(self.runners().map(|runner| runner.sched.cache.snapshot(&tokens)).collect())
+        Ok(self.runners().map(|runner| runner.sched.cache.snapshot(namespace, &tokens)).collect())
     }
 
     fn abort(&mut self, id: RequestId, error: Option<Error>) {
+        for input in self.embedder.as_mut().map(|embedder| embedder.abort(id, error.clone())).unwrap_or_default() {
+            self.abort(input, None);
+        }
         if let Some(request) = self.requests.remove(&id) {
             self.target.sched.cancel(id);
             request.abort(error, &mut self.counters);
@@ -264,18 +275,25 @@ impl Worker {
     fn step(&mut self, mut step: Step) -> Result<()> {
         self.counters.steps += 1;
         self.counters.sequences_in_steps += step.spans.len() as u64;
-        step.top_k = self.logits_needed(step.outputs.len().saturating_sub(1)).unwrap_or(0);
+        step.set_adapters(self.target.sched.in_flight().map(|id| &self.requests[&id.request].adapters.scales[..]));
+        let shares = self.ask_for_outputs(&mut step);
         let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
         let image =
             |media: &[_]| self.requests.values().flat_map(Generation::images).find(|image| image.media() == media);
-        let run = || {
-            let filled = self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image));
-            filled.and_then(|()| runner::run(tiers, step, *vocabulary))
-        };
         let start = Instant::now();
-        let result = self.shared_cache.lend(&mut sched.cache, run);
+        let result = self.shared_cache.lend(&mut sched.cache, || {
+            self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image))?;
+            tiers.backend.compute(&step)
+        });
         check_files(&self.files)?;
-        let logits = match result {
+        let read = |results: &Results| {
+            for (id, share) in shares {
+                let readout = self.requests.get_mut(&id).and_then(|request| request.readout.as_mut());
+                readout.expect("it has just asked").read(share, results, *vocabulary, self.tokenizer.vocab_size())?;
+            }
+            Ok(())
+        };
+        let logits = match result.and_then(|results| read(&results).map(|()| results.logits)) {
             Ok(logits) => logits,
             Err(error) => return self.fail_step(error),
         };
@@ -319,13 +337,59 @@ impl Worker {
         Ok(())
     }
 
-    /// How many of each output's largest logits the running requests need, with up to `drafts` drafts each.
-    fn logits_needed(&self, drafts: usize) -> Option<usize> {
-        let mut running =
-            self.target.sched.slots().iter().filter_map(|slot| self.requests.get(&slot.sequence?.request));
-        let most = running.try_fold(0, |most, request| Some(request.logits_needed(drafts)?.max(most)))?;
+    /// Says what each request needs of its outputs, and adds those that are read of prompts.
+    fn ask_for_outputs(&self, step: &mut Step) -> Vec<(RequestId, Share)> {
         // Logits beyond the tokenizer's last token are never sampled, yet may be the largest.
-        Some(most + self.target.vocabulary.saturating_sub(self.tokenizer.vocab_size()))
+        let padding = self.target.vocabulary.saturating_sub(self.tokenizer.vocab_size());
+        for (span, id) in step.spans.iter().zip(self.target.sched.in_flight()) {
+            let outputs = step.outputs.iter().filter(|&&row| span.rows.contains(&(row as usize))).count();
+            let needed = self.requests[&id.request].logits_needed(outputs.saturating_sub(1));
+            let want = needed.map_or(Want::Logits, |needed| Want::Shortlist(needed + padding));
+            step.wants.extend(std::iter::repeat_n(want, outputs));
+        }
+        let ask = |(span, id): (usize, SequenceId)| {
+            Some((id.request, self.requests[&id.request].readout.as_ref()?.ask(step, span)?))
+        };
+        self.target.sched.in_flight().enumerate().filter_map(ask).collect()
+    }
+
+    /// Starts more of a decoder's inputs, or runs a step of an encoder and returns true.
+    fn embed(&mut self) -> Result<bool> {
+        let Some(embedder) = &mut self.embedder else { return Ok(false) };
+        if let Some((step, inputs)) = embedder.plan() {
+            let start = Instant::now();
+            let backend = &mut self.target.tiers.backend;
+            let hidden = self.shared_cache.lend(&mut self.target.sched.cache, || backend.compute(&step))?.hidden;
+            let states = hidden[0].to_host()?;
+            check_files(&self.files)?;
+            self.counters.steps += 1;
+            self.counters.sequences_in_steps += inputs.len() as u64;
+            self.counters.prompt_tokens += step.tokens.len() as u64;
+            self.counters.prompt_time += start.elapsed();
+            return embedder.complete(&step, &inputs, &states).map(|()| true);
+        }
+        for (batch, error) in embedder.collect()? {
+            self.abort(batch, Some(error));
+        }
+        let slots = self.target.sched.slots().len();
+        while let Some(embedder) = &mut self.embedder
+            && let Some((input_id, input, adapters)) = embedder.next_for_decoder(slots)
+        {
+            let id = self.submitter.next_id();
+            let delivery = Delivery::default();
+            let readout = Some(Readout::hidden(embedder.pooling, input.tokens.len(), delivery.clone()));
+            let events = embedder.follow(input_id, id, delivery);
+            let sampler = Sampler::new(&Params::default(), &self.tokenizer, None, &[])?;
+            let request = Request {
+                max_tokens: Some(0),
+                readout,
+                adapters: Some(adapters),
+                ..Request::new(input.tokens, sampler)
+            };
+            let sink = Box::new(move |event| drop(events.send(event)));
+            self.obey(self.submitter.command(id, request, sink, Arc::default()));
+        }
+        Ok(false)
     }
 
     /// If the device still answers, only this step's requests are lost.
@@ -356,7 +420,7 @@ impl Worker {
             tokens: slot.tokens.len(),
             running: slot.sequence.map(|id| (id.request.0, self.requests[&id.request].timings(id.index))),
         }));
-        status.queued = sched.queued();
+        status.queued = sched.queued() + self.embedder.as_ref().map_or(0, Embedder::waiting);
         status.usage = sched.cache.usage();
         let encoded_images = self.encoder.as_ref().map_or(0, |encoder| encoder.encoded);
         status.counters = Counters { preemptions: sched.preemptions, encoded_images, ..self.counters };

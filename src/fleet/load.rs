@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::replicas;
-use crate::engine::{Companions, DraftOptions, Engine, Source};
-use crate::error::Result;
+use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, Source};
+use crate::error::{Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::Model;
+use crate::models::{Extras, Model, Pooling};
 use crate::placement::{DeviceChoice, Devices, Offload, Options};
 use crate::text::Tokenizer;
 
@@ -17,6 +17,11 @@ pub struct LoadPlan {
     pub projector: Option<PathBuf>,
     pub draft: Option<PathBuf>,
     pub drafts: DraftOptions,
+    /// LoRA files, each with its first scale.
+    pub adapters: Vec<(PathBuf, f32)>,
+    /// As [`Extras`] has them.
+    pub embeddings: bool,
+    pub pooling: Option<Pooling>,
     pub device: DeviceChoice,
     pub offload: Offload,
     pub threads: Option<usize>,
@@ -34,7 +39,18 @@ pub struct LoadedModel {
 
 pub fn load(gguf: Gguf, plan: &LoadPlan) -> Result<LoadedModel> {
     let projector = plan.projector.as_deref().map(Gguf::open).transpose()?;
-    let model = if projector.is_some() { Model::with_images(&gguf)? } else { Model::new(&gguf)? };
+    ensure!(plan.adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
+    let open_adapter = |(path, _): &(PathBuf, f32)| Ok((path.display().to_string(), Gguf::open(path)?));
+    let adapters = plan.adapters.iter().map(open_adapter).collect::<Result<Vec<_>>>()?;
+    let model = Model::with(
+        &gguf,
+        &Extras {
+            images: projector.is_some(),
+            embeddings: plan.embeddings,
+            pooling: plan.pooling,
+            adapters: &adapters,
+        },
+    )?;
     let open_draft = |path: &PathBuf| Gguf::open(path).and_then(|gguf| Ok((Model::new(&gguf)?, gguf)));
     let draft = plan.draft.as_ref().map(open_draft).transpose();
     let draft = draft.map_err(|error| error.during("cannot use the draft model"))?;
@@ -45,6 +61,7 @@ pub fn load(gguf: Gguf, plan: &LoadPlan) -> Result<LoadedModel> {
         draft: draft.as_ref().map(|(model, gguf)| Source { gguf, model }),
         drafts: plan.drafts.clone(),
         projector: projector.as_ref(),
+        adapters: Arc::new(AdapterSet::new(adapters.iter().map(|(_, file)| file).zip(&plan.adapters))?),
     };
     let start =
         |devices: &Devices, options: &Options| Engine::start(target, &companions, tokenizer.clone(), devices, options);

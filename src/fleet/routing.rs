@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Token;
-use crate::cache::{Cache, common_prefix};
+use crate::cache::{Cache, Namespace, common_prefix};
 use crate::engine::Engine;
 use crate::error::{Error, Result, bail};
 
@@ -39,6 +39,7 @@ impl FromStr for Policy {
 /// A request's place on a replica. It counts as load, and its prompt as cached there, until it is dropped.
 pub struct Claim {
     pub replica: usize,
+    namespace: Namespace,
     prompt: Arc<[Token]>,
     sequences: usize,
 }
@@ -80,7 +81,14 @@ impl Router {
     }
 
     /// `prompt` is the first of a request's `sequences`. A replica that has failed is chosen only if all have.
-    pub fn route(&self, engines: &[Engine], prompt: &[Token], sequences: usize, pinned: Option<usize>) -> Arc<Claim> {
+    pub fn route(
+        &self,
+        engines: &[Engine],
+        namespace: Namespace,
+        prompt: &[Token],
+        sequences: usize,
+        pinned: Option<usize>,
+    ) -> Arc<Claim> {
         let start = Instant::now();
         let prompt = Arc::<[Token]>::from(prompt);
         let mut loads = self.loads.lock().unwrap_or_else(PoisonError::into_inner);
@@ -88,7 +96,7 @@ impl Router {
         let chosen = match self.policy {
             _ if pinned.is_some() || alive.len() < 2 => pinned.or(alive.first().copied()),
             Policy::CacheAware => {
-                by_prefix(engines, &loads, &alive, &prompt).or_else(|| emptiest(engines, &loads, &alive))
+                by_prefix(engines, &loads, &alive, namespace, &prompt).or_else(|| emptiest(engines, &loads, &alive))
             }
             // Each replica draws a lot for the prefix, so the loss of one moves only its own prefixes.
             Policy::PrefixHash => {
@@ -97,7 +105,7 @@ impl Router {
             }
             Policy::RoundRobin => alive.into_iter().min_by_key(|&index| loads[index].last_chosen),
         };
-        let claim = Arc::new(Claim { replica: chosen.unwrap_or_default(), prompt, sequences });
+        let claim = Arc::new(Claim { replica: chosen.unwrap_or_default(), namespace, prompt, sequences });
         let routed: u64 = loads.iter().map(|load| load.requests).sum();
         let load = &mut loads[claim.replica];
         load.claims.retain(|claim| claim.strong_count() > 0);
@@ -110,15 +118,27 @@ impl Router {
 }
 
 /// The replica that can reuse the most of a prompt, among those whose load is not far above the least.
-fn by_prefix(engines: &[Engine], loads: &[ReplicaLoad], alive: &[usize], prompt: &Arc<[Token]>) -> Option<usize> {
+fn by_prefix(
+    engines: &[Engine],
+    loads: &[ReplicaLoad],
+    alive: &[usize],
+    namespace: Namespace,
+    prompt: &Arc<[Token]>,
+) -> Option<usize> {
     let least = alive.iter().map(|&index| loads[index].load()).min()?;
     let has_room = |&index: &usize| loads[index].load() <= (least + engines[index].slots()).max(least * 3 / 2);
     let ask = |index: usize| {
         let prompt = prompt.clone();
-        (index, engines[index].ask_cache(move |cache| cache.find(&prompt, prompt.len()).cells))
+        (index, engines[index].ask_cache(move |cache| cache.find(namespace, &prompt, prompt.len()).cells))
     };
     let asked: Vec<_> = alive.iter().copied().filter(has_room).map(ask).collect();
-    let coming = |index: usize| loads[index].open().map(|claim| common_prefix(&claim.prompt, prompt)).max();
+    let coming = |index: usize| {
+        loads[index]
+            .open()
+            .filter(|claim| claim.namespace == namespace)
+            .map(|claim| common_prefix(&claim.prompt, prompt))
+            .max()
+    };
     let matches = asked.into_iter().map(|(index, cached)| (index, cached().max(coming(index).unwrap_or(0))));
     let useful = matches.filter(|&(_, length)| length as f64 >= LEAST_MATCH * prompt.len() as f64);
     let best = useful.min_by_key(|&(index, length)| (Reverse(length), loads[index].load(), loads[index].last_chosen));

@@ -20,7 +20,7 @@ use crate::server::images::Images;
 use crate::server::memory::RequestMemory;
 use crate::server::{Engines, Features, ModelCard, Service, Settings};
 use crate::text::chat::ChatFormat;
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::text::{ChatTemplate, PairFormat, Tokenizer};
 use crate::{ErrorKind, placement};
 
 pub const REQUESTS: Target = Target { name: "requests", run, seeds };
@@ -53,6 +53,7 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
         engines: Engines::new(vec![engine.unwrap()], Policy::RoundRobin),
         chat: ChatFormat::new(ChatTemplate::from_gguf(gguf, &tokenizer).unwrap()),
         tokenizer,
+        pairs: PairFormat::default(),
         responses: Default::default(),
         card: ModelCard {
             name,

@@ -22,7 +22,7 @@ const CONTEXT: usize = 200;
 
 /// Its pages are tiny, so that most bytes of a file are its framing.
 fn identity() -> Identity {
-    let layers = [0, 1].map(|group| KvLayer { group, kv_heads: 1, head_dim: 1 }).into();
+    let layers = [0, 1].map(|group| KvLayer { group, kv_heads: 1, head_dim: 1, latent: false }).into();
     Identity {
         fingerprint: 1,
         types: CacheType::F16,
@@ -45,12 +45,14 @@ fn scheduler() -> Scheduler {
 fn compute(sched: &mut Scheduler, prompt: Vec<Token>) {
     sched.submit(Job {
         id: RequestId(0),
+        namespace: cache::Namespace::BASE,
         prompt,
         boundaries: vec![20],
         chunk_ends: [10].into(),
         completions: 1,
         slot: None,
         reuse: true,
+        watched: sched::Watched::default(),
     });
     for _ in 0..CONTEXT {
         sched.plan();
@@ -76,7 +78,7 @@ fn saved() -> Vec<u8> {
     let folder = Scratch::new();
     let identity = identity();
     let mut sched = used();
-    let snapshots = [sched.cache.snapshot(&sched.slots()[0].tokens.clone())];
+    let snapshots = [sched.cache.snapshot(cache::Namespace::BASE, &sched.slots()[0].tokens.clone())];
     let mut pages = snapshots[0].pages().map(|piece| Arc::new(vec![0; identity.page_bytes(piece.group)]));
     let mut out = Writer::create(&folder.0.join("slot")).unwrap();
     slot_file::write(&mut out, std::slice::from_ref(&identity), &snapshots, || Ok(pages.next().unwrap())).unwrap();

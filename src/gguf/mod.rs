@@ -3,6 +3,7 @@
 #[cfg(unix)]
 mod bus_error;
 mod bytes;
+mod cursor;
 mod mapped;
 mod parse;
 #[cfg(test)]

@@ -2,38 +2,11 @@
 
 use std::collections::HashSet;
 
+use super::cursor::{AGAIN, Cursor};
 use super::value::Wire;
 use super::{Bytes, MAGIC, MAX_DIMS, Metadata, Tensor, Value};
 use crate::error::{Context, Result, bail, ensure};
 use crate::quant::DType;
-
-const AGAIN: &str = "the file is truncated or damaged, so download it again";
-
-pub(super) struct Cursor<'a> {
-    rest: &'a [u8],
-    /// Arrays of arrays being read.
-    pub nesting: usize,
-}
-
-impl<'a> Cursor<'a> {
-    pub fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.rest.split_off(..len).context(|| format!("the header ends early: {AGAIN}"))
-    }
-
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut bytes = [0; N];
-        bytes.copy_from_slice(self.take(N)?);
-        Ok(bytes)
-    }
-
-    /// Reads how many items of at least `item_bytes` follow.
-    pub fn count(&mut self, item_bytes: usize) -> Result<usize> {
-        let count = u64::read(self)?;
-        let left = self.rest.len();
-        ensure!(count <= (left / item_bytes) as u64, "{count} items cannot fit in the {left} bytes left: {AGAIN}");
-        Ok(count as usize)
-    }
-}
 
 /// Says what a file that lacks the magic is instead.
 fn describe_stranger(file: &[u8]) -> &'static str {

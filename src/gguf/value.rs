@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::parse::Cursor;
+use super::cursor::Cursor;
 use crate::error::{Result, bail, ensure};
 
 /// The wire id of an array.

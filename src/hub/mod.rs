@@ -103,6 +103,7 @@ impl Hub {
         for entry in convert::INPUTS[1..].iter().filter_map(|name| find(&entries, name).ok()) {
             client.download(entry, &folder)?;
         }
+        convert::Config::read(&folder).map_err(|error| error.during(repo))?;
         for shard in convert::shards(&folder)? {
             client.download(find(&entries, &shard)?, &folder)?;
         }

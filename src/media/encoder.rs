@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use crate::backend::sequences::Sequences;
-use crate::backend::{Backend, Device};
+use crate::Token;
+use crate::backend::Device;
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::{Model, Projector};
-use crate::program::{CacheType, Program, Step};
+use crate::models::{MEDIA, Model, Projector};
+use crate::placement::Stateless;
+use crate::program::{InputRows, RowBlock, Step};
 use crate::storage::identity;
 use crate::text::Tokenizer;
-use crate::{Token, placement};
 
-/// The embeddings of this many images are kept, for when the text before an image changes.
+/// The embeddings of this many images stay on the device, for when the text before an image changes.
 const REMEMBERED: usize = 16;
 
 #[derive(Clone)]
@@ -61,32 +61,11 @@ impl ImageReader {
     }
 }
 
-/// A program that takes all its rows at once.
-struct Whole {
-    backend: Box<dyn Backend>,
-    step: Step,
-}
-
-impl Whole {
-    fn new(device: &dyn Device, program: &Program, rows: usize) -> Result<Self> {
-        let mut sequences = Sequences::new(&program.cache, 1, rows, 0);
-        let mut step = Step::default();
-        sequences.extend(&mut step, 0, &(0..rows as u32).map(Token).collect::<Vec<_>>(), rows);
-        step.spans[0].bidirectional = true;
-        Ok(Self { backend: placement::load(device, program, &sequences.limits(rows, rows, CacheType::F16))?, step })
-    }
-
-    fn run(&mut self, inputs: Vec<f32>) -> Result<&mut [f32]> {
-        self.step.inputs = inputs;
-        self.backend.run(&self.step)
-    }
-}
-
 pub struct Encoder {
     projector: Projector,
-    encoder: Whole,
-    projection: Whole,
-    recent: VecDeque<(Vec<Token>, Vec<f32>)>,
+    encoder: Stateless,
+    projection: Stateless,
+    recent: VecDeque<(Vec<Token>, Arc<dyn RowBlock>)>,
     /// How many images have been encoded.
     pub encoded: u64,
 }
@@ -108,41 +87,31 @@ impl Encoder {
     }
 
     fn new(projector: Projector, device: &dyn Device) -> Result<Self> {
-        let encoder = Whole::new(device, &projector.encoder, projector.patches())?;
-        let projection = Whole::new(device, &projector.projection, projector.tokens())?;
+        let encoder = Stateless::load(device, &projector.encoder, projector.patches())?;
+        let projection = Stateless::load(device, &projector.projection, projector.tokens())?;
         Ok(Self { projector, encoder, projection, recent: VecDeque::new(), encoded: 0 })
     }
 
-    fn embeddings(&mut self, image: &Image) -> Result<&[f32]> {
+    fn embeddings(&mut self, image: &Image) -> Result<Arc<dyn RowBlock>> {
         let known = self.recent.iter().position(|(media, _)| media == image.media());
         let entry = match known.and_then(|index| self.recent.remove(index)) {
             Some(entry) => entry,
             None => {
                 let features = self.encoder.run(self.projector.cut(&image.pixels))?;
                 self.encoded += 1;
-                (image.media().to_vec(), self.projection.run(self.projector.pool(features))?.to_vec())
+                (image.media().to_vec(), self.projection.run(self.projector.pool(&features.to_host()?))?)
             }
         };
         self.recent.truncate(REMEMBERED - 1);
         self.recent.push_front(entry);
-        Ok(&self.recent[0].1)
+        Ok(self.recent[0].1.clone())
     }
 
-    /// Gives a step the inputs that [`Model::with_images`] takes. `image` finds the one with these media tokens.
+    /// Gives a step the rows of its media tokens. `image` finds the one with these media tokens.
     pub fn fill<'a>(&mut self, step: &mut Step, image: impl Fn(&[Token]) -> Option<&'a Image>) -> Result<()> {
-        let width = self.projector.projection.output_width();
-        step.inputs.clear();
-        for span in &step.spans {
-            if !span.bidirectional {
-                for _ in span.rows.clone() {
-                    Model::push_input(&mut step.inputs, width, None);
-                }
-                continue;
-            }
+        for span in step.spans.iter().filter(|span| span.bidirectional) {
             let image = image(&step.tokens[span.rows.clone()]).expect("a request brings the images of its prompt");
-            for row in self.embeddings(image)?.chunks(width) {
-                Model::push_input(&mut step.inputs, width, Some(row));
-            }
+            step.inputs.push(InputRows { name: MEDIA, first_row: span.rows.start, rows: self.embeddings(image)? });
         }
         Ok(())
     }
@@ -164,17 +133,15 @@ mod tests {
         let file = Gguf::open(&fixture("gemma3-mmproj.gguf")).unwrap();
         let device = DeviceId::Cpu.open(Some(1)).unwrap();
         let projector = Projector::with_heads_padded_to(&file, 80).unwrap();
-        assert_eq!(projector.encoder.cache.layers[0].head_dim, 80);
+        let is_padded =
+            |op: &crate::program::Op| matches!(&op.kind, crate::program::OpKind::SelfAttend(op) if op.head_dim == 80);
+        assert!(projector.encoder.ops.iter().any(is_padded));
         let pixels =
             crate::media::decode(&std::fs::read(fixture("image-b.png")).unwrap(), projector.image_size).unwrap();
         let image = Image { pixels: pixels.into(), tokens: [Token(0); 3].into() };
         let mut encoder = Encoder::new(projector, &*device).unwrap();
-        let errors = encoder
-            .embeddings(&image)
-            .unwrap()
-            .iter()
-            .zip(expected.concat())
-            .map(|(found, expected)| (found - expected).abs());
+        let embeddings = encoder.embeddings(&image).unwrap().to_host().unwrap().into_owned();
+        let errors = embeddings.iter().zip(expected.concat()).map(|(found, expected)| (found - expected).abs());
         let errors: Vec<_> = errors.collect();
         assert!(
             errors.len() == 36 * 128 && errors.iter().all(|&error| error < 0.01),

@@ -1,4 +1,5 @@
 //! Gemma 3: five window layers to each global one, with a norm on both sides of every block.
+//! EmbeddingGemma is the same as an encoder.
 
 use super::blocks::attention::Attention;
 use super::blocks::net::{Join, Net};

@@ -52,9 +52,9 @@ fn layer_inputs(net: &mut Net, x: View, size: usize) -> Result<View> {
     let residual = Some(net.embed("per_layer_token_embd", width, (size as f32).sqrt())?);
     let parts = vec![net.linear("per_layer_model_proj", net.width, Some(width))?];
     let scale = (net.width as f32).sqrt().recip();
-    let x = net.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale, residual: None }));
+    let x = net.matmul(Matmul { x, norm: None, parts, glu: None, scale, residual: None });
     let rms = repeat(net.rms("per_layer_proj_norm", size)?, net.layers);
-    Ok(net.ops.push(OpKind::Norm(Norm { x, rms, group: size, gate: None, residual, scale: FRAC_1_SQRT_2 })))
+    Ok(net.ops.push(OpKind::Norm(Norm { group: size, residual, scale: FRAC_1_SQRT_2, ..Norm::new(x, rms) })))
 }
 
 fn add_experts(net: &mut Net, x: View, dense: View) -> Result<View> {

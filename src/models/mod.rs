@@ -1,6 +1,10 @@
 //! Turns a GGUF file into a [`Program`]: one small file for each family, over shared blocks.
 
+#[cfg(test)]
+mod adapter_tests;
+mod bert;
 mod blocks;
+mod embedding;
 #[cfg(test)]
 mod file_tests;
 mod gemma3;
@@ -9,12 +13,17 @@ mod gpt_oss;
 mod granite;
 mod llama;
 mod mamba;
+mod modern_bert;
 mod qwen_hybrid;
 mod siglip;
 #[cfg(test)]
 mod tests;
 
+pub use bert::SEGMENT_AXIS;
+use blocks::lora::Adapters;
 use blocks::net::Net;
+pub use blocks::net::{FEATURES, HIDDEN, MEDIA};
+pub use embedding::{Embedding, Pooling, normalise};
 pub use siglip::Projector;
 
 use crate::error::{Context, Result, ensure};
@@ -28,6 +37,25 @@ pub struct Model {
     pub trained_context: usize,
     /// The length of an embedding.
     pub width: usize,
+    /// The tokens that it has embeddings for.
+    pub vocabulary: usize,
+    /// It attends both ways, keeps nothing and has no logits.
+    pub is_encoder: bool,
+    /// Present if the program has the output [`HIDDEN`].
+    pub embedding: Option<Embedding>,
+}
+
+/// What a program does beyond what its file implies.
+#[derive(Default)]
+pub struct Extras<'a> {
+    /// It takes the rows of media tokens from the input [`MEDIA`].
+    pub images: bool,
+    /// It gives embeddings, even if the file does not say how.
+    pub embeddings: bool,
+    /// In place of the file's.
+    pub pooling: Option<Pooling>,
+    /// LoRA files, each with its name. The program takes a scale for each.
+    pub adapters: &'a [(String, Gguf)],
 }
 
 type Family = fn(&mut Net) -> Result<()>;
@@ -49,30 +77,22 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen35moe", qwen_hybrid::qwen35),
 ];
 
+const ENCODERS: &[(&str, Family)] = &[
+    ("bert", bert::bert),
+    ("nomic-bert", bert::nomic),
+    ("modern-bert", modern_bert::build),
+    ("gemma-embedding", gemma3::build),
+];
+
 impl Model {
     pub fn new(gguf: &Gguf) -> Result<Self> {
-        Self::build(gguf, false)
+        Self::with(gguf, &Extras::default())
     }
 
-    /// A model whose steps take an input for each row, made by [`Self::push_input`].
-    pub fn with_images(gguf: &Gguf) -> Result<Self> {
-        Self::build(gguf, true)
-    }
-
-    /// Adds a row's input: an image's embedding or zeros, and a gate that shuts or opens the token's own embedding.
-    pub fn push_input(inputs: &mut Vec<f32>, width: usize, image: Option<&[f32]>) {
-        // In f32 its sigmoid is exactly 1, and that of its negative vanishes beside any embedding.
-        const OPEN: f32 = 80.0;
-        match image {
-            Some(embedding) => inputs.extend(embedding.iter().chain(&[-OPEN])),
-            None => inputs.extend(std::iter::repeat_n(0.0, width).chain([OPEN])),
-        }
-    }
-
-    fn build(gguf: &Gguf, takes_images: bool) -> Result<Self> {
+    pub fn with(gguf: &Gguf, extras: &Extras) -> Result<Self> {
         let architecture: String = gguf.req("general.architecture")?;
-        let (_, family) = FAMILIES.iter().find(|(name, _)| *name == architecture).context(|| {
-            let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
+        let (_, family) = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == architecture).context(|| {
+            let known: Vec<_> = FAMILIES.iter().chain(ENCODERS).map(|(name, _)| *name).collect();
             format!("unknown architecture {architecture:?}: use a model of {}", known.join(", "))
         })?;
         ensure!(
@@ -80,13 +100,34 @@ impl Model {
             "its weights need a Hadamard transform (prism.hadamard), which is not supported: use another file of the model"
         );
         let mut net = Net::new(gguf, &architecture)?;
-        net.takes_images = takes_images;
+        net.takes_images = extras.images;
+        net.is_encoder =
+            ENCODERS.iter().any(|(name, _)| *name == architecture) || net.opt("attention.causal")? == Some(false);
+        ensure!(!(net.is_encoder && extras.images), "an encoder takes no images: give --no-mmproj");
+        let pooling = match extras.pooling {
+            Some(pooling) => Some(pooling),
+            None => embedding::own_pooling(&net)?.or(extras.embeddings.then_some(Pooling::None)),
+        };
+        net.shows_hidden = pooling.is_some();
+        net.adapters = Adapters::new(extras.adapters, gguf)?;
         family(&mut net)?;
+        std::mem::take(&mut net.adapters).finish()?;
+        let program = std::mem::take(&mut net.ops).finish();
+        ensure!(!net.is_encoder || program.cache.groups.is_empty(), "this architecture cannot attend both ways");
+        let embedding = pooling.map(|pooling| embedding::build(&mut net, pooling)).transpose()?;
         let mut trained_context = net.size("context_length")?;
         // Ministral scales its queries by a temperature, which no op has. It is 1 within the original context.
         if net.factor("attention.temperature_scale")?.is_some() {
             trained_context = net.opt_size("rope.scaling.original_context_length")?.unwrap_or(trained_context);
         }
-        Ok(Self { width: net.width, program: net.ops.finish(), trained_context, architecture })
+        Ok(Self {
+            width: net.width,
+            vocabulary: net.linear("token_embd", net.width, None)?.weight.rows,
+            program,
+            trained_context,
+            is_encoder: net.is_encoder,
+            embedding,
+            architecture,
+        })
     }
 }

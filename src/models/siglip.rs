@@ -1,6 +1,6 @@
 //! Gemma 3's eyes: a SigLIP encoder over square patches, then pooling and a projection to the text model's width.
 
-use super::blocks::net::{Join, Net, floats};
+use super::blocks::net::{FEATURES, HIDDEN, Join, Net, floats};
 use super::blocks::rope;
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
@@ -12,9 +12,9 @@ use crate::quant::DType;
 const POOL: usize = 4;
 
 pub struct Projector {
-    /// From all patches as one bidirectional span, whose tokens count from 0, to their features.
+    /// From all patches, as the [`FEATURES`] of one span, to their [`HIDDEN`] states.
     pub encoder: Program,
-    /// From pooled features to embeddings.
+    /// The same, from pooled states to embeddings.
     pub projection: Program,
     /// The side of an image, in pixels.
     pub image_size: usize,
@@ -57,8 +57,9 @@ impl Projector {
             matrix(&net, "v.patch_embd", DType::F32, pixels, &net.vector("v.patch_embd.weight", pixels * net.width)?)?;
         let parts = vec![Linear { weight, bias: net.opt_vector("v.patch_embd.bias", net.width)? }];
         let table = net.linear("v.position_embd", net.width, Some((image_size / patch_size).pow(2)))?.weight;
-        let x = net.ops.push(OpKind::Input(pixels));
-        let residual = Some(net.ops.push(OpKind::Embed(Embed { table, scale: 1.0 })));
+        let x = net.ops.input(FEATURES, pixels);
+        let residual =
+            Some(net.ops.push(OpKind::Embed(Embed { index: Lookup::Position(0), ..Embed::new(table, 1.0) })));
         let x = net.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual }));
 
         let heads = net.size("attention.head_count")?;
@@ -68,13 +69,12 @@ impl Projector {
             "{heads} heads do not suit a width of {}",
             net.width
         );
-        // Nothing is kept from one layer to the next, so all use the same cache.
-        let cache = net.ops.kv_layer(None, heads, head_dim);
         let x = net.stack(x, |net, _, x| {
-            let x = attention(net, x, heads, head_dim, cache)?;
+            let x = attention(net, x, heads, head_dim)?;
             feed_forward(net, x)
         })?;
-        layer_norm(&mut net, "v.post_ln", x)?;
+        let x = net.layer_norm("v.post_ln", x)?;
+        net.ops.expose(HIDDEN, x);
         let encoder = std::mem::take(&mut net.ops).finish();
 
         let stored = net.tensor("mm.input_projection.weight")?;
@@ -83,8 +83,9 @@ impl Projector {
         let values = floats(stored, rows * cols)?;
         let transposed: Vec<f32> = (0..rows * cols).map(|index| values[index % cols * rows + index / cols]).collect();
         let weight = matrix(&net, "mm.input_projection", DType::F32, cols, &transposed)?;
-        let x = net.ops.push(OpKind::Input(cols));
-        net.project(x, Some(net.rms("mm.soft_emb_norm", cols)?), vec![Linear { weight, bias: None }]);
+        let x = net.ops.input(FEATURES, cols);
+        let x = net.project(x, Some(net.rms("mm.soft_emb_norm", cols)?), vec![Linear { weight, bias: None }]);
+        net.ops.expose(HIDDEN, x);
         Ok(Self { encoder, projection: net.ops.finish(), image_size, patch_size, pool, levels })
     }
 
@@ -141,35 +142,13 @@ fn matrix(net: &Net, name: &str, dtype: DType, cols: usize, values: &[f32]) -> R
     Ok(Weight { name: net.full_name(name), dtype, rows: values.len() / cols, cols, matrices: vec![bytes.into()] })
 }
 
-/// `residual + factor * column + bias`, where `column` is one wide.
-fn broadcast(
-    net: &mut Net,
-    name: &str,
-    column: View,
-    factor: f32,
-    bias: Vector,
-    residual: Option<View>,
-) -> Result<View> {
-    let parts = vec![Linear { weight: matrix(net, name, DType::F32, 1, &vec![factor; bias.len()])?, bias: Some(bias) }];
-    Ok(net.ops.push(OpKind::Matmul(Matmul { x: column, norm: None, parts, glu: None, scale: 1.0, residual })))
-}
-
-/// LayerNorm is the RMS norm of `x` less its mean, plus a bias. The products that give those are one row or column.
-fn layer_norm(net: &mut Net, name: &str, x: View) -> Result<View> {
-    let weight = matrix(net, &format!("{name}.mean"), DType::F32, x.width, &vec![1.0 / x.width as f32; x.width])?;
-    let mean = net.project(x, None, vec![Linear { weight, bias: None }]);
-    let centred = broadcast(net, &format!("{name}.centre"), mean, -1.0, vec![0.0; x.width].into(), Some(x))?;
-    let normalised = net.norm(name, centred, None, 1.0)?;
-    broadcast(net, &format!("{name}.shift"), mean, 0.0, net.vector(&format!("{name}.bias"), x.width)?, Some(normalised))
-}
-
 /// Follows each run of `from` values with zeros up to `to`.
 fn pad(values: &[f32], from: usize, to: usize) -> Vec<f32> {
     values.chunks(from).flat_map(|run| run.iter().copied().chain(std::iter::repeat_n(0.0, to - from))).collect()
 }
 
 /// SigLIP's heads of 72 are padded with zeros to a size that the attention kernels take.
-fn attention(net: &mut Net, x: View, heads: usize, head_dim: usize, layer: usize) -> Result<View> {
+fn attention(net: &mut Net, x: View, heads: usize, head_dim: usize) -> Result<View> {
     let width = net.width;
     let own_dim = net.width / heads;
     let padded = heads * head_dim;
@@ -184,14 +163,12 @@ fn attention(net: &mut Net, x: View, heads: usize, head_dim: usize, layer: usize
     };
     let parts =
         ["attn_q", "attn_k", "attn_v"].iter().map(|name| projection(net, name, width, width)).collect::<Result<_>>()?;
-    let normalised = layer_norm(net, "ln1", x)?;
+    let normalised = net.layer_norm("ln1", x)?;
     let [q, k, v] = net.project(normalised, None, parts).split([padded; 3]);
-    let store = Some(Store { k, v, k_norm: None, v_norm: None });
-    let rope_store = RopeStore { q, q_stride: head_dim, heads, q_norm: None, rope: rope::none(), layer, store };
-    let q = net.ops.push(OpKind::RopeStore(rope_store));
+    let keys = Store { k, v, k_norm: None, v_norm: None };
     let scale = (own_dim as f32).sqrt().recip();
-    let mixed =
-        net.ops.push(OpKind::Attend(Attend { q, heads, layer, scale, soft_cap: None, sinks: None, gate: None }));
+    let op = SelfAttend { q, keys, q_norm: None, rope: rope::none(), head_dim, scale, reach: None };
+    let mixed = net.ops.push(OpKind::SelfAttend(op));
     let parts = vec![projection(net, "attn_out", 1, padded)?];
     Ok(net.ops.push(OpKind::Matmul(Matmul { x: mixed, norm: None, parts, glu: None, scale: 1.0, residual: Some(x) })))
 }
@@ -200,10 +177,8 @@ fn feed_forward(net: &mut Net, x: View) -> Result<View> {
     // Early files have the two names the wrong way round.
     let [up, down] =
         if net.linear("ffn_up", net.width, None).is_ok() { ["ffn_up", "ffn_down"] } else { ["ffn_down", "ffn_up"] };
-    let normalised = layer_norm(net, "ln2", x)?;
-    let gate = net.project(normalised, None, vec![net.linear(up, net.width, None)?]);
-    // A plain GELU is a gated one whose other factor is 1.
-    let ones = broadcast(net, "ones", gate.columns(0, 1), 0.0, vec![1.0; gate.width].into(), None)?;
-    let hidden = net.ops.push(OpKind::Elementwise(Elementwise::Glu { glu: Glu::Gelu, gate, up: ones }));
+    let normalised = net.layer_norm("ln2", x)?;
+    let raised = net.project(normalised, None, vec![net.linear(up, net.width, None)?]);
+    let hidden = net.activate(raised, Activation::Gelu);
     net.join(down, hidden, Join::to(x))
 }

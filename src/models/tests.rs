@@ -15,8 +15,8 @@ fn load(name: &str, overrides: &[&str]) -> Result<Model> {
 
 #[test]
 fn unknown_architecture_is_named_beside_the_known_ones() {
-    let message = load("llama", &["general.architecture=str:bert"]).err().unwrap().to_string();
-    assert!(message.contains("\"bert\"") && message.contains("qwen35"), "{message}");
+    let message = load("llama", &["general.architecture=str:t5"]).err().unwrap().to_string();
+    assert!(message.contains("\"t5\"") && message.contains("qwen35"), "{message}");
 }
 
 #[test]

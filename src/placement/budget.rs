@@ -13,6 +13,8 @@ use crate::sched::{self, min_pages};
 
 pub const MAX_SLOTS: usize = Owners::MAX_SLOTS;
 const MAX_CONTEXT: usize = 1 << 24;
+/// The most inputs in one step of an encoder.
+const ENCODER_SPANS: usize = 64;
 const MIB: u64 = 1 << 20;
 /// The RAM tier's default size, where the machine has four times as much free beside the weights.
 const DEFAULT_RAM: u64 = 8192 * MIB;
@@ -109,17 +111,17 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
     let pool_bytes = |model: &Model, limits: &Limits| limits.pool_bytes(&model.program.cache) as f64;
     let draft = work.draft.zip(draft);
     let draft_bytes = draft.as_ref().map_or(0.0, |(model, limits)| pool_bytes(model, limits));
-    let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target));
+    let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target)).max(1.0);
     let free = host::free_memory().map(|free| free.saturating_sub(devices.host_weights(&work.target.program)));
     let host_pools = if devices.main().is_host() { (draft_bytes + pool_bytes(work.target, &target)) as u64 } else { 0 };
     let default_ram =
         free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4).min(free.saturating_sub(host_pools) / 2));
-    let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share));
-    Ok((budget(work.target, target, options, default_ram, 1.0 - share), draft))
+    let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share, 0));
+    Ok((budget(work.target, target, options, default_ram, 1.0 - share, work.draft_rows(slots)), draft))
 }
 
 /// `share` is the model's part of the RAM and disk tiers.
-fn budget(model: &Model, limits: Limits, options: &Options, default_ram: u64, share: f64) -> Budget {
+fn budget(model: &Model, limits: Limits, options: &Options, default_ram: u64, share: f64, draft_rows: usize) -> Budget {
     let Options { slots, swa_full, .. } = *options;
     let part = |bytes: u64| (bytes as f64 * share / options.replicas as f64) as u64;
     let spec = &model.program.cache;
@@ -138,7 +140,7 @@ fn budget(model: &Model, limits: Limits, options: &Options, default_ram: u64, sh
     let sched = sched::Config {
         slots,
         step_rows: limits.max_rows,
-        draft_rows: limits.max_outputs - slots,
+        draft_rows: draft_rows.min(limits.max_rows - slots),
         transfer_bytes: crate::storage::tiers::TRANSFER_BYTES,
         slots_only: options.ram_bytes == Some(0) && disk_bytes == 0,
         similarity: options.similarity,
@@ -175,15 +177,22 @@ fn fit(work: &Workload, devices: &Devices, options: &Options) -> Result<usize> {
 }
 
 impl Workload<'_> {
+    /// Each output row is as long as the vocabulary, so a step checks only two full drafts' worth.
+    fn draft_rows(&self, slots: usize) -> usize {
+        self.longest_draft * slots.min(2)
+    }
+
     fn limits(&self, options: &Options, context: usize) -> Result<(Limits, Option<Limits>)> {
         let slots = options.slots;
         ensure!(context <= MAX_CONTEXT, "-c is {context}: the limit is {MAX_CONTEXT}");
+        if self.target.is_encoder {
+            return Ok((encoder_limits(options, context.min(self.target.trained_context)), None));
+        }
         let max_cells = if options.unified { context } else { context / slots };
         ensure!(max_cells >= 2, "-c {context} leaves a sequence {max_cells} tokens: raise -c or lower -np");
         let max_rows = options.step_rows.min(context).max(slots + self.image_rows);
         let longest = self.longest_draft;
-        // Each output row is as long as the vocabulary, so a step checks only two full drafts' worth.
-        let max_outputs = max_rows.min(slots + longest * slots.min(2));
+        let max_outputs = max_rows.min(slots + self.draft_rows(slots) + sched::SCORED_ROWS);
         let max_spans = slots;
         let cache_type = options.cache_type;
         let shape = Limits { max_rows, max_spans, max_outputs, max_cells, pages: vec![], cache_type, poison: false };
@@ -194,6 +203,19 @@ impl Workload<'_> {
         };
         let draft = self.draft.map(draft);
         Ok((with_pools(self.target, shape, options, context, 0), draft))
+    }
+}
+
+/// An encoder's input is computed in one step, however small the steps are asked to be.
+fn encoder_limits(options: &Options, context: usize) -> Limits {
+    Limits {
+        max_rows: options.step_rows.max(context).max(options.slots),
+        max_spans: ENCODER_SPANS,
+        max_outputs: 1,
+        max_cells: context,
+        pages: Vec::new(),
+        cache_type: CacheType::F16,
+        poison: false,
     }
 }
 

@@ -4,8 +4,10 @@ pub mod budget;
 mod choose;
 mod layers;
 mod memory;
+mod stateless;
 
 pub use budget::Options;
 pub use choose::{DeviceChoice, choose, find_gpus, list};
 pub use layers::{Devices, Offload};
 pub use memory::{footprint, load, weight_bytes};
+pub use stateless::Stateless;

@@ -9,6 +9,7 @@ pub struct Builder {
     ops: Vec<Op>,
     buffers: Vec<Buffer>,
     cache: CacheSpec,
+    hidden: Vec<HiddenOutput>,
     /// The layer of the ops that are added next.
     pub layer: usize,
 }
@@ -18,7 +19,7 @@ impl Builder {
     pub fn push(&mut self, kind: OpKind) -> View {
         let width = match &kind {
             OpKind::Embed(op) => op.table.cols,
-            OpKind::Input(width) => *width,
+            OpKind::Input(input) => input.width,
             OpKind::Elementwise(Elementwise::Concat { left, right }) => left.width + right.width,
             OpKind::Matmul(op) if op.glu.is_some() => op.parts[0].weight.rows,
             OpKind::Matmul(op) => op.parts.iter().map(|part| part.weight.rows).sum(),
@@ -38,10 +39,25 @@ impl Builder {
         View { buffer: out, offset: 0, width }
     }
 
+    pub fn input(&mut self, name: &'static str, width: usize) -> View {
+        self.push(OpKind::Input(Input { name, width }))
+    }
+
+    /// Makes the whole output of an op one that steps can ask for.
+    pub fn expose(&mut self, name: &'static str, view: View) {
+        assert!(view.width == self.buffers[view.buffer.0].width, "only a whole buffer can be an output");
+        self.hidden.push(HiddenOutput { name, buffer: view.buffer });
+    }
+
     /// Adds an attention layer to the cache and returns its index.
     pub fn kv_layer(&mut self, window: Option<usize>, kv_heads: usize, head_dim: usize) -> usize {
+        self.add_layer(window, KvLayer { group: 0, kv_heads, head_dim, latent: false })
+    }
+
+    /// As [`Self::kv_layer`], for a layer of any kind. Its group is set here.
+    pub fn add_layer(&mut self, window: Option<usize>, layer: KvLayer) -> usize {
         let group = self.group(window.map_or(Group::Full, Group::Window));
-        self.cache.layers.push(KvLayer { group, kv_heads, head_dim });
+        self.cache.layers.push(KvLayer { group, ..layer });
         self.cache.layers.len() - 1
     }
 
@@ -64,12 +80,13 @@ impl Builder {
         })
     }
 
-    /// Ends the program with its last op's output. Ops after the last one that looks across rows are moved to the
-    /// output rows, since nobody needs their other rows.
+    /// Ends the program with its last op's output. Ops after the last one that looks across rows or is exposed are moved
+    /// to the output rows, since nobody needs their other rows.
     pub fn finish(mut self) -> Program {
         let by_row = |op: &Op| {
             use OpKind::*;
-            matches!(op.kind, Norm(_) | Matmul(_) | Route(_) | Experts(_) | Elementwise(_))
+            let is_exposed = self.hidden.iter().any(|output| output.buffer == op.out);
+            !is_exposed && matches!(op.kind, Norm(_) | Matmul(_) | Route(_) | Experts(_) | Elementwise(_))
         };
         let split = self.ops.iter().rposition(|op| !by_row(op)).expect("a program starts with an embedding") + 1;
         let tail = self.ops.split_off(split);
@@ -86,7 +103,7 @@ impl Builder {
         if self.buffers[output.0].rows == Rows::All {
             output = self.gather(output);
         }
-        Program { ops: self.ops, buffers: self.buffers, cache: self.cache, output }
+        Program { ops: self.ops, buffers: self.buffers, cache: self.cache, output, hidden: self.hidden }
     }
 
     fn gather(&mut self, buffer: BufferId) -> BufferId {

@@ -50,10 +50,17 @@ pub struct KvLayer {
     pub kv_heads: usize,
     /// A multiple of 16, at most [`KvLayer::MAX_HEAD_DIM`]; with a Q8_0 cache, a multiple of 32.
     pub head_dim: usize,
+    /// A cell is one vector for each head, stored as a key, that serves as the value too.
+    pub latent: bool,
 }
 
 impl KvLayer {
-    pub const MAX_HEAD_DIM: usize = 512;
+    pub const MAX_HEAD_DIM: usize = 576;
+
+    /// The types of its keys and of its values.
+    pub fn dtypes(&self, types: CacheType) -> [DType; 2] {
+        [types.k, if self.latent { types.k } else { types.v }]
+    }
 }
 
 /// How cached keys and values are stored: each F16 or Q8_0.
@@ -69,7 +76,8 @@ impl CacheType {
 
 /// A backend may lay out its pools as it likes, but reads and writes pages in one portable, little-endian form:
 ///
-/// - full or window group: for each of its layers in order, K then V, each `[kv_head][cell][head_dim]`;
+/// - full or window group: for each of its layers in order, K then V, each `[kv_head][cell][head_dim]`, or for a
+///   latent layer K alone;
 /// - recurrent group: each of `states` in order, as f32.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CacheSpec {
@@ -89,9 +97,16 @@ impl CacheSpec {
         let half = |of: &KvLayer, dtype: DType| of.kv_heads * PAGE_CELLS * dtype.row_bytes(of.head_dim);
         let own = &self.layers[layer];
         let earlier = self.layers[..layer].iter().filter(|other| other.group == own.group);
-        let k: usize = earlier.map(|other| half(other, types.k) + half(other, types.v)).sum();
+        let k: usize =
+            earlier.map(|other| half(other, types.k) + if other.latent { 0 } else { half(other, types.v) }).sum();
         let v = k + half(own, types.k);
-        [k..v, v..v + half(own, types.v)]
+        [k..v, if own.latent { k..v } else { v..v + half(own, types.v) }]
+    }
+
+    /// As [`Self::layer_bytes`], with their types, and a latent layer's only once.
+    pub fn stored(&self, layer: usize, types: CacheType) -> impl Iterator<Item = (Range<usize>, DType)> + use<> {
+        let own = self.layers[layer];
+        self.layer_bytes(layer, types).into_iter().zip(own.dtypes(types)).take(if own.latent { 1 } else { 2 })
     }
 
     /// Where a state lies in a page of the recurrent group, in floats.

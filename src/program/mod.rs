@@ -15,10 +15,11 @@ pub use builder::Builder;
 pub use cache::{CacheSpec, CacheType, Group, KvLayer, PAGE_CELLS, PageId};
 pub use op::*;
 pub use plan::Plan;
-pub use stages::Stage;
-pub use step::{PageTable, Span, StateSlots, Step};
+pub use stages::{IMPORTS, Stage};
+pub use step::*;
 pub use vector::Vector;
 
+use crate::error::{Context, Result};
 use crate::gguf::Bytes;
 use crate::quant::DType;
 
@@ -31,6 +32,14 @@ pub struct Program {
     pub cache: CacheSpec,
     /// What a step returns: the logits. Its rows are [`Rows::Outputs`].
     pub output: BufferId,
+    /// What else a step may ask for. Their rows are [`Rows::All`].
+    pub hidden: Vec<HiddenOutput>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct HiddenOutput {
+    pub name: &'static str,
+    pub buffer: BufferId,
 }
 
 impl Program {
@@ -43,9 +52,19 @@ impl Program {
         self.buffer(self.output).width
     }
 
-    /// The length of a row of [`Step::inputs`]; zero if the program takes none.
-    pub fn input_width(&self) -> usize {
-        self.ops.iter().find_map(|op| if let OpKind::Input(width) = op.kind { Some(width) } else { None }).unwrap_or(0)
+    /// Each input, with the buffer that it fills.
+    pub fn inputs(&self) -> impl Iterator<Item = (Input, BufferId)> {
+        self.ops.iter().filter_map(|op| if let OpKind::Input(input) = op.kind { Some((input, op.out)) } else { None })
+    }
+
+    pub fn input(&self, name: &str) -> Result<BufferId> {
+        let found = self.inputs().find(|(input, _)| input.name == name);
+        Ok(found.context(|| format!("the program has no input {name:?}"))?.1)
+    }
+
+    pub fn hidden_output(&self, name: &str) -> Result<BufferId> {
+        let found = self.hidden.iter().find(|output| output.name == name);
+        Ok(found.context(|| format!("the program has no output {name:?}"))?.buffer)
     }
 
     /// The rows that `op` runs on. With no such rows in a step, it is skipped.
@@ -123,7 +142,21 @@ pub struct Weight {
     pub matrices: Vec<Bytes>,
 }
 
+/// Equal for two weights only if they are the same data, as long as one of them is kept.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct WeightId {
+    name: String,
+    shape: (DType, usize, usize),
+    addresses: Vec<usize>,
+}
+
 impl Weight {
+    /// By this, the programs on a device find the weights that they share.
+    pub fn id(&self) -> WeightId {
+        let addresses = self.matrices.iter().map(|bytes| bytes.as_ptr() as usize).collect();
+        WeightId { name: self.name.clone(), shape: (self.dtype, self.rows, self.cols), addresses }
+    }
+
     pub fn row(&self, expert: usize, row: usize) -> &[u8] {
         let length = self.dtype.row_bytes(self.cols);
         &self.matrices[expert][row * length..][..length]

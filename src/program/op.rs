@@ -1,6 +1,6 @@
 //! The ops. Each comment gives the formula for one row; `backend::reference` is the exact specification.
 
-use super::{BufferId, Vector, View, Weight};
+use super::{BufferId, Span, Vector, View, Weight};
 
 #[derive(Debug, Clone)]
 pub struct Op {
@@ -14,12 +14,12 @@ pub struct Op {
 #[derive(Debug, Clone)]
 pub enum OpKind {
     Embed(Embed),
-    /// Rows of this many floats from `Step::inputs`. A program has at most one such op.
-    Input(usize),
+    Input(Input),
     Norm(Norm),
     Matmul(Matmul),
     RopeStore(RopeStore),
     Attend(Attend),
+    SelfAttend(SelfAttend),
     Conv(Conv),
     Scan(Scan),
     Route(Route),
@@ -29,11 +29,36 @@ pub enum OpKind {
     Elementwise(Elementwise),
 }
 
-/// `out = scale * table[token]`.
+/// Rows that a step brings under this name. Those that it leaves out may hold anything.
+#[derive(Debug, Clone, Copy)]
+pub struct Input {
+    /// Unique in a program.
+    pub name: &'static str,
+    pub width: usize,
+}
+
+/// `out = scale * table[index]`.
 #[derive(Debug, Clone)]
 pub struct Embed {
     pub table: Weight,
     pub scale: f32,
+    pub index: Lookup,
+    /// The row of a media token is this view's, unscaled. Without it, no step has such a token.
+    pub media: Option<View>,
+}
+
+/// What picks a row of a table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lookup {
+    Token,
+    /// The row's position on this axis.
+    Position(usize),
+}
+
+impl Embed {
+    pub fn new(table: Weight, scale: f32) -> Self {
+        Self { table, scale, index: Lookup::Token, media: None }
+    }
 }
 
 /// `x / sqrt(mean(x²) + eps) * weight`, over as many columns as `weight` has.
@@ -43,16 +68,26 @@ pub struct Rms {
     pub eps: f32,
 }
 
-/// `out = scale * (residual + rms(x))`, where each run of `group` columns has its own mean.
+/// `out = scale * (residual + rms(x) + bias)`, where each run of `group` columns has its own means.
 #[derive(Debug, Clone)]
 pub struct Norm {
     pub x: View,
     /// Its weight is as wide as `x`.
     pub rms: Rms,
     pub group: usize,
+    /// Whether the mean of `x` is first taken off, which makes it LayerNorm.
+    pub centred: bool,
+    pub bias: Option<Vector>,
     pub gate: Option<(Gating, View)>,
     pub residual: Option<View>,
     pub scale: f32,
+}
+
+impl Norm {
+    /// The RMS norm of whole rows.
+    pub fn new(x: View, rms: Rms) -> Self {
+        Self { x, rms, group: x.width, centred: false, bias: None, gate: None, residual: None, scale: 1.0 }
+    }
 }
 
 /// Where a [`Norm`] multiplies by `silu(gate)`.
@@ -60,7 +95,7 @@ pub struct Norm {
 pub enum Gating {
     /// `rms(x * silu(gate))`
     Before,
-    /// `rms(x) * silu(gate)`
+    /// `(rms(x) + bias) * silu(gate)`
     After,
 }
 
@@ -69,6 +104,20 @@ pub enum Gating {
 pub struct Linear {
     pub weight: Weight,
     pub bias: Option<Vector>,
+}
+
+/// A function of one value. The GPU kernels know each by its number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Identity = 0,
+    Silu = 1,
+    /// With the tanh approximation.
+    Gelu = 2,
+    /// `x * (1 + erf(x / √2)) / 2`
+    GeluErf = 3,
+    /// `max(x, 0)²`
+    ReluSquared = 4,
+    Tanh = 5,
 }
 
 /// How a gate and an up projection combine.
@@ -112,8 +161,16 @@ pub enum Pairing {
 #[derive(Debug, Clone)]
 pub struct Rope {
     pub frequencies: Vector,
+    /// For each pair, the axis whose position turns it. Without them, the first.
+    pub axes: Option<Vector>,
     pub magnitude: f32,
     pub pairing: Pairing,
+}
+
+impl Rope {
+    pub fn axis(&self, pair: usize) -> usize {
+        self.axes.as_ref().map_or(0, |axes| axes[pair] as usize)
+    }
 }
 
 /// Normalises and rotates each head of Q into `out` (`[heads][head_dim]`), and writes K and V to the row's cell.
@@ -132,6 +189,7 @@ pub struct RopeStore {
 }
 
 /// K (normalised, then rotated) and V (normalised), each `[kv_heads][head_dim]`. They may be the same view.
+/// A latent layer stores K alone.
 #[derive(Debug, Clone)]
 pub struct Store {
     pub k: View,
@@ -157,9 +215,49 @@ pub struct Attend {
     pub sinks: Option<Vector>,
     /// Multiplies the result by `sigmoid(gate)`. Head `h` starts at column `h * stride`.
     pub gate: Option<(View, usize)>,
+    /// In a bidirectional span, a row sees at most this many cells after its own.
+    pub reach: Option<usize>,
 }
 
-/// Causal depthwise convolution: `out[t][c] = silu(bias[c] + Σ_j weight[c][j] * x[t + j - (taps - 1)][c])`.
+impl Attend {
+    pub fn new(q: View, heads: usize, layer: usize, scale: f32) -> Self {
+        Self { q, heads, layer, scale, soft_cap: None, sinks: None, gate: None, reach: None }
+    }
+
+    /// One past the last cell that the row in `cell` attends to.
+    pub fn visible_end(&self, span: &Span, cell: usize) -> usize {
+        let end = span.visible_end(cell);
+        self.reach.map_or(end, |reach| end.min(cell + 1 + reach))
+    }
+}
+
+/// Attention among the rows of each span, both ways, that keeps nothing: an encoder's. A program with this op has no
+/// cache. Heads are normalised and rotated as [`RopeStore`] does it, and keys and values may be rounded to f16.
+#[derive(Debug, Clone)]
+pub struct SelfAttend {
+    /// `[heads][head_dim]`, like the output.
+    pub q: View,
+    pub keys: Store,
+    pub q_norm: Option<Rms>,
+    pub rope: Rope,
+    /// As a [`super::KvLayer`]'s.
+    pub head_dim: usize,
+    pub scale: f32,
+    /// A row sees at most this many rows on either side of its own.
+    pub reach: Option<usize>,
+}
+
+impl SelfAttend {
+    pub fn heads(&self) -> usize {
+        self.q.width / self.head_dim
+    }
+
+    pub fn kv_heads(&self) -> usize {
+        self.keys.k.width / self.head_dim
+    }
+}
+
+/// Causal depthwise convolution: `out[t][c] = f(bias[c] + Σ_j weight[c][j] * x[t + j - (taps - 1)][c])`.
 /// The state is the previous `taps - 1` rows of `x`, oldest first.
 #[derive(Debug, Clone)]
 pub struct Conv {
@@ -168,6 +266,7 @@ pub struct Conv {
     pub taps: usize,
     pub weight: Vector,
     pub bias: Vector,
+    pub activation: Activation,
     /// Index into `CacheSpec::states`.
     pub state: usize,
 }
@@ -220,8 +319,8 @@ impl Scan {
     }
 }
 
-/// Picks the `top_k` largest logits, best first, a tie going to the lower index. `out` is their indices as floats,
-/// then their weights: a softmax over the chosen logits, times `expert_scale`.
+/// Picks the `top_k` experts with the best scores, best first, a tie going to the lower index. `out` is their indices
+/// as floats, then their weights times `expert_scale`.
 #[derive(Debug, Clone)]
 pub struct Route {
     /// At most [`MAX_EXPERTS`] wide.
@@ -229,26 +328,74 @@ pub struct Route {
     /// At most [`MAX_TOP_K`].
     pub top_k: usize,
     pub expert_scale: Option<Vector>,
+    pub router: Router,
 }
 
+/// How logits give scores and weights.
+#[derive(Debug, Clone)]
+pub enum Router {
+    /// A score is the logit, and the weights are a softmax over the chosen logits.
+    Softmax,
+    /// The same, but the softmax is over all the logits.
+    WholeSoftmax,
+    Sigmoid(SigmoidRouter),
+}
+
+/// A weight is `sigmoid(logit)`, and a score that plus `bias`.
+#[derive(Debug, Clone)]
+pub struct SigmoidRouter {
+    pub bias: Vector,
+    /// The experts form this many equal runs of at least two, at most [`MAX_EXPERT_GROUPS`]. A group's score is the sum
+    /// of its two best.
+    pub groups: usize,
+    /// Only experts of so many best groups are chosen. They have at least `top_k` in all.
+    pub kept_groups: usize,
+    /// Whether the chosen weights are divided by their sum.
+    pub normalised: bool,
+}
+
+impl Route {
+    pub fn softmax(logits: View, top_k: usize) -> Self {
+        Self { logits, top_k, expert_scale: None, router: Router::Softmax }
+    }
+}
+
+pub const MAX_EXPERT_GROUPS: usize = 32;
 pub const MAX_EXPERTS: usize = 1024;
 pub const MAX_TOP_K: usize = 16;
 
-/// `out = residual + scale * Σ weight_i * down_e(glu(gate_e(x), up_e(x)))` over the experts `e` that `route` names.
+/// `out = residual + scale * Σ weight_i * down_e(unit(up_e(x)))` over the experts `e` that `route` names.
 #[derive(Debug, Clone)]
 pub struct Experts {
     pub x: View,
     /// The whole output of a [`Route`].
     pub route: View,
-    pub gate: Linear,
+    pub unit: ExpertUnit,
     pub up: Linear,
     pub down: Linear,
-    pub glu: Glu,
     pub scale: f32,
     pub residual: Option<View>,
 }
 
+/// What lies between an expert's up and down projections.
+#[derive(Debug, Clone)]
+pub enum ExpertUnit {
+    /// `glu(gate_e(x), up_e(x))`
+    Gated(Linear, Glu),
+    Plain(Activation),
+}
+
 impl Experts {
+    pub fn gate(&self) -> Option<&Linear> {
+        if let ExpertUnit::Gated(gate, _) = &self.unit { Some(gate) } else { None }
+    }
+
+    /// The gate if there is one, then up, then down.
+    pub fn stacks_mut(&mut self) -> Vec<&mut Linear> {
+        let gate = if let ExpertUnit::Gated(gate, _) = &mut self.unit { Some(gate) } else { None };
+        gate.into_iter().chain([&mut self.up, &mut self.down]).collect()
+    }
+
     pub fn top_k(&self) -> usize {
         self.route.width / 2
     }
@@ -277,6 +424,19 @@ pub enum Elementwise {
         x: View,
         cap: f32,
     },
+    Activate {
+        x: View,
+        activation: Activation,
+    },
+    Add {
+        left: View,
+        right: View,
+    },
+    /// `x` is cut into as many equal runs as `factors` has columns, and each is multiplied by its own.
+    Multiply {
+        x: View,
+        factors: View,
+    },
 }
 
 impl OpKind {
@@ -288,6 +448,7 @@ impl OpKind {
             Self::Matmul(_) => "matmul",
             Self::RopeStore(_) => "rope_store",
             Self::Attend(_) => "attend",
+            Self::SelfAttend(_) => "self_attend",
             Self::Conv(_) => "conv",
             Self::Scan(_) => "scan",
             Self::Route(_) => "route",
@@ -301,7 +462,7 @@ impl OpKind {
         match self {
             Self::Embed(op) => vec![&op.table],
             Self::Matmul(op) => op.parts.iter().map(|part| &part.weight).collect(),
-            Self::Experts(op) => vec![&op.gate.weight, &op.up.weight, &op.down.weight],
+            Self::Experts(op) => op.gate().into_iter().chain([&op.up, &op.down]).map(|part| &part.weight).collect(),
             _ => Vec::new(),
         }
     }
@@ -313,7 +474,9 @@ impl OpKind {
 
     pub fn inputs_mut(&mut self) -> Vec<&mut View> {
         let views = match self {
-            Self::Embed(_) | Self::Input(_) => vec![],
+            Self::Input(_) => vec![],
+            Self::Embed(op) => vec![op.media.as_mut()],
+            Self::SelfAttend(op) => vec![Some(&mut op.q), Some(&mut op.keys.k), Some(&mut op.keys.v)],
             Self::Norm(op) => vec![Some(&mut op.x), op.gate.as_mut().map(|gate| &mut gate.1), op.residual.as_mut()],
             Self::Matmul(op) => vec![Some(&mut op.x), op.residual.as_mut()],
             Self::RopeStore(op) => {
@@ -331,9 +494,13 @@ impl OpKind {
             }
             Self::Route(op) => vec![Some(&mut op.logits)],
             Self::Experts(op) => vec![Some(&mut op.x), Some(&mut op.route), op.residual.as_mut()],
-            Self::GatherRows(x) | Self::Elementwise(Elementwise::SoftCap { x, .. }) => vec![Some(x)],
+            Self::GatherRows(x)
+            | Self::Elementwise(Elementwise::SoftCap { x, .. } | Elementwise::Activate { x, .. }) => vec![Some(x)],
             Self::Elementwise(Elementwise::Glu { gate, up, .. }) => vec![Some(gate), Some(up)],
-            Self::Elementwise(Elementwise::Concat { left, right }) => vec![Some(left), Some(right)],
+            Self::Elementwise(Elementwise::Concat { left, right } | Elementwise::Add { left, right }) => {
+                vec![Some(left), Some(right)]
+            }
+            Self::Elementwise(Elementwise::Multiply { x, factors }) => vec![Some(x), Some(factors)],
             Self::Elementwise(Elementwise::GatedAdd { base, x, gate }) => vec![Some(base), Some(x), Some(gate)],
         };
         views.into_iter().flatten().collect()

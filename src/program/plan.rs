@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{BufferId, OpKind, Program, Rows};
+use super::{BufferId, Op, OpKind, Program, Rows};
 
 /// Buffers start on multiples of this many floats: 256 bytes, which every device's bindings accept.
 const ALIGNMENT: usize = 64;
@@ -15,20 +15,34 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// An op's output never overlaps a buffer that it or a later op reads.
+    /// An op's output never overlaps a buffer that it or a later op reads. Inputs have their room from the start of a
+    /// step, and outputs keep theirs to its end.
     pub fn new(program: &Program, max_rows: usize, max_outputs: usize) -> Self {
+        Self::with_fusions(program, max_rows, max_outputs, |_| false)
+    }
+
+    /// As [`Self::new`], for a backend that may run the ops whose index `is_fused` inside the op after them.
+    pub fn with_fusions(
+        program: &Program,
+        max_rows: usize,
+        max_outputs: usize,
+        is_fused: impl Fn(usize) -> bool,
+    ) -> Self {
         let mut last_read = vec![0; program.buffers.len()];
         for (index, op) in program.ops.iter().enumerate() {
-            // A backend may run a rotation inside the attention that follows it.
-            let until = index + usize::from(matches!(op.kind, OpKind::RopeStore(_)));
-            for view in op.kind.inputs().iter() {
-                last_read[view.buffer.0] = until;
+            for view in op.kind.inputs() {
+                last_read[view.buffer.0] = index + usize::from(is_fused(index));
             }
+        }
+        for output in program.hidden.iter().map(|output| output.buffer).chain([program.output]) {
+            last_read[output.0] = usize::MAX;
         }
         let mut plan = Self { offsets: vec![0; program.buffers.len()], floats: 0 };
         let mut live: Vec<(Range<usize>, BufferId)> = Vec::new();
-        for (index, op) in program.ops.iter().enumerate() {
-            live.retain(|(_, id)| last_read[id.0] >= index || *id == program.output);
+        let is_input = |op: &Op| matches!(op.kind, OpKind::Input(_));
+        let inputs = program.ops.iter().filter(|op| is_input(op)).map(|op| (0, op));
+        for (index, op) in inputs.chain(program.ops.iter().enumerate().filter(|(_, op)| !is_input(op))) {
+            live.retain(|(_, id)| last_read[id.0] >= index);
             let buffer = program.buffer(op.out);
             let rows = if buffer.rows == Rows::All { max_rows } else { max_outputs };
             let size = (rows * buffer.width).next_multiple_of(ALIGNMENT);

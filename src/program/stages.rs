@@ -5,11 +5,14 @@ use std::ops::Range;
 
 use super::*;
 
+/// The input by which a stage takes the results of earlier ones.
+pub const IMPORTS: &str = "imports";
+
 pub struct Stage {
     pub device: usize,
     /// Unless it is the last, it must be asked for the output of every row.
     pub program: Program,
-    /// Its input rows are these side by side.
+    /// The rows of its input [`IMPORTS`] are these side by side.
     pub imports: Vec<Import>,
     /// For each of its cache's groups, layers and states, the index in the whole program's.
     pub groups: Vec<usize>,
@@ -18,8 +21,8 @@ pub struct Stage {
 }
 
 pub struct Import {
-    /// The stage whose output has the columns; without one, the step's inputs have them.
-    pub stage: Option<usize>,
+    /// The stage whose output has the columns.
+    pub stage: usize,
     pub columns: Range<usize>,
 }
 
@@ -54,19 +57,18 @@ impl Program {
         let ops = self.on_all_rows();
         let runs: Vec<_> = ops.chunk_by(|a, b| device(a) == device(b)).collect();
         let complete: Vec<_> = runs.iter().map(|run| with_own_cache(run, &ops)).collect();
-        let producer = |buffer| runs.iter().position(|run| run.iter().any(|op| op.out == buffer));
+        let producer = |buffer| {
+            runs.iter().position(|run| run.iter().any(|op| op.out == buffer)).expect("an op writes every buffer")
+        };
 
         let mut exports: Vec<_> = runs.iter().map(|_| Reads::default()).collect();
-        let imports: Vec<_> = complete.iter().map(|run| foreign_reads(run)).collect();
+        let imports: Vec<_> = complete.iter().map(|run| self.foreign_reads(run)).collect();
         for &view in imports.iter().flat_map(|reads| &reads.0) {
-            if let Some(stage) = producer(view.buffer) {
-                exports[stage].add(view);
-            }
+            exports[producer(view.buffer)].add(view);
         }
         let import = |&view: &View| {
             let stage = producer(view.buffer);
-            let columns = stage.and_then(|stage| exports[stage].locate(view));
-            Import { stage, columns: columns.unwrap_or(view.offset..view.offset + view.width) }
+            Import { stage, columns: exports[stage].locate(view).expect("what is imported is exported") }
         };
         let stage = |index: usize| Stage {
             device: device(&runs[index][0]),
@@ -76,7 +78,7 @@ impl Program {
         (0..runs.len()).map(stage).collect()
     }
 
-    /// The ops as they were before [`Builder::finish`] moved some to the output rows, without the input.
+    /// The ops as they were before [`Builder::finish`] moved some to the output rows, without the inputs.
     fn on_all_rows(&self) -> Vec<Op> {
         let mut gathered = HashMap::new();
         let mut ops = Vec::new();
@@ -93,11 +95,27 @@ impl Program {
         ops
     }
 
+    /// What a run of ops reads of other runs' results.
+    fn foreign_reads(&self, run: &[&Op]) -> Reads {
+        let mut reads = Reads::default();
+        for view in run.iter().flat_map(|op| op.kind.inputs()) {
+            let is_input = self.inputs().any(|(_, buffer)| buffer == view.buffer);
+            if !is_input && run.iter().all(|op| op.out != view.buffer) {
+                reads.add(view);
+            }
+        }
+        reads
+    }
+
     fn assemble(&self, ops: &[&Op], imports: &Reads, exports: &Reads) -> Stage {
         let (mut builder, mut own) = (Builder::default(), HashMap::<BufferId, View>::new());
         let mut layers = Vec::new();
         let mut states = Vec::new();
-        let input = (imports.width() > 0).then(|| builder.push(OpKind::Input(imports.width())));
+        let input = (imports.width() > 0).then(|| builder.input(IMPORTS, imports.width()));
+        let is_read = |buffer| ops.iter().flat_map(|op| op.kind.inputs()).any(|view| view.buffer == buffer);
+        for (input, buffer) in self.inputs().filter(|&(_, buffer)| is_read(buffer)) {
+            own.insert(buffer, builder.input(input.name, input.width));
+        }
         for &op in ops {
             let mut kind = op.kind.clone();
             for view in kind.inputs_mut() {
@@ -108,11 +126,12 @@ impl Program {
             }
             match &mut kind {
                 OpKind::RopeStore(RopeStore { layer, .. }) | OpKind::Attend(Attend { layer, .. }) => {
-                    let KvLayer { group, kv_heads, head_dim } = self.cache.layers[*layer];
-                    let window = if let Group::Window(window) = self.cache.groups[group] { Some(window) } else { None };
+                    let shape = self.cache.layers[*layer];
+                    let window =
+                        if let Group::Window(window) = self.cache.groups[shape.group] { Some(window) } else { None };
                     *layer = layers.iter().position(|known| known == layer).unwrap_or_else(|| {
                         layers.push(*layer);
-                        builder.kv_layer(window, kv_heads, head_dim)
+                        builder.add_layer(window, shape)
                     });
                 }
                 OpKind::Conv(Conv { state, .. }) | OpKind::Scan(Scan { state, .. }) => {
@@ -123,6 +142,11 @@ impl Program {
             }
             builder.layer = op.layer;
             own.insert(op.out, builder.push(kind));
+        }
+        for output in &self.hidden {
+            if let Some(&view) = own.get(&output.buffer) {
+                builder.expose(output.name, view);
+            }
         }
         let views = exports.0.iter().map(|view| own[&view.buffer].columns(view.offset, view.width));
         let joined = views.reduce(|left, right| builder.push(OpKind::Elementwise(Elementwise::Concat { left, right })));
@@ -140,13 +164,4 @@ fn with_own_cache<'a>(run: &'a [Op], all: &'a [Op]) -> Vec<&'a Op> {
     let attended = |layer| run.iter().any(|op| matches!(&op.kind, OpKind::Attend(attend) if attend.layer == layer));
     let needed = |op: &&Op| matches!(&op.kind, OpKind::RopeStore(rope) if rope.store.is_some() && attended(rope.layer));
     all.iter().take_while(|op| op.out != run[0].out).filter(needed).chain(run).collect()
-}
-
-fn foreign_reads(run: &[&Op]) -> Reads {
-    let mut reads = Reads::default();
-    let views = run.iter().flat_map(|op| op.kind.inputs());
-    for view in views.filter(|view| run.iter().all(|op| op.out != view.buffer)) {
-        reads.add(view);
-    }
-    reads
 }

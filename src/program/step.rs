@@ -1,9 +1,21 @@
 //! What changes from one run of a program to the next.
 
+use std::any::Any;
+use std::borrow::Cow;
+use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{PAGE_CELLS, PageId, Rows};
+use super::{Embed, Lookup, OpKind, PAGE_CELLS, PageId, Program, Rows};
 use crate::Token;
+use crate::error::Result;
+
+pub const AXES: usize = 3;
+/// Text has the same position on every axis. An image's cells differ by row and column, and an encoder's by segment.
+pub type Position = [u32; AXES];
+
+/// The input from which a program with adapters reads each row's scale for each of them.
+pub const ADAPTER_SCALES: &str = "adapter_scales";
 
 /// A ragged batch. Decode, prefill and any mix of them differ only in the spans' lengths.
 ///
@@ -12,17 +24,87 @@ use crate::Token;
 pub struct Step {
     /// One for each row; never empty.
     pub tokens: Vec<Token>,
-    /// Each row's position for RoPE, which need not be its cell.
-    pub positions: Vec<u32>,
+    /// Each row's position, which need not be its cell.
+    pub positions: Vec<Position>,
     /// They cover the rows in order, and none is empty.
     pub spans: Vec<Span>,
-    /// The rows whose logits are wanted, ascending; perhaps none.
+    /// The rows whose logits are computed, in any order; perhaps none.
     pub outputs: Vec<u32>,
-    /// `[rows][width]` for the program's input op, if it has one: image data, or another device's results.
-    pub inputs: Vec<f32>,
-    /// Unless it is 0, only each output's `top_k` largest logits are needed, a tie going to the lower token. A GPU then
-    /// picks them itself, and gives minus infinity for most of the others instead of sending them.
-    pub top_k: usize,
+    /// What the host needs of each of `outputs`. Where the list ends, it needs all the logits.
+    pub wants: Vec<Want>,
+    pub hidden: Vec<HiddenRows>,
+    pub inputs: Vec<InputRows>,
+    pub chained: Vec<ChainedToken>,
+}
+
+/// What the host needs of one output. A GPU sends little more than that, and gives minus infinity for other logits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Want {
+    Logits,
+    /// So many of the largest logits, a tie going to the lower token.
+    Shortlist(usize),
+    /// The token with the largest logit, in the output's summary.
+    Token,
+    /// One token's log-probability, in the output's summary, and a shortlist that may be empty.
+    Score {
+        token: Token,
+        shortlist: usize,
+    },
+}
+
+impl Want {
+    /// How many of the largest logits are needed, unless all are.
+    pub fn shortlist(self) -> Option<usize> {
+        match self {
+            Self::Logits => None,
+            Self::Token => Some(0),
+            Self::Shortlist(length) | Self::Score { shortlist: length, .. } => Some(length),
+        }
+    }
+
+    pub fn scored(self) -> Option<Token> {
+        if let Self::Score { token, .. } = self { Some(token) } else { None }
+    }
+}
+
+/// Asks for some rows of one of the program's hidden outputs.
+#[derive(Debug, Clone)]
+pub struct HiddenRows {
+    pub name: &'static str,
+    pub rows: Range<usize>,
+}
+
+/// Consecutive rows of one of the program's inputs.
+#[derive(Debug, Clone)]
+pub struct InputRows {
+    pub name: &'static str,
+    pub first_row: usize,
+    pub rows: Arc<dyn RowBlock>,
+}
+
+/// Rows of floats, on the host or on a device. A device takes its own without a trip through the host.
+pub trait RowBlock: Any + Debug + Send + Sync {
+    fn floats(&self) -> usize;
+
+    fn to_host(&self) -> Result<Cow<'_, [f32]>>;
+}
+
+impl RowBlock for Vec<f32> {
+    fn floats(&self) -> usize {
+        self.len()
+    }
+
+    fn to_host(&self) -> Result<Cow<'_, [f32]>> {
+        Ok(Cow::Borrowed(self))
+    }
+}
+
+/// Replaces a row's token by one that the host need not have seen: the best of an output of the step before, which
+/// wanted it.
+#[derive(Debug, Clone, Copy)]
+pub struct ChainedToken {
+    pub row: usize,
+    pub output: usize,
 }
 
 impl Step {
@@ -30,6 +112,48 @@ impl Step {
         match rows {
             Rows::All => self.tokens.len(),
             Rows::Outputs => self.outputs.len(),
+        }
+    }
+
+    pub fn want(&self, output: usize) -> Want {
+        self.wants.get(output).copied().unwrap_or(Want::Logits)
+    }
+
+    pub fn want_of_all(&mut self, want: Want) {
+        self.wants = vec![want; self.outputs.len()];
+    }
+
+    pub fn wants_summaries(&self) -> bool {
+        self.wants.iter().any(|want| matches!(want, Want::Token | Want::Score { .. }))
+    }
+
+    /// Gives every row of an input.
+    pub fn set_input(&mut self, name: &'static str, values: Vec<f32>) {
+        self.inputs.retain(|input| input.name != name);
+        self.inputs.push(InputRows { name, first_row: 0, rows: Arc::new(values) });
+    }
+
+    /// Makes up every input that a program has, and keeps the positions within its tables: for a check or a timing.
+    pub fn make_up_inputs(&mut self, program: &Program, mut value: impl FnMut() -> f32) {
+        for (input, _) in program.inputs() {
+            let values = std::iter::repeat_with(&mut value).take(self.tokens.len() * input.width).collect();
+            self.set_input(input.name, values);
+        }
+        for op in &program.ops {
+            if let OpKind::Embed(Embed { table, index: Lookup::Position(axis), .. }) = &op.kind {
+                for position in &mut self.positions {
+                    position[*axis] %= table.rows as u32;
+                }
+            }
+        }
+    }
+
+    /// Gives each span, in order, its scale for each of the program's adapters, if it has any.
+    pub fn set_adapters<'a>(&mut self, scales: impl IntoIterator<Item = &'a [f32]>) {
+        let rows = self.spans.iter().zip(scales).flat_map(|(span, scales)| scales.repeat(span.rows.len()));
+        let values: Vec<f32> = rows.collect();
+        if !values.is_empty() {
+            self.set_input(ADAPTER_SCALES, values);
         }
     }
 
@@ -44,7 +168,7 @@ impl Step {
     ) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
-        self.positions.extend((start..start + tokens.len()).map(|cell| cell as u32));
+        self.positions.extend((start..start + tokens.len()).map(|cell| [cell as u32; AXES]));
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
         self.spans.push(Span { rows, start, tables, state, bidirectional: false });
     }

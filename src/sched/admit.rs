@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Admission, Job, Life, Scheduler, Sequence, SequenceId};
+use super::{Admission, Job, Life, Scheduler, Sequence, SequenceId, Watched};
 use crate::cache::{Hold, Progress, Resume, common_prefix};
 
 /// A request waits for a prefix that another is computing only if that saves this many tokens, or if the other
@@ -18,6 +18,11 @@ const LOOKAHEAD: usize = 8;
 const LONGEST_HEADER: usize = 64;
 
 impl Sequence {
+    /// The most cells that may come from the cache. The last token is computed for its logits.
+    fn reusable(&self) -> usize {
+        if self.watched.cells.is_empty() { self.tokens.len() - 1 } else { self.watched.cells.start }
+    }
+
     fn hold(&self) -> Option<&Hold> {
         match &self.life {
             Life::Running(hold) => Some(hold),
@@ -39,7 +44,7 @@ impl Scheduler {
                 index += 1;
                 continue;
             };
-            let Job { id: request, prompt, boundaries, chunk_ends, reuse, .. } =
+            let Job { id: request, namespace, prompt, boundaries, chunk_ends, reuse, watched, .. } =
                 self.queue.remove(index).expect("it is queued");
             let before_header = boundaries.iter().copied().max().filter(|last| last + LONGEST_HEADER >= prompt.len());
             let history = before_header.unwrap_or(prompt.len() - 1);
@@ -54,6 +59,8 @@ impl Scheduler {
                 let life = if index == 0 { Life::Waiting } else { Life::Unforked };
                 let sequence = Sequence::new(id, slot, prompt.clone(), stops.clone());
                 self.active.push(Sequence {
+                    namespace,
+                    watched: if index == 0 { watched.clone() } else { Watched::default() },
                     chunk_ends: chunk_ends.clone(),
                     history,
                     reuse,
@@ -105,7 +112,11 @@ impl Scheduler {
     fn start(&mut self, index: usize, lacking_room: &[usize]) -> bool {
         loop {
             let Sequence { tokens, reuse, .. } = &self.active[index];
-            let resume = if *reuse { self.cache.find(tokens, tokens.len() - 1) } else { Resume::default() };
+            let resume = if *reuse {
+                self.cache.find(self.active[index].namespace, tokens, self.active[index].reusable())
+            } else {
+                Resume::default()
+            };
             if *reuse && self.await_prefix(index, resume.cells, lacking_room) {
                 return true;
             }
@@ -137,9 +148,10 @@ impl Scheduler {
     /// checkpoint there.
     fn await_prefix(&mut self, index: usize, cached: usize, lacking_room: &[usize]) -> bool {
         let (older, rest) = self.active.split_at_mut(index);
-        let wanted = &rest[0].tokens[..rest[0].tokens.len() - 1];
+        let wanted = &rest[0].tokens[..rest[0].reusable()];
         let mut waits = false;
-        for (position, leader) in older.iter_mut().enumerate() {
+        for (position, leader) in older.iter_mut().enumerate().filter(|(_, other)| other.namespace == rest[0].namespace)
+        {
             let computed = match &leader.life {
                 Life::Running(hold) => hold.cells(),
                 Life::Loading(load) => load.cells(),

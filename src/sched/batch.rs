@@ -6,6 +6,9 @@ use crate::Token;
 use crate::cache::{CHECKPOINT_INTERVAL, Mark, splits_image};
 use crate::program::{Group, PAGE_CELLS, Step};
 
+/// The most rows of prompts that a step scores. Each takes a row of logits.
+pub const SCORED_ROWS: usize = 32;
+
 /// The least that a pool must hold: a full pool one whole sequence, and the others every slot's at once.
 pub fn min_pages(group: Group, slots: usize, step_rows: usize, max_cells: usize) -> usize {
     // One more, since a page is held together with its copy.
@@ -74,7 +77,8 @@ impl Scheduler {
         self.assign_slots();
         self.start_sequences();
         let mut step = Step::default();
-        let shares = self.share_rows();
+        let mut shares = self.share_rows();
+        self.limit_scored_rows(&mut shares);
         let drafting = self.active.iter().filter(|sequence| !sequence.drafts.is_empty()).count();
         let draft_rows = self.config.draft_rows.min(self.config.step_rows - shares.iter().sum::<usize>());
         for (index, rows) in shares.into_iter().enumerate() {
@@ -148,6 +152,19 @@ impl Scheduler {
         rows
     }
 
+    fn limit_scored_rows(&self, shares: &mut [usize]) {
+        let mut spare = SCORED_ROWS;
+        for (sequence, rows) in self.active.iter().zip(shares).filter(|(sequence, _)| sequence.watched.scored) {
+            let start = sequence.tokens.len() - sequence.pending();
+            let watched = &sequence.watched.cells;
+            let scored = (start + *rows).min(watched.end).saturating_sub(watched.start);
+            if scored > spare {
+                *rows = (watched.start + spare).saturating_sub(start);
+            }
+            spare -= scored.min(spare);
+        }
+    }
+
     /// Of the step in flight.
     pub fn mix(&self) -> Mix {
         let mut mix = Mix::default();
@@ -186,10 +203,11 @@ impl Scheduler {
             let index = self.position(id);
             let sequence = &mut self.active[index];
             let cells = sequence.tokens.len() - sequence.pending() + rows;
+            sequence.watched.cells.start = sequence.watched.cells.start.max(cells);
             let checkpoints = sequence.checkpoints(cells - rows, cells);
             let Life::Running(hold) = &mut sequence.life else { unreachable!("a sequence in flight runs") };
             if sequence.trial.is_none() {
-                self.cache.advance(hold, &sequence.tokens[..cells], sequence.slot, &checkpoints);
+                self.cache.advance(hold, sequence.namespace, &sequence.tokens[..cells], sequence.slot, &checkpoints);
             }
             let output = (cells == sequence.tokens.len()).then_some(outputs);
             outputs += usize::from(output.is_some()) + sequence.drafts.len();

@@ -58,7 +58,7 @@ impl Scheduler {
             return false;
         }
         let checkpoints = sequence.checkpoints(trial.cells(), sequence.tokens.len());
-        self.cache.advance(&mut trial, &sequence.tokens, sequence.slot, &checkpoints);
+        self.cache.advance(&mut trial, sequence.namespace, &sequence.tokens, sequence.slot, &checkpoints);
         if let Life::Running(before) = std::mem::replace(&mut sequence.life, Life::Running(trial)) {
             self.cache.release(before);
         }
@@ -78,7 +78,12 @@ impl Scheduler {
             }
             self.occupy(other.slot, other.id);
             let sequence = Sequence::new(other.id, other.slot, other.tokens.clone(), other.stops.clone());
-            self.active.push(Sequence { shifts: other.shifts, history: other.history, ..sequence });
+            self.active.push(Sequence {
+                namespace: other.namespace,
+                shifts: other.shifts,
+                history: other.history,
+                ..sequence
+            });
         }
     }
 

@@ -15,12 +15,13 @@ mod slots;
 mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 
-pub use batch::{Mix, Outcome, min_pages};
+pub use batch::{Mix, Outcome, SCORED_ROWS, min_pages};
 pub use slots::{Slot, SlotReason};
 
 use crate::Token;
-use crate::cache::{Cache, Hold, Load, SlotId, Tier};
+use crate::cache::{Cache, Hold, Load, Namespace, SlotId, Tier};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -51,6 +52,7 @@ pub struct SequenceId {
 #[derive(Debug, Clone)]
 pub struct Job {
     pub id: RequestId,
+    pub namespace: Namespace,
     /// Never empty.
     pub prompt: Vec<Token>,
     /// Positions where a later prompt is likely to branch off.
@@ -62,6 +64,16 @@ pub struct Job {
     pub completions: usize,
     pub slot: Option<SlotId>,
     pub reuse: bool,
+    pub watched: Watched,
+}
+
+/// Cells of a prompt whose results are read as they are computed. The cache has none of those, so it gives no cell
+/// from the first of them on.
+#[derive(Debug, Clone, Default)]
+pub struct Watched {
+    pub cells: Range<usize>,
+    /// Whether each needs its logits, which a step has for [`SCORED_ROWS`].
+    pub scored: bool,
 }
 
 /// How much of a prompt the cache gave.
@@ -77,6 +89,7 @@ pub struct Admission {
 struct Sequence {
     id: SequenceId,
     slot: SlotId,
+    namespace: Namespace,
     /// The prompt and what has been generated, computed or not.
     tokens: Vec<Token>,
     /// Where to take checkpoints, besides the evenly spaced ones.
@@ -85,6 +98,8 @@ struct Sequence {
     /// Where the last message of its prompt ends.
     history: usize,
     reuse: bool,
+    /// Those that are yet to be computed.
+    watched: Watched,
     /// Whether its reply has begun, so that somebody waits for each next token.
     is_replying: bool,
     /// Kept until the sequence first runs, when it is reported.
@@ -103,11 +118,13 @@ impl Sequence {
         Self {
             id,
             slot,
+            namespace: Namespace::BASE,
             history: tokens.len(),
             tokens,
             stops,
             chunk_ends: BTreeSet::new(),
             reuse: true,
+            watched: Watched::default(),
             is_replying: false,
             admission: None,
             life: Life::Waiting,
@@ -182,6 +199,11 @@ impl Scheduler {
         std::mem::take(&mut self.admissions)
     }
 
+    /// The sequence of each span of the step in flight.
+    pub fn in_flight(&self) -> impl Iterator<Item = SequenceId> {
+        self.in_flight.iter().map(|&(id, _)| id)
+    }
+
     fn position(&self, id: SequenceId) -> usize {
         self.active.iter().position(|sequence| sequence.id == id).expect("the sequence is active")
     }
@@ -194,7 +216,7 @@ impl Scheduler {
     }
 
     /// Removes a run of a sequence's tokens. Those after it are computed again.
-    pub fn shift(&mut self, id: SequenceId, removed: std::ops::Range<usize>) {
+    pub fn shift(&mut self, id: SequenceId, removed: Range<usize>) {
         let index = self.position(id);
         self.suspend(index);
         self.active[index].tokens.drain(removed);
@@ -232,7 +254,8 @@ impl Scheduler {
         match std::mem::replace(&mut sequence.life, Life::Waiting) {
             Life::Running(hold) => {
                 self.slots[sequence.slot.0].tokens = sequence.tokens[..hold.cells()].to_vec();
-                self.cache.commit(hold, &sequence.tokens, sequence.slot, sequence.history);
+                self.slots[sequence.slot.0].namespace = sequence.namespace;
+                self.cache.commit(hold, sequence.namespace, &sequence.tokens, sequence.slot, sequence.history);
             }
             Life::Loading(load) => self.cache.abandon(load),
             Life::Waiting | Life::Unforked => {}

@@ -2,12 +2,13 @@
 
 use super::{Job, Scheduler, SequenceId};
 use crate::Token;
-use crate::cache::{BlobId, SlotId, Snapshot, common_prefix};
+use crate::cache::{BlobId, Namespace, SlotId, Snapshot, common_prefix};
 
 #[derive(Debug, Default)]
 pub struct Slot {
     /// What its last sequence computed.
     pub tokens: Vec<Token>,
+    pub namespace: Namespace,
     pub sequence: Option<SequenceId>,
     used: u64,
     /// A restored file stays pinned in RAM, whatever the budget, until the slot is next used.
@@ -36,15 +37,17 @@ impl Scheduler {
         idle.sort_by_key(|id| self.slots[id.0].used);
         let first = match job.slot {
             Some(slot) => (slot, SlotReason::Requested),
-            None => self.most_similar(&idle, &job.prompt).unwrap_or((idle[0], SlotReason::LeastRecentlyUsed)),
+            None => self.most_similar(&idle, job).unwrap_or((idle[0], SlotReason::LeastRecentlyUsed)),
         };
         let others = idle.into_iter().filter(|&slot| slot != first.0).map(|slot| (slot, SlotReason::LeastRecentlyUsed));
         Some([first].into_iter().chain(others).take(job.completions).collect())
     }
 
-    fn most_similar(&self, idle: &[SlotId], prompt: &[Token]) -> Option<(SlotId, SlotReason)> {
+    fn most_similar(&self, idle: &[SlotId], job: &Job) -> Option<(SlotId, SlotReason)> {
+        let prompt = &job.prompt;
+        let alike = idle.iter().filter(|id| self.slots[id.0].namespace == job.namespace);
         let (shared, slot) =
-            idle.iter().map(|&id| (common_prefix(&self.slots[id.0].tokens, prompt), id)).max_by_key(|best| best.0)?;
+            alike.map(|&id| (common_prefix(&self.slots[id.0].tokens, prompt), id)).max_by_key(|best| best.0)?;
         let similar = self.config.similarity > 0.0 && shared as f32 > self.config.similarity * prompt.len() as f32;
         // Where only slots keep anything, taking this one would destroy the conversation that the prompt branches from.
         let held = self.slots[slot.0].tokens.len();
@@ -55,7 +58,7 @@ impl Scheduler {
 
     pub(super) fn occupy(&mut self, slot: SlotId, id: SequenceId) {
         self.slots[slot.0].sequence = Some(id);
-        self.cache.favour(slot, &[]);
+        self.cache.favour(slot, Namespace::BASE, &[]);
     }
 
     /// A slot's contents have changed, and no sequence runs in it.
@@ -63,22 +66,23 @@ impl Scheduler {
         self.clock += 1;
         self.slots[slot.0].sequence = None;
         self.slots[slot.0].used = self.clock;
-        self.cache.favour(slot, &self.slots[slot.0].tokens);
+        self.cache.favour(slot, self.slots[slot.0].namespace, &self.slots[slot.0].tokens);
         if self.config.slots_only {
-            let held = self.slots.iter().map(|slot| &slot.tokens[..]);
-            let wanted = self.active.iter().map(|sequence| &sequence.tokens[..]);
+            let held = self.slots.iter().map(|slot| (slot.namespace, &slot.tokens[..]));
+            let wanted = self.active.iter().map(|sequence| (sequence.namespace, &sequence.tokens[..]));
             self.cache.retain(held.chain(wanted));
         }
     }
 
     /// An idle slot's contents, pinned until they are given to `Cache::unpin`.
     pub(super) fn save(&mut self, slot: SlotId) -> Snapshot<BlobId> {
-        self.cache.snapshot(&self.slots[slot.0].tokens)
+        self.cache.snapshot(self.slots[slot.0].namespace, &self.slots[slot.0].tokens)
     }
 
     /// Replaces an idle slot's contents. The caller puts the pages that come back in RAM.
     pub fn restore<B>(&mut self, slot: SlotId, snapshot: Snapshot<B>) -> Vec<(BlobId, B)> {
         self.slots[slot.0].tokens = snapshot.tokens.clone();
+        self.slots[slot.0].namespace = snapshot.namespace;
         let taken = self.cache.restore(snapshot, slot);
         let before = std::mem::take(&mut self.slots[slot.0].restored);
         // The slot may have held the same file, whose blobs then serve the new contents.

@@ -20,12 +20,14 @@ fn text(seed: u64, length: usize) -> Vec<Token> {
 fn job(prompt: &[Token]) -> Job {
     Job {
         id: RequestId(0),
+        namespace: Namespace::BASE,
         prompt: prompt.to_vec(),
         boundaries: vec![],
         chunk_ends: [].into(),
         completions: 1,
         slot: None,
         reuse: true,
+        watched: Watched::default(),
     }
 }
 
@@ -112,7 +114,11 @@ fn simulate(seed: u64) -> Fake {
                 let completions = if rng.u8(..5) == 0 { rng.usize(1..=slots) } else { 1 };
                 let slot = rng.bool().then_some(slot);
                 let reuse = rng.u8(..10) > 0;
-                fake.submit(Job { boundaries, completions, slot, reuse, ..job(&prompt) }, length);
+                let namespace = Namespace([0, 0, 0, 7][rng.usize(..4)]);
+                let is_watched = image_rows == 0 && rng.u8(..5) == 0;
+                let cells = if is_watched { rng.usize(..prompt.len())..prompt.len() } else { 0..0 };
+                let watched = Watched { cells, scored: rng.bool() };
+                fake.submit(Job { namespace, watched, boundaries, completions, slot, reuse, ..job(&prompt) }, length);
             }
             14..17 => {
                 rng.choice(fake.open.keys().copied().collect::<Vec<_>>()).into_iter().for_each(|id| fake.cancel(id))
@@ -145,12 +151,15 @@ fn assert_clean_stop_loses_nothing(fake: &mut Fake, prompts: &[Vec<Token>]) {
     let files = fake.disk.len();
     let cache = &fake.sched.cache;
     let on_disk = |prompt: &&Vec<Token>| {
-        let blobs: Vec<_> = cache.find(prompt, prompt.len()).blobs().collect();
+        let blobs: Vec<_> = cache.find(Namespace::BASE, prompt, prompt.len()).blobs().collect();
         // A window of one cell needs none.
         !blobs.is_empty() && blobs.iter().all(|blob| fake.disk.contains_key(blob))
     };
-    let reach: Vec<_> =
-        prompts.iter().filter(on_disk).map(|prompt| (prompt, cache.find(prompt, prompt.len()).cells)).collect();
+    let reach: Vec<_> = prompts
+        .iter()
+        .filter(on_disk)
+        .map(|prompt| (prompt, cache.find(Namespace::BASE, prompt, prompt.len()).cells))
+        .collect();
     let pinned = fake.sched.slots.iter().any(|slot| !slot.restored.is_empty());
     let preemptions = fake.sched.preemptions;
     fake.restart();
@@ -158,7 +167,7 @@ fn assert_clean_stop_loses_nothing(fake: &mut Fake, prompts: &[Vec<Token>]) {
     // A restored file's pages may be pinned after the tree has let go of them.
     assert!(pinned || fake.disk.len() == files);
     for (prompt, cells) in reach {
-        assert_eq!(fake.sched.cache.find(prompt, prompt.len()).cells, cells);
+        assert_eq!(fake.sched.cache.find(Namespace::BASE, prompt, prompt.len()).cells, cells);
     }
 }
 
@@ -214,7 +223,7 @@ fn chunk_end_ends_a_recurrent_step_and_keeps_no_state() {
         fake.rows_computed
     });
     assert_eq!(ends, [20, 60, 80, 99, 100]);
-    assert_eq!([30, 90].map(|limit| fake.sched.cache.find(&prompt, limit).cells), [0, 60]);
+    assert_eq!([30, 90].map(|limit| fake.sched.cache.find(Namespace::BASE, &prompt, limit).cells), [0, 60]);
 }
 
 #[test]
@@ -373,7 +382,7 @@ fn old_turns_keep_a_checkpoint_only_where_it_repays_or_prompts_part() {
         // Three are evenly spaced, four are 400 apart, three are the edit's, and the rest are of the last turns.
         assert!(states <= 18, "{states} states");
         for (turn, start) in starts.into_iter().enumerate() {
-            let reused = fake.sched.cache.find(&messages, start).cells;
+            let reused = fake.sched.cache.find(Namespace::BASE, &messages, start).cells;
             assert!(if [2, 39].contains(&turn) { reused == start } else { reused + 400 + 48 > start }, "turn {turn}");
         }
     }
@@ -388,7 +397,7 @@ fn erase_forgets_only_what_no_other_slot_held() {
     fake.ask(in_slot(&longer, 1));
     fake.write_behind(u64::MAX);
     assert_eq!(fake.sched.erase(SlotId(1)), 204);
-    assert_eq!(fake.sched.cache.find(&longer, 199).cells, 50);
+    assert_eq!(fake.sched.cache.find(Namespace::BASE, &longer, 199).cells, 50);
     fake.sched.erase(SlotId(0));
     fake.write_behind(u64::MAX);
     assert_eq!((fake.sched.cache.usage(), fake.disk.len()), (cache::Usage { cells: 2048, ..Default::default() }, 0));

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::Settings;
 use crate::Token;
+use crate::cache::Namespace;
 use crate::engine::{Engine, Event, Request, Status, Submission, Timings};
 use crate::error::{Result, ensure};
 use crate::fleet::{Claim, Policy, Router};
@@ -62,9 +63,14 @@ impl Engines {
     }
 
     /// Chooses the engine for a request by its first prompt, unless it asks for a slot.
-    pub(super) fn route(&self, prompts: &[Vec<Token>], settings: &Settings) -> Result<Arc<Claim>> {
+    pub(super) fn route(
+        &self,
+        namespace: Namespace,
+        prompts: &[Vec<Token>],
+        settings: &Settings,
+    ) -> Result<Arc<Claim>> {
         let pinned = settings.slot.map(|slot| self.locate(slot).map(|_| slot / self.first().slots())).transpose()?;
-        Ok(self.router.route(&self.engines, &prompts[0], prompts.len() * settings.completions, pinned))
+        Ok(self.router.route(&self.engines, namespace, &prompts[0], prompts.len() * settings.completions, pinned))
     }
 
     /// As [`Engine::submit`], with slots under their global numbers.

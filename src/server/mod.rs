@@ -4,6 +4,7 @@
 mod anthropic;
 mod cache;
 mod chat;
+mod embeddings;
 mod engines;
 pub mod http;
 pub mod images;
@@ -33,8 +34,8 @@ pub use self::{engines::Engines, media_folder::MediaFolder, settings::Settings};
 use crate::error::{Error, Result};
 use crate::placement::budget::MAX_SLOTS;
 use crate::storage::SlotFolder;
-use crate::text::Tokenizer;
 use crate::text::chat::ChatFormat;
+use crate::text::{PairFormat, Tokenizer};
 
 /// Templates and schemas recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
@@ -60,6 +61,7 @@ pub struct Service {
     pub engines: Engines,
     pub tokenizer: Arc<Tokenizer>,
     pub chat: ChatFormat,
+    pub pairs: PairFormat,
     pub card: ModelCard,
     /// What a request gets for the fields that it leaves out.
     pub defaults: Settings,
@@ -99,6 +101,8 @@ pub struct Features {
     pub page: bool,
     /// The most tokens around the cursor in `/infill`.
     pub infill_window: usize,
+    /// The default of `embd_normalize`.
+    pub embedding_norm: i64,
 }
 
 struct Server {

@@ -10,7 +10,7 @@ use super::engines::Task;
 use super::pace::Pacer;
 use super::{Service, Settings, unix_time};
 use crate::Token;
-use crate::engine::{Event, Finish, Request, Shift, Submission, Timings};
+use crate::engine::{AdapterScales, Delivery, Event, Finish, Readout, Request, Shift, Submission, Timings};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::fleet::Claim;
 use crate::media::Image;
@@ -35,6 +35,8 @@ pub struct Plan {
     pub parser: Option<Parser>,
     /// Control tokens that show in the text.
     pub shown: Vec<Token>,
+    /// The first token of each prompt that is scored, if any are. The token at 0 has nothing to be scored by.
+    pub scored_from: Option<usize>,
 }
 
 impl Plan {
@@ -51,6 +53,9 @@ pub struct Run {
     pub created: u64,
     plan: Plan,
     images: Vec<Image>,
+    adapters: AdapterScales,
+    /// One for each prompt.
+    prompt_scores: Vec<Delivery<Sampled>>,
     max_tokens: Option<usize>,
     /// Each prompt's completions in turn.
     pub choices: Vec<Choice>,
@@ -147,18 +152,27 @@ impl Run {
             biases * count <= MAX_BIASES,
             "logit_bias: all completions together take at most {MAX_BIASES} ids and bytes"
         );
+        if let Some(first) = plan.scored_from {
+            ensure!(images.is_empty(), "a prompt with images cannot be scored");
+            let scored: usize = plan.prompts.iter().map(|prompt| prompt.len().saturating_sub(first)).sum();
+            let probabilities = scored * completions * (1 + settings.top_probs.min(tokenizer.vocab_size()));
+            ensure!(probabilities <= MAX_PROBS, "logprobs: a reply holds at most {MAX_PROBS} probabilities of prompts");
+        }
         plan.shown.extend(settings.preserved_tokens.iter().filter_map(|spelling| tokenizer.special(spelling)));
 
+        let adapters = engines.first().adapters.choose(&settings.lora)?;
         let (sender, events) = mpsc::channel(MAX_BACKLOG);
         let mut run = Self {
             service: service.clone(),
             created: unix_time(SystemTime::now()),
             choices: vec![Choice { parser: plan.parser.take(), ..Choice::default() }; count],
-            claim: engines.route(&plan.prompts, &settings)?,
+            claim: engines.route(adapters.namespace, &plan.prompts, &settings)?,
+            adapters,
             max_tokens: settings.max_tokens.into_iter().chain(by_probs).min(),
             settings: Arc::new(settings),
             submissions: Vec::new(),
             sender: Some(sender),
+            prompt_scores: plan.prompts.iter().map(|_| Delivery::default()).collect(),
             plan,
             images,
             events,
@@ -178,7 +192,10 @@ impl Run {
             Ok(Sampler::new(&params, tokenizer, constraint.as_ref(), prompt)?.watched(watch.clone(), budget.clone()))
         };
         let keep = settings.keep.map_or(prompt.len(), |keep| keep + usize::from(tokenizer.adds_bos()));
+        let scores = |first| Readout::scores(prompt, first, settings.top_probs, self.prompt_scores[index].clone());
         let request = Request {
+            adapters: Some(self.adapters.clone()),
+            readout: self.plan.scored_from.filter(|&first| first < prompt.len()).map(scores),
             samplers: (0..settings.completions).map(sampler).collect::<Result<_>>()?,
             max_tokens: self.max_tokens,
             stop: settings.stop.clone(),
@@ -214,7 +231,7 @@ impl Run {
             return Err(error);
         }
         if has_failed(self.claim.replica) {
-            self.claim = engines.route(&self.plan.prompts, &self.settings)?;
+            self.claim = engines.route(self.adapters.namespace, &self.plan.prompts, &self.settings)?;
         }
         self.submissions[index] = self.submit(index)?;
         Ok(())
@@ -222,6 +239,11 @@ impl Run {
 
     pub fn prompt(&self, choice: usize) -> &[Token] {
         &self.plan.prompts[choice / self.settings.completions]
+    }
+
+    /// Those from [`Plan::scored_from`] on, once the choice has a token or is done.
+    pub fn prompt_scores(&self, choice: usize) -> &[Sampled] {
+        self.prompt_scores[choice / self.settings.completions].get().map_or(&[], Vec::as_slice)
     }
 
     pub fn is_done(&self) -> bool {

@@ -40,6 +40,8 @@ pub struct Settings {
     pub(super) preserved_tokens: Vec<String>,
 
     pub(super) slot: Option<usize>,
+    /// Adapters by id, with their scales. Without any, the server's.
+    pub(super) lora: Vec<(usize, f32)>,
     pub(super) cache_prompt: bool,
     /// The prompt tokens that survive a context shift. Absent means all.
     pub(super) keep: Option<usize>,
@@ -75,6 +77,7 @@ impl Default for Settings {
             lines: LineLimits::default(),
             preserved_tokens: Vec::new(),
             slot: None,
+            lora: Vec::new(),
             cache_prompt: true,
             keep: Some(0),
             discard: 0,
@@ -93,6 +96,10 @@ impl Default for Settings {
 }
 
 /// Sets a count for which -1 means none.
+pub(super) fn named_adapters(body: &Field) -> Result<Vec<(usize, f32)>> {
+    body.get("lora").items()?.map(|item| Ok((item.get("id").req()?, item.get("scale").req::<f64>()? as f32))).collect()
+}
+
 fn set_count(field: &Field, target: &mut Option<usize>) -> Result<()> {
     match field.opt::<i64>()? {
         Some(..-1) => return Err(field.unknown("-1 or more")),
@@ -201,7 +208,7 @@ impl Settings {
         body.get("return_progress").set(&mut new.return_progress)?;
         body.get("timings_per_token").set(&mut new.timings_per_token)?;
         body.get("verbose").set(&mut new.verbose)?;
-        ensure!(body.get("lora").items()?.next().is_none(), "lora: adapters are not supported");
+        new.lora = named_adapters(&body)?;
         Ok(new)
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::record::{Reader, Writer, damaged};
-use crate::cache::{BlobId, Index, IndexNode, Owners, StoredPage};
+use crate::cache::{BlobId, Index, IndexNode, Namespace, Owners, StoredPage};
 
 const MAGIC: &[u8; 4] = b"SGNI";
 const VERSION: usize = 2;
@@ -26,9 +26,10 @@ pub fn write(path: &Path, index: &Index) -> io::Result<()> {
 
 fn write_section(mut out: Writer, index: &Index) -> io::Result<()> {
     out.u32(index.nodes.len())?;
-    for (number, IndexNode { parent, tokens, mark, owners, used, blobs }) in &index.nodes {
+    for (number, IndexNode { parent, namespace, tokens, mark, owners, used, blobs }) in &index.nodes {
         out.u32(*number)?;
         out.u32(*parent)?;
+        out.u64(namespace.0)?;
         out.tokens(tokens)?;
         out.mark(*mark)?;
         for word in owners.0 {
@@ -66,6 +67,7 @@ fn read_section(input: &mut Reader, version: usize) -> io::Result<Index> {
     for place in 1..=input.u32()? {
         let number = if version == 1 { place } else { input.u32()? };
         let parent = input.u32()?;
+        let namespace = if version == 1 { Namespace::BASE } else { Namespace(input.u64()?) };
         let tokens = input.tokens()?;
         let mark = input.mark()?;
         let owners = Owners([input.u64()?, input.u64()?, input.u64()?, input.u64()?]);
@@ -74,7 +76,7 @@ fn read_section(input: &mut Reader, version: usize) -> io::Result<Index> {
         for _ in 0..input.u32()? {
             blobs.push(StoredPage { group: input.u32()?, end: input.u32()?, blob: BlobId(input.u64()?) });
         }
-        index.nodes.insert(number, IndexNode { parent, tokens, mark, owners, used, blobs });
+        index.nodes.insert(number, IndexNode { parent, namespace, tokens, mark, owners, used, blobs });
     }
     input.end_section().map(|()| index)
 }

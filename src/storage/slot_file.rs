@@ -7,11 +7,12 @@ use super::Page;
 use super::identity::Identity;
 use super::record::{Reader, Writer, damaged};
 use crate::Token;
-use crate::cache::{Mark, Snapshot, StoredPage};
+use crate::cache::{Mark, Namespace, Snapshot, StoredPage};
 use crate::program::PAGE_CELLS;
 
 const MAGIC: [u8; 4] = *b"SGNS";
-const VERSION: usize = 1;
+/// Version 2 has a namespace after the tokens. A state without adapters is written as version 1.
+const VERSION: usize = 2;
 const LLAMA_MAGIC: [u8; 4] = *b"qsgg";
 /// In llama-server's files, this in place of the first token starts a packed list.
 const LLAMA_NULL: Token = Token(u32::MAX);
@@ -46,8 +47,13 @@ pub fn write<B>(
     mut next_page: impl FnMut() -> io::Result<Page>,
 ) -> io::Result<()> {
     out.bytes(&MAGIC)?;
-    out.u32(VERSION)?;
-    out.tokens(&snapshots[0].tokens)?;
+    let Snapshot { namespace, tokens, .. } = &snapshots[0];
+    let version = if *namespace == Namespace::BASE { 1 } else { VERSION };
+    out.u32(version)?;
+    out.tokens(tokens)?;
+    if version > 1 {
+        out.u64(namespace.0)?;
+    }
     out.end_section()?;
 
     out.u32(snapshots.len())?;
@@ -115,10 +121,12 @@ pub fn read(
         LLAMA_MAGIC => {
             return unpack(input.tokens()?).and_then(|tokens| admit(&tokens).map(|()| Contents::Tokens(tokens)));
         }
-        MAGIC if version == VERSION => input.tokens().and_then(|tokens| input.end_section().map(|()| tokens))?,
+        MAGIC if (1..=VERSION).contains(&version) => input.tokens()?,
         MAGIC => return refuse(format!("it is damaged, or of version {version}, which needs a newer segno")),
         _ => return refuse("it is not a slot file, or is damaged".into()),
     };
+    let namespace = if version > 1 { Namespace(input.u64()?) } else { Namespace::BASE };
+    input.end_section()?;
     let count = input.u32()?;
     if !(1..=MOST_MODELS).contains(&count) {
         return Err(damaged("its number of models is wrong"));
@@ -135,7 +143,12 @@ pub fn read(
     for model in 0..count {
         let state = pages(input, kept.get(model).copied(), tokens.len())?;
         input.end_section()?;
-        snapshots.extend(kept.get(model).map(|_| Snapshot { tokens: tokens.clone(), state, checkpoints: Vec::new() }));
+        snapshots.extend(kept.get(model).map(|_| Snapshot {
+            namespace,
+            tokens: tokens.clone(),
+            state,
+            checkpoints: Vec::new(),
+        }));
     }
     let mut dropped = headers[..kept.len()].iter().map(|header| header.checkpoints).sum();
     for model in (0..kept.len()).flat_map(|model| std::iter::repeat_n(model, headers[model].checkpoints)) {

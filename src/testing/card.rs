@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::select::DeviceId;
-use crate::backend::{Backend, Device, DeviceInfo, Limits, Ticket};
+use crate::backend::{Backend, Device, DeviceInfo, Limits, Results, Ticket};
 use crate::error::Result;
 use crate::program::{PageId, Program, Step};
 
@@ -54,7 +54,7 @@ impl Backend for Loaded {
         self.inner.submit(step)
     }
 
-    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]> {
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
         self.inner.wait(ticket)
     }
 

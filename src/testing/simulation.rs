@@ -35,6 +35,9 @@ pub struct Open {
     pub length: usize,
     pub replies: Vec<Vec<Token>>,
     pub admission: Option<Admission>,
+    namespace: Namespace,
+    /// Those that no step has shown yet.
+    watched: Watched,
 }
 
 pub struct Fake {
@@ -101,7 +104,17 @@ impl Fake {
         self.next_id += 1;
         let id = RequestId(self.next_id);
         let replies = vec![Vec::new(); job.completions];
-        self.open.insert(id, Open { prompt: job.prompt.clone(), length, replies, admission: None });
+        self.open.insert(
+            id,
+            Open {
+                prompt: job.prompt.clone(),
+                length,
+                replies,
+                admission: None,
+                namespace: job.namespace,
+                watched: job.watched.clone(),
+            },
+        );
         self.sched.submit(Job { id, ..job });
         id
     }
@@ -210,7 +223,12 @@ impl Fake {
             snapshot.checkpoints.iter().map(|(at, mark, pages)| Some((*at, *mark, read(pages)?))).collect();
         let saved = read(&snapshot.state).zip(checkpoints);
         self.sched.cache.unpin(snapshot.pages().map(|piece| piece.blob));
-        saved.map(|(state, checkpoints)| Snapshot { tokens: snapshot.tokens, state, checkpoints })
+        saved.map(|(state, checkpoints)| Snapshot {
+            namespace: snapshot.namespace,
+            tokens: snapshot.tokens,
+            state,
+            checkpoints,
+        })
     }
 
     pub fn restore(&mut self, slot: SlotId, snapshot: Snapshot<Cells>) {
@@ -264,6 +282,7 @@ impl Fake {
                 continue;
             }
             self.sched.finish(id);
+            assert!(open.watched.cells.is_empty(), "a watched cell came from the cache");
             assert_eq!(open.replies[id.index], lone_run(&open.prompt, id.index, open.length));
             if open.replies.iter().all(|reply| reply.len() == open.length) {
                 self.done.extend(self.open.remove_entry(&id.request));
@@ -314,8 +333,9 @@ impl Fake {
         self.rows_computed += step.tokens.len();
         let mut reads = Vec::new();
         let mut row_hashes = Vec::new();
+        let mut scored_rows = 0;
         for (span, (id, _)) in step.spans.iter().zip(&self.sched.in_flight) {
-            let open = &self.open[&id.request];
+            let open = self.open.get_mut(&id.request).unwrap();
             let drafts = &self.sched.active[self.sched.position(*id)].drafts;
             let tokens = [&open.prompt[..], &open.replies[id.index], drafts].concat();
             let end = span.start + span.rows.len();
@@ -327,6 +347,15 @@ impl Fake {
                 hashes.push(chain(hashes.last().copied().unwrap_or(0), token));
             }
             row_hashes.extend(&hashes[span.start..]);
+            for hash in &mut hashes {
+                *hash ^= open.namespace.0;
+            }
+            let Watched { cells, scored } = &mut open.watched;
+            if cells.start < cells.end.min(end) {
+                assert!(span.start <= cells.start, "a watched cell was passed over");
+                scored_rows += usize::from(*scored) * (cells.end.min(end) - cells.start);
+                cells.start = end;
+            }
             for (group, pool) in self.cache_config.pools.iter().enumerate() {
                 let write = |device: &mut HashMap<_, Cells>, page: PageId, cell: usize, hash: u64| {
                     assert!(page.index() < pool.pages);
@@ -349,6 +378,7 @@ impl Fake {
                 reads.extend(visible.map(|cell| (group, table.page_of(cell), cell % PAGE_CELLS, hashes[cell])));
             }
         }
+        assert!(scored_rows <= SCORED_ROWS);
         for (group, page, cell, hash) in reads.into_iter().filter(|_| !fail) {
             assert_eq!(self.device[&(group, page)][cell], hash, "wrong cell in group {group}");
         }

@@ -43,6 +43,26 @@ fn slot_file_of_version_1_restores() {
     assert_state_is_whole(&server);
 }
 
+/// This one is of llama.gguf, with its adapter at scale 0.5.
+#[test]
+fn slot_file_of_version_2_restores() {
+    let server = Server::start("llama", &["--slot-save-path", FOLDER, "--lora", &fixture("adapters/llama-lora.gguf")]);
+    server.slot_action(0, "restore", "slot-v2");
+    let ask = |scale: f32, cache_prompt: bool| {
+        let lora = json!([{"id": 0, "scale": scale}]);
+        let prompt: Vec<_> = (300..312).collect();
+        let request =
+            json!({"prompt": prompt, "n_predict": 1, "n_probs": 1, "lora": lora, "cache_prompt": cache_prompt});
+        let reply = server.ok("/completion", &request);
+        let best = &reply["completion_probabilities"][0]["top_logprobs"][0];
+        (reply["timings"]["cache_n"].as_u64().unwrap(), best["logprob"].as_f64().unwrap())
+    };
+    assert_eq!(ask(1.0, true).0, 0);
+    let (cached, found) = ask(0.5, true);
+    assert_eq!(cached, 10);
+    assert!((found - ask(0.5, false).1).abs() < 0.01);
+}
+
 #[test]
 fn disk_cache_of_version_1_is_used() {
     let folder = tempfile::tempdir().unwrap();
@@ -64,7 +84,9 @@ fn disk_cache_with_an_index_of_version_2_is_used() {
 #[test]
 fn conversion_of_version_1_is_served_without_its_source() {
     let mut command = segno(&["-hf", "owner/tiny:F16", "--offline", "--device", "cpu", "-t", "1"]);
-    let server = Server::spawn(command.env("SEGNO_CACHE", Path::new(FOLDER).join("models-v1"))).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    copy(&Path::new(FOLDER).join("models-v1"), folder.path());
+    let server = Server::spawn(command.env("SEGNO_CACHE", folder.path())).unwrap();
     let reply = server.ok("/completion", &json!({"prompt": "ab ab ba", "n_predict": 1, "n_probs": 8}));
     let top = reply["completion_probabilities"][0]["top_logprobs"].as_array().unwrap();
     for (id, expected) in [-3.202, -2.548, -2.689, -1.234, -3.235, -2.007, -1.169, -3.283].into_iter().enumerate() {

@@ -68,3 +68,24 @@ fn a_system_message_reaches_a_template_that_has_no_place_for_one() {
     let (plain, instructed) = (run(&[]), run(&["--sys", "You are a pirate"]));
     assert!(!instructed.is_empty() && plain != instructed);
 }
+
+#[test]
+fn library_embeds_and_ranks_as_transformers_does() {
+    let case = |name: &str| {
+        let record = crate::support::record(name);
+        let values: Vec<f32> = serde_json::from_value(record["cases"][0]["values"].clone()).unwrap();
+        (open(&format!("{name}.gguf")).unwrap(), record, values)
+    };
+    let (encoder, record, expected) = case("encoders/nomic-bert");
+    let text = record["cases"][0]["text"].as_str().unwrap();
+    let length = expected.iter().map(|x| x * x).sum::<f32>().sqrt();
+    let found = &encoder.embed(&["a", text]).unwrap()[1];
+    assert_eq!(found.len(), expected.len());
+    assert!(found.iter().zip(&expected).all(|(found, expected)| (found - expected / length).abs() < 0.002));
+    assert!(encoder.embed(&["a", ""]).unwrap_err().to_string().contains("texts[1]"));
+    assert!(encoder.rerank("a", &["a"]).unwrap_err().to_string().contains("not a reranker"));
+
+    let (reranker, record, expected) = case("encoders/modern-bert-rank");
+    let found = reranker.rerank(record["query"].as_str().unwrap(), &[text]).unwrap();
+    assert!((found[0] - expected[0]).abs() < 0.01, "{found:?} for {expected:?}");
+}

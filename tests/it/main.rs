@@ -1,6 +1,7 @@
 //! Tests that run the built binary. They share one executable, because linking is slow.
 
 mod access;
+mod adapters;
 mod anthropic;
 mod bench;
 mod chat;
@@ -8,6 +9,7 @@ mod command_line;
 mod completion;
 mod drafts;
 #[cfg(target_os = "linux")]
+mod embeddings;
 mod faults;
 mod formats;
 #[cfg(target_os = "linux")]
@@ -24,6 +26,7 @@ mod python;
 mod real_model;
 mod replicas;
 mod responses;
+mod scores;
 mod sglang;
 mod slots;
 mod support;

@@ -109,7 +109,7 @@ impl<S: Simd> Attention<'_, S> {
             for kv_head in 0..self.layer.shape.kv_heads {
                 for (row, cell) in span.cells().step_by(tile) {
                     let rows = row..span.rows.end.min(row + tile);
-                    let cells = self.layer.group.first_visible(cell)..span.visible_end(cell + rows.len() - 1);
+                    let cells = self.layer.group.first_visible(cell)..self.op.visible_end(span, cell + rows.len() - 1);
                     let task = Task { span: index, kv_head, rows, cells: cells.clone(), partial: None };
                     let share = cells.len().div_ceil(MAX_SPLITS).next_multiple_of(2 * STRIDE);
                     if span.rows.len() > SPLIT_ROWS || cells.len() <= share {
@@ -134,8 +134,10 @@ impl<S: Simd> Attention<'_, S> {
     fn walk<'s>(&self, task: &Task, scratch: &'s mut Scratch) -> &'s mut [f32] {
         let Self { s, head_dim, ratio, state_len, layer, .. } = *self;
         let (span, queries) = (&self.spans[task.span], task.rows.len() * ratio);
-        let [states, q, scores, decoded] =
-            scratch.floats([queries * state_len, queries * head_dim, queries * STRIDE, PAGE_CELLS * head_dim]);
+        let page_floats = PAGE_CELLS * head_dim;
+        let latent_floats = if layer.shape.latent { page_floats } else { 0 };
+        let [states, q, scores, decoded, by_dimension] =
+            scratch.floats([queries * state_len, queries * head_dim, queries * STRIDE, page_floats, latent_floats]);
         for (row, q) in task.rows.clone().zip(q.chunks_exact_mut(ratio * head_dim)) {
             let heads = &self.q.row(row)[task.kv_head * ratio * head_dim..];
             update!(s, q, |i, _| s.load(&heads[i..]) * s.splat(self.op.scale));
@@ -171,7 +173,7 @@ impl<S: Simd> Attention<'_, S> {
                 scores.chunks_exact_mut(STRIDE).zip(states.chunks_exact_mut(state_len)).enumerate()
             {
                 let cell = span.start + task.rows.start + query / ratio - span.rows.start;
-                let [from, to] = [layer.group.first_visible(cell), span.visible_end(cell)];
+                let [from, to] = [layer.group.first_visible(cell), self.op.visible_end(span, cell)];
                 let visible = from.clamp(start, end) - start..to.clamp(start, end) - start;
                 self.weigh(&mut scores[..(end - start).next_multiple_of(S::LANES)], visible, state);
             }
@@ -183,7 +185,7 @@ impl<S: Simd> Attention<'_, S> {
                     if after < task.cells.end { page(if after < end { VALUES } else { KEYS }, after) } else { values };
                 let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, used.len(), head_dim, 1.0) };
                 let (weights, sums) = ((&scores[cell - start + used.start..], STRIDE), (&mut *states, state_len));
-                if layer.dtypes[VALUES] == DType::F16 {
+                if layer.dtypes[VALUES] == DType::F16 && !layer.shape.latent {
                     gemm.run::<S, f16>(
                         s,
                         weights,
@@ -191,7 +193,11 @@ impl<S: Simd> Attention<'_, S> {
                         sums,
                     );
                 } else {
-                    decode_values(s, values, next, decoded);
+                    if layer.shape.latent {
+                        decode_latents(s, layer.dtypes[KEYS], values, by_dimension, decoded);
+                    } else {
+                        decode_values(s, values, next, decoded);
+                    }
                     Gemm { next: None, ..gemm }.run(s, weights, (&decoded[used.start * head_dim..], head_dim), sums);
                 }
             }
@@ -266,6 +272,21 @@ fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
         for (dim, (bytes, out)) in bytes.chunks_exact(PAGE_CELLS).zip(out.chunks_exact_mut(PAGE_CELLS)).enumerate() {
             prefetch::<2>(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
             update!(s, out, |i, _| s.to_float(s.load_i8(&bytes[i..])) * s.load_f16(&scales[2 * i..]));
+        }
+    }
+}
+
+/// A latent layer's page, which is laid out as keys are, as `[cell][head_dim]`.
+#[inline(always)]
+fn decode_latents<S: Simd>(s: S, dtype: DType, page: &[u8], by_dimension: &mut [f32], out: &mut [f32]) {
+    if dtype == DType::F16 {
+        update!(s, by_dimension, |i, _| s.load_f16(&page[2 * i..]));
+    } else {
+        decode_keys(s, page, page, by_dimension);
+    }
+    for (cell, out) in out.chunks_exact_mut(by_dimension.len() / PAGE_CELLS).enumerate() {
+        for (out, cells) in out.iter_mut().zip(by_dimension.chunks_exact(PAGE_CELLS)) {
+            *out = cells[cell];
         }
     }
 }

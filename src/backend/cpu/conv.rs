@@ -38,7 +38,7 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Conv, weights: &[f32], state: State, ou
                     let weights = &weights[tap * channels + first..];
                     update!(s, out, |i, sum| s.fma(s.load_some(&x[i..]), s.load_some(&weights[i..]), sum));
                 }
-                update!(s, out, |_, sum| math::silu(s, sum));
+                math::activate(s, op.activation, out);
             }
             for (age, t) in (span.rows.len()..).take(kept).enumerate() {
                 let (older, newer) = history.split_at_mut(age + 1);

@@ -25,6 +25,16 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
                     out[..left.width].copy_from_slice(of(left));
                     out[left.width..].copy_from_slice(of(right));
                 }
+                Elementwise::Activate { x, activation } => {
+                    out.copy_from_slice(of(x));
+                    math::activate(s, activation, out);
+                }
+                Elementwise::Add { left, right } => {
+                    let left = of(left);
+                    let right = of(right);
+                    update!(s, out, |i, _| s.load_some(&left[i..]) + s.load_some(&right[i..]));
+                }
+                Elementwise::Multiply { x, factors } => multiply(s, of(x), of(factors), out),
                 Elementwise::SoftCap { x, cap } => {
                     let x = of(x);
                     update!(s, out, |i, _| math::soft_cap(s, s.load_some(&x[i..]), cap));
@@ -34,12 +44,19 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
     );
 }
 
+#[inline(always)]
+fn multiply<S: Simd>(s: S, x: &[f32], factors: &[f32], out: &mut [f32]) {
+    if factors.len() == x.len() {
+        update!(s, out, |i, _| s.load_some(&x[i..]) * s.load_some(&factors[i..]));
+        return;
+    }
+    let run = x.len() / factors.len();
+    for ((out, x), &factor) in out.chunks_mut(run).zip(x.chunks(run)).zip(factors) {
+        update!(s, out, |i, _| s.load_some(&x[i..]) * s.splat(factor));
+    }
+}
+
 pub fn gather_rows<S: Simd>(cx: Context<S>, x: View, out: Output) {
     let (x, outputs) = (cx.input(x), &cx.step.outputs);
     cx.each_row(out, |row, out, _| out.copy_from_slice(x.row(outputs[row] as usize)));
-}
-
-pub fn input<S: Simd>(cx: Context<S>, out: Output) {
-    let inputs = &cx.step.inputs;
-    cx.each_row(out, |row, out, _| out.copy_from_slice(&inputs[row * out.len()..][..out.len()]));
 }

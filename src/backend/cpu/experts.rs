@@ -1,29 +1,75 @@
 //! Routing, and the experts that it picks. Rows are sorted by expert, so each matrix is read once in a step.
 
-use super::Context;
 use super::matmul::{Batch, Product};
 use super::memory::{Input, Output, Scratch, Shared};
 use super::simd::Simd;
-use crate::program::{Experts, MAX_TOP_K, Route};
+use super::{Context, math};
+use crate::program::{ExpertUnit, Experts, MAX_EXPERT_GROUPS, MAX_TOP_K, Route, Router, SigmoidRouter};
+
+/// The `count` largest scores with their indices, best first, at the start of `best`, which has one place more.
+fn choose(scores: &[f32], count: usize, best: &mut [(usize, f32)]) {
+    let mut found = 0;
+    for (index, &score) in scores.iter().enumerate() {
+        let mut place = found;
+        while place > 0 && score > best[place - 1].1 {
+            best[place] = best[place - 1];
+            place -= 1;
+        }
+        best[place] = (index, score);
+        found = count.min(found + 1);
+    }
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// Minus infinity outside the groups that are kept.
+fn sigmoid_scores(router: &SigmoidRouter, logits: &[f32], scores: &mut [f32]) {
+    for ((score, &logit), bias) in scores.iter_mut().zip(logits).zip(router.bias.iter()) {
+        *score = sigmoid(logit) + bias;
+    }
+    let size = scores.len() / router.groups;
+    let mut best = [(0, 0.0); MAX_EXPERT_GROUPS + 1];
+    let mut group_scores = [0.0; MAX_EXPERT_GROUPS];
+    for (group_score, group) in group_scores.iter_mut().zip(scores.chunks(size)) {
+        choose(group, 2, &mut best);
+        *group_score = best[0].1 + best[1].1;
+    }
+    choose(&group_scores[..router.groups], router.kept_groups, &mut best);
+    for (index, group) in scores.chunks_mut(size).enumerate() {
+        if best[..router.kept_groups].iter().all(|&(kept, _)| kept != index) {
+            group.fill(f32::NEG_INFINITY);
+        }
+    }
+}
 
 pub fn route<S: Simd>(cx: Context<S>, op: &Route, out: Output) {
     let logits = cx.input(op.logits);
-    cx.each_row(out, |row, out, _| {
-        let (mut best, mut found) = ([(0, 0.0); MAX_TOP_K + 1], 0);
-        for (expert, &logit) in logits.row(row).iter().enumerate() {
-            let mut place = found;
-            while place > 0 && logit > best[place - 1].1 {
-                best[place] = best[place - 1];
-                place -= 1;
-            }
-            best[place] = (expert, logit);
-            found = op.top_k.min(found + 1);
+    cx.each_row(out, |row, out, scratch| {
+        let logits = logits.row(row);
+        let mut best = [(0, 0.0); MAX_TOP_K + 1];
+        if let Router::Sigmoid(router) = &op.router {
+            let scores = scratch.items(logits.len());
+            sigmoid_scores(router, logits, scores);
+            choose(scores, op.top_k, &mut best);
+        } else {
+            choose(logits, op.top_k, &mut best);
         }
-        let (best, (indices, weights)) = (&best[..op.top_k], out.split_at_mut(op.top_k));
-        let total: f32 = best.iter().map(|(_, logit)| (logit - best[0].1).exp()).sum();
-        for (slot, &(expert, logit)) in best.iter().enumerate() {
-            let scale = op.expert_scale.as_ref().map_or(1.0, |scales| scales[expert]);
-            (indices[slot], weights[slot]) = (expert as f32, (logit - best[0].1).exp() / total * scale);
+        let chosen = best[..op.top_k].iter().map(|&(expert, _)| expert);
+        let share = |expert: usize| match op.router {
+            Router::Softmax | Router::WholeSoftmax => (logits[expert] - best[0].1).exp(),
+            Router::Sigmoid(_) => sigmoid(logits[expert]),
+        };
+        let total: f32 = match op.router {
+            Router::WholeSoftmax => (0..logits.len()).map(share).sum(),
+            Router::Sigmoid(SigmoidRouter { normalised: false, .. }) => 1.0,
+            Router::Softmax | Router::Sigmoid(_) => chosen.clone().map(share).sum(),
+        };
+        let (indices, weights) = out.split_at_mut(op.top_k);
+        for (slot, expert) in chosen.enumerate() {
+            indices[slot] = expert as f32;
+            weights[slot] = share(expert) / total * op.expert_scale.as_ref().map_or(1.0, |scales| scales[expert]);
         }
     });
 }
@@ -60,8 +106,21 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: 
     let width = op.down.weight.cols;
     let [hidden, downs] = results.floats([count * width, count * out.width]);
     let plain = Product { x: cx.input(op.x), sources: None, norm: None, glu: None, scale: 1.0, residual: None };
-    let up = Product { sources: Some(sources), glu: Some(op.glu), ..plain };
-    up.run(cx, [&op.gate, &op.up].into_iter(), batch, Output { values: Shared::new(hidden), width });
+    let up = Product { sources: Some(sources), ..plain };
+    let to_hidden = Output { values: Shared::new(hidden), width };
+    match op.unit {
+        ExpertUnit::Gated(ref gate, glu) => {
+            Product { glu: Some(glu), ..up }.run(cx, [gate, &op.up].into_iter(), batch, to_hidden);
+        }
+        ExpertUnit::Plain(activation) => {
+            up.run(cx, [&op.up].into_iter(), batch, to_hidden);
+            cx.with_rows(count).each_row(
+                to_hidden,
+                #[inline(always)]
+                |_, row, _| math::activate(s, activation, row),
+            );
+        }
+    }
     let down = Product { x: Input::dense(hidden, width), ..plain };
     down.run(cx, [&op.down].into_iter(), batch, Output { values: Shared::new(downs), width: out.width });
 

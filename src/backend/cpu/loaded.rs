@@ -1,20 +1,21 @@
 //! A loaded program: its memory, and the loop over its ops.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
 
 use super::memory::{self, Input, Output, Scratch, Shared};
-use super::panels::Weights;
 use super::pools::Pools;
-use super::shared::SharedWeights;
+use super::shared::Weights;
 use super::simd::Simd;
 use super::team::{Team, Threads};
-use super::{attend, conv, elementwise, experts, matmul, norm, rope_store, scan};
-use crate::backend::{Backend, Limits, Ticket};
+use super::{attend, conv, elementwise, experts, matmul, norm, rope_store, scan, summary};
+use crate::backend::results::Synchronous;
+use crate::backend::{Backend, Limits, Results, Ticket};
 use crate::error::Result;
-use crate::program::{BufferId, OpKind, PageId, Plan, Program, Step, View};
+use crate::program::{BufferId, HiddenRows, OpKind, PageId, Plan, Program, RowBlock, Step, View};
 
 /// An op that makes one light pass over fewer floats than this is done before a second thread could help.
 const LIGHT_FLOATS: usize = 16_384;
@@ -25,13 +26,14 @@ pub struct Loaded<S> {
     plan: Plan,
     poison: bool,
     threads: Arc<Threads>,
-    weights: Arc<SharedWeights>,
+    weights: Weights,
     /// For each state that is a convolution's, its weights as the kernel wants them.
     conv_weights: Vec<Vec<f32>>,
     pools: Pools,
     arena: MmapMut,
-    /// The output rows of the last step.
-    outputs: usize,
+    /// Where in the arena the last step's logits are.
+    logits: Range<usize>,
+    tickets: Synchronous,
     batch: matmul::Batch,
     choices: experts::Choices,
     angles: rope_store::Angles,
@@ -53,13 +55,14 @@ impl<S: Simd> Loaded<S> {
             s,
             pools: Pools::new(&program.cache, limits)?,
             arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
-            weights: SharedWeights::pack(program, S::LANES, &threads)?,
+            weights: Weights::new(program, S::LANES, &threads)?,
             program: program.clone(),
             plan,
             poison: limits.poison,
             threads,
             conv_weights,
-            outputs: 0,
+            logits: 0..0,
+            tickets: Synchronous::default(),
             batch: Default::default(),
             choices: Default::default(),
             angles: Default::default(),
@@ -73,13 +76,19 @@ impl<S: Simd> Backend for Loaded<S> {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
         let Self { s, program, plan, weights, pools, batch, .. } = self;
         let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
+        let step = &*self.tickets.begin(step, &arena[self.logits.clone()])?;
         if self.poison {
             arena.fill(f32::NAN);
         }
         self.angles.expire();
-        self.outputs = step.outputs.len();
+        let row_at = |buffer: BufferId, row: usize| plan.offset(buffer) + row * program.buffer(buffer).width;
+        for input in &step.inputs {
+            let start = row_at(program.input(input.name)?, input.first_row);
+            arena[start..][..input.rows.floats()].copy_from_slice(&input.rows.to_host()?);
+        }
+        self.logits = row_at(program.output, 0)..row_at(program.output, step.outputs.len());
         let buffers = Buffers { program, plan, step, arena: Shared::new(arena) };
-        self.threads.enter(|team| {
+        let summaries = self.threads.enter(|team| {
             for op in &program.ops {
                 self.starts.iter_mut().for_each(|starts| starts.push(Instant::now()));
                 let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.count(program.rows(op)) };
@@ -87,7 +96,9 @@ impl<S: Simd> Backend for Loaded<S> {
                 match &op.kind {
                     _ if cx.rows == 0 => {}
                     OpKind::Embed(op) => matmul::embed(cx, op, out),
-                    OpKind::Input(_) => elementwise::input(cx, out),
+                    // It is in its place already.
+                    OpKind::Input(_) => {}
+                    OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
                     OpKind::Norm(op) => norm::run(cx, op, out),
                     OpKind::Matmul(op) => matmul::run(cx, op, batch, out),
                     OpKind::RopeStore(op) => rope_store::run(cx, op, pools.layer(op.layer), &mut self.angles, out),
@@ -100,13 +111,20 @@ impl<S: Simd> Backend for Loaded<S> {
                     OpKind::Elementwise(op) => elementwise::run(cx, op, out),
                 }
             }
+            let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.outputs.len() };
+            summary::run(cx, View { buffer: program.output, offset: 0, width: program.output_width() })
         });
-        Ok(Ticket)
+        let mut hidden: Vec<Arc<dyn RowBlock>> = Vec::new();
+        for HiddenRows { name, rows } in &step.hidden {
+            let buffer = program.hidden_output(name)?;
+            hidden.push(Arc::new(arena[row_at(buffer, rows.start)..row_at(buffer, rows.end)].to_vec()));
+        }
+        self.tickets.end(summaries, hidden)
     }
 
-    fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
         let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
-        Ok(&mut arena[self.plan.offset(self.program.output)..][..self.outputs * self.program.output_width()])
+        Ok(self.tickets.redeem(ticket, &mut arena[self.logits.clone()]))
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
@@ -173,6 +191,10 @@ pub struct Context<'a, S> {
 impl<'a, S: Simd> Context<'a, S> {
     pub fn input(self, view: View) -> Input<'a> {
         self.buffers.input(view)
+    }
+
+    pub fn with_rows(self, rows: usize) -> Self {
+        Self { rows, ..self }
     }
 
     /// Runs tasks on all threads, with the instruction set enabled.

@@ -1,9 +1,9 @@
 //! Activation functions and norms on vectors.
 
-use std::f32::consts::{FRAC_2_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 
 use super::simd::Simd;
-use crate::program::{Glu, Rms};
+use crate::program::{Activation, Glu, Rms};
 
 /// Added to a small float, leaves the nearest integer in the low bits of the sum.
 pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -70,6 +70,41 @@ pub fn glu<S: Simd>(s: S, kind: Glu, gate: S::F, up: S::F) -> S::F {
         }
     };
     gated(s, y, x)
+}
+
+/// With Abramowitz and Stegun's formula 7.1.26 for the error function, which is within 1.5 parts in 10⁷.
+#[inline(always)]
+fn gelu_erf<S: Simd>(s: S, x: S::F) -> S::F {
+    let size = s.max(x, s.splat(0.0) - x);
+    let z = size * s.splat(FRAC_1_SQRT_2);
+    let t = s.splat(1.0) / s.fma(z, s.splat(0.327_591_1), s.splat(1.0));
+    let series = polynomial(s, t, [0.0, 1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
+    let tail = series * exp(s, s.splat(0.0) - z * z);
+    s.fma(size * s.splat(-0.5), tail, s.max(s.splat(0.0), x))
+}
+
+/// In place.
+#[inline(always)]
+pub fn activate<S: Simd>(s: S, activation: Activation, values: &mut [f32]) {
+    match activation {
+        Activation::Identity => {}
+        Activation::Silu => update!(s, values, |_, x| silu(s, x)),
+        Activation::Gelu => update!(s, values, |_, x| glu(s, Glu::Gelu, x, s.splat(1.0))),
+        Activation::GeluErf => update!(s, values, |_, x| gelu_erf(s, x)),
+        Activation::ReluSquared => update!(s, values, |_, x| s.max(s.splat(0.0), x) * x),
+        Activation::Tanh => update!(s, values, |_, x| soft_cap(s, x, 1.0)),
+    }
+}
+
+/// Takes the mean off, in place.
+#[inline(always)]
+pub fn centre<S: Simd>(s: S, x: &mut [f32]) {
+    let mut sum = s.splat(0.0);
+    for x in x.chunks(S::LANES) {
+        sum = sum + s.load_some(x);
+    }
+    let mean = s.splat(s.sum_lanes(sum) / x.len() as f32);
+    update!(s, x, |_, x| x - mean);
 }
 
 #[inline(always)]

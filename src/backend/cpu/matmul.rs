@@ -5,27 +5,36 @@
 
 use super::formats::is_wide;
 use super::memory::{Input, Output, Scratch, Shared};
-use super::panels::Packed;
+use super::panels::{Pack, Packed};
 use super::product::{self, SLAB, Slab};
 use super::simd::Simd;
 use super::{Context, math};
-use crate::program::{Embed, Glu, Linear, Matmul, Rms};
+use crate::program::{Embed, Glu, Linear, Lookup, Matmul, Rms};
 use crate::quant::{self, DType};
 
 /// About the most rows in a tile, whose sums and activations must stay in the L2 cache.
 const TILE_ROWS: usize = 128;
 
 pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
-    let (table, packed, weights, tokens) = (&op.table, cx.weights.find(&op.table), cx.weights, &cx.step.tokens);
+    let step = cx.step;
+    let table = &op.table;
+    let packed = cx.weights.find(table);
+    let media = op.media.map(|view| cx.input(view));
     cx.each_row(out, |row, out, scratch| {
-        let token = tokens[row].0 as usize;
+        if let Some(media) = media.filter(|_| step.tokens[row].is_media()) {
+            return out.copy_from_slice(media.row(row));
+        }
+        let index = match op.index {
+            Lookup::Token => step.tokens[row].0 as usize,
+            Lookup::Position(axis) => step.positions[row][axis] as usize,
+        };
         let bytes = match &packed {
-            Some(packed) => {
+            Some((pack, packed)) => {
                 let bytes = scratch.items(table.dtype.row_bytes(table.cols));
-                weights.row(packed, token, bytes);
+                pack.row(packed, index, bytes);
                 bytes
             }
-            None => table.row(0, token),
+            None => table.row(0, index),
         };
         quant::decode(table.dtype, bytes, out);
         out.iter_mut().for_each(|value| *value *= op.scale);
@@ -74,7 +83,8 @@ pub struct Product<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Part<'a> {
+struct PackedLinear<'a> {
+    pack: &'a Pack,
     packed: Packed,
     bias: Option<&'a [f32]>,
 }
@@ -108,9 +118,9 @@ impl Product<'_> {
         out: Output,
     ) {
         let (s, weights) = (cx.s, cx.weights);
-        let mut linears = linears.map(|linear| Part {
-            packed: weights.find(&linear.weight).expect("every multiplied weight is packed"),
-            bias: linear.bias.as_deref(),
+        let mut linears = linears.map(|linear| {
+            let (pack, packed) = weights.find(&linear.weight).expect("every multiplied weight is packed");
+            PackedLinear { pack, packed, bias: linear.bias.as_deref() }
         });
         let mut parts = [linears.next().expect("a product has a part"); 4];
         let count = 1 + linears.enumerate().map(|(i, part)| parts[i + 1] = part).count();
@@ -131,9 +141,9 @@ impl Product<'_> {
                 }
                 let [scratch, sums, ups] =
                     scratch.floats([product::scratch::<S>(), tile.rows * S::PANEL_ROWS, tile.rows * S::PANEL_ROWS]);
-                parts[part].multiply(s, weights, panel, tile, x, (sums, scratch));
+                parts[part].multiply(s, panel, tile, x, (sums, scratch));
                 if let Some(kind) = self.glu {
-                    parts[1].multiply(s, weights, panel, tile, x, (ups, scratch));
+                    parts[1].multiply(s, panel, tile, x, (ups, scratch));
                     update!(s, sums, |i, gate| math::glu(s, kind, gate, s.load(&ups[i..])));
                 }
                 let width = S::PANEL_ROWS.min(parts[part].packed.rows - panel * S::PANEL_ROWS);
@@ -156,7 +166,7 @@ impl Product<'_> {
     fn prepare<'a, S: Simd>(
         &self,
         cx: Context<S>,
-        parts: &[Part],
+        parts: &[PackedLinear],
         batch: &'a mut Batch,
     ) -> (&'a [Tile], Activations<'a>) {
         let (s, cols, tiles) = (cx.s, self.x.width, &batch.tiles[..]);
@@ -197,19 +207,18 @@ impl Product<'_> {
     }
 }
 
-impl Part<'_> {
+impl PackedLinear<'_> {
     /// `sums = panel · x + bias`
     #[inline(always)]
     fn multiply<S: Simd>(
         &self,
         s: S,
-        weights: &super::Weights,
         panel: usize,
         tile: Tile,
         x: Activations,
         (sums, scratch): (&mut [f32], &mut [f32]),
     ) {
-        let (Packed { dtype, rows, .. }, bytes) = (self.packed, weights.panel(&self.packed, tile.expert, panel));
+        let (Packed { dtype, rows, .. }, bytes) = (self.packed, self.pack.panel(&self.packed, tile.expert, panel));
         let of_tile = |blocks: usize| tile.first * blocks..(tile.first + tile.rows) * blocks;
         if dtype.is_float() {
             let stride = float_stride(x.cols);

@@ -25,6 +25,7 @@ mod product;
 mod rope_store;
 mod scan;
 mod shared;
+mod summary;
 mod team;
 #[cfg(test)]
 mod tests;
@@ -32,7 +33,6 @@ mod tests;
 use std::sync::Arc;
 
 use self::loaded::{Context, Loaded};
-use self::panels::Weights;
 use self::team::Threads;
 use super::tuning::{Setting, TrialStep, Tuning};
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
@@ -147,6 +147,8 @@ impl Device for Cpu {
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        (self.kernels.load)(program, limits, self.threads.clone())
+        super::uncached::load(program, limits, |program, limits| {
+            (self.kernels.load)(program, limits, self.threads.clone())
+        })
     }
 }

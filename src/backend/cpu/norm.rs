@@ -1,4 +1,4 @@
-//! RMS normalisation, a task for each row.
+//! RMS normalisation and LayerNorm, a task for each row.
 
 use super::memory::Output;
 use super::simd::Simd;
@@ -17,7 +17,13 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Norm, out: Output) {
                 update!(s, out, |i, y| y * math::silu(s, s.load_some(&gate.row(row)[i..])));
             }
             for (y, weight) in out.chunks_mut(op.group).zip(op.rms.weight.chunks(op.group)) {
+                if op.centred {
+                    math::centre(s, y);
+                }
                 math::normalise(s, y, weight, op.rms.eps);
+            }
+            if let Some(bias) = &op.bias {
+                update!(s, out, |i, y| y + s.load_some(&bias[i..]));
             }
             if let Some((Gating::After, gate)) = gate {
                 update!(s, out, |i, y| y * math::silu(s, s.load_some(&gate.row(row)[i..])));

@@ -12,15 +12,11 @@ use std::collections::HashMap;
 use memmap2::MmapMut;
 
 use super::memory::{self, Shared};
-use super::simd::{MAX_LANES, prefetch};
+use super::simd::{MAX_LANES, STRIPS, prefetch};
 use super::team::Team;
 use crate::error::Result;
-use crate::gguf::Bytes;
-use crate::program::{Program, Weight};
+use crate::program::{Weight, WeightId};
 use crate::quant::DType;
-
-/// Strips in a panel.
-pub const STRIPS: usize = 4;
 
 /// About how many bytes are copied before their pages of the file are dropped.
 const COPY_BYTES: usize = 1 << 20;
@@ -41,7 +37,7 @@ fn fields(dtype: DType) -> impl Iterator<Item = (usize, usize)> + Clone {
     sizes.scan(0, |at, size| Some((std::mem::replace(at, *at + size), size)))
 }
 
-/// Where a weight lies in [`Weights`].
+/// Where a weight lies in a [`Pack`].
 #[derive(Clone, Copy)]
 pub struct Packed {
     pub dtype: DType,
@@ -75,20 +71,21 @@ impl<'a> Panel<'a> {
     }
 }
 
-/// Every weight that a program multiplies by.
-pub struct Weights {
+/// Weights that were packed together, in one piece of memory.
+pub struct Pack {
     memory: MmapMut,
     pub lanes: usize,
     /// The size of a quarter.
     spacing: usize,
-    by_name: HashMap<String, Packed>,
+    /// Each with its source, whose id stays its own for as long as it is held here.
+    contents: HashMap<WeightId, (Packed, Weight)>,
 }
 
-impl Weights {
-    pub fn pack(program: &Program, lanes: usize, team: &Team) -> Result<Self> {
-        let (mut by_name, mut copies, mut end) = (HashMap::new(), Vec::new(), 0);
-        for weight in program.multiplied() {
-            by_name.entry(weight.name.clone()).or_insert_with(|| {
+impl Pack {
+    pub fn new(weights: &[&Weight], lanes: usize, team: &Team) -> Result<Self> {
+        let (mut contents, mut copies, mut end) = (HashMap::new(), Vec::new(), 0);
+        for &weight in weights {
+            contents.entry(weight.id()).or_insert_with(|| {
                 let &Weight { dtype, rows, cols, .. } = weight;
                 let (panels, strip_bytes) = (rows.div_ceil(STRIPS * lanes), lanes * dtype.row_bytes(cols));
                 let packed = Packed { dtype, rows, panels, strip_bytes, start: end };
@@ -98,7 +95,7 @@ impl Weights {
                         .extend((0..panels).step_by(run).map(|at| (weight, packed, expert, at..panels.min(at + run))));
                 }
                 end = packed.offset(weight.matrices.len(), 0).next_multiple_of(64);
-                packed
+                (packed, weight.clone())
             });
         }
 
@@ -124,15 +121,11 @@ impl Weights {
             }
             source.release();
         });
-        // A table that stays in the file is read a row at a time, and a row from the disk would stall a step.
-        let tables = program.weights().into_iter().filter(|weight| !by_name.contains_key(&weight.name));
-        tables.flat_map(|table| &table.matrices).for_each(Bytes::read_ahead);
-        Ok(Self { memory, lanes, spacing, by_name })
+        Ok(Self { memory, lanes, spacing, contents })
     }
 
-    /// `None` for an embedding table that is only looked up, which stays in the file.
     pub fn find(&self, weight: &Weight) -> Option<Packed> {
-        self.by_name.get(&weight.name).copied()
+        self.contents.get(&weight.id()).map(|(packed, _)| *packed)
     }
 
     pub fn panel(&self, packed: &Packed, expert: usize, panel: usize) -> Panel<'_> {

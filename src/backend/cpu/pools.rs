@@ -60,7 +60,7 @@ impl Pools {
     pub fn layer(&mut self, layer: usize) -> Layer<'_> {
         let shape = self.spec.layers[layer];
         let (memory, page_bytes) = &mut self.groups[shape.group];
-        let dtypes = [self.types.k, self.types.v];
+        let dtypes = shape.dtypes(self.types);
         Layer {
             shape,
             group: self.spec.groups[shape.group],

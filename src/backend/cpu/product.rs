@@ -11,8 +11,8 @@ use super::formats::{Block, Format, PIECE, Piece, WithFormat, with_format};
 use super::gemm::Gemm;
 use super::math::ROUNDER;
 use super::memory::Input;
-use super::panels::{Panel, STRIPS};
-use super::simd::{Simd, prefetch};
+use super::panels::Panel;
+use super::simd::{STRIPS, Simd, prefetch};
 use crate::quant::DType;
 
 /// Columns that stay in the L1 cache while the rows pass.

@@ -23,7 +23,9 @@ impl Angles {
     }
 
     fn table<S: Simd>(&mut self, cx: Context<S>, rope: &Rope) -> Input<'_> {
-        let same = |known: &Rope| known.magnitude == rope.magnitude && known.frequencies == rope.frequencies;
+        let same = |known: &Rope| {
+            known.magnitude == rope.magnitude && known.frequencies == rope.frequencies && known.axes == rope.axes
+        };
         let index = self.tables.iter().position(|(known, ..)| same(known)).unwrap_or_else(|| {
             self.tables.push((rope.clone(), false, Scratch::default()));
             self.tables.len() - 1
@@ -34,7 +36,7 @@ impl Angles {
         if !std::mem::replace(fresh, true) {
             cx.each_row(Output { values: Shared::new(table), width: 2 * pairs }, |row, out, _| {
                 for (pair, frequency) in rope.frequencies.iter().enumerate() {
-                    let (sin, cos) = (positions[row] as f32 * frequency).sin_cos();
+                    let (sin, cos) = (positions[row][rope.axis(pair)] as f32 * frequency).sin_cos();
                     (out[pair], out[pairs + pair]) = (rope.magnitude * cos, rope.magnitude * sin);
                 }
             });
@@ -102,7 +104,7 @@ unsafe fn scatter(dtype: DType, key: &[u8], page: Shared<u8>, cell: usize) {
 pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut Angles, out: Output) {
     let (s, spans, q, angles) = (cx.s, &cx.step.spans, cx.input(op.q), angles.table(cx, &op.rope));
     let store = op.store.as_ref().map(|store| (store, cx.input(store.k), cx.input(store.v)));
-    let KvLayer { kv_heads, head_dim, .. } = layer.shape;
+    let KvLayer { kv_heads, head_dim, latent, .. } = layer.shape;
     let [key_bytes, value_bytes] = layer.dtypes.map(|dtype| dtype.row_bytes(head_dim));
     cx.each_row(
         out,
@@ -122,10 +124,13 @@ pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut A
                 rotate(x, op.rope.pairing, angles.row(row));
                 encode(s, layer.dtypes[KEYS], x, key);
                 // SAFETY: each row has a cell of its own.
-                let value = unsafe {
-                    scatter(layer.dtypes[KEYS], key, layer.head(span, KEYS, head, cell), cell % PAGE_CELLS);
-                    layer.head(span, VALUES, head, cell).write(cell % PAGE_CELLS * value_bytes, value_bytes)
-                };
+                unsafe { scatter(layer.dtypes[KEYS], key, layer.head(span, KEYS, head, cell), cell % PAGE_CELLS) };
+                if latent {
+                    continue;
+                }
+                let values = layer.head(span, VALUES, head, cell);
+                // SAFETY: as above.
+                let value = unsafe { values.write(cell % PAGE_CELLS * value_bytes, value_bytes) };
                 math::copy_normalised(s, &v.row(row)[head * head_dim..][..head_dim], store.v_norm.as_ref(), x);
                 encode(s, layer.dtypes[VALUES], x, value);
             }

@@ -1,47 +1,48 @@
-//! One copy of the packed weights for all the replicas of a model.
+//! One packed copy of each weight, for all the programs that multiply by it. It goes with the last of them.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use super::panels::Weights;
+use super::panels::{Pack, Packed};
 use super::team::Threads;
 use crate::error::Result;
 use crate::program::{Program, Weight};
 
-pub struct SharedWeights {
-    weights: Weights,
-    /// Known by their addresses, which nothing else can take while they are held here.
-    sources: Vec<Weight>,
-}
+static PACKS: Mutex<Vec<Weak<Pack>>> = Mutex::new(Vec::new());
 
-fn is_same((a, b): (&Weight, &Weight)) -> bool {
-    (&a.name, a.dtype, a.rows, a.cols) == (&b.name, b.dtype, b.rows, b.cols)
-        && a.matrices.iter().map(|bytes| bytes.as_ptr()).eq(b.matrices.iter().map(|bytes| bytes.as_ptr()))
-}
+/// A program's weights, by name.
+pub struct Weights(HashMap<String, (Arc<Pack>, Packed)>);
 
-impl SharedWeights {
-    /// As [`Weights::pack`], unless a loaded program has done so.
-    pub fn pack(program: &Program, lanes: usize, threads: &Threads) -> Result<Arc<Self>> {
-        static PACKED: Mutex<Vec<Weak<SharedWeights>>> = Mutex::new(Vec::new());
-        let packed = || PACKED.lock().unwrap_or_else(PoisonError::into_inner);
-        let sources: Vec<_> = program.weights().into_iter().cloned().collect();
-        let fits = |known: &Arc<Self>| {
-            (known.lanes, known.sources.len()) == (lanes, sources.len())
-                && known.sources.iter().zip(&sources).all(is_same)
-        };
-        if let Some(known) = packed().iter().filter_map(Weak::upgrade).find(fits) {
-            return Ok(known);
+impl Weights {
+    /// Packs those that no loaded program has.
+    pub fn new(program: &Program, lanes: usize, threads: &Threads) -> Result<Self> {
+        let registry = || PACKS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut packs: Vec<_> =
+            registry().iter().filter_map(Weak::upgrade).filter(|pack| pack.lanes == lanes).collect();
+        let is_missing = |weight: &&Weight| packs.iter().all(|pack| pack.find(weight).is_none());
+        let missing: Vec<_> = program.multiplied().filter(is_missing).collect();
+        if !missing.is_empty() {
+            let pack = Arc::new(threads.enter(|team| Pack::new(&missing, lanes, team))?);
+            registry().retain(|known| known.strong_count() > 0);
+            registry().push(Arc::downgrade(&pack));
+            packs.push(pack);
         }
-        let new = Arc::new(Self { weights: threads.enter(|team| Weights::pack(program, lanes, team))?, sources });
-        packed().retain(|known| known.strong_count() > 0);
-        packed().push(Arc::downgrade(&new));
-        Ok(new)
+        let mut by_name = HashMap::new();
+        for weight in program.weights() {
+            if let Some((pack, packed)) = packs.iter().find_map(|pack| Some((pack, pack.find(weight)?))) {
+                by_name.insert(weight.name.clone(), (pack.clone(), packed));
+                continue;
+            }
+            // A table that stays in the file is read a row at a time, and a row from the disk would stall a step.
+            for matrix in &weight.matrices {
+                matrix.read_ahead();
+            }
+        }
+        Ok(Self(by_name))
     }
-}
 
-impl std::ops::Deref for SharedWeights {
-    type Target = Weights;
-
-    fn deref(&self) -> &Weights {
-        &self.weights
+    /// `None` for an embedding table that is only looked up, which stays in the file.
+    pub fn find(&self, weight: &Weight) -> Option<(&Pack, Packed)> {
+        self.0.get(&weight.name).map(|(pack, packed)| (&**pack, *packed))
     }
 }

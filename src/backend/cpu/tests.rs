@@ -46,7 +46,7 @@ fn thread_count_does_not_change_a_bit() {
 /// The product of `weight` with every row of `table`.
 fn product(device: &dyn Device, table: &Weight, weight: &Weight) -> Vec<f32> {
     let mut builder = Builder::default();
-    let x = builder.push(OpKind::Embed(Embed { table: table.clone(), scale: 1.0 }));
+    let x = builder.push(OpKind::Embed(Embed::new(table.clone(), 1.0)));
     let parts = vec![Linear { weight: weight.clone(), bias: None }];
     builder.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual: None }));
     let (program, rows) = (builder.finish(), table.rows);
@@ -135,10 +135,14 @@ fn tied_embedding_reads_the_same_rows_from_its_panels() {
 #[test]
 fn a_second_load_of_a_program_shares_its_packed_weights() {
     let program = |name: &str| Model::new(&Gguf::open(&fixture(name)).unwrap()).unwrap().program;
-    let pack = |program: &Program| shared::SharedWeights::pack(program, 4, &Threads::new(1).unwrap()).unwrap();
-    let (qwen3, llama) = (program("qwen3.gguf"), program("llama.gguf"));
-    let first = pack(&qwen3);
-    assert!(Arc::ptr_eq(&first, &pack(&qwen3.clone())) && !Arc::ptr_eq(&first, &pack(&llama)));
+    let pack = |program: &Program| shared::Weights::new(program, 4, &Threads::new(1).unwrap()).unwrap();
+    let programs = [program("qwen3.gguf"), program("llama.gguf")];
+    let loads = [&programs[0], &programs[0].clone(), &programs[1]].map(|program| {
+        let weights = pack(program);
+        let address = std::ptr::from_ref(weights.find(program.multiplied().next().unwrap()).unwrap().0);
+        (weights, address)
+    });
+    assert!(loads[0].1 == loads[1].1 && loads[0].1 != loads[2].1);
 }
 
 #[test]

@@ -14,9 +14,10 @@ const UNBOUNDED: usize = 1 << 30;
 /// The queries that an `attend_decode` block serves.
 const DECODE_QUERIES: usize = 8;
 
-/// The `attend_decode` module for a head size, with its warps and the blocks that a multiprocessor has registers for.
-fn decoder(head_dim: usize) -> Option<(Module, usize, usize)> {
-    match head_dim {
+/// The `attend_decode` module for a layer, with its warps and the blocks that a multiprocessor has registers for.
+fn decoder(layer: KvLayer) -> Option<(Module, usize, usize)> {
+    match layer.head_dim {
+        _ if layer.latent => None,
         64 => Some((module!("attend_decode_64"), 8, 2)),
         128 => Some((module!("attend_decode_128"), 8, 2)),
         256 => Some((module!("attend_decode_256"), 4, 3)),
@@ -27,7 +28,7 @@ fn decoder(head_dim: usize) -> Option<(Module, usize, usize)> {
 
 /// Whether a step that only decodes launches the same whatever its sequences' lengths.
 pub fn ignores_depth(cache: &CacheSpec) -> bool {
-    cache.layers.iter().all(|layer| decoder(layer.head_dim).is_some())
+    cache.layers.iter().all(|&layer| decoder(layer).is_some())
 }
 
 /// For each op, whether it is a rotation that `attend_decode` can do for the attention after it.
@@ -37,10 +38,10 @@ pub fn fusable(program: &Program) -> Vec<bool> {
     let fuses = |pair: &[Op]| match (&pair[0].kind, &pair[1].kind) {
         (OpKind::RopeStore(rope), OpKind::Attend(attend)) => {
             let same = (pair[0].out, rope.layer, rope.heads) == (attend.q.buffer, attend.layer, attend.heads);
-            let KvLayer { kv_heads, head_dim, .. } = program.cache.layers[rope.layer];
+            let layer = program.cache.layers[rope.layer];
             // More queries take several blocks, which would all write the newest cell while the others read it.
-            let one_writer = rope.store.is_none() || rope.heads / kv_heads <= DECODE_QUERIES;
-            same && one_writer && readers[pair[0].out.0] == 1 && decoder(head_dim).is_some()
+            let one_writer = rope.store.is_none() || rope.heads / layer.kv_heads <= DECODE_QUERIES;
+            same && one_writer && readers[pair[0].out.0] == 1 && rope.rope.axes.is_none() && decoder(layer).is_some()
         }
         _ => false,
     };
@@ -53,26 +54,28 @@ impl Lowering<'_> {
             return Ok(());
         }
         let (rotation, head_dim) = (self.rotation(op)?, self.layout.program.cache.layers[op.layer].head_dim);
+        let axes = self.resources.vector(op.rope.axes.as_ref())?;
         let grid = [self.rows, (rotation.q.count + rotation.k.count + rotation.v.count).div_ceil(4) as usize, 1];
         self.launch(
             (module!("rope_store"), "rope_store"),
             grid,
             128,
             0,
-            arguments![rotation, self.out, head_dim as u32],
+            arguments![rotation, self.out, head_dim as u32, axes],
         )
     }
 
     fn rotation(&mut self, op: &RopeStore) -> Result<Rotation> {
         let (layout, shape) = (self.layout, self.shape);
-        let KvLayer { group, kv_heads, head_dim } = layout.program.cache.layers[op.layer];
+        let KvLayer { group, kv_heads, head_dim, latent } = layout.program.cache.layers[op.layer];
+        let value_heads = if latent { 0 } else { kv_heads };
         let mut heads = |view: View, norm: &Option<Rms>, count: usize, stride: usize| {
             let norm = self.rms(norm.as_ref());
             norm.map(|norm| Heads { from: layout.view(view), norm, count: count as u32, stride: stride as u32 })
         };
         let q = heads(op.q, &op.q_norm, op.heads, op.q_stride)?;
         let [k, v] = match &op.store {
-            Some(kv) => [heads(kv.k, &kv.k_norm, kv_heads, head_dim)?, heads(kv.v, &kv.v_norm, kv_heads, head_dim)?],
+            Some(kv) => [heads(kv.k, &kv.k_norm, kv_heads, head_dim)?, heads(kv.v, &kv.v_norm, value_heads, head_dim)?],
             None => Default::default(),
         };
         let rope = params::Rope {
@@ -83,13 +86,13 @@ impl Lowering<'_> {
             unused: 0,
         };
         let [keys, values] = layout.pools.cells(op.layer);
-        let [positions, places] = [shape.positions_at(), shape.places_at(group)].map(|at| layout.word(at));
+        let [positions, places] = [shape.positions_at(0), shape.places_at(group)].map(|at| layout.word(at));
         Ok(Rotation { q, k, v, rope, positions, places, keys, values })
     }
 
     pub fn attend(&mut self, op: &Attend) -> Result<()> {
         let layout = self.layout;
-        let KvLayer { group, kv_heads, head_dim } = layout.program.cache.layers[op.layer];
+        let KvLayer { group, kv_heads, head_dim, .. } = layout.program.cache.layers[op.layer];
         let window = match layout.program.cache.groups[group] {
             Group::Window(window) => window.min(UNBOUNDED),
             _ => UNBOUNDED,
@@ -110,7 +113,7 @@ impl Lowering<'_> {
             cap: op.soft_cap.unwrap_or(0.0),
             ..Attention::default()
         };
-        match decoder(head_dim).filter(|_| self.shape.only_decodes()) {
+        match decoder(layout.program.cache.layers[op.layer]).filter(|_| self.shape.only_decodes()) {
             Some(decoder) => self.attend_decode(op, common, decoder),
             None => self.attend_tiles(op, common),
         }
@@ -164,9 +167,12 @@ impl Lowering<'_> {
             ..=64 => (module!("attend_64"), 64),
             65..=128 => (module!("attend_128"), 128),
             129..=256 => (module!("attend_256"), 256),
-            _ => (module!("attend_512"), 512_usize),
+            257..=512 => (module!("attend_512"), 512),
+            _ => (module!("attend_576"), 576_usize),
         };
-        let (columns, ratio) = (padded.min(128), op.heads / kv_heads);
+        let columns = if padded.is_multiple_of(128) { 128 } else { 64 };
+        let ratio = op.heads / kv_heads;
+        let reach = op.reach.unwrap_or(UNBOUNDED).min(UNBOUNDED) as u32;
         // Two pages of K and V, in rows with a gap of 16 bytes.
         let shared = 2 * PAGE_CELLS * (2 * (padded + columns) + 32);
         // Splitting stops when the card is full: of blocks of one warp for short spans, and of 64 queries for long ones.
@@ -190,7 +196,13 @@ impl Lowering<'_> {
                 splits: splits as u32,
                 ..common
             };
-            self.launch((module, "attend"), [x, y, splits], 32 * warps, shared, arguments![attention, keys, values])?;
+            self.launch(
+                (module, "attend"),
+                [x, y, splits],
+                32 * warps,
+                shared,
+                arguments![attention, keys, values, reach],
+            )?;
             if splits > 1 {
                 let grid = [tiles.count * tiles.rows, op.heads, head_dim.div_ceil(32)];
                 self.launch((module, "merge"), grid, 32 * splits.div_ceil(4).min(8), 0, arguments![attention])?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
+use std::ops::Range;
 use std::ptr::{self, null_mut};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -316,12 +317,31 @@ impl Drop for Graph {
     }
 }
 
-struct Event<'a>(&'a Context, sys::CUevent);
+/// A point in a stream.
+pub struct Event {
+    context: Arc<Context>,
+    handle: Handle<sys::CUevent_st>,
+}
 
-impl Drop for Event<'_> {
+impl Event {
+    fn new(context: &Arc<Context>) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: it writes one handle, which `drop` destroys.
+        unsafe { call!(cuEventCreate(&mut handle, 0)) }?;
+        Ok(Self { context: context.clone(), handle: Handle(handle) })
+    }
+
+    /// Waits for what came before it, and not for what came after.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event lives as long as `self`.
+        unsafe { call!(cuEventSynchronize(self.handle.0)) }
+    }
+}
+
+impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: `self` owns the event, and the graph that records it is dropped first.
-        self.0.release(|| unsafe { call!(cuEventDestroy_v2(self.1)) });
+        // SAFETY: `self` owns the event, and a graph that records it is dropped first.
+        self.context.release(|| unsafe { call!(cuEventDestroy_v2(self.handle.0)) });
     }
 }
 
@@ -373,13 +393,19 @@ impl Stream {
 
     /// # Safety
     /// `to` must outlive the copy and every graph that records it, and be left alone until the stream is waited for.
-    pub unsafe fn download_later(&self, to: &Pinned, words: usize, from: u64) -> Result<()> {
-        assert!(words <= to.words);
-        if words == 0 {
-            return Ok(());
-        }
-        // SAFETY: `to` has that many words, and the caller keeps them. The driver checks the device's range.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(to.start.0, from, 4 * words, self.handle.0)) }
+    pub unsafe fn download_later(&self, to: &Pinned, words: Range<usize>, from: u64) -> Result<()> {
+        assert!(words.end <= to.words);
+        let first = to.start.0.wrapping_byte_add(4 * words.start);
+        // SAFETY: `to` has those words, and the caller keeps them. The driver checks the device's range.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(first, from, 4 * words.len(), self.handle.0)) }
+    }
+
+    /// Marks the end of what is on the stream now.
+    pub fn mark(&self) -> Result<Event> {
+        let event = Event::new(&self.context)?;
+        // SAFETY: both are alive, and the driver keeps an event that is destroyed while it is pending.
+        unsafe { call!(cuEventRecordWithFlags(event.handle.0, self.handle.0, 0)) }?;
+        Ok(event)
     }
 
     pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
@@ -436,19 +462,14 @@ impl Stream {
     /// Runs launches twice, and gives the time between each two of `cuts`, which ascend and count launches. The events are
     /// nodes of one graph, so the host's speed plays no part.
     pub fn time(&self, launches: &[Launch], cuts: &[usize]) -> Result<Vec<Duration>> {
-        let event = |_| {
-            let mut event = null_mut();
-            // SAFETY: it writes one handle, which `Event` destroys.
-            unsafe { call!(cuEventCreate(&mut event, 0)) }.map(|()| Event(&self.context, event))
-        };
-        let events = cuts.iter().map(event).collect::<Result<Vec<_>>>()?;
+        let events = cuts.iter().map(|_| Event::new(&self.context)).collect::<Result<Vec<_>>>()?;
         let graph = self.capture(|| {
             let external = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
             let mut done = 0;
             for (&cut, event) in cuts.iter().zip(&events) {
                 launches[std::mem::replace(&mut done, cut)..cut].iter().try_for_each(|launch| self.launch(launch))?;
                 // SAFETY: the events outlive the graph that records them.
-                unsafe { call!(cuEventRecordWithFlags(event.1, self.handle.0, external)) }?;
+                unsafe { call!(cuEventRecordWithFlags(event.handle.0, self.handle.0, external)) }?;
             }
             launches[done..].iter().try_for_each(|launch| self.launch(launch))
         })?;
@@ -459,7 +480,7 @@ impl Stream {
         let between = |pair: &[Event]| {
             let mut milliseconds = 0.0;
             // SAFETY: it writes one float, and both events are alive.
-            unsafe { call!(cuEventElapsedTime(&mut milliseconds, pair[0].1, pair[1].1)) }?;
+            unsafe { call!(cuEventElapsedTime(&mut milliseconds, pair[0].handle.0, pair[1].handle.0)) }?;
             Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
         };
         events.windows(2).map(between).collect()

@@ -4,188 +4,241 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::attend;
-use super::driver::{Memory, Pinned, Stream};
-use super::graphs::Graphs;
+use super::driver::{Event, Memory, Pinned, Stream};
+use super::graphs::{self, Graphs};
+use super::kept::KeptRows;
 use super::lower::{Layout, Lowering};
 use super::pools::Pools;
 use super::resources::{Queue, Resources, Scratch};
-use super::step::{self, Shape};
 use super::tuning::LaunchShapes;
+use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
+use crate::backend::results::InFlight;
+use crate::backend::step_layout::{self, StepShape, StepValidator};
 use crate::backend::tuning::Tuning;
-use crate::backend::{Backend, Limits, Ticket, shortlist};
-use crate::error::{Result, ensure};
-use crate::program::{OpKind, PageId, Plan, Program, Step};
+use crate::backend::{Backend, Limits, Results, Ticket, shortlist};
+use crate::error::Result;
+use crate::program::{HiddenRows, PageId, Plan, Program, RowBlock, Step};
 
 pub struct Loaded {
     resources: Resources,
     layout: Layout,
     graphs: Graphs,
-    /// The least number of rows that any embedding has.
-    tokens: usize,
+    validator: StepValidator,
     words: Vec<u32>,
-    pinned_words: Pinned,
-    /// What a step sends back: its logits, or the runs that were picked of them.
-    result: Pinned,
-    /// Picked runs in their places.
+    /// One for each turn that has been taken.
+    transfers: Vec<Transfers>,
+    /// Picked runs and whole rows in their places.
     sparse: Vec<f32>,
-    /// The step in flight.
-    pending: Shape,
+    in_flight: InFlight<Submitted>,
+}
+
+/// The host memory that one step in flight is read from and written to.
+struct Transfers {
+    words: Pinned,
+    result: Pinned,
+}
+
+impl Transfers {
+    fn new(stream: &Stream, program: &Program, limits: &Limits) -> Result<Self> {
+        let words = Pinned::new(&stream.context, step_layout::max_words(limits))?;
+        let result = Pinned::new(&stream.context, readback::capacity(limits.max_outputs, program.output_width()))?;
+        Ok(Self { words, result })
+    }
+}
+
+struct Submitted {
+    shape: StepShape,
+    whole_rows: Vec<usize>,
+    hidden: Vec<Arc<dyn RowBlock>>,
+    /// Marked only once another step follows it on the stream.
+    end: Option<Event>,
 }
 
 impl Loaded {
     pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits, tuning: LaunchShapes) -> Result<Self> {
-        let (_turn, context) = (queue.take_turn()?, &queue.stream.context);
+        let _turn = queue.take_turn()?;
+        let context = &queue.stream.context;
         let mut resources = Resources::new(queue.clone());
-        let (plan, words) = (Plan::new(program, limits.max_rows, limits.max_outputs), step::max_words(limits));
-        let input = program.ops.iter().find(|op| matches!(op.kind, OpKind::Input(_)));
-        let input_address = resources.scratch(Scratch::Input, 4 * limits.max_rows * program.input_width())?;
+        let fusable = attend::fusable(program);
+        let plan = Plan::with_fusions(program, limits.max_rows, limits.max_outputs, |op| fusable[op]);
+        let words = step_layout::max_words(limits);
         let layout = Layout {
             program: program.clone(),
             limits: limits.clone(),
             pools: Pools::new(&queue.stream, &program.cache, limits)?,
             arena: resources.scratch(Scratch::Arena, 4 * plan.floats)?,
-            input: input.map(|op| (op.out, input_address)),
             plan,
-            words: Memory::new(context, 4 * words)?,
-            fusable: attend::fusable(program),
+            words: Memory::new(context, 4 * (words + SUMMARY_WORDS * limits.max_outputs))?,
+            summaries_at: words,
+            fusable,
             tuning,
         };
         // Between them, these two shapes ask for every module and all the memory that any step needs.
-        let mut shapes = [1, 2].map(|rows| Shape::short(program.cache.groups.len(), 1, rows));
-        (shapes[1].outputs, shapes[1].runs) = (2, shortlist::most_runs(program.output_width()));
-        shapes.into_iter().try_for_each(|shape| Lowering::run(&layout, &mut resources, shape).map(drop))?;
+        let groups = program.cache.groups.len();
+        let one = Readback { outputs: 1, all_logits: true, ..Readback::default() };
+        let runs = shortlist::most_runs(program.output_width());
+        let two = Readback { outputs: 2, all_logits: false, runs, summaries: true };
+        let mut shapes = [StepShape::short(groups, 1, 1, one), StepShape::short(groups, 1, 2, two)];
+        shapes[1].has_media = true;
+        for shape in shapes {
+            Lowering::run(&layout, &mut resources, shape)?;
+        }
         queue.stream.wait()?;
-        let tables = program.ops.iter().filter(|op| matches!(op.kind, OpKind::Embed(_)));
         Ok(Self {
             resources,
             layout,
             graphs: Graphs::default(),
-            tokens: tables.map(|op| op.kind.weights()[0].rows).min().unwrap_or(usize::MAX),
+            validator: StepValidator::new(program, limits),
             words: Vec::with_capacity(words),
-            pinned_words: Pinned::new(context, words)?,
-            result: Pinned::new(context, limits.max_outputs * program.output_width())?,
+            transfers: vec![Transfers::new(&queue.stream, program, limits)?],
             sparse: Vec::new(),
-            pending: shapes[0],
+            in_flight: InFlight::default(),
         })
     }
 
-    /// A kernel that strays would end the context, and with it every sequence.
-    fn validate(&self, step: &Step) -> Result<()> {
-        let Layout { limits, pools, program, .. } = &self.layout;
-        let fits = (1..=limits.max_rows).contains(&step.tokens.len())
-            && step.inputs.len() == step.tokens.len() * program.input_width()
-            && step.outputs.len() <= limits.max_outputs
-            && step.spans.len() <= limits.max_spans
-            && step.spans.iter().all(|span| span.start + span.rows.len() <= limits.max_cells);
-        ensure!(fits, "a step of {} rows is outside the limits that the model was loaded with", step.tokens.len());
-        for token in &step.tokens {
-            ensure!((token.0 as usize) < self.tokens, "token {} is outside the vocabulary of {}", token.0, self.tokens);
+    /// Sends what a step's kernels read.
+    fn upload(&mut self, step: &Step, turn: usize) -> Result<StepShape> {
+        let layout = &self.layout;
+        let Layout { program, limits, .. } = layout;
+        let queue = &self.resources.queue;
+        if turn == self.transfers.len() {
+            self.transfers.push(Transfers::new(&queue.stream, program, limits)?);
         }
-        for span in &step.spans {
-            let tables = span.tables.iter().enumerate();
-            let highest = tables.filter_map(|(group, table)| Some((group, *table.pages.iter().max()?)));
-            let state = program
-                .cache
-                .recurrent_group()
-                .zip(span.state.map(|slots| slots.to.max(slots.from.unwrap_or(slots.to))));
-            highest.chain(state).try_for_each(|(group, page)| pools.address(group, page).map(drop))?;
-        }
-        Ok(())
-    }
-
-    /// Checks a step and sends what its kernels read.
-    fn upload(&mut self, step: &Step) -> Result<Shape> {
-        self.validate(step)?;
-        let (Layout { program, limits, words, input, .. }, stream) = (&self.layout, &self.resources.queue.stream);
         if limits.poison {
             self.resources.poison_scratch()?;
         }
-        let mut shape = Shape::of(step, program.cache.groups.len());
-        shape.runs = shortlist::runs(step, program.output_width());
+        for input in &step.inputs {
+            let to = layout.row(program.input(input.name)?, input.first_row);
+            match KeptRows::on(queue, &*input.rows) {
+                Some(kept) => queue.stream.copy(to, kept.memory.address, kept.memory.bytes)?,
+                None => {
+                    let values = input.rows.to_host()?;
+                    // Reading another card's rows makes its context current.
+                    queue.stream.context.bind()?;
+                    queue.stream.upload(to, bytemuck::cast_slice(&values))?;
+                }
+            }
+        }
+        let mut shape = StepShape::of(step, program);
         if shape.only_decodes() && attend::ignores_depth(&program.cache) {
             shape.narrow.pages = 1;
         }
         shape.encode(step, &program.cache.groups, &mut self.words);
-        if let Some((_, address)) = input {
-            stream.upload(*address, bytemuck::cast_slice(&step.inputs))?;
+        let pinned = &mut self.transfers[turn].words;
+        pinned.words()[..self.words.len()].copy_from_slice(&self.words);
+        // SAFETY: only a later step with this turn writes these words, after this one is waited for. `drop` waits too.
+        unsafe { queue.stream.upload_later(layout.word(0), pinned, self.words.len()) }?;
+        for chained in &step.chained {
+            let best = layout.word(layout.summaries_at + SUMMARY_WORDS * chained.output);
+            queue.stream.copy(layout.word(shape.tokens_at() + chained.row), best, 4)?;
         }
-        self.pinned_words.words()[..self.words.len()].copy_from_slice(&self.words);
-        // SAFETY: only the next step writes these words, after this one is waited for, and `drop` waits too.
-        unsafe { stream.upload_later(words.address, &self.pinned_words, self.words.len()) }?;
-        self.pending = shape;
         Ok(shape)
     }
 
-    /// Lowers a step, and gives back what puts its launches and the copy of the logits on the stream.
-    fn work(&mut self, shape: Shape) -> Result<impl FnOnce() -> Result<()>> {
+    fn download(&self, download: Download, picked: u64, turn: usize) -> Result<()> {
+        let Download { source, from, to, words } = download;
+        let first = match source {
+            Source::Logits => self.layout.row(self.layout.program.output, 0),
+            Source::Picked => picked,
+            Source::Summaries => self.layout.word(self.layout.summaries_at),
+        };
+        let stream = &self.resources.queue.stream;
+        // SAFETY: the buffer lives as long as the graphs, `drop` waits, and `wait` reads it after the step is done.
+        unsafe { stream.download_later(&self.transfers[turn].result, to..to + words, first + 4 * from as u64) }
+    }
+
+    /// Lowers a step, and gives back what puts its launches and its usual downloads on the stream.
+    fn work(&mut self, (shape, turn): graphs::Key) -> Result<impl FnOnce() -> Result<()>> {
         let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
-        let words = self.result_words(shape);
-        let (stream, result) = (&self.resources.queue.stream, &self.result);
+        let this = &*self;
         Ok(move || {
-            lowered.launches.iter().try_for_each(|launch| stream.launch(launch))?;
-            // SAFETY: `result` lives as long as the graphs, `drop` waits, and `wait` reads it after the stream is done.
-            unsafe { stream.download_later(result, words, lowered.result) }
+            lowered.launches.iter().try_for_each(|launch| this.resources.queue.stream.launch(launch))?;
+            let mut downloads = shape.readback.downloads(this.layout.program.output_width());
+            downloads.try_for_each(|download| this.download(download, lowered.picked, turn))
         })
     }
 
-    fn result_words(&self, shape: Shape) -> usize {
-        shape.outputs * shortlist::row_words(shape.runs, self.layout.program.output_width())
-    }
-
-    fn capture(&mut self, shape: Shape) -> Result<()> {
-        if self.graphs.get(shape).is_none() {
+    fn capture(&mut self, key: graphs::Key) -> Result<()> {
+        if self.graphs.get(key).is_none() {
             let queue = self.resources.queue.clone();
-            let graph = queue.stream.capture(self.work(shape)?)?;
-            self.graphs.insert(shape, graph);
+            let graph = queue.stream.capture(self.work(key)?)?;
+            self.graphs.insert(key, graph);
         }
         Ok(())
     }
 
     /// The host's work for the next step and for this one's logits, done while the device is busy. Each sequence that
     /// gets logits now is likely to decode next.
-    fn prepare(&mut self) -> Result<()> {
-        let (Shape { outputs, runs, .. }, Layout { program, limits, .. }) = (self.pending, &self.layout);
-        if runs > 0 {
-            self.sparse.clear();
-            self.sparse.resize(outputs * program.output_width(), f32::NEG_INFINITY);
+    fn prepare(&mut self, readback: Readback, turn: usize) -> Result<()> {
+        let Layout { program, limits, .. } = &self.layout;
+        if !readback.all_logits {
+            readback.clear(&mut self.sparse, program.output_width());
         }
-        let mut next = Shape::short(program.cache.groups.len(), outputs, 1);
-        next.runs = runs;
-        let likely = (1..=limits.max_spans).contains(&outputs) && attend::ignores_depth(&program.cache);
-        if likely { self.capture(next) } else { Ok(()) }
+        let next = StepShape::short(program.cache.groups.len(), readback.outputs, 1, readback);
+        let likely = (1..=limits.max_spans).contains(&readback.outputs) && attend::ignores_depth(&program.cache);
+        if likely { self.capture((next, turn)) } else { Ok(()) }
     }
 }
 
 impl Backend for Loaded {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        let turn = self.in_flight.next_turn()?;
+        self.validator.check(step, &self.layout.program)?;
         let queue = self.resources.queue.clone();
+        let mut kept = Vec::new();
+        for HiddenRows { name, rows } in &step.hidden {
+            let buffer = self.layout.program.hidden_output(name)?;
+            let floats = rows.len() * self.layout.program.buffer(buffer).width;
+            kept.push((KeptRows::new(&queue, floats)?, self.layout.row(buffer, rows.start)));
+        }
+
         let _turn = queue.take_turn()?;
-        let shape = self.upload(step)?;
+        for earlier in self.in_flight.iter_mut().filter(|earlier| earlier.end.is_none()) {
+            earlier.end = Some(queue.stream.mark()?);
+        }
+        let shape = self.upload(step, turn)?;
         // Prefill shapes seldom recur, and their kernels are long enough to hide the launches.
         if shape.wide.count > 0 {
-            self.work(shape)?()?;
-            return Ok(Ticket);
+            self.work((shape, turn))?()?;
+        } else {
+            self.capture((shape, turn))?;
+            queue.stream.replay(self.graphs.get((shape, turn)).expect("the shape was just captured"))?;
         }
-        self.capture(shape)?;
-        queue.stream.replay(self.graphs.get(shape).expect("the shape was just captured"))?;
-        Ok(Ticket)
+        let width = self.layout.program.output_width();
+        let whole_rows = shape.readback.whole_rows(step, width);
+        for download in shape.readback.row_downloads(&whole_rows, width) {
+            self.download(download, 0, turn)?;
+        }
+        for (rows, from) in &kept {
+            queue.stream.copy(rows.memory.address, *from, rows.memory.bytes)?;
+        }
+        let hidden = kept.into_iter().map(|(rows, _)| Arc::new(rows) as Arc<dyn RowBlock>).collect();
+        Ok(self.in_flight.insert(turn, Submitted { shape, whole_rows, hidden, end: None }))
     }
 
-    fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
-        self.resources.queue.clone().with(|stream| self.prepare().and(stream.wait()))?;
-        let words = self.result_words(self.pending);
-        let result = &mut self.result.words()[..words];
-        if self.pending.runs == 0 {
-            return Ok(bytemuck::cast_slice_mut(result));
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
+        let Submitted { shape, whole_rows, hidden, end } = self.in_flight.remove(&ticket);
+        let readback = shape.readback;
+        self.resources.queue.clone().with(|stream| {
+            let prepared = self.prepare(readback, ticket.turn);
+            prepared.and(end.map_or_else(|| stream.wait(), |end| end.wait()))
+        })?;
+        let width = self.layout.program.output_width();
+        let words = self.transfers[ticket.turn].result.words();
+        let summaries = readback.summaries_in(words, width);
+        if readback.all_logits {
+            let logits = bytemuck::cast_slice_mut(&mut words[..readback.outputs * width]);
+            return Ok(Results { logits, summaries, hidden });
         }
-        shortlist::spread(result, self.pending.runs, &mut self.sparse, self.layout.program.output_width());
-        Ok(&mut self.sparse)
+        readback.spread(words, &whole_rows, &mut self.sparse, width);
+        Ok(Results { logits: &mut self.sparse, summaries, hidden })
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
         let queue = self.resources.queue.clone();
         let _turn = queue.take_turn()?;
-        let shape = self.upload(step)?;
+        self.validator.check(step, &self.layout.program)?;
+        let shape = self.upload(step, self.in_flight.next_turn()?)?;
         let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
         queue.stream.time(&lowered.launches, &cuts.iter().map(|&op| lowered.starts[op]).collect::<Vec<_>>())
     }

@@ -4,8 +4,9 @@ use super::driver::{Card, Launch, Memory, Module, module};
 use super::params::{self, Ahead, Matrix, arguments};
 use super::pools::Pools;
 use super::resources::{Resources, Scratch};
-use super::step::Shape;
 use super::tuning::{Knob, LaunchShapes};
+use crate::backend::readback::Readback;
+use crate::backend::step_layout::StepShape;
 use crate::backend::{Limits, shortlist};
 use crate::error::Result;
 use crate::program::*;
@@ -19,9 +20,9 @@ pub struct Layout {
     pub pools: Pools,
     pub plan: Plan,
     pub arena: u64,
-    /// The input op's buffer and its address. It is apart, since it is filled before earlier ops have run.
-    pub input: Option<(BufferId, u64)>,
+    /// The step's words, and from `summaries_at` its summaries, which the next step may read.
     pub words: Memory,
+    pub summaries_at: usize,
     /// For each op, whether it is a rotation that only the attention after it reads.
     pub fusable: Vec<bool>,
     pub tuning: LaunchShapes,
@@ -29,11 +30,12 @@ pub struct Layout {
 
 impl Layout {
     pub fn buffer(&self, id: BufferId) -> params::View {
-        let address = match self.input {
-            Some((input, address)) if input == id => address,
-            _ => self.arena + 4 * self.plan.offset(id) as u64,
-        };
-        params::View::dense(address, self.program.buffer(id).width)
+        params::View::dense(self.row(id, 0), self.program.buffer(id).width)
+    }
+
+    /// The address of one of a buffer's rows.
+    pub fn row(&self, id: BufferId, row: usize) -> u64 {
+        self.arena + 4 * (self.plan.offset(id) + row * self.program.buffer(id).width) as u64
     }
 
     pub fn view(&self, view: impl Into<Option<View>>) -> params::View {
@@ -54,8 +56,8 @@ pub struct Lowered {
     pub launches: Vec<Launch>,
     /// For each op, and for the end of the last, the number of launches before it.
     pub starts: Vec<usize>,
-    /// Where the logits are left, or the runs that were picked of them.
-    pub result: u64,
+    /// Where the runs that were picked of the logits are left.
+    pub picked: u64,
     /// Launches since the last matrix whose final argument is an [`Ahead`].
     looking_ahead: Vec<usize>,
 }
@@ -64,7 +66,7 @@ pub struct Lowered {
 pub struct Lowering<'a> {
     pub layout: &'a Layout,
     pub resources: &'a mut Resources,
-    pub shape: Shape,
+    pub shape: StepShape,
     /// The rows that the op has in this step, and the most that it can have in any.
     pub rows: usize,
     pub max_rows: usize,
@@ -80,7 +82,7 @@ pub fn threads_for(items: usize, most: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    pub fn run(layout: &Layout, resources: &mut Resources, shape: Shape) -> Result<Lowered> {
+    pub fn run(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
         let (program, mut lowered) = (&layout.program, Lowered::default());
         let (rows, max_rows, out) = (0, 0, params::View::default());
         let mut this = Lowering { layout, resources, shape, rows, max_rows, out, index: 0, lowered: &mut lowered };
@@ -94,7 +96,7 @@ impl Lowering<'_> {
             }
         }
         // A profile counts the picking of logits with the last op.
-        this.lowered.result = this.shortlist(layout.buffer(program.output))?;
+        this.lowered.picked = this.shortlist(layout.buffer(program.output))?;
         this.lowered.starts.push(this.lowered.launches.len());
         Ok(lowered)
     }
@@ -102,17 +104,23 @@ impl Lowering<'_> {
     fn shortlist(&mut self, logits: params::View) -> Result<u64> {
         const MODULE: Module = module!("shortlist");
         let (width, outputs) = (logits.width as usize, self.layout.limits.max_outputs);
-        if self.shape.runs == 0 {
-            return Ok(logits.data);
+        let Readback { outputs: rows, runs: kept, summaries, .. } = self.shape.readback;
+        if summaries {
+            let [scored, to] = [self.shape.scored_at(), self.layout.summaries_at].map(|at| self.layout.word(at));
+            let threads = threads_for(width.div_ceil(4), 1024);
+            self.launch((MODULE, "summarise"), [rows, 1, 1], threads, 0, arguments![logits, scored, to])?;
+        }
+        if kept == 0 {
+            return Ok(0);
         }
         let runs = width.div_ceil(shortlist::RUN);
         let maxima = params::View::dense(self.resources.scratch(Scratch::Maxima, 4 * outputs * runs)?, runs);
         let picked = self
             .resources
             .scratch(Scratch::Picked, 4 * outputs * shortlist::most_runs(width) * shortlist::RUN_WORDS)?;
-        let grid = [runs.div_ceil(8), self.shape.outputs, 1];
+        let grid = [runs.div_ceil(8), rows, 1];
         self.launch((MODULE, "find_maxima"), grid, 256, 0, arguments![logits, maxima])?;
-        self.launch((MODULE, "pick_runs"), grid, 256, 0, arguments![logits, maxima, picked, self.shape.runs as u32])?;
+        self.launch((MODULE, "pick_runs"), grid, 256, 0, arguments![logits, maxima, picked, kept as u32])?;
         Ok(picked)
     }
 
@@ -126,6 +134,7 @@ impl Lowering<'_> {
             OpKind::Matmul(op) => self.matmul(op),
             OpKind::RopeStore(op) => self.rope_store(op),
             OpKind::Attend(op) => self.attend(op),
+            OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
             OpKind::Conv(op) => self.conv(op),
             OpKind::Scan(op) => self.scan(op),
             OpKind::Route(op) => self.route(op),
@@ -141,6 +150,16 @@ impl Lowering<'_> {
             }
             &OpKind::Elementwise(Elementwise::Concat { left, right }) => {
                 self.fill("concatenate", arguments![out, layout.view(left), layout.view(right)])
+            }
+            &OpKind::Elementwise(Elementwise::Activate { x, activation }) => {
+                self.fill("activate", arguments![out, layout.view(x), activation as u32])
+            }
+            &OpKind::Elementwise(Elementwise::Add { left, right }) => {
+                self.fill("add_rows", arguments![out, layout.view(left), layout.view(right)])
+            }
+            &OpKind::Elementwise(Elementwise::Multiply { x, factors }) => {
+                let run = (x.width / factors.width) as u32;
+                self.fill("multiply_runs", arguments![out, layout.view(x), layout.view(factors), run])
             }
             &OpKind::Elementwise(Elementwise::SoftCap { x, cap }) => {
                 self.fill("cap_softly", arguments![out, layout.view(x), cap])
@@ -188,8 +207,11 @@ impl Lowering<'_> {
 
     /// Launches a kernel that has a thread for each element of the output.
     pub fn fill(&mut self, name: &'static str, arguments: Vec<u8>) -> Result<()> {
-        let width = self.out.width as usize;
-        self.launch((ROWS, name), [self.rows, width.div_ceil(256), 1], threads_for(width, 256), 0, arguments)
+        self.fill_rows(name, self.rows, self.out.width as usize, arguments)
+    }
+
+    pub fn fill_rows(&mut self, name: &'static str, rows: usize, width: usize, arguments: Vec<u8>) -> Result<()> {
+        self.launch((ROWS, name), [rows, width.div_ceil(256), 1], threads_for(width, 256), 0, arguments)
     }
 
     pub fn rms(&mut self, rms: Option<&Rms>) -> Result<params::Rms> {
@@ -201,9 +223,15 @@ impl Lowering<'_> {
         let [x, gate, residual] =
             [Some(op.x), op.gate.map(|gate| gate.1), op.residual].map(|view| self.layout.view(view));
         let gate_first = u32::from(matches!(op.gate, Some((Gating::Before, _))));
-        let arguments =
+        let mut arguments =
             arguments![x, self.rms(Some(&op.rms))?, gate, residual, self.out, op.group as u32, gate_first, op.scale];
         let threads = threads_for(op.group.div_ceil(4), 1024);
-        self.launch((ROWS, "norm_groups"), [self.rows, op.x.width / op.group, 1], threads, 0, arguments)
+        let mut kernel = "norm_groups";
+        if op.centred || op.bias.is_some() {
+            kernel = "layer_norm_groups";
+            params::push(&mut arguments, self.resources.vector(op.bias.as_ref())?);
+            params::push(&mut arguments, u32::from(op.centred));
+        }
+        self.launch((ROWS, kernel), [self.rows, op.x.width / op.group, 1], threads, 0, arguments)
     }
 }

@@ -5,10 +5,10 @@ use super::lower::{Lowering, ROWS, threads_for};
 use super::params::{self, Batch, Bundle, Division, Job, Matrix, Output, arguments};
 use super::repack::{Format, SLAB_COLUMNS};
 use super::resources::Scratch;
-use super::stack::{Part, Stack};
+use super::stack::{BiasedWeight, Stack};
 use super::tuning::Knob;
 use crate::error::Result;
-use crate::program::{Embed, Experts, Glu, Linear, Matmul, Route};
+use crate::program::{Embed, ExpertUnit, Experts, Glu, Linear, Lookup, Matmul, Route, Router};
 use crate::quant::DType;
 
 const EXPERTS: Module = module!("experts");
@@ -30,7 +30,7 @@ fn module_of(dtype: DType) -> Module {
         IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4)
 }
 
-fn part(linear: &Linear) -> Part<'_> {
+fn part(linear: &Linear) -> BiasedWeight<'_> {
     (&linear.weight, linear.bias.as_ref())
 }
 
@@ -59,7 +59,7 @@ struct Routing {
 }
 
 /// One matrix's part of a `matvec` launch.
-struct Share {
+struct MatvecPortion {
     job: Job,
     blocks: usize,
     warps: usize,
@@ -76,16 +76,22 @@ impl Routing {
 impl Lowering<'_> {
     pub fn embed(&mut self, op: &Embed) -> Result<()> {
         let table = self.resources.matrix(Stack { parts: &[(&op.table, None)], paired: false })?;
-        let (units, arguments) =
-            (op.table.cols.div_ceil(32), arguments![table, self.layout.word(0), self.out, op.scale]);
+        let indices = match op.index {
+            Lookup::Token => self.shape.tokens_at(),
+            Lookup::Position(axis) => self.shape.positions_at(axis),
+        };
+        let units = op.table.cols.div_ceil(32);
+        let arguments = arguments![table, self.layout.word(indices), self.out, op.scale];
         let grid = [self.rows, units.div_ceil(128), 1];
-        self.launch((module_of(op.table.dtype), "embed"), grid, threads_for(units, 128), 0, arguments)
+        self.launch((module_of(op.table.dtype), "embed"), grid, threads_for(units, 128), 0, arguments)?;
+        let Some(media) = op.media.filter(|_| self.shape.has_media) else { return Ok(()) };
+        self.fill("take_media", arguments![self.out, self.layout.view(media), self.layout.word(self.shape.media_at())])
     }
 
     pub fn matmul(&mut self, op: &Matmul) -> Result<()> {
         let mut input = Input { norm: self.rms(op.norm.as_ref())?, ..self.input(self.layout.view(op.x), 1, 1) };
         let output = Output { residual: self.layout.view(op.residual), scale: op.scale, ..plain(self.out) };
-        let parts: Vec<Part> = op.parts.iter().map(part).collect();
+        let parts: Vec<BiasedWeight> = op.parts.iter().map(part).collect();
         if let Some(glu) = op.glu {
             return self.gated(&parts, glu, &mut input, &mut Routing::default(), output);
         }
@@ -108,9 +114,21 @@ impl Lowering<'_> {
     }
 
     pub fn route(&mut self, op: &Route) -> Result<()> {
-        let arguments =
+        let mut arguments =
             arguments![self.layout.view(op.logits), self.resources.vector(op.expert_scale.as_ref())?, self.out];
-        self.launch((EXPERTS, "route"), [self.rows, 1, 1], 32, 0, arguments)
+        let kernel = match &op.router {
+            Router::Softmax => "route",
+            Router::WholeSoftmax => "route_whole",
+            Router::Sigmoid(router) => {
+                params::push(&mut arguments, self.resources.vector(&router.bias)?);
+                params::push(
+                    &mut arguments,
+                    [router.groups as u32, router.kept_groups as u32, router.normalised.into()],
+                );
+                "route_sigmoid"
+            }
+        };
+        self.launch((EXPERTS, kernel), [self.rows, 1, 1], 32, 0, arguments)
     }
 
     pub fn experts(&mut self, op: &Experts) -> Result<()> {
@@ -126,7 +144,16 @@ impl Lowering<'_> {
         let results = by_choice(Scratch::ExpertResults, op.down.weight.rows)?;
 
         let mut input = self.input(self.layout.view(op.x), 1, top_k);
-        self.gated(&[part(&op.gate), part(&op.up)], op.glu, &mut input, &mut routing, plain(hidden))?;
+        match op.unit {
+            ExpertUnit::Gated(ref gate, glu) => {
+                self.gated(&[part(gate), part(&op.up)], glu, &mut input, &mut routing, plain(hidden))?;
+            }
+            ExpertUnit::Plain(activation) => {
+                self.product(Stack { parts: &[part(&op.up)], paired: false }, &mut input, &mut routing, plain(hidden))?;
+                let arguments = arguments![hidden, hidden, activation as u32];
+                self.fill_rows("activate", self.rows * top_k, op.up.weight.rows, arguments)?;
+            }
+        }
         let down = Stack { parts: &[part(&op.down)], paired: false };
         self.product(down, &mut self.input(hidden, top_k, 1), &mut routing, plain(results))?;
         self.fill("mix_experts", arguments![self.out, results, route, self.layout.view(op.residual), op.scale])
@@ -140,7 +167,7 @@ impl Lowering<'_> {
 
     fn gated(
         &mut self,
-        parts: &[Part],
+        parts: &[BiasedWeight],
         glu: Glu,
         input: &mut Input,
         routing: &mut Routing,
@@ -166,7 +193,7 @@ impl Lowering<'_> {
         self.announce((routing.experts == 0).then_some(&matrix));
         if alone && fits_matvec(dtype, steps) {
             let wave = (self.matvec_blocks() / tokens).max(1);
-            let Share { job, blocks, warps, shared } = self.divide(dtype, matrix, output, input.share, wave);
+            let MatvecPortion { job, blocks, warps, shared } = self.divide(dtype, matrix, output, input.share, wave);
             let arguments = arguments![job, input.x, input.norm, routing.route];
             self.launch((module_of(dtype), "matvec"), [blocks, tokens, 1], 32 * warps, shared, arguments)?;
             self.look_ahead();
@@ -229,7 +256,7 @@ impl Lowering<'_> {
     }
 
     /// Divides a matrix among whole waves of `matvec` blocks.
-    fn divide(&self, dtype: DType, matrix: Matrix, output: Output, share: usize, wave: usize) -> Share {
+    fn divide(&self, dtype: DType, matrix: Matrix, output: Output, share: usize, wave: usize) -> MatvecPortion {
         // Slabs in an item, as in the kernel.
         let depth = match Format::of(dtype).record {
             ..=24 => 4,
@@ -251,7 +278,12 @@ impl Lowering<'_> {
         };
         // Enough warps to stage the row in a few turns, too.
         let warps = items.max(steps / 2).min(32 / self.layout.tuning[Knob::MatvecBlocks]);
-        Share { job: Job { matrix, output, division }, blocks, warps, shared: staged_bytes(dtype, steps) + 32 * items }
+        MatvecPortion {
+            job: Job { matrix, output, division },
+            blocks,
+            warps,
+            shared: staged_bytes(dtype, steps) + 32 * items,
+        }
     }
 
     /// `gemm` wastes tensor-core work on a part-filled tile, and cannot divide long rows among idle multiprocessors.

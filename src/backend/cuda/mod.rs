@@ -7,6 +7,7 @@ mod attend;
 mod ceilings;
 mod driver;
 mod graphs;
+mod kept;
 mod loaded;
 mod lower;
 mod matmul;
@@ -17,7 +18,6 @@ mod repack;
 mod resources;
 mod scan;
 mod stack;
-mod step;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 mod tuning;
@@ -88,7 +88,9 @@ impl Device for Cuda {
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits, self.shapes)?))
+        super::uncached::load(program, limits, |program, limits| {
+            Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits, self.shapes)?))
+        })
     }
 
     fn driver(&self) -> String {

@@ -15,10 +15,6 @@ structs! {
     View { data: u64, stride: u32, width: u32 }
     Rms { weight: u64, eps: f32, unused: u32 }
     Glu { linear: f32, cubic: f32, limit: f32, shift: f32 }
-    Tile {
-        first_row: u32, rows: u32, first_cell: u32, common_cell: u32, rows_before: u32, span_rows: u32,
-        state_from: u32, state_to: u32, tables: u32
-    }
     States { first: u64, page_floats: u64 }
     Cells { first: u64, page_bytes: u64, head_bytes: u32, quantised: u32 }
     Matrix {

@@ -34,11 +34,11 @@ impl Pools {
     pub fn cells(&self, layer: usize) -> [Cells; 2] {
         let (own, ranges) = (self.spec.layers[layer], self.spec.layer_bytes(layer, self.types));
         let (memory, page_bytes) = &self.pools[own.group];
-        [(0, self.types.k), (1, self.types.v)].map(|(half, dtype)| Cells {
+        [0, 1].map(|half| Cells {
             first: memory.address + ranges[half].start as u64,
             page_bytes: *page_bytes as u64,
             head_bytes: (ranges[half].len() / own.kv_heads) as u32,
-            quantised: (dtype == DType::Q8_0).into(),
+            quantised: (own.dtypes(self.types)[half] == DType::Q8_0).into(),
         })
     }
 
@@ -51,7 +51,7 @@ impl Pools {
         }
     }
 
-    pub fn address(&self, group: usize, page: PageId) -> Result<u64> {
+    fn address(&self, group: usize, page: PageId) -> Result<u64> {
         let (memory, page_bytes) = &self.pools[group];
         ensure!(page.index() * page_bytes < memory.bytes, "page {} is outside the pool of group {group}", page.0);
         Ok(memory.address + (page.index() * page_bytes) as u64)
@@ -97,7 +97,7 @@ impl Pools {
     fn reorder(&self, group: usize, page: &mut [u8], convert: impl Fn(&[u8], &mut Vec<u8>)) {
         let mut converted = Vec::new();
         for (index, layer) in self.spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
-            let halves = self.spec.layer_bytes(index, self.types).into_iter().zip([self.types.k, self.types.v]);
+            let halves = self.spec.stored(index, self.types);
             for (range, dtype) in halves.filter(|half| half.1 == DType::Q8_0) {
                 for head in page[range].chunks_exact_mut(PAGE_CELLS * dtype.row_bytes(layer.head_dim)) {
                     converted.clear();

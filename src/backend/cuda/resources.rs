@@ -8,6 +8,7 @@ use super::driver::{Memory, Stream};
 use super::params::Matrix;
 use super::repack::{Format, GROUP_ROWS, SLAB_COLUMNS};
 use super::stack::{self, Stack};
+use crate::backend::shared_weights::{SharedWeights, Uploaded};
 use crate::error::Result;
 use crate::program::{Vector, Weight};
 use crate::quant::{DType, codebook};
@@ -16,7 +17,6 @@ use crate::quant::{DType, codebook};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Scratch {
     Arena,
-    Input,
     Prepared,
     Factors,
     Bundles,
@@ -34,7 +34,6 @@ pub enum Scratch {
 enum Key {
     /// By address, which the program that holds the vector keeps from being reused.
     Vector(usize),
-    Slabs(Vec<String>, bool),
     Bias(Vec<String>, bool),
     Grid(DType),
     Counters(usize),
@@ -45,12 +44,13 @@ pub struct Queue {
     pub stream: Stream,
     /// The largest allocation of each kind that any program holds.
     scratch: Mutex<HashMap<Scratch, Weak<Memory>>>,
+    weights: SharedWeights<Memory>,
     turn: Mutex<()>,
 }
 
 impl Queue {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, scratch: Mutex::default(), turn: Mutex::default() }
+        Self { stream, scratch: Mutex::default(), weights: SharedWeights::default(), turn: Mutex::default() }
     }
 
     /// Gives this thread the stream, with its context current, until the guard is dropped.
@@ -68,12 +68,14 @@ impl Queue {
 pub struct Resources {
     pub queue: Arc<Queue>,
     constants: HashMap<Key, Memory>,
+    /// By the names of the weights in them, and whether those are paired.
+    slabs: HashMap<(Vec<String>, bool), Arc<Uploaded<Memory>>>,
     scratch: HashMap<Scratch, Arc<Memory>>,
 }
 
 impl Resources {
     pub fn new(queue: Arc<Queue>) -> Self {
-        Self { queue, constants: HashMap::new(), scratch: HashMap::new() }
+        Self { queue, constants: HashMap::new(), slabs: HashMap::new(), scratch: HashMap::new() }
     }
 
     fn get(&mut self, key: Key, bytes: usize, fill: impl FnOnce(&Stream, u64) -> Result<()>) -> Result<u64> {
@@ -118,14 +120,27 @@ impl Resources {
         self.get(Key::Vector(vector.as_ptr() as usize), bytes.len(), |stream, to| stream.upload(to, bytes))
     }
 
+    fn slabs(&mut self, names: &[String], stack: Stack, bytes: usize) -> Result<u64> {
+        let key = (names.to_vec(), stack.paired);
+        if let Some(known) = self.slabs.get(&key) {
+            return Ok(known.copy.address);
+        }
+        let stream = &self.queue.stream;
+        let weights: Vec<&Weight> = stack.parts.iter().map(|part| part.0).collect();
+        let uploaded = self.queue.weights.get(&weights, stack.paired.into(), || {
+            let memory = Memory::new(&stream.context, bytes)?;
+            stack::upload(stream, memory.address, stack)?;
+            Ok(memory)
+        })?;
+        Ok(self.slabs.entry(key).or_insert(uploaded).copy.address)
+    }
+
     pub fn matrix(&mut self, stack: Stack) -> Result<Matrix> {
         let &Weight { dtype, cols, ref matrices, .. } = stack.parts[0].0;
         let names: Vec<String> = stack.parts.iter().map(|part| part.0.name.clone()).collect();
         let (groups, (slab_bytes, header_bytes)) =
             (matrices.len() * stack.groups(), Format::of(dtype).group_bytes(cols));
-        let key = Key::Slabs(names.clone(), stack.paired);
-        let slabs =
-            self.get(key, groups * (slab_bytes + header_bytes), |stream, to| stack::upload(stream, to, stack))?;
+        let slabs = self.slabs(&names, stack, groups * (slab_bytes + header_bytes))?;
 
         let biased_rows = if stack.parts.iter().any(|part| part.1.is_some()) { groups * GROUP_ROWS } else { 0 };
         let bias = self.get(Key::Bias(names, stack.paired), 4 * biased_rows, |stream, to| {

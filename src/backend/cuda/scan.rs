@@ -4,7 +4,7 @@ use super::driver::module;
 use super::lower::{Lowering, threads_for};
 use super::params::{self, arguments};
 use super::resources::Scratch;
-use super::step::{WIDE_ROWS, max_wide_tiles};
+use crate::backend::step_layout::{WIDE_ROWS, max_wide_tiles};
 use crate::error::Result;
 use crate::program::{Conv, Scan, ScanKind};
 
@@ -17,7 +17,8 @@ impl Lowering<'_> {
         let (layout, shape) = (self.layout, self.shape);
         let (weight, bias) = (self.resources.vector(&op.weight)?, self.resources.vector(&op.bias)?);
         let (tiles, states) = (layout.word(shape.narrow_at()), layout.pools.states(op.state));
-        let arguments = arguments![layout.view(op.x), weight, bias, tiles, states, self.out, op.taps as u32];
+        let arguments =
+            arguments![layout.view(op.x), weight, bias, tiles, states, self.out, op.taps as u32, op.activation as u32];
         let grid = [shape.narrow.count + shape.wide.count, op.x.width.div_ceil(128), 1];
         self.launch((module!("conv"), "conv"), grid, threads_for(op.x.width, 128), 0, arguments)
     }

@@ -12,12 +12,12 @@ use crate::quant::DType;
 const UPLOAD_BYTES: usize = 16 << 20;
 
 /// A weight with its bias.
-pub type Part<'a> = (&'a Weight, Option<&'a Vector>);
+pub type BiasedWeight<'a> = (&'a Weight, Option<&'a Vector>);
 
 /// Parts of one type as one matrix: one below the other, or if `paired`, 8 rows of each by turns.
 #[derive(Clone, Copy)]
 pub struct Stack<'a> {
-    pub parts: &'a [Part<'a>],
+    pub parts: &'a [BiasedWeight<'a>],
     pub paired: bool,
 }
 
@@ -35,7 +35,7 @@ impl Stack<'_> {
     }
 
     /// The part and the row that a packed row holds, unless it is padding.
-    pub fn source(&self, mut row: usize) -> Option<(Part<'_>, usize)> {
+    pub fn source(&self, mut row: usize) -> Option<(BiasedWeight<'_>, usize)> {
         if self.paired {
             let own = row / (2 * GROUP_ROWS) * GROUP_ROWS + row % GROUP_ROWS;
             return (own < self.outputs()).then(|| (self.parts[row / GROUP_ROWS % 2], own));

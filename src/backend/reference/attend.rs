@@ -1,11 +1,12 @@
-//! Causal attention over paged keys and values.
+//! Attention: over paged keys and values, or within a span.
 
 use super::elementwise::{sigmoid, soft_cap};
-use super::{Activations, Half, Pools, decode, dot};
-use crate::program::{Attend, KvLayer, Span};
+use super::rope_store::rotate;
+use super::{Activations, Half, Pools, decode, dot, norm};
+use crate::program::{Attend, KvLayer, SelfAttend, Span, Step, View};
 
 pub fn run(op: &Attend, all: &Activations, span: &Span, pools: &mut Pools) -> Vec<Vec<f32>> {
-    let KvLayer { group, kv_heads, head_dim } = pools.spec.layers[op.layer];
+    let KvLayer { group, kv_heads, head_dim, .. } = pools.spec.layers[op.layer];
     let group = pools.spec.groups[group];
     let first = group.first_visible(span.start);
     let mut read = |half: Half, head: usize| -> Vec<Vec<f32>> {
@@ -19,7 +20,7 @@ pub fn run(op: &Attend, all: &Activations, span: &Span, pools: &mut Pools) -> Ve
 
     let mut out = Vec::new();
     for (row, cell) in span.cells() {
-        let visible = group.first_visible(cell) - first..span.visible_end(cell) - first;
+        let visible = group.first_visible(cell) - first..op.visible_end(span, cell) - first;
         for head in 0..op.heads {
             let (keys, values) = &cached[head / (op.heads / kv_heads)];
             let q = &all.row(op.q, row)[head * head_dim..][..head_dim];
@@ -38,6 +39,36 @@ pub fn run(op: &Attend, all: &Activations, span: &Span, pools: &mut Pools) -> Ve
             }
             let gate = |i| op.gate.map_or(1.0, |(view, stride)| sigmoid(all.row(view, row)[head * stride + i]));
             out.push(sum.iter().enumerate().map(|(i, &sum)| sum as f32 * gate(i)).collect());
+        }
+    }
+    out
+}
+
+pub fn within(op: &SelfAttend, all: &Activations, step: &Step, span: &Span) -> Vec<Vec<f32>> {
+    let dim = op.head_dim;
+    let head_of = |view: View, row: usize, head: usize| &all.row(view, row)[head * dim..][..dim];
+    let rotated = |values: Vec<f32>, row: usize| rotate(&op.rope, values, step.positions[row]);
+    let of_head = |head: usize| -> Vec<_> {
+        let key = |row| rotated(norm::rms(op.keys.k_norm.as_ref(), head_of(op.keys.k, row, head)), row);
+        let value = |row| norm::rms(op.keys.v_norm.as_ref(), head_of(op.keys.v, row, head));
+        span.rows.clone().map(|row| (row, key(row), value(row))).collect()
+    };
+    let cells: Vec<_> = (0..op.kv_heads()).map(of_head).collect();
+
+    let mut out = Vec::new();
+    for row in span.rows.clone() {
+        for head in 0..op.heads() {
+            let q = rotated(norm::rms(op.q_norm.as_ref(), head_of(op.q, row, head)), row);
+            let is_visible = |other: usize| op.reach.is_none_or(|reach| row.abs_diff(other) <= reach);
+            let visible = || cells[head / (op.heads() / op.kv_heads())].iter().filter(|cell| is_visible(cell.0));
+            let scores: Vec<f32> = visible().map(|(_, key, _)| op.scale * dot(&q, key)).collect();
+            let mut sums = vec![0.0; dim];
+            for (share, (_, _, value)) in softmax(&scores).into_iter().zip(visible()) {
+                for (sum, value) in sums.iter_mut().zip(value) {
+                    *sum += f64::from(share * value);
+                }
+            }
+            out.push(sums.into_iter().map(|sum| sum as f32).collect());
         }
     }
     out

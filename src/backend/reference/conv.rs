@@ -1,6 +1,6 @@
 //! Causal depthwise convolution.
 
-use super::elementwise::silu;
+use super::elementwise::activate;
 use super::{Activations, Pools, dot};
 use crate::program::{Conv, Span};
 
@@ -12,7 +12,7 @@ pub fn run(op: &Conv, all: &Activations, span: &Span, pools: &mut Pools) -> Vec<
             let rows = [history, all.row(op.x, row)].concat();
             let one = |channel: usize| {
                 let inputs: Vec<f32> = rows[channel..].iter().step_by(channels).copied().collect();
-                silu(op.bias[channel] + dot(&op.weight[channel * op.taps..][..op.taps], &inputs))
+                activate(op.activation, op.bias[channel] + dot(&op.weight[channel * op.taps..][..op.taps], &inputs))
             };
             out.push((0..channels).map(one).collect());
             history.copy_from_slice(&rows[channels..]);

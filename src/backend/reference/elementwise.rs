@@ -1,7 +1,7 @@
 //! Activation functions, and the op that applies them.
 
 use super::Activations;
-use crate::program::{Elementwise, Glu};
+use crate::program::{Activation, Elementwise, Glu};
 
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
@@ -15,11 +15,33 @@ pub fn soft_cap(x: f32, cap: f32) -> f32 {
     cap * (x / cap).tanh()
 }
 
+/// By the series whose terms are all of one sign. Beyond 6 it is 1 to the last bit.
+fn erf(z: f64) -> f64 {
+    let z = z.clamp(-6.0, 6.0);
+    let mut term = z;
+    let mut sum = z;
+    for n in 1..150 {
+        term *= 2.0 * z * z / f64::from(2 * n + 1);
+        sum += term;
+    }
+    std::f64::consts::FRAC_2_SQRT_PI * (-z * z).exp() * sum
+}
+
+pub fn activate(activation: Activation, x: f32) -> f32 {
+    match activation {
+        Activation::Identity => x,
+        Activation::Silu => silu(x),
+        Activation::Gelu => 0.5 * x * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+        Activation::GeluErf => 0.5 * x * (1.0 + erf(f64::from(x) / std::f64::consts::SQRT_2)) as f32,
+        Activation::ReluSquared => x.max(0.0).powi(2),
+        Activation::Tanh => x.tanh(),
+    }
+}
+
 pub fn glu(kind: Glu, gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let root = std::f32::consts::FRAC_2_PI.sqrt();
     let one = |(&g, &u): (&f32, &f32)| match kind {
         Glu::Silu => silu(g) * u,
-        Glu::Gelu => 0.5 * g * (1.0 + (root * (g + 0.044715 * g * g * g)).tanh()) * u,
+        Glu::Gelu => activate(Activation::Gelu, g) * u,
         Glu::Clamped { alpha, limit } => g.min(limit) * sigmoid(alpha * g.min(limit)) * (u.clamp(-limit, limit) + 1.0),
     };
     gate.iter().zip(up).map(one).collect()
@@ -32,6 +54,12 @@ pub fn run(op: &Elementwise, all: &Activations, row: usize) -> Vec<f32> {
             all.add(all.row(x, row).to_vec(), sigmoid(all.row(gate, row)[0]), Some(base), row)
         }
         Elementwise::Concat { left, right } => [all.row(left, row), all.row(right, row)].concat(),
+        Elementwise::Activate { x, activation } => all.row(x, row).iter().map(|&x| activate(activation, x)).collect(),
+        Elementwise::Add { left, right } => all.add(all.row(left, row).to_vec(), 1.0, Some(right), row),
+        Elementwise::Multiply { x, factors } => {
+            let runs = all.row(x, row).chunks(x.width / factors.width).zip(all.row(factors, row));
+            runs.flat_map(|(run, factor)| run.iter().map(move |x| x * factor)).collect()
+        }
         Elementwise::SoftCap { x, cap } => all.row(x, row).iter().map(|&x| soft_cap(x, cap)).collect(),
     }
 }

@@ -2,16 +2,46 @@
 
 use super::Activations;
 use super::attend::softmax;
-use super::elementwise::glu;
+use super::elementwise::{activate, glu, sigmoid};
 use super::matmul::linear;
-use crate::program::{Experts, Route};
+use crate::program::{ExpertUnit, Experts, Route, Router, SigmoidRouter};
+
+/// The indices of the largest scores, best first.
+fn best(scores: &[f32], count: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    // Adding zero makes -0 and 0 a tie.
+    order.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+    order.truncate(count);
+    order
+}
+
+fn sigmoid_scores(router: &SigmoidRouter, logits: &[f32]) -> Vec<f32> {
+    let mut scores: Vec<f32> =
+        logits.iter().zip(router.bias.iter()).map(|(&logit, bias)| sigmoid(logit) + bias).collect();
+    let size = scores.len() / router.groups;
+    let two_best = |group: &[f32]| best(group, 2).into_iter().map(|expert| group[expert]).sum();
+    let kept = best(&scores.chunks(size).map(two_best).collect::<Vec<f32>>(), router.kept_groups);
+    for (_, group) in scores.chunks_mut(size).enumerate().filter(|(index, _)| !kept.contains(index)) {
+        group.fill(f32::NEG_INFINITY);
+    }
+    scores
+}
 
 pub fn route(op: &Route, logits: &[f32]) -> Vec<f32> {
-    let mut order: Vec<usize> = (0..logits.len()).collect();
-    // Adding zero makes -0 and 0 a tie.
-    order.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
-    order.truncate(op.top_k);
-    let shares = softmax(&order.iter().map(|&expert| logits[expert]).collect::<Vec<_>>());
+    let order = match &op.router {
+        Router::Softmax | Router::WholeSoftmax => best(logits, op.top_k),
+        Router::Sigmoid(router) => best(&sigmoid_scores(router, logits), op.top_k),
+    };
+    let chosen = |values: &[f32]| -> Vec<f32> { order.iter().map(|&expert| values[expert]).collect() };
+    let shares = match &op.router {
+        Router::Softmax => softmax(&chosen(logits)),
+        Router::WholeSoftmax => chosen(&softmax(logits)),
+        Router::Sigmoid(router) => {
+            let shares = chosen(logits).into_iter().map(sigmoid);
+            let total = if router.normalised { shares.clone().sum() } else { 1.0 };
+            shares.map(|share| share / total).collect()
+        }
+    };
     let scale = |expert: usize| op.expert_scale.as_ref().map_or(1.0, |scales| scales[expert]);
     let weights = order.iter().zip(shares).map(|(&expert, share)| share * scale(expert));
     order.iter().map(|&expert| expert as f32).chain(weights).collect()
@@ -23,7 +53,11 @@ pub fn run(op: &Experts, all: &Activations, row: usize) -> Vec<f32> {
     let mut sum = vec![0.0; op.down.weight.rows];
     for (&expert, weight) in chosen.iter().zip(weights) {
         let expert = expert as usize;
-        let hidden = glu(op.glu, &linear(&op.gate, expert, &x)[0], &linear(&op.up, expert, &x)[0]);
+        let up = &linear(&op.up, expert, &x)[0];
+        let hidden = match &op.unit {
+            ExpertUnit::Gated(gate, kind) => glu(*kind, &linear(gate, expert, &x)[0], up),
+            ExpertUnit::Plain(activation) => up.iter().map(|&value| activate(*activation, value)).collect(),
+        };
         for (sum, y) in sum.iter_mut().zip(&linear(&op.down, expert, &[hidden])[0]) {
             *sum += weight * y;
         }

@@ -2,11 +2,18 @@
 
 use super::elementwise::glu;
 use super::{Activations, decode, dot, norm};
-use crate::Token;
-use crate::program::{Embed, Linear, Matmul};
+use crate::program::{Embed, Linear, Lookup, Matmul, Step};
 
-pub fn embed(op: &Embed, token: Token) -> Vec<f32> {
-    decode(op.table.dtype, op.table.row(0, token.0 as usize), op.table.cols).iter().map(|x| op.scale * x).collect()
+pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32> {
+    let token = step.tokens[row];
+    if let Some(media) = op.media.filter(|_| token.is_media()) {
+        return all.row(media, row).to_vec();
+    }
+    let index = match op.index {
+        Lookup::Token => token.0,
+        Lookup::Position(axis) => step.positions[row][axis],
+    };
+    decode(op.table.dtype, op.table.row(0, index as usize), op.table.cols).iter().map(|x| op.scale * x).collect()
 }
 
 /// One expert's matrix and bias applied to each of `inputs`.

@@ -12,8 +12,10 @@ mod rope_store;
 mod scan;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::{Backend, Device, DeviceInfo, Limits, Ticket};
+use super::results::Synchronous;
+use super::{Backend, Device, DeviceInfo, Limits, Results, Summary, Ticket};
 use crate::error::Result;
 use crate::program::*;
 use crate::quant::{self, DType};
@@ -37,7 +39,7 @@ impl Device for Reference {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         let pools = Pools { spec: program.cache.clone(), types: limits.cache_type, pages: HashMap::new() };
-        Ok(Box::new(Loaded { program: program.clone(), pools, logits: Vec::new() }))
+        Ok(Box::new(Loaded { program: program.clone(), pools, logits: Vec::new(), tickets: Synchronous::default() }))
     }
 }
 
@@ -45,6 +47,7 @@ struct Loaded {
     program: Program,
     pools: Pools,
     logits: Vec<f32>,
+    tickets: Synchronous,
 }
 
 /// The buffers written so far in a step.
@@ -89,7 +92,7 @@ impl Pools {
     /// One head's key or value in one cell.
     fn cell(&mut self, span: &Span, layer: usize, half: Half, head: usize, cell: usize) -> (DType, &mut [u8]) {
         let KvLayer { group, head_dim, .. } = self.spec.layers[layer];
-        let dtype = [self.types.k, self.types.v][half as usize];
+        let dtype = self.spec.layers[layer].dtypes(self.types)[half as usize];
         let length = dtype.row_bytes(head_dim);
         let start = self.spec.layer_bytes(layer, self.types)[half as usize].start;
         let page = self.page(group, span.tables[group].page_of(cell));
@@ -121,8 +124,26 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
 }
 
+/// Rows that the step leaves out are NaN.
+fn input(op: &Input, step: &Step) -> Result<Vec<f32>> {
+    let mut values = vec![f32::NAN; step.tokens.len() * op.width];
+    for given in step.inputs.iter().filter(|given| given.name == op.name) {
+        values[given.first_row * op.width..][..given.rows.floats()].copy_from_slice(&given.rows.to_host()?);
+    }
+    Ok(values)
+}
+
+fn summary(logits: &[f32], want: Want) -> Summary {
+    let best = (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
+    let total: f64 = logits.iter().map(|logit| f64::from(logit - logits[best]).exp()).sum();
+    let log_total = logits[best] + total.ln() as f32;
+    let scored = want.scored().map_or(0, |token| token.0 as usize);
+    Summary { best: best as u32, log_total, score: logits[scored] - log_total }
+}
+
 impl Backend for Loaded {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
+        let step = &*self.tickets.begin(step, &self.logits)?;
         let program = &self.program;
         let pools = &mut self.pools;
         let mut x = Activations { program, buffers: vec![Vec::new(); program.buffers.len()] };
@@ -130,8 +151,9 @@ impl Backend for Loaded {
             let rows = 0..step.count(program.rows(op));
             let spans = step.spans.iter();
             let out: Vec<Vec<f32>> = match &op.kind {
-                OpKind::Embed(op) => step.tokens.iter().map(|&token| matmul::embed(op, token)).collect(),
-                OpKind::Input(_) => vec![step.inputs.clone()],
+                OpKind::Embed(op) => rows.map(|row| matmul::embed(op, &x, step, row)).collect(),
+                OpKind::Input(op) => vec![input(op, step)?],
+                OpKind::SelfAttend(op) => spans.flat_map(|span| attend::within(op, &x, step, span)).collect(),
                 OpKind::Norm(op) => rows.map(|row| norm::run(op, &x, row)).collect(),
                 OpKind::Matmul(op) => matmul::run(op, &x, rows.len()),
                 OpKind::RopeStore(op) => rope_store::run(op, &x, step, pools)?,
@@ -145,12 +167,20 @@ impl Backend for Loaded {
             };
             x.buffers[op.out.0] = out.concat();
         }
+        let mut hidden: Vec<Arc<dyn RowBlock>> = Vec::new();
+        for HiddenRows { name, rows } in &step.hidden {
+            let buffer = program.hidden_output(name)?;
+            let width = program.buffer(buffer).width;
+            hidden.push(Arc::new(x.buffers[buffer.0][rows.start * width..rows.end * width].to_vec()));
+        }
         self.logits = x.buffers.swap_remove(program.output.0);
-        Ok(Ticket)
+        let summarised = self.logits.chunks(program.output_width()).enumerate().filter(|_| step.wants_summaries());
+        let summaries = summarised.map(|(output, logits)| summary(logits, step.want(output))).collect();
+        self.tickets.end(summaries, hidden)
     }
 
-    fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
-        Ok(&mut self.logits)
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
+        Ok(self.tickets.redeem(ticket, &mut self.logits))
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

@@ -1,4 +1,4 @@
-//! RMS normalisation.
+//! RMS normalisation, and LayerNorm.
 
 use super::elementwise::silu;
 use super::{Activations, dot};
@@ -31,7 +31,16 @@ pub fn run(op: &Norm, all: &Activations, row: usize) -> Vec<f32> {
     let mut y = all.row(op.x, row).to_vec();
     gate(&mut y, Gating::Before);
     for (y, weight) in y.chunks_mut(op.group).zip(op.rms.weight.chunks(op.group)) {
+        if op.centred {
+            let mean = (y.iter().copied().map(f64::from).sum::<f64>() / y.len() as f64) as f32;
+            for value in y.iter_mut() {
+                *value -= mean;
+            }
+        }
         normalise(y, weight, op.rms.eps);
+    }
+    for (value, bias) in y.iter_mut().zip(op.bias.as_deref().unwrap_or_default()) {
+        *value += bias;
     }
     gate(&mut y, Gating::After);
     all.add(y, 1.0, op.residual, row).iter().map(|y| op.scale * y).collect()

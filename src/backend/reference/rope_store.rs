@@ -2,23 +2,23 @@
 
 use super::{Activations, Half, Pools, norm};
 use crate::error::Result;
-use crate::program::{KvLayer, Pairing, Rope, RopeStore, Step};
+use crate::program::{KvLayer, Pairing, Position, Rope, RopeStore, Step};
 use crate::quant;
 
-fn rotate(rope: &Rope, mut x: Vec<f32>, position: u32) -> Vec<f32> {
+pub fn rotate(rope: &Rope, mut x: Vec<f32>, position: Position) -> Vec<f32> {
     for (pair, frequency) in rope.frequencies.iter().enumerate() {
         let (i, j) = match rope.pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + rope.frequencies.len()),
         };
-        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        let (sin, cos) = (position[rope.axis(pair)] as f32 * frequency).sin_cos();
         (x[i], x[j]) = (rope.magnitude * (x[i] * cos - x[j] * sin), rope.magnitude * (x[i] * sin + x[j] * cos));
     }
     x
 }
 
 pub fn run(op: &RopeStore, all: &Activations, step: &Step, pools: &mut Pools) -> Result<Vec<Vec<f32>>> {
-    let KvLayer { kv_heads, head_dim, .. } = pools.spec.layers[op.layer];
+    let KvLayer { kv_heads, head_dim, latent, .. } = pools.spec.layers[op.layer];
     let mut out = Vec::new();
     for (span, (row, cell)) in step.spans.iter().flat_map(|span| span.cells().map(move |at| (span, at))) {
         let position = step.positions[row];
@@ -31,7 +31,7 @@ pub fn run(op: &RopeStore, all: &Activations, step: &Step, pools: &mut Pools) ->
             let of = |view| &all.row(view, row)[head * head_dim..][..head_dim];
             let k = rotate(&op.rope, norm::rms(store.k_norm.as_ref(), of(store.k)), position);
             let v = norm::rms(store.v_norm.as_ref(), of(store.v));
-            for (half, values) in [(Half::K, k), (Half::V, v)] {
+            for (half, values) in [(Half::K, k), (Half::V, v)].into_iter().take(if latent { 1 } else { 2 }) {
                 let (dtype, place) = pools.cell(span, op.layer, half, head, cell);
                 let mut bytes = Vec::new();
                 quant::encode(dtype, &values, &mut bytes)?;

@@ -13,7 +13,7 @@ const LEAST_SPLIT_CELLS: usize = 128;
 const QUERIES: usize = 8;
 
 /// Into how many parts a span's cells are divided.
-pub fn splits(step: &Step, span: &Span, group: Group) -> usize {
+fn splits(step: &Step, span: &Span, group: Group) -> usize {
     let cells = span.start + span.rows.len() - group.first_visible(span.start);
     if step.tokens.len() > SPLIT_ROWS { 1 } else { cells.div_ceil(LEAST_SPLIT_CELLS).min(MAX_SPLITS) }
 }
@@ -26,14 +26,16 @@ pub fn scratch(op: &Attend, max_rows: usize) -> usize {
 impl Compiler<'_> {
     /// What shaders/cells.wgsl needs.
     fn cells(&self, out: BufferId, layer: KvLayer, shard: &Shard) -> Params {
+        let [keys, values] = layer.dtypes(self.limits.cache_type);
         self.params(out)
             .pool(&shard.buffer)
             .int("group", layer.group)
             .int("first_kv_head", shard.heads.start)
             .int("kv_heads", shard.heads.len())
             .size("DIM", layer.head_dim)
-            .flag("K_INT8", self.limits.cache_type.k == DType::Q8_0)
-            .flag("V_INT8", self.limits.cache_type.v == DType::Q8_0)
+            .flag("K_INT8", keys == DType::Q8_0)
+            .flag("V_INT8", values == DType::Q8_0)
+            .flag("LATENT", layer.latent)
     }
 
     pub fn rope_store(&mut self, op: &RopeStore, out: BufferId) {
@@ -50,6 +52,7 @@ impl Compiler<'_> {
                 .int("first_head", ratio * shard.heads.start)
                 .int("heads", heads)
                 .vector("frequencies", Some(&op.rope.frequencies))
+                .vector("axes", op.rope.axes.as_deref())
                 .int("pairs", op.rope.frequencies.len())
                 .int("adjacent", usize::from(op.rope.pairing == Pairing::Adjacent))
                 .float("magnitude", op.rope.magnitude);
@@ -62,7 +65,8 @@ impl Compiler<'_> {
                 params = params.vector(&format!("{name}_norm"), norm.map(|norm| &*norm.weight));
                 params = params.float(&format!("{name}_eps"), norm.map_or(1.0, |norm| norm.eps));
             }
-            let all = heads + store.map_or(0, |_| 2 * shard.heads.len());
+            let halves = if layer.latent { 1 } else { 2 };
+            let all = heads + store.map_or(0, |_| halves * shard.heads.len());
             let source = [shader!(self.gpu, "cells"), shader!(self.gpu, "rope_store")];
             self.add(&self.bind(params), "main", &source, move |step| [all, step.tokens.len(), 1]);
         }
@@ -82,11 +86,14 @@ impl Compiler<'_> {
                 .int("heads", op.heads)
                 .int("ratio", ratio)
                 .int("window", if let Group::Window(window) = group { window } else { usize::MAX })
+                .int("reach", op.reach.unwrap_or(usize::MAX).min(self.limits.max_rows))
                 .int("partials", self.scratch())
                 .vector("sinks", op.sinks.as_deref())
                 .float("scale", op.scale)
                 .float("cap", op.soft_cap.unwrap_or(0.0))
-                .size("MAX_SPLITS", MAX_SPLITS);
+                .size("MAX_SPLITS", MAX_SPLITS)
+                .size("SPLIT_ROWS", SPLIT_ROWS)
+                .size("LEAST_SPLIT_CELLS", LEAST_SPLIT_CELLS);
             let (bound, source, kv_heads) =
                 (self.bind(params), [shader!(self.gpu, "cells"), shader!(self.gpu, "attend")], shard.heads.len());
             self.add(&bound, "main", &source, move |step| {

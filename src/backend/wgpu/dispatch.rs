@@ -1,12 +1,12 @@
 //! Turns ops into dispatches at load time. A step then only picks each one's grid.
 
-use std::collections::HashMap;
 use std::fmt::Write;
+use std::sync::Arc;
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, WeightRun};
 use super::pools::Pools;
-use super::weights::Run;
 use crate::backend::Limits;
+use crate::backend::shared_weights::Uploaded;
 use crate::program::{BufferId, Glu, Plan, Program, Rows, Step, View};
 
 /// The text of a file in shaders/.
@@ -22,7 +22,7 @@ pub const LANES: usize = 64;
 pub const NONE: u32 = u32::MAX;
 
 /// A view as shaders take it: its first float in the arena, and its row stride.
-pub type Place = [usize; 2];
+pub type ArenaView = [usize; 2];
 
 /// One kernel's parameters. The shader's `struct Params` is written from the same calls, so the two cannot disagree.
 #[derive(Clone, Default)]
@@ -51,7 +51,7 @@ impl Params {
         self.field(name, "f32", &[value.to_bits()])
     }
 
-    pub fn view(self, name: &str, place: impl Into<Option<Place>>) -> Self {
+    pub fn view(self, name: &str, place: impl Into<Option<ArenaView>>) -> Self {
         self.field(name, "vec2<u32>", &place.into().map_or([NONE, 0], |place| place.map(|value| value as u32)))
     }
 
@@ -128,17 +128,16 @@ pub struct Compiler<'a> {
     pub arena: &'a wgpu::Buffer,
     /// They stand in for a weight and a pool where a kernel has none.
     pub unused: [wgpu::Buffer; 2],
-    /// By the names of the weights in them, so that a tied embedding is uploaded once.
-    pub uploads: HashMap<Vec<String>, Vec<Run>>,
+    pub uploads: Vec<Arc<Uploaded<Vec<WeightRun>>>>,
     pub dispatches: Vec<Dispatch>,
 }
 
 impl Compiler<'_> {
-    pub fn place(&self, view: View) -> Place {
+    pub fn place(&self, view: View) -> ArenaView {
         [self.plan.offset(view.buffer) + view.offset, self.program.buffer(view.buffer).width]
     }
 
-    pub fn places(&self, view: Option<View>) -> Option<Place> {
+    pub fn places(&self, view: Option<View>) -> Option<ArenaView> {
         view.map(|view| self.place(view))
     }
 

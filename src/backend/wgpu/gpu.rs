@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 
@@ -9,10 +10,21 @@ use wgpu::{BufferUsages, Features};
 
 use super::variants::Variants;
 use crate::backend::changed::ChangedKernels;
+use crate::backend::shared_weights::SharedWeights;
 use crate::error::{Context, Error, Result};
+use crate::quant::DType;
 
 /// By entry point and source.
 type Pipelines = HashMap<(&'static str, String), wgpu::ComputePipeline>;
+
+/// Rows of one type in one buffer.
+#[derive(Clone)]
+pub struct WeightRun {
+    pub dtype: DType,
+    pub buffer: wgpu::Buffer,
+    /// Counted through the weights that were uploaded together, expert after expert.
+    pub rows: Range<usize>,
+}
 
 /// A clone is the same device, and may have other variants.
 #[derive(Clone)]
@@ -25,6 +37,7 @@ pub struct Gpu {
     /// The bindings of shaders/common.wgsl, which every kernel has.
     layout: wgpu::BindGroupLayout,
     pipelines: Arc<Mutex<Pipelines>>,
+    pub weights: Arc<SharedWeights<Vec<WeightRun>>>,
     pub changed: Arc<ChangedKernels>,
     /// wgpu reports failures later, through a callback. The first is the cause of the rest.
     failure: Arc<Mutex<Option<String>>>,
@@ -93,6 +106,7 @@ impl Gpu {
             binding_bytes,
             layout,
             pipelines: Arc::default(),
+            weights: Arc::default(),
             changed,
             failure,
             lost,
@@ -114,9 +128,9 @@ impl Gpu {
             .map_or(Ok(()), |message| Err(Error::system(format_args!("wgpu: {message}"))))
     }
 
-    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) {
+    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) -> Option<wgpu::SubmissionIndex> {
         self.submissions.fetch_add(1, Ordering::Relaxed);
-        self.queue.submit(commands);
+        self.queue.submit(commands)
     }
 
     /// Waits for all that is queued.
@@ -169,12 +183,23 @@ impl Gpu {
 
     /// Waits for all that is submitted, and shows the start of a staging buffer.
     pub fn read(&self, staging: &wgpu::Buffer, bytes: usize, take: impl FnOnce(&[u8])) -> Result<()> {
+        self.read_after(None, staging, bytes, take)
+    }
+
+    /// As [`Self::read`], but it need not wait for what came after the submission that filled the buffer.
+    pub fn read_after(
+        &self,
+        submission_index: Option<wgpu::SubmissionIndex>,
+        staging: &wgpu::Buffer,
+        bytes: usize,
+        take: impl FnOnce(&[u8]),
+    ) -> Result<()> {
         let failed =
             |error: &dyn fmt::Display| Error::system(format_args!("wgpu: cannot read from the device: {error}"));
         let (done, outcome) = mpsc::channel();
         let range = ..bytes.next_multiple_of(16).max(16) as u64;
         staging.map_async(wgpu::MapMode::Read, range, move |mapped| drop(done.send(mapped)));
-        let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
+        let polled = self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
         self.check()?;
         polled.map_err(|error| failed(&error))?;
         outcome.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;

@@ -3,13 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::dispatch::{Compiler, Dispatch, NONE, Place};
-use super::gpu::Gpu;
+use super::dispatch::{Compiler, Dispatch};
+use super::gpu::{Gpu, WeightRun};
+use super::kept::KeptRows;
 use super::pools::Pools;
 use super::{attend, matmul, rowwise, timing};
-use crate::backend::{Backend, Limits, Ticket, shortlist};
+use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
+use crate::backend::results::InFlight;
+use crate::backend::shared_weights::Uploaded;
+use crate::backend::step_layout::{self, StepShape, StepValidator};
+use crate::backend::{Backend, Limits, Results, Ticket};
 use crate::error::{Result, ensure};
-use crate::program::{CacheSpec, Op, OpKind, PAGE_CELLS, PageId, Plan, Program, Step};
+use crate::program::{BufferId, HiddenRows, Op, OpKind, PageId, Plan, Program, RowBlock, Step};
 
 /// A desktop resets its GPU when one submission takes seconds, so one holds about this many rows times dispatches.
 const SUBMISSION_WORK: usize = 16_384;
@@ -19,44 +24,51 @@ const CELLS_FOR_A_ROW: usize = 16_384;
 const ARENA_MARGIN: usize = 64;
 
 /// All that a step's commands depend on.
-#[derive(Default, PartialEq)]
-struct Shape {
+#[derive(PartialEq)]
+struct Commands {
     grids: Vec<[usize; 3]>,
     rows: usize,
     /// The rows, weighted by their depth.
     work: usize,
-    outputs: usize,
-    /// How many runs of each output's logits are picked, or 0 if all are read.
-    runs: usize,
+    readback: Readback,
+    whole_rows: Vec<usize>,
+    turn: usize,
+}
+
+struct Submitted {
+    commands: Commands,
+    submission: Option<wgpu::SubmissionIndex>,
+    hidden: Vec<Arc<dyn RowBlock>>,
 }
 
 pub struct Loaded {
     gpu: Arc<Gpu>,
-    spec: CacheSpec,
+    program: Program,
+    plan: Plan,
+    validator: StepValidator,
     dispatches: Vec<Dispatch>,
     /// For each op, and for the end of the last, the number of dispatches before it.
     starts: Vec<usize>,
-    /// The last step's shape.
-    shape: Shape,
-    /// Commands for another step of that shape, recorded while the device was busy with it.
-    ready: Option<wgpu::CommandBuffer>,
+    in_flight: InFlight<Submitted>,
+    /// Commands for another step like the last, recorded while the device was busy with it.
+    ready: Option<(Commands, wgpu::CommandBuffer)>,
     pools: Pools,
+    _weights: Vec<Arc<Uploaded<Vec<WeightRun>>>>,
     step: wgpu::Buffer,
     words: Vec<u32>,
     arena: wgpu::Buffer,
-    /// Where in the arena a step's inputs go, how many dispatches come before that, and the buffer that brings them.
-    input: Option<(Place, usize, wgpu::Buffer)>,
-    /// Where in the arena the logits are, and the runs that are picked of them.
-    result_offsets: [u64; 2],
-    output_width: usize,
-    staging: wgpu::Buffer,
+    /// Where in the arena the runs that are picked of the logits are.
+    picked: usize,
+    summaries: wgpu::Buffer,
+    /// One for each turn that has been taken.
+    staging: Vec<wgpu::Buffer>,
     logits: Vec<f32>,
     poison: bool,
 }
 
 impl Loaded {
     pub fn new(gpu: Arc<Gpu>, program: &Program, limits: &Limits) -> Result<Self> {
-        let Limits { max_rows, max_spans, max_outputs, max_cells, .. } = *limits;
+        let Limits { max_rows, max_outputs, .. } = *limits;
         let plan = Plan::new(program, max_rows, max_outputs);
         let scratch = |op: &Op| match &op.kind {
             OpKind::Attend(op) => attend::scratch(op, max_rows),
@@ -72,8 +84,7 @@ impl Loaded {
             arena_bytes >> 20,
             most >> 20
         );
-        let span_words = 7 + program.cache.groups.len() * (3 + max_cells / PAGE_CELLS);
-        let step = gpu.buffer(4 * (5 + 3 * max_rows + max_outputs + max_spans * span_words));
+        let step = gpu.buffer(4 * step_layout::max_words(limits));
         let (arena, pools) = (gpu.buffer(arena_bytes), Pools::new(&gpu, program, limits)?);
         gpu.check()?;
 
@@ -90,14 +101,13 @@ impl Loaded {
             uploads,
             dispatches,
         };
-        let (mut input, mut starts) = (None, vec![0]);
+        let mut starts = vec![0];
         for &Op { ref kind, out, .. } in &program.ops {
             match kind {
                 OpKind::Embed(op) => compiler.embed(op, out)?,
-                OpKind::Input(width) => {
-                    input =
-                        Some(([plan.offset(out), *width], compiler.dispatches.len(), gpu.buffer(4 * max_rows * width)));
-                }
+                // The host writes it where it is read.
+                OpKind::Input(_) => {}
+                OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
                 OpKind::Norm(op) => compiler.norm(op, out),
                 OpKind::Matmul(op) => compiler.matmul(op, out)?,
                 OpKind::RopeStore(op) => compiler.rope_store(op, out),
@@ -111,99 +121,128 @@ impl Loaded {
             }
             starts.push(compiler.dispatches.len());
         }
-        let result_offsets = [plan.offset(program.output), compiler.shortlist()].map(|floats| 4 * floats as u64);
-        let (dispatches, output_width) = (compiler.dispatches, program.output_width());
-        let staging = gpu.staging(4 * max_outputs * output_width);
+        let picked = compiler.shortlist();
+        let summaries = gpu.buffer(4 * SUMMARY_WORDS * max_outputs);
+        compiler.summarise(&summaries);
+        let Compiler { dispatches, uploads, .. } = compiler;
+        let staging = vec![gpu.staging(4 * readback::capacity(max_outputs, program.output_width()))];
         gpu.finish()?;
-        let (spec, words, logits, poison) = (program.cache.clone(), Vec::new(), Vec::new(), limits.poison);
         Ok(Self {
             gpu,
-            spec,
+            program: program.clone(),
+            plan,
+            validator: StepValidator::new(program, limits),
             dispatches,
             starts,
-            shape: Shape::default(),
+            in_flight: InFlight::default(),
             ready: None,
             pools,
+            _weights: uploads,
             step,
-            words,
+            words: Vec::new(),
             arena,
-            input,
-            result_offsets,
-            output_width,
+            picked,
+            summaries,
             staging,
-            logits,
-            poison,
+            logits: Vec::new(),
+            poison: limits.poison,
         })
     }
 
-    /// The layout is in shaders/common.wgsl.
-    fn describe(&mut self, step: &Step) {
-        let words = &mut self.words;
-        let (outputs, rows) = (5 + 3 * step.tokens.len(), step.tokens.iter().zip(&step.positions));
-        let spans = outputs + step.outputs.len();
-        words.clear();
-        words.extend([step.tokens.len(), step.outputs.len(), outputs, spans].map(|word| word as u32));
-        words.extend(rows.flat_map(|(token, &position)| [token.0, position, 0]));
-        words.push(shortlist::runs(step, self.output_width) as u32);
-        words.extend(&step.outputs);
-        words.resize(spans + step.spans.len(), 0);
-        for (index, span) in step.spans.iter().enumerate() {
-            let start = words.len() as u32;
-            words[spans + index] = start;
-            span.rows.clone().for_each(|row| words[6 + 3 * row] = start);
-            words.extend(
-                [span.rows.start, span.rows.len(), span.start, span.bidirectional.into()].map(|word| word as u32),
-            );
-            words.extend(
-                [span.state.and_then(|slots| slots.from), span.state.map(|slots| slots.to)]
-                    .map(|slot| slot.map_or(NONE, |page| page.0)),
-            );
-            let mut pages = words.len() + 2 * span.tables.len();
-            for (table, &group) in span.tables.iter().zip(&self.spec.groups) {
-                words.extend([pages.wrapping_sub(table.first) as u32, attend::splits(step, span, group) as u32]);
-                pages += table.pages.len();
-            }
-            words.extend(span.tables.iter().flat_map(|table| &table.pages).map(|page| page.0));
-        }
-        self.gpu.queue.write_buffer(&self.step, 0, bytemuck::cast_slice(words));
+    /// Where a row of a buffer is in the arena, in bytes.
+    fn row(&self, buffer: BufferId, row: usize) -> u64 {
+        4 * (self.plan.offset(buffer) + row * self.program.buffer(buffer).width) as u64
     }
 
-    /// The step's commands, in as many parts as should be submitted one by one.
-    fn record(&self) -> Vec<wgpu::CommandBuffer> {
-        let Shape { grids, rows, work, runs, .. } = &self.shape;
-        let (count, each) = (grids.len(), (SUBMISSION_WORK / work).max(1));
-        let part = |first: usize| {
-            let (mut encoder, end) = (self.gpu.encoder(), count.min(first + each));
-            let pass = |encoder: &mut wgpu::CommandEncoder, range: std::ops::Range<usize>| {
-                let mut pass = encoder.begin_compute_pass(&Default::default());
-                range.for_each(|index| self.dispatches[index].record(&mut pass, grids[index]));
-            };
-            match &self.input {
-                // Earlier ops may use the input's room in the arena, so it is copied there in its turn.
-                Some((place, before, buffer)) if (first..end).contains(before) => {
-                    pass(&mut encoder, first..*before);
-                    encoder.copy_buffer_to_buffer(
-                        buffer,
-                        0,
-                        &self.arena,
-                        4 * place[0] as u64,
-                        (4 * rows * place[1]) as u64,
-                    );
-                    pass(&mut encoder, *before..end);
-                }
-                _ => pass(&mut encoder, first..end),
+    /// Checks a step and sends what its kernels read.
+    fn upload(&mut self, step: &Step) -> Result<StepShape> {
+        self.validator.check(step, &self.program)?;
+        let shape = StepShape::of(step, &self.program);
+        shape.encode(step, &self.program.cache.groups, &mut self.words);
+        let queue = &self.gpu.queue;
+        queue.write_buffer(&self.step, 0, bytemuck::cast_slice(&self.words));
+        if self.poison {
+            queue.write_buffer(&self.arena, 0, &vec![0xFF; self.arena.size() as usize]);
+        }
+        let mut copies = None;
+        let mut copy = |from: &wgpu::Buffer, from_at: u64, to: &wgpu::Buffer, to_at: u64, bytes: usize| {
+            let encoder = copies.get_or_insert_with(|| self.gpu.encoder());
+            encoder.copy_buffer_to_buffer(from, from_at, to, to_at, bytes as u64);
+        };
+        for input in &step.inputs {
+            let to = self.row(self.program.input(input.name)?, input.first_row);
+            match KeptRows::on(&self.gpu, &*input.rows) {
+                Some(kept) => copy(&kept.buffer, 0, &self.arena, to, 4 * kept.floats()),
+                None => queue.write_buffer(&self.arena, to, bytemuck::cast_slice(&input.rows.to_host()?)),
             }
+        }
+        for chained in &step.chained {
+            let best = 4 * (SUMMARY_WORDS * chained.output) as u64;
+            copy(&self.summaries, best, &self.step, 4 * (shape.tokens_at() + chained.row) as u64, 4);
+        }
+        if let Some(copies) = copies {
+            self.gpu.submit(Some(copies.finish()));
+        }
+        Ok(shape)
+    }
+
+    /// A step's commands, in as many parts as should be submitted one by one.
+    fn record(&self, commands: &Commands) -> Vec<wgpu::CommandBuffer> {
+        let count = commands.grids.len();
+        let each = (SUBMISSION_WORK / commands.work).max(1);
+        let part = |first: usize| {
+            let mut encoder = self.gpu.encoder();
+            let end = count.min(first + each);
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for index in first..end {
+                self.dispatches[index].record(&mut pass, commands.grids[index]);
+            }
+            drop(pass);
             if end == count {
-                let from = self.result_offsets[usize::from(*runs > 0)];
-                encoder.copy_buffer_to_buffer(&self.arena, from, &self.staging, 0, self.result_bytes() as u64);
+                self.record_downloads(commands, &mut encoder);
             }
             encoder.finish()
         };
         (0..count).step_by(each).map(part).collect()
     }
 
-    pub fn result_bytes(&self) -> usize {
-        4 * self.shape.outputs * shortlist::row_words(self.shape.runs, self.output_width)
+    fn record_downloads(&self, commands: &Commands, encoder: &mut wgpu::CommandEncoder) {
+        let Commands { readback, whole_rows, turn, .. } = commands;
+        let width = self.program.output_width();
+        for Download { source, from, to, words } in
+            readback.downloads(width).chain(readback.row_downloads(whole_rows, width))
+        {
+            let (buffer, first) = match source {
+                Source::Logits => (&self.arena, self.plan.offset(self.program.output)),
+                Source::Picked => (&self.arena, self.picked),
+                Source::Summaries => (&self.summaries, 0),
+            };
+            let [from, to, bytes] = [first + from, to, words].map(|words| 4 * words as u64);
+            encoder.copy_buffer_to_buffer(buffer, from, &self.staging[*turn], to, bytes);
+        }
+    }
+
+    /// Copies the hidden rows that a step asks for out of the arena.
+    fn keep(&self, step: &Step) -> Result<Vec<Arc<dyn RowBlock>>> {
+        let mut hidden: Vec<Arc<dyn RowBlock>> = Vec::new();
+        if step.hidden.is_empty() {
+            return Ok(hidden);
+        }
+        let mut encoder = self.gpu.encoder();
+        for HiddenRows { name, rows } in &step.hidden {
+            let buffer = self.program.hidden_output(name)?;
+            let kept = KeptRows::new(&self.gpu, rows.len() * self.program.buffer(buffer).width);
+            encoder.copy_buffer_to_buffer(
+                &self.arena,
+                self.row(buffer, rows.start),
+                &kept.buffer,
+                0,
+                4 * kept.floats() as u64,
+            );
+            hidden.push(Arc::new(kept));
+        }
+        self.gpu.submit(Some(encoder.finish()));
+        Ok(hidden)
     }
 
     #[cfg(test)]
@@ -214,44 +253,61 @@ impl Loaded {
 
 impl Backend for Loaded {
     fn submit(&mut self, step: &Step) -> Result<Ticket> {
-        self.describe(step);
-        if self.poison {
-            self.gpu.queue.write_buffer(&self.arena, 0, &vec![0xFF; self.arena.size() as usize]);
+        let turn = self.in_flight.next_turn()?;
+        if turn == self.staging.len() {
+            self.staging.push(self.gpu.staging(self.staging[0].size() as usize));
         }
-        if let Some((_, _, buffer)) = &self.input {
-            self.gpu.queue.write_buffer(buffer, 0, bytemuck::cast_slice(&step.inputs));
+        let readback = self.upload(step)?.readback;
+        let commands = Commands {
+            grids: self.dispatches.iter().map(|dispatch| (dispatch.grid)(step)).collect(),
+            rows: step.tokens.len(),
+            work: step.spans.iter().map(|span| span.rows.len() * (1 + span.start / CELLS_FOR_A_ROW)).sum(),
+            readback,
+            whole_rows: readback.whole_rows(step, self.program.output_width()),
+            turn,
+        };
+        let ready = self.ready.take().filter(|(recorded, _)| *recorded == commands);
+        let mut submission = None;
+        for part in ready.map_or_else(|| self.record(&commands), |(_, whole)| vec![whole]) {
+            submission = self.gpu.submit(Some(part));
         }
-        let grids = self.dispatches.iter().map(|dispatch| (dispatch.grid)(step)).collect();
-        let (rows, outputs) = (step.tokens.len(), step.outputs.len());
-        let work = step.spans.iter().map(|span| span.rows.len() * (1 + span.start / CELLS_FOR_A_ROW)).sum();
-        let shape = Shape { grids, rows, work, outputs, runs: shortlist::runs(step, self.output_width) };
-        let ready = self.ready.take().filter(|_| shape == self.shape);
-        self.shape = shape;
-        for commands in ready.map_or_else(|| self.record(), |commands| vec![commands]) {
-            self.gpu.submit(Some(commands));
-        }
-        self.gpu.check().map(|()| Ticket)
+        let hidden = self.keep(step)?;
+        self.gpu.check()?;
+        Ok(self.in_flight.insert(turn, Submitted { commands, submission, hidden }))
     }
 
-    fn wait(&mut self, _: Ticket) -> Result<&mut [f32]> {
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
+        let Submitted { commands, submission, hidden } = self.in_flight.remove(&ticket);
+        let Commands { rows, work, readback, ref whole_rows, ref grids, .. } = commands;
         // wgpu cannot replay commands, and recording them takes about as long as a small model's step.
-        let Shape { rows, work, outputs, runs, ref grids } = self.shape;
-        if rows == outputs && work * grids.len() <= SUBMISSION_WORK {
-            self.ready = self.record().pop();
+        let is_likely_again = rows == readback.outputs && work * grids.len() <= SUBMISSION_WORK;
+        let again = if is_likely_again { self.record(&commands).pop() } else { None };
+        let width = self.program.output_width();
+        if readback.all_logits {
+            self.logits.resize(readback.outputs * width, 0.0);
+        } else {
+            readback.clear(&mut self.logits, width);
         }
-        if runs > 0 {
-            self.logits.clear();
-        }
-        self.logits.resize(outputs * self.output_width, f32::NEG_INFINITY);
-        self.gpu.read(&self.staging, self.result_bytes(), |found| match runs {
-            0 => bytemuck::cast_slice_mut(&mut self.logits).copy_from_slice(found),
-            _ => shortlist::spread(bytemuck::cast_slice(found), runs, &mut self.logits, self.output_width),
-        })?;
-        Ok(&mut self.logits)
+        let mut summaries = Vec::new();
+        self.gpu.read_after(
+            submission,
+            &self.staging[ticket.turn],
+            4 * readback.words(whole_rows, width),
+            |found| {
+                let words: &[u32] = bytemuck::cast_slice(found);
+                summaries = readback.summaries_in(words, width);
+                if readback.all_logits {
+                    self.logits.copy_from_slice(bytemuck::cast_slice(&words[..readback.outputs * width]));
+                }
+                readback.spread(words, whole_rows, &mut self.logits, width);
+            },
+        )?;
+        self.ready = again.map(|recorded| (commands, recorded));
+        Ok(Results { logits: &mut self.logits, summaries, hidden })
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
-        self.describe(step);
+        self.upload(step)?;
         // The ops before the first cut run too, since they make the others' inputs.
         let cuts: Vec<usize> = [0].iter().chain(cuts).map(|&op| self.starts[op]).collect();
         let times = timing::time(&self.gpu, cuts.len() - 1, |pass, index| {

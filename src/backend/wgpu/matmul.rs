@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::dispatch::{Compiler, LANES, Params, Place, shader};
-use super::weights::{self, Run, rows_per_run};
+use super::dispatch::{ArenaView, Compiler, LANES, Params, shader};
+use super::gpu::WeightRun;
+use super::weights::{self, rows_per_run};
 use crate::error::Result;
-use crate::program::{BufferId, Embed, Experts, Glu, Linear, Matmul, Rms, Rows, Step};
+use crate::program::{Activation, BufferId, Embed, ExpertUnit, Experts, Glu, Linear, Lookup, Matmul, Rms, Rows, Step};
 use crate::quant::DType;
 
 /// Up to this many rows, reading the weights once for each beats decoding them into tiles.
@@ -15,19 +16,19 @@ const TILE: usize = 64;
 /// All of a product but its weights.
 #[derive(Clone, Copy)]
 struct Product<'a> {
-    x: Place,
-    out: Place,
+    x: ArenaView,
+    out: ArenaView,
     rows: Rows,
     norm: Option<&'a Rms>,
     glu: Option<Glu>,
     scale: f32,
-    residual: Option<Place>,
+    residual: Option<ArenaView>,
     routing: Option<Routing>,
 }
 
 #[derive(Clone, Copy)]
 struct Routing {
-    route: Place,
+    route: ArenaView,
     top_k: usize,
     experts: usize,
     /// How many slots read one row of the input.
@@ -37,7 +38,7 @@ struct Routing {
 }
 
 /// A run with the bias of its rows.
-type Biased = (Run, Option<Vec<f32>>);
+type Biased = (WeightRun, Option<Vec<f32>>);
 
 fn most_tiles(slots: usize, experts: usize) -> usize {
     slots / TILE + experts.min(slots)
@@ -47,22 +48,33 @@ fn most_tiles(slots: usize, experts: usize) -> usize {
 pub fn experts_scratch(op: &Experts, rows: usize) -> [usize; 4] {
     let slots = rows * op.top_k();
     [
-        slots * op.gate.weight.rows,
+        slots * op.up.weight.rows,
         slots * op.down.weight.rows,
         slots,
-        1 + 3 * most_tiles(slots, op.gate.weight.matrices.len()),
+        1 + 3 * most_tiles(slots, op.up.weight.matrices.len()),
     ]
 }
 
 impl Compiler<'_> {
     pub fn embed(&mut self, op: &Embed, out: BufferId) -> Result<()> {
         let cols = op.table.cols;
+        let indices = match op.index {
+            Lookup::Token => 0,
+            Lookup::Position(axis) => 1 + axis,
+        };
         for run in self.upload(&[&op.table], rows_per_run(self.gpu, &op.table))? {
-            let params =
-                self.params(out).int("first_row", run.rows.start).int("rows", run.rows.len()).float("scale", op.scale);
+            let params = self
+                .params(out)
+                .int("first_row", run.rows.start)
+                .int("rows", run.rows.len())
+                .float("scale", op.scale)
+                .int("indices", indices);
             let (params, source) = weights::read(self.gpu, params, [&run, &run], cols);
             let grid = move |step: &Step| [cols.div_ceil(32 * LANES), step.tokens.len(), 1];
             self.add(&self.bind(params), "main", &[&source, shader!(self.gpu, "embed")], grid);
+        }
+        if let Some(media) = op.media {
+            self.take_media(media, out);
         }
         Ok(())
     }
@@ -106,14 +118,14 @@ impl Compiler<'_> {
     }
 
     pub fn experts(&mut self, op: &Experts, out: BufferId) -> Result<()> {
-        let (rows, top_k, experts) = (self.program.buffer(out).rows, op.top_k(), op.gate.weight.matrices.len());
+        let (rows, top_k, experts) = (self.program.buffer(out).rows, op.top_k(), op.up.weight.matrices.len());
         let mut next = self.scratch();
         let [hidden, results, order, tiles] = experts_scratch(op, self.limits.max_rows).map(|floats| {
             next += floats;
             next - floats
         });
         let (route, hidden, results) =
-            (self.place(op.route), [hidden, op.gate.weight.rows], [results, op.down.weight.rows]);
+            (self.place(op.route), [hidden, op.up.weight.rows], [results, op.down.weight.rows]);
         let routing = Routing { route, top_k, experts, slots_per_input: top_k, order, tiles };
 
         let params = Params::default().view("route", route).int("top_k", top_k).int("experts", experts);
@@ -122,26 +134,37 @@ impl Compiler<'_> {
             [usize::from(step.count(rows) > MATVEC_ROWS), 1, 1]
         });
 
-        let which = |run: &Run, each: usize| run.rows.start / each..run.rows.end / each;
-        let (x, glu) = (self.place(op.x), Some(op.glu));
-        let up = Product { x, out: hidden, rows, norm: None, glu, scale: 1.0, residual: None, routing: Some(routing) };
-        for (gate, second) in self.pairs(&op.gate, &op.up)? {
-            self.product(up, &gate, Some(&second), op.x.width, 0, which(&gate.0, hidden[1]));
+        let which = |run: &WeightRun, each: usize| run.rows.start / each..run.rows.end / each;
+        let x = self.place(op.x);
+        let up =
+            Product { x, out: hidden, rows, norm: None, glu: None, scale: 1.0, residual: None, routing: Some(routing) };
+        let activation = if let ExpertUnit::Plain(activation) = op.unit { activation } else { Activation::Identity };
+        let params = self
+            .params(out)
+            .view("route", route)
+            .view("hidden", hidden)
+            .view("slots", results)
+            .view("residual", self.places(op.residual))
+            .int("activation", activation as usize)
+            .int("top_k", top_k)
+            .float("scale", op.scale);
+        if let ExpertUnit::Gated(ref gate, glu) = op.unit {
+            for (gate, second) in self.pairs(gate, &op.up)? {
+                let gated = Product { glu: Some(glu), ..up };
+                self.product(gated, &gate, Some(&second), op.x.width, 0, which(&gate.0, hidden[1]));
+            }
+        } else {
+            for run in self.runs(&[&op.up], rows_per_run(self.gpu, &op.up.weight))? {
+                self.product(up, &run, None, op.x.width, 0, which(&run.0, hidden[1]));
+            }
+            let grid = move |step: &Step| [hidden[1].div_ceil(LANES), step.count(rows), top_k];
+            self.add(&self.bind(params.clone()), "activate", &[shader!(self.gpu, "experts")], grid);
         }
-        let down = Product {
-            x: hidden,
-            out: results,
-            glu: None,
-            routing: Some(Routing { slots_per_input: 1, ..routing }),
-            ..up
-        };
+        let down = Product { x: hidden, out: results, routing: Some(Routing { slots_per_input: 1, ..routing }), ..up };
         for run in self.runs(&[&op.down], rows_per_run(self.gpu, &op.down.weight))? {
             self.product(down, &run, None, hidden[1], 0, which(&run.0, results[1]));
         }
-
-        let params =
-            self.params(out).view("route", route).view("slots", results).view("residual", self.places(op.residual));
-        self.add_by_value(params.int("top_k", top_k).float("scale", op.scale), shader!(self.gpu, "experts"), out);
+        self.add_by_value(params, shader!(self.gpu, "experts"), out);
         Ok(())
     }
 

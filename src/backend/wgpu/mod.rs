@@ -4,6 +4,7 @@ mod adapters;
 mod attend;
 mod dispatch;
 mod gpu;
+mod kept;
 mod loaded;
 mod matmul;
 mod pools;
@@ -97,6 +98,8 @@ impl Device for Wgpu {
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(loaded::Loaded::new(self.gpu.clone(), program, limits)?))
+        super::uncached::load(program, limits, |program, limits| {
+            Ok(Box::new(loaded::Loaded::new(self.gpu.clone(), program, limits)?))
+        })
     }
 }

@@ -108,8 +108,8 @@ impl Pools {
         for (index, layer) in spec.layers.iter().enumerate() {
             let form =
                 |dtype| if dtype == DType::Q8_0 { Form::Int8 { blocks: layer.head_dim / 32 } } else { Form::Same };
-            let [k, v] = spec.layer_bytes(index, types);
-            shards.push(divide(layer.group, layer.kv_heads, &[(form(types.k), k), (form(types.v), v)])?);
+            let parts: Vec<_> = spec.stored(index, types).map(|(bytes, dtype)| (form(dtype), bytes)).collect();
+            shards.push(divide(layer.group, layer.kv_heads, &parts)?);
         }
         for (state, group) in (0..spec.states.len()).zip(spec.recurrent_group().into_iter().cycle()) {
             let scan = program.ops.iter().find_map(|op| match &op.kind {

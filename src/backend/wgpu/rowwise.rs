@@ -1,8 +1,9 @@
 //! The ops that need neither weights nor cache.
 
-use super::dispatch::{Compiler, shader};
+use super::dispatch::{Compiler, LANES, Params, shader};
+use crate::backend::readback::Readback;
 use crate::backend::shortlist::{self, RUN, RUN_WORDS};
-use crate::program::{BufferId, Elementwise, Gating, Glu, Norm, Route, Step, View};
+use crate::program::{Activation, BufferId, Elementwise, Gating, Glu, Norm, Route, Router, Step, View};
 
 /// The floats that picking runs of logits needs.
 pub fn shortlist_scratch(width: usize, outputs: usize) -> usize {
@@ -20,6 +21,8 @@ impl Compiler<'_> {
             .int("gate_before", usize::from(when == Some(Gating::Before)))
             .int("group", op.group)
             .vector("weight", Some(&op.rms.weight))
+            .vector("bias", op.bias.as_deref())
+            .flag("CENTRED", op.centred)
             .float("eps", op.rms.eps)
             .float("scale", op.scale);
         let (groups, rows) = (op.x.width / op.group, self.program.buffer(out).rows);
@@ -29,6 +32,17 @@ impl Compiler<'_> {
     pub fn route(&mut self, op: &Route, out: BufferId) {
         let params = self.params(out).view("logits", self.place(op.logits)).int("experts", op.logits.width);
         let params = params.int("top_k", op.top_k).vector("expert_scale", op.expert_scale.as_deref());
+        let (sigmoid, normalised) = match &op.router {
+            Router::Softmax => (None, true),
+            Router::WholeSoftmax => (None, false),
+            Router::Sigmoid(router) => (Some(router), router.normalised),
+        };
+        let params = params
+            .vector("bias", sigmoid.map(|router| &*router.bias))
+            .int("groups", sigmoid.map_or(1, |router| router.groups))
+            .int("kept_groups", sigmoid.map_or(1, |router| router.kept_groups))
+            .flag("SIGMOID", sigmoid.is_some())
+            .flag("NORMALISED", normalised);
         let rows = self.program.buffer(out).rows;
         self.add(&self.bind(params), "main", &[shader!(self.gpu, "route")], move |step| [step.count(rows), 1, 1]);
     }
@@ -40,31 +54,73 @@ impl Compiler<'_> {
         let picked = maxima + self.limits.max_outputs * runs;
         let bound = self.bind(self.params(self.program.output).view("maxima", [maxima, runs]).int("picked", picked));
         for entry in ["find_maxima", "pick_runs"].into_iter().filter(|_| shortlist::most_runs(width) > 0) {
-            let grid = move |step: &Step| [runs, step.outputs.len(), shortlist::runs(step, width).min(1)];
+            let grid = move |step: &Step| [runs, step.outputs.len(), Readback::of(step, width).runs.min(1)];
             self.add(&bound, entry, &[shader!(self.gpu, "shortlist")], grid);
         }
         picked
     }
 
+    pub fn summarise(&mut self, summaries: &wgpu::Buffer) {
+        let bound = self.bind(self.params(self.program.output).pool(summaries));
+        let grid = |step: &Step| [step.outputs.len(), usize::from(step.wants_summaries()), 1];
+        self.add(&bound, "main", &[shader!(self.gpu, "summary")], grid);
+    }
+
     pub fn gather_rows(&mut self, x: View, out: BufferId) {
-        self.by_value(0, &[x], None, 0.0, out);
+        self.add_by_value(self.by_value(0, &[x], Settings::NONE, out), shader!(self.gpu, "elementwise"), out);
+    }
+
+    /// Replaces the rows of media tokens.
+    pub fn take_media(&mut self, media: View, out: BufferId) {
+        let bound = self.bind(self.by_value(8, &[media], Settings::NONE, out));
+        let grid = move |step: &Step| {
+            let has_media = step.tokens.iter().any(|token| token.is_media());
+            [media.width.div_ceil(LANES), step.tokens.len(), usize::from(has_media)]
+        };
+        self.add(&bound, "main", &[shader!(self.gpu, "elementwise")], grid);
     }
 
     pub fn elementwise(&mut self, op: &Elementwise, out: BufferId) {
-        match *op {
-            Elementwise::Glu { glu, gate, up } => self.by_value(1, &[gate, up], Some(glu), 0.0, out),
-            Elementwise::GatedAdd { base, x, gate } => self.by_value(2, &[base, x, gate], None, 0.0, out),
-            Elementwise::Concat { left, right } => self.by_value(3, &[left, right], None, 0.0, out),
-            Elementwise::SoftCap { x, cap } => self.by_value(4, &[x], None, cap, out),
-        }
+        let none = Settings::NONE;
+        let params = match *op {
+            Elementwise::Glu { glu, gate, up } => {
+                self.by_value(1, &[gate, up], Settings { glu: Some(glu), ..none }, out)
+            }
+            Elementwise::GatedAdd { base, x, gate } => self.by_value(2, &[base, x, gate], none, out),
+            Elementwise::Concat { left, right } => self.by_value(3, &[left, right], none, out),
+            Elementwise::SoftCap { x, cap } => self.by_value(4, &[x], Settings { cap, ..none }, out),
+            Elementwise::Activate { x, activation } => self.by_value(5, &[x], Settings { activation, ..none }, out),
+            Elementwise::Add { left, right } => self.by_value(6, &[left, right], none, out),
+            Elementwise::Multiply { x, factors } => self.by_value(7, &[x, factors], none, out),
+        };
+        self.add_by_value(params, shader!(self.gpu, "elementwise"), out);
     }
 
     /// `kind` is a case of shaders/elementwise.wgsl.
-    fn by_value(&mut self, kind: usize, inputs: &[View], glu: Option<Glu>, cap: f32, out: BufferId) {
-        let mut params = self.params(out).int("kind", kind).int("a_width", inputs[0].width).glu(glu).float("cap", cap);
+    fn by_value(&self, kind: usize, inputs: &[View], settings: Settings, out: BufferId) -> Params {
+        let mut params = self
+            .params(out)
+            .int("kind", kind)
+            .int("a_width", inputs[0].width)
+            .int("b_width", inputs.get(1).map_or(1, |view| view.width))
+            .glu(settings.glu)
+            .float("cap", settings.cap)
+            .int("activation", settings.activation as usize);
         for (index, name) in ["a", "b", "c"].into_iter().enumerate() {
             params = params.view(name, self.places(inputs.get(index).copied()));
         }
-        self.add_by_value(params, shader!(self.gpu, "elementwise"), out);
+        params
     }
+}
+
+/// What one kind or another of shaders/elementwise.wgsl needs beside its views.
+#[derive(Clone, Copy)]
+struct Settings {
+    glu: Option<Glu>,
+    cap: f32,
+    activation: Activation,
+}
+
+impl Settings {
+    const NONE: Self = Self { glu: None, cap: 0.0, activation: Activation::Identity };
 }

@@ -12,6 +12,7 @@ impl Compiler<'_> {
     pub fn conv(&mut self, op: &Conv, out: BufferId) {
         let params = self.params(out).pool(&self.pools.state(op.state)[0].buffer).view("x", self.place(op.x));
         let params = params.vector("weight", Some(&op.weight)).vector("bias", Some(&op.bias)).size("TAPS", op.taps);
+        let params = params.size("ACTIVATION", op.activation as usize);
         let groups = op.x.width.div_ceil(LANES);
         self.add(&self.bind(params), "main", &[shader!(self.gpu, "conv")], move |step| [groups, step.spans.len(), 1]);
     }

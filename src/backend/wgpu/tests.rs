@@ -5,10 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::*;
 use crate::Token;
+use crate::backend::readback::Readback;
 use crate::backend::sequences::Sequences;
 use crate::check::model::{Feed, Trial};
 use crate::gguf::Gguf;
 use crate::models::Model;
+use crate::program::Want;
 use crate::program::{CacheType, Group, Step};
 use crate::synth::Preset;
 use crate::testing::{assert_cases_match, assert_models_match, assert_timers_work, fixture, skip};
@@ -122,9 +124,10 @@ fn a_token_takes_one_submission_and_one_small_read() {
     assert_eq!(loaded.dispatches_in(&step), 7 + 4);
     for (top_k, bytes) in [(1, 516), (1, 516), (40, 24_768)] {
         let before = device.gpu.submissions.load(Relaxed);
-        step.top_k = top_k;
+        step.want_of_all(Want::Shortlist(top_k));
         assert_eq!(loaded.run(&step).unwrap().len(), 128_256);
-        assert_eq!((device.gpu.submissions.load(Relaxed) - before, loaded.result_bytes()), (1, bytes));
+        assert_eq!(device.gpu.submissions.load(Relaxed) - before, 1);
+        assert_eq!(4 * Readback::of(&step, 128_256).words(&[], 128_256), bytes);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::dispatch::{Compiler, Params, shader};
-use super::gpu::Gpu;
+use super::gpu::{Gpu, WeightRun};
 use crate::error::Result;
 use crate::program::Weight;
 use crate::quant::{DType, codebook};
@@ -12,15 +12,6 @@ use crate::quant::{DType, codebook};
 const MOST_ROWS: usize = 4 * 65_532;
 /// Rows are repacked and sent in batches of about this size, so that the host holds little at a time.
 const BATCH_BYTES: usize = 32 << 20;
-
-/// Rows of one type in one buffer.
-#[derive(Clone)]
-pub struct Run {
-    pub dtype: DType,
-    pub buffer: wgpu::Buffer,
-    /// Counted through the weights that were uploaded together, expert after expert.
-    pub rows: Range<usize>,
-}
 
 /// The bytes of a block that do not fill a word. They are its scale.
 fn odd_bytes(dtype: DType) -> Range<usize> {
@@ -68,11 +59,13 @@ pub fn rows_per_run(gpu: &Gpu, weight: &Weight) -> usize {
 
 impl Compiler<'_> {
     /// Uploads weights of one type and width one after another, in runs of `each` rows.
-    pub fn upload(&mut self, weights: &[&Weight], each: usize) -> Result<Vec<Run>> {
-        let key: Vec<_> = weights.iter().map(|weight| weight.name.clone()).chain([each.to_string()]).collect();
-        if let Some(runs) = self.uploads.get(&key) {
-            return Ok(runs.clone());
-        }
+    pub fn upload(&mut self, weights: &[&Weight], each: usize) -> Result<Vec<WeightRun>> {
+        let uploaded = self.gpu.weights.get(weights, each, || self.send(weights, each))?;
+        self.uploads.push(uploaded.clone());
+        Ok(uploaded.copy.clone())
+    }
+
+    fn send(&self, weights: &[&Weight], each: usize) -> Result<Vec<WeightRun>> {
         let Weight { dtype, cols, .. } = *weights[0];
         let (stride, total) =
             (row_bytes(dtype, cols), weights.iter().map(|weight| weight.rows * weight.matrices.len()).sum());
@@ -93,19 +86,18 @@ impl Compiler<'_> {
                     batch.clear();
                 }
             }
-            runs.push(Run { dtype, buffer, rows: first..first + count });
+            runs.push(WeightRun { dtype, buffer, rows: first..first + count });
         }
         matrices().for_each(|matrix| matrix.release());
-        self.uploads.insert(key, runs.clone());
         Ok(runs)
     }
 }
 
 /// Binds two runs as `a` and `b`, and gives the shader text that reads them.
-pub fn read(gpu: &Gpu, mut params: Params, runs: [&Run; 2], cols: usize) -> (Params, String) {
+pub fn read(gpu: &Gpu, mut params: Params, runs: [&WeightRun; 2], cols: usize) -> (Params, String) {
     let dot = if gpu.variants.packed_dot { shader!(gpu, "dot_packed") } else { shader!(gpu, "dot_floats") };
     let mut source = [shader!(gpu, "weights"), dot].concat();
-    for (Run { dtype, .. }, suffix) in runs.into_iter().zip(["_a", "_b"]) {
+    for (WeightRun { dtype, .. }, suffix) in runs.into_iter().zip(["_a", "_b"]) {
         let kind = if dtype.is_float() { shader!(gpu, "source_floats") } else { shader!(gpu, "source_blocks") };
         source += &[shader!(gpu, "source"), kind, decoder(gpu, *dtype)].concat().replace("_X", suffix);
         params = params

@@ -3,10 +3,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::*;
-use crate::backend::Ticket;
 use crate::backend::select::DeviceId;
 use crate::backend::sequences::Sequences;
 use crate::backend::tuning::{Setting, TrialStep};
+use crate::backend::{Results, Ticket};
 use crate::program::{OpKind, PageId, Step};
 use crate::quant::DType;
 use crate::testing::faulty::Faulty;
@@ -98,7 +98,7 @@ impl Backend for Timed {
         self.0.submit(step)
     }
 
-    fn wait(&mut self, ticket: Ticket) -> Result<&mut [f32]> {
+    fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
         self.0.wait(ticket)
     }
 

@@ -103,6 +103,7 @@ fn sequential(mut excerpt: Excerpt, cache_type: CacheType, size: Size) -> Case {
     if let Some(Group::Window(window)) = excerpt.cache.groups.first_mut() {
         *window = (depth - 70).min(*window);
     }
+    let has_cache = !excerpt.cache.groups.is_empty() || !excerpt.cache.states.is_empty();
     let has_state = !excerpt.cache.states.is_empty();
     // More than a scan's chunk, or than a tile of queries.
     let prompt = if has_state { 35 } else { 67 };
@@ -110,7 +111,7 @@ fn sequential(mut excerpt: Excerpt, cache_type: CacheType, size: Size) -> Case {
     // A device that is refused cannot be used at all, and some of so many values lie far out in the tail.
     let tolerance = if cache_type == CacheType::F16 { 4.0 * cases::HALF } else { 2.0 * cases::INT8 };
     let mut case = Case::new(excerpt.name(), tolerance, steps, move |r| excerpt.copy_into(r));
-    case.depths = vec![0, 0, depth];
+    case.depths = if has_cache { vec![0, 0, depth] } else { Vec::new() };
     case.cache_type = cache_type;
     case.bidirectional = !has_state;
     case

@@ -75,7 +75,7 @@ pub fn first_periods(excerpt: &Excerpt) -> Option<(Excerpt, Vec<usize>)> {
 
 /// The number of experts stays, since it decides how rows are sorted among them.
 fn fit_experts(op: &mut Experts, size: Size, bytes: usize, room: usize) {
-    let mut hidden = op.gate.weight.rows;
+    let mut hidden = op.up.weight.rows;
     let chosen = 3 * op.top_k() * hidden * op.x.width;
     let divisor = bytes.div_ceil(room.max(1)).max(chosen.div_ceil(CHOSEN_WEIGHTS)).next_power_of_two();
     if size == Size::Full && (divisor == 1 || hidden / divisor >= BLOCK / 2) {
@@ -85,11 +85,12 @@ fn fit_experts(op: &mut Experts, size: Size, bytes: usize, room: usize) {
         op.x.width = shorten(op.x.width, BLOCK);
         op.down.weight.rows = one_period(op.down.weight.rows);
     }
-    for stack in [&mut op.gate, &mut op.up] {
-        stack.weight.rows = hidden;
-        stack.weight.cols = op.x.width;
-    }
     op.down.weight.cols = hidden;
+    let width = op.x.width;
+    for stack in op.stacks_mut().into_iter().rev().skip(1) {
+        stack.weight.rows = hidden;
+        stack.weight.cols = width;
+    }
     if let Some(residual) = &mut op.residual {
         residual.width = op.down.weight.rows;
     }

@@ -12,7 +12,7 @@ use crate::check::excerpt::Excerpt;
 use crate::check::random::Random;
 use crate::check::{cases, compare, only_needed, relative_error};
 use crate::error::{Result, ensure};
-use crate::program::{CacheType, Elementwise, Embed, OpKind, Program, Step};
+use crate::program::{AXES, CacheType, Elementwise, Embed, OpKind, Program, Step, Want};
 use crate::quant::DType;
 
 const TOKENS: usize = 5;
@@ -47,6 +47,8 @@ fn step(program: &Program, tokens: &[Token]) -> (Step, Limits) {
     let mut sequences = Sequences::new(&program.cache, 1, tokens.len(), 0);
     let mut step = Step::default();
     sequences.extend(&mut step, 0, tokens, tokens.len());
+    // A table of positions then gives a token the same row wherever it stands.
+    step.positions = tokens.iter().map(|token| [token.0; AXES]).collect();
     (step, Limits { poison: true, ..sequences.limits(tokens.len(), tokens.len(), CacheType::F16) })
 }
 
@@ -70,7 +72,7 @@ impl RowwiseCase {
         let build = move |r: &mut Random| {
             let part = r.linear(dtype, 1, TOKENS, cols, false);
             let scale = (cols as f32).sqrt();
-            let left = r.ops.push(OpKind::Embed(Embed { table: part.weight.clone(), scale }));
+            let left = r.ops.push(OpKind::Embed(Embed::new(part.weight.clone(), scale)));
             let x = r.input(cols);
             let right = r.ops.push(OpKind::Matmul(cases::plain(x, vec![part])));
             OpKind::Elementwise(Elementwise::Concat { left, right })
@@ -119,10 +121,12 @@ impl RowwiseCase {
         let mut backend = device.load(&program, &steps[steps.len() - 1].1)?;
         let mut worst = 0.0_f32;
         for (mut step, _) in steps {
-            step.top_k = self.top_k;
+            if self.top_k > 0 {
+                step.want_of_all(Want::Shortlist(self.top_k));
+            }
             let expected: Vec<&[f32]> = step.tokens.iter().map(|token| &by_token[token.0 as usize][..]).collect();
             let expected = expected.concat();
-            let found = only_needed(backend.run(&step)?, &expected, width, self.top_k);
+            let found = only_needed(backend.run(&step)?, &expected, width, &step);
             let share = self.judge(&found, &expected, width);
             worst = worst.max(share.map_err(|error| error.during(format_args!("{} rows", step.tokens.len())))?);
         }

@@ -11,7 +11,9 @@ const Q8_0: CacheType = CacheType { k: DType::Q8_0, v: DType::Q8_0 };
 fn the_cpu_passes_for_every_model_with_room_to_spare() {
     let cpu = DeviceId::Cpu.open(Some(1)).unwrap();
     let mut seen = std::collections::HashSet::new();
-    for (model, program) in test_programs() {
+    let encoders =
+        ["bert", "modern-bert"].map(|name| (name.into(), crate::testing::test_program(&format!("encoders/{name}"))));
+    for (model, program) in test_programs().into_iter().chain(encoders) {
         let small = cases(&*cpu, &program, Q8_0, Size::Small);
         for case in small.into_iter().chain(cases(&*cpu, &program, CacheType::F16, Size::Full)) {
             if seen.insert(case.shape.clone()) {
@@ -75,6 +77,11 @@ const FAULTS: &[(&str, Plant)] = &[
         rope.pairing = if rope.pairing == Pairing::Halves { Pairing::Adjacent } else { Pairing::Halves };
         !rope.frequencies.is_empty()
     }),
+    ("flatter attention among rows", |op| {
+        let OpKind::SelfAttend(op) = op else { return false };
+        op.scale /= 2.0;
+        true
+    }),
     ("a vector backwards", |op| match op {
         OpKind::Conv(Conv { weight: vector, .. }) | OpKind::Scan(Scan { a: vector, .. }) => {
             *vector = vector.iter().rev().copied().collect();
@@ -94,6 +101,9 @@ const FAULTS: &[(&str, Plant)] = &[
             Elementwise::Glu { gate: a, up: b, .. }
             | Elementwise::GatedAdd { base: a, x: b, .. }
             | Elementwise::Concat { left: a, right: b } => std::mem::swap(a, b),
+            Elementwise::Activate { activation, .. } => *activation = Activation::Identity,
+            Elementwise::Add { left, right } => *left = *right,
+            Elementwise::Multiply { x, factors } => *factors = x.columns(0, factors.width),
         }
         true
     }),
@@ -106,7 +116,9 @@ fn product(op: &mut OpKind) -> &mut Matmul {
 #[test]
 fn a_fault_in_any_op_of_any_model_is_caught() {
     let mut seen = std::collections::HashSet::new();
-    for (model, program) in test_programs() {
+    let encoders =
+        ["bert", "modern-bert"].map(|name| (name.into(), crate::testing::test_program(&format!("encoders/{name}"))));
+    for (model, program) in test_programs().into_iter().chain(encoders) {
         let cpu = DeviceId::Cpu.open(Some(1)).unwrap();
         for (excerpt, case) in excerpts(&program).iter().zip(cases(&*cpu, &program, CacheType::F16, Size::Small)) {
             if !seen.insert(case.shape.clone()) {

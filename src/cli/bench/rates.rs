@@ -89,7 +89,8 @@ impl Args {
     /// Loads the model once, and runs every test at every depth.
     fn measure(&self, run: &SweepRun, path: &Path, mut report: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let model = &run.model;
-        let program = Model::new(&model.open(path)?)?.program;
+        let Model { program, is_encoder, .. } = Model::new(&model.open(path)?)?;
+        ensure!(!is_encoder, "this model is an encoder, which has no prefill or decode to time");
         let tests = self.tests();
         let longest = tests.iter().map(|test| test.prompt + test.generated).max().unwrap_or(1);
         let together = tests.iter().map(|test| test.sequences).max().unwrap_or(1);

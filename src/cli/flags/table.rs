@@ -127,14 +127,10 @@ pub const IGNORED: &[&str] = &[
 /// Ignoring these would change results, or leave out a protection. Each group has its reason.
 #[rustfmt::skip]
 pub const REFUSED: &[(&str, &[&str])] = &[
-    ("merge the adapter or vector into the model", &[
-        "--lora =V", "--lora-scaled =?", "--lora-init-without-apply", "--control-vector =V", "--control-vector-scaled =?",
-        "--control-vector-layer-range =?",
+    ("merge the vector into the model", &[
+        "--control-vector =V", "--control-vector-scaled =?", "--control-vector-layer-range =?",
     ]),
-    ("segno only generates text", &[
-        "--embeddings --embedding LLAMA_ARG_EMBEDDINGS", "--reranking --rerank LLAMA_ARG_RERANKING",
-        "--pooling =V LLAMA_ARG_POOLING", "--embd-normalize =N", "--tts-lang =V", "--tts-voice =V",
-    ]),
+    ("segno does not speak", &["--tts-lang =V", "--tts-voice =V"]),
     ("segno reads no such input", &[
         "--mmproj-url -mmu =V LLAMA_ARG_MMPROJ_URL", "--video-fps =N",
         "--video-timestamp-interval =N", "--video-ffmpeg-dir =V",

@@ -1,6 +1,7 @@
-//! Converts a transformers folder with llama weights in safetensors to a GGUF file.
+//! Converts a transformers folder with llama or BERT weights in safetensors to a GGUF file.
 
-mod config;
+mod bert;
+mod llama;
 mod sentencepiece;
 #[cfg(test)]
 pub(super) mod tests;
@@ -11,10 +12,10 @@ use std::{fs, io::ErrorKind, path::Path};
 
 use serde_json::Value as Json;
 
-pub(super) use self::{config::Config, weights::shards};
+pub(super) use self::weights::shards;
 use self::{vocab::Vocab, weights::Checkpoint};
 use crate::{
-    error::{Context, Result},
+    error::{Context, Result, bail, ensure},
     gguf::Writer,
     quant::DType,
 };
@@ -23,7 +24,7 @@ use crate::{
 pub const VERSION: u32 = 1;
 
 /// The files besides the weights that a conversion reads, if they exist.
-pub(super) const INPUTS: [&str; 8] = [
+pub(super) const INPUTS: [&str; 10] = [
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -32,6 +33,8 @@ pub(super) const INPUTS: [&str; 8] = [
     "tokenizer_config.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "1_Pooling/config.json",
+    "modules.json",
 ];
 
 /// The type of the converted matrices.
@@ -63,24 +66,52 @@ impl FileType {
     }
 }
 
+/// What config.json says, for each kind of model that can be converted.
+pub(super) enum Config {
+    Llama(llama::Config),
+    Bert(bert::Config),
+}
+
+impl Config {
+    pub fn read(folder: &Path) -> Result<Self> {
+        ensure!(folder.is_dir(), "{} is not a folder: give the one that holds config.json", folder.display());
+        let json = read_json(folder, "config.json")?;
+        ensure!(json.is_object(), "{} has no config.json: give a folder saved by transformers", folder.display());
+        ensure!(json["quantization_config"].is_null(), "these weights are already quantised: use the original ones");
+        match json["model_type"].as_str().unwrap_or("unnamed") {
+            family if llama::MODEL_TYPES.contains(&family) => llama::Config::read(&json).map(Self::Llama),
+            family if bert::MODEL_TYPES.contains(&family) => bert::Config::read(folder, &json).map(Self::Bert),
+            family => {
+                let known = [&llama::MODEL_TYPES[..], &bert::MODEL_TYPES].concat().join(", ");
+                bail!("only {known} models can be converted, and this one is {family:?}: use a GGUF file of it")
+            }
+        }
+    }
+}
+
 /// Writes the model in `folder` to `output`, which appears only once it is complete.
 pub fn convert(folder: &Path, name: &str, file_type: FileType, output: &Path) -> Result<()> {
     let config = Config::read(folder)?;
     let checkpoint = Checkpoint::open(folder)?;
-    let tensors = checkpoint.plan(&config, file_type)?;
+    let (architecture, vocabulary, tensors, divisors) = match &config {
+        Config::Llama(llama) => ("llama", llama.vocab_size, llama.plan(&checkpoint, file_type)?, llama.rope_divisors()),
+        Config::Bert(bert) => ("bert", bert.vocab_size, bert.plan(&checkpoint, file_type)?, None),
+    };
 
     let mut writer = Writer::new();
-    writer.set("general.architecture", "llama");
+    writer.set("general.architecture", architecture);
     writer.set("general.name", name);
     writer.set("general.file_type", file_type.code());
     writer.set("general.quantization_version", 2u32);
     writer.set("segno.converter_version", VERSION);
-    config.describe(&mut writer);
-    Vocab::read(folder, config.vocab_size as usize)?.describe(folder, &mut writer)?;
+    match &config {
+        Config::Llama(llama) => llama.describe(&mut writer),
+        Config::Bert(bert) => bert.describe(&mut writer),
+    }
+    Vocab::read(folder, vocabulary as usize)?.describe(folder, &mut writer)?;
     for tensor in &tensors {
         writer.declare(&tensor.name, tensor.dtype, &tensor.dims)?;
     }
-    let divisors = config.rope_divisors();
     if let Some(divisors) = &divisors {
         writer.declare("rope_freqs.weight", DType::F32, &[divisors.len()])?;
     }

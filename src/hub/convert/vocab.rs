@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, path::Path};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value as Json;
 
 use super::{read_json, read_optional, remedy, sentencepiece};
@@ -24,6 +25,8 @@ pub struct Vocab {
 enum Method {
     ByteLevel { rule: &'static str, merges: Vec<String> },
     SentencePiece { space_prefix: bool },
+    WordPiece { lowercase: bool, strip_accents: bool },
+    Unigram { character_map: Vec<u8>, space_prefix: bool, merge_spaces: bool },
 }
 
 impl Vocab {
@@ -41,6 +44,8 @@ impl Vocab {
         let settings = read_json(folder, "tokenizer_config.json")?;
         let proto = read_optional(folder, "tokenizer.model")?;
         match (proto.as_deref().and_then(sentencepiece::parse), proto) {
+            _ if tokenizer["model"]["vocab"].is_array() => vocab.read_unigram(&tokenizer)?,
+            _ if tokenizer["model"]["max_input_chars_per_word"].is_u64() => vocab.read_wordpiece(&tokenizer)?,
             (Some(model), _) if !is_byte_level(&tokenizer) => vocab.read_proto(model)?,
             _ if tokenizer.is_object() => vocab.read_bpe(&tokenizer)?,
             (_, Some(bytes)) => bail!("tokenizer.model is not a SentencePiece model{}", remedy(&bytes)),
@@ -58,7 +63,7 @@ impl Vocab {
     }
 
     fn read_proto(&mut self, model: sentencepiece::Model) -> Result<()> {
-        ensure!(model.is_bpe, "a unigram SentencePiece tokenizer cannot be converted");
+        ensure!(model.is_bpe, "a unigram tokenizer is converted from tokenizer.json: add that file");
         for (id, (text, score, kind)) in model.pieces.into_iter().enumerate().take(self.texts.len()) {
             self.texts[id] = text;
             self.scores[id] = score;
@@ -70,7 +75,9 @@ impl Vocab {
 
     fn read_bpe(&mut self, tokenizer: &Json) -> Result<()> {
         let model = &tokenizer["model"];
-        let merges = model["merges"].as_array().context(|| "only a BPE tokenizer.json can be converted")?;
+        let merges = model["merges"]
+            .as_array()
+            .context(|| "only a BPE, WordPiece or Unigram tokenizer.json can be converted")?;
         let merges = merges.iter().map(|merge| match merge.as_str() {
             Some(line) => line.split_once(' '),
             None => merge[0].as_str().zip(merge[1].as_str()),
@@ -97,15 +104,54 @@ impl Vocab {
                 *kind = TokenKind::Unknown;
             }
         }
-        let prepends = |step: &Json| {
-            step["type"] == "Prepend"
-                || (step["type"] == "Metaspace"
-                    && step["prepend_scheme"] != "never"
-                    && step["add_prefix_space"] != false)
-        };
-        let space_prefix =
-            steps(&tokenizer["normalizer"]).into_iter().chain(steps(&tokenizer["pre_tokenizer"])).any(prepends);
-        self.method = Method::SentencePiece { space_prefix };
+        self.method = Method::SentencePiece { space_prefix: has_space_prefix(tokenizer) };
+        Ok(())
+    }
+
+    fn read_wordpiece(&mut self, tokenizer: &Json) -> Result<()> {
+        let model = &tokenizer["model"];
+        let normaliser = &tokenizer["normalizer"];
+        let is_usual = normaliser["type"] == "BertNormalizer"
+            && normaliser["handle_chinese_chars"] != false
+            && tokenizer["pre_tokenizer"]["type"] == "BertPreTokenizer";
+        ensure!(is_usual, "this WordPiece tokenizer does not split text as BERT's does: use a GGUF file of this model");
+        let continuation = model["continuing_subword_prefix"].as_str().unwrap_or("##");
+        for (text, id) in members(&model["vocab"]) {
+            let id = self.row(id.as_u64()).context(|| format!("the token {text:?} has no row in the embeddings"))?;
+            self.texts[id] = text.strip_prefix(continuation).map_or(format!("\u{2581}{text}"), String::from);
+            self.kinds[id] = TokenKind::Normal;
+        }
+        let lowercase = normaliser["lowercase"] != false;
+        let strip_accents = normaliser["strip_accents"].as_bool().unwrap_or(lowercase);
+        self.method = Method::WordPiece { lowercase, strip_accents };
+        Ok(())
+    }
+
+    fn read_unigram(&mut self, tokenizer: &Json) -> Result<()> {
+        let model = &tokenizer["model"];
+        ensure!(model["byte_fallback"] != true, "a unigram tokenizer that falls back to bytes cannot be converted");
+        for (id, piece) in items(&model["vocab"]).enumerate().take(self.texts.len()) {
+            let pair = piece[0].as_str().zip(piece[1].as_f64());
+            let (text, score) = pair.context(|| "tokenizer.json has a piece that is not a text with a score")?;
+            self.texts[id] = text.into();
+            self.scores[id] = score as f32;
+            self.kinds[id] = if model["unk_id"] == id { TokenKind::Unknown } else { TokenKind::Normal };
+        }
+        let mut character_map = Vec::new();
+        let mut merge_spaces = false;
+        for step in steps(&tokenizer["normalizer"]).into_iter().chain(steps(&tokenizer["pre_tokenizer"])) {
+            match step["type"].as_str() {
+                Some("Precompiled") => {
+                    let map = BASE64_STANDARD.decode(step["precompiled_charsmap"].as_str().unwrap_or_default());
+                    character_map = map.context(|| "tokenizer.json has a character map that is not base64")?;
+                }
+                Some("WhitespaceSplit" | "Strip") => merge_spaces = true,
+                Some("Replace") if step["pattern"]["Regex"] == " {2,}" => merge_spaces = true,
+                Some("Metaspace") | None => {}
+                Some(other) => bail!("the step {other:?} in tokenizer.json cannot be converted"),
+            }
+        }
+        self.method = Method::Unigram { character_map, space_prefix: has_space_prefix(tokenizer), merge_spaces };
         Ok(())
     }
 
@@ -136,11 +182,17 @@ impl Vocab {
             let spelled = text.and_then(|text| self.texts.iter().position(|known| known == text));
             spelled.or(ids(&config[format!("{role}_token_id")]).first().copied())
         };
+        let is_unigram = matches!(self.method, Method::Unigram { .. });
         let mut other_endings = ids(&generation["eos_token_id"]).into_iter().filter(|&id| Some(id) != role("eos"));
         for (key, id) in [
             ("bos", role("bos")),
             ("eos", role("eos")),
-            ("unknown", role("unk")),
+            (
+                "unknown",
+                role("unk").or(self.kinds.iter().position(|&kind| kind == TokenKind::Unknown).filter(|_| is_unigram)),
+            ),
+            ("cls", role("cls")),
+            ("seperator", role("sep")),
             ("padding", role("pad")),
             ("eot", other_endings.next_back()),
             ("eom", other_endings.next_back()),
@@ -152,9 +204,16 @@ impl Vocab {
 
         // What tokenizer.json wraps a text in is what transformers does, whatever the settings say.
         let wrapping = steps(&self.tokenizer["post_processor"]).into_iter().find_map(|step| step["single"].as_array());
+        let is_roberta =
+            steps(&self.tokenizer["post_processor"]).iter().any(|step| step["type"] == "RobertaProcessing");
+        let pair = steps(&self.tokenizer["post_processor"]).into_iter().find_map(|step| step["pair"].as_array());
+        // RoBERTa writes `<s> A </s> </s> B </s>`, which is one token more than BERT does.
+        if is_roberta || is_unigram {
+            writer.set("tokenizer.ggml.add_sep_token", is_roberta || pair.is_some_and(|parts| parts.len() == 6));
+        }
         let adds = |key: &str, end: Option<&Json>, default: bool| match end {
             Some(end) => end.get("SpecialToken").is_some(),
-            None => self.settings[key].as_bool().unwrap_or(default),
+            None => is_roberta || self.settings[key].as_bool().unwrap_or(default),
         };
         let is_sentencepiece = matches!(self.method, Method::SentencePiece { .. });
         let add_bos = adds("add_bos_token", wrapping.and_then(|parts| parts.first()), is_sentencepiece);
@@ -183,6 +242,20 @@ impl Vocab {
                 writer.set("tokenizer.ggml.pre", rule);
                 writer.set("tokenizer.ggml.merges", merges);
             }
+            Method::WordPiece { lowercase, strip_accents } => {
+                writer.set("tokenizer.ggml.model", "bert");
+                writer.set("tokenizer.ggml.normalizer.lowercase", lowercase);
+                writer.set("tokenizer.ggml.normalizer.strip_accents", strip_accents);
+            }
+            Method::Unigram { character_map, space_prefix, merge_spaces } => {
+                writer.set("tokenizer.ggml.model", "t5");
+                writer.set("tokenizer.ggml.scores", self.scores);
+                writer.set("tokenizer.ggml.add_space_prefix", space_prefix);
+                writer.set("tokenizer.ggml.remove_extra_whitespaces", merge_spaces);
+                if !character_map.is_empty() {
+                    writer.set("tokenizer.ggml.precompiled_charsmap", character_map);
+                }
+            }
             Method::SentencePiece { space_prefix } => {
                 writer.set("tokenizer.ggml.model", "llama");
                 writer.set("tokenizer.ggml.scores", self.scores);
@@ -210,6 +283,14 @@ fn steps(stage: &Json) -> Vec<&Json> {
         Some(sequence) => sequence.iter().flat_map(steps).collect(),
         None => vec![stage],
     }
+}
+
+fn has_space_prefix(tokenizer: &Json) -> bool {
+    let prepends = |step: &Json| {
+        step["type"] == "Prepend"
+            || (step["type"] == "Metaspace" && step["prepend_scheme"] != "never" && step["add_prefix_space"] != false)
+    };
+    steps(&tokenizer["normalizer"]).into_iter().chain(steps(&tokenizer["pre_tokenizer"])).any(prepends)
 }
 
 fn is_byte_level(tokenizer: &Json) -> bool {

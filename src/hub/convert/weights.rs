@@ -10,7 +10,7 @@ use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
-use super::{Config, FileType, read_json, remedy};
+use super::{read_json, remedy};
 use crate::{
     error::{Context, Result, bail, ensure},
     quant::{self, DType},
@@ -54,72 +54,22 @@ impl Checkpoint {
         shards(folder)?.into_iter().map(open).collect::<Result<_>>().map(Self)
     }
 
-    /// The tensors to write, each checked against the shape that the configuration implies.
-    pub fn plan(&self, config: &Config, file_type: FileType) -> Result<Vec<Tensor<'_>>> {
-        let mut found = BTreeMap::<String, TensorView>::new();
+    pub fn tensors(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
+        let mut found = BTreeMap::new();
         for (name, map) in &self.0 {
             let file = SafeTensors::deserialize(map).context(|| format!("{name} is not safetensors{}", remedy(map)))?;
-            found.extend(file.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq")));
+            found.extend(file.tensors());
         }
-        let [vocab, width, ffn, head] =
-            [config.vocab_size, config.hidden_size, config.intermediate_size, config.head_size()].map(|n| n as usize);
-        let [queries, keys] = [config.num_attention_heads, config.kv_heads()].map(|heads| heads as usize * head);
-        let tied = config.tie_word_embeddings == Some(true) || !found.contains_key("lm_head.weight");
-        let matrix = file_type.dtype();
-        // Errors in the output projection go straight into the logits, so it keeps 8 bits.
-        let output = if file_type == FileType::Q4_0 { DType::Q8_0 } else { matrix };
-
-        let mut plan = Vec::new();
-        let mut take = |from: &str, to: &str, shape: &[usize], dtype: DType, rotated_head| -> Result<()> {
-            let weight = found.remove(&format!("{from}.weight"));
-            let weight = weight.context(|| format!("the weights lack {from}.weight: download every shard"))?;
-            let dtype = if width_fits(shape, dtype) { dtype } else { DType::F16 };
-            plan.push(Tensor::new(format!("{to}.weight"), &weight, shape, dtype, rotated_head)?);
-            if let Some(bias) = found.remove(&format!("{from}.bias")) {
-                plan.push(Tensor::new(format!("{to}.bias"), &bias, &shape[..1], DType::F32, rotated_head)?);
-            }
-            Ok(())
-        };
-        take("model.embed_tokens", "token_embd", &[vocab, width], if tied { output } else { matrix }, None)?;
-        for layer in 0..config.num_hidden_layers {
-            for (from, to, shape, rotated_head) in [
-                ("input_layernorm", "attn_norm", &[width][..], None),
-                ("self_attn.q_proj", "attn_q", &[queries, width], Some(head)),
-                ("self_attn.k_proj", "attn_k", &[keys, width], Some(head)),
-                ("self_attn.v_proj", "attn_v", &[keys, width], None),
-                ("self_attn.o_proj", "attn_output", &[width, queries], None),
-                ("post_attention_layernorm", "ffn_norm", &[width], None),
-                ("mlp.gate_proj", "ffn_gate", &[ffn, width], None),
-                ("mlp.up_proj", "ffn_up", &[ffn, width], None),
-                ("mlp.down_proj", "ffn_down", &[width, ffn], None),
-            ] {
-                let dtype = if shape.len() == 1 { DType::F32 } else { matrix };
-                take(
-                    &format!("model.layers.{layer}.{from}"),
-                    &format!("blk.{layer}.{to}"),
-                    shape,
-                    dtype,
-                    rotated_head,
-                )?;
-            }
-        }
-        take("model.norm", "output_norm", &[width], DType::F32, None)?;
-        if !tied {
-            take("lm_head", "output", &[vocab, width], output, None)?;
-        }
-        match found.keys().find(|name| *name != "lm_head.weight") {
-            Some(name) => bail!("the tensor {name:?} has no place in a llama model: use a GGUF file of this model"),
-            None => Ok(plan),
-        }
+        Ok(found)
     }
 }
 
-fn width_fits(shape: &[usize], dtype: DType) -> bool {
+pub fn width_fits(shape: &[usize], dtype: DType) -> bool {
     shape.last().is_some_and(|width| width.is_multiple_of(dtype.block_len()))
 }
 
 impl<'a> Tensor<'a> {
-    fn new(
+    pub fn new(
         name: String,
         view: &TensorView<'a>,
         shape: &[usize],
@@ -139,6 +89,15 @@ impl<'a> Tensor<'a> {
         };
         let dims = shape.iter().rev().copied().collect();
         Ok(Self { name, dtype, dims, source: view.data(), source_type, rotated_head })
+    }
+
+    /// A matrix less its first rows.
+    pub fn without_rows(mut self, count: usize) -> Self {
+        if let [width, rows] = &mut self.dims[..] {
+            self.source = &self.source[count * self.source_type.row_bytes(*width)..];
+            *rows -= count;
+        }
+        self
     }
 
     pub fn source_bytes(&self) -> u64 {

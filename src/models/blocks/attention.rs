@@ -2,13 +2,14 @@
 
 use super::net::{Join, Net};
 use super::rope;
-use crate::error::{Result, ensure};
+use crate::error::{Context, Result, ensure};
 use crate::program::*;
 
 pub struct Attention {
     pub head_dim: usize,
     pub rope: Rope,
     pub scale: f32,
+    /// For an encoder, half of it lies on either side of a row.
     pub window: Option<usize>,
     /// Each head of Q is followed by a gate for its output.
     pub gated: bool,
@@ -32,19 +33,27 @@ impl Attention {
         Ok(Self { window: Some(window), ..Self::with(head_dim, rope::local(net, head_dim)?) })
     }
 
-    fn with(head_dim: usize, rope: Rope) -> Self {
+    pub fn with(head_dim: usize, rope: Rope) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
         Self { head_dim, rope, scale, window: None, gated: false, normalised_v: false, shared_layer: None }
     }
 
     pub fn apply(self, net: &mut Net, x: View, join: Join) -> Result<View> {
+        let norm = net.rms("attn_norm", net.width)?;
+        self.apply_after(net, x, Some(norm), join)
+    }
+
+    /// The block, on `norm(x)`.
+    pub fn apply_after(self, net: &mut Net, x: View, norm: Option<Rms>, join: Join) -> Result<View> {
         let dim = self.head_dim;
         let heads = net.size("attention.head_count")?;
-        let kv_heads = net.opt_size("attention.head_count_kv")?.unwrap_or(heads);
-        let layer = self.shared_layer.unwrap_or_else(|| net.ops.kv_layer(self.window, kv_heads, dim));
-        let cached = net.ops.cache().layers[layer];
-        ensure!(heads % cached.kv_heads == 0, "{heads} heads cannot share {} KV heads evenly", cached.kv_heads);
-        ensure!(cached.head_dim == dim, "layers that share keys have head sizes {dim} and {}", cached.head_dim);
+        let mut kv_heads = net.opt_size("attention.head_count_kv")?.unwrap_or(heads);
+        if let Some(layer) = self.shared_layer {
+            let cached = net.ops.cache().layers[layer];
+            ensure!(cached.head_dim == dim, "layers that share keys have head sizes {dim} and {}", cached.head_dim);
+            kv_heads = cached.kv_heads;
+        }
+        ensure!(heads % kv_heads == 0, "{heads} heads cannot share {kv_heads} KV heads evenly");
 
         let q_stride = if self.gated { 2 * dim } else { dim };
         let q_width = heads * q_stride;
@@ -57,7 +66,7 @@ impl Attention {
         };
         let parts =
             shapes.iter().map(|&(name, rows)| net.linear(name, net.width, Some(rows))).collect::<Result<_>>()?;
-        let qkv = net.project(x, Some(net.rms("attn_norm", net.width)?), parts);
+        let qkv = net.project(x, norm, parts);
 
         let store = match self.shared_layer {
             Some(_) => None,
@@ -71,16 +80,34 @@ impl Attention {
         let q = qkv.columns(0, q_width);
         let q_norm = net.opt_rms("attn_q_norm", dim)?;
         let gate = self.gated.then(|| (q.columns(dim, q_width - dim), q_stride));
-        let q =
-            net.ops.push(OpKind::RopeStore(RopeStore { q, q_stride, heads, q_norm, rope: self.rope, layer, store }));
         let soft_cap = net.factor("attn_logit_softcapping")?;
         let sinks = net.opt_vector("attn_sinks.weight", heads)?;
-        let mixed = net.ops.push(OpKind::Attend(Attend { q, heads, layer, scale: self.scale, soft_cap, sinks, gate }));
+        if net.is_encoder {
+            let is_plain = gate.is_none() && soft_cap.is_none() && sinks.is_none();
+            let keys = store.filter(|_| is_plain).context(|| "this architecture cannot attend both ways")?;
+            let reach = self.window.map(|window| window / 2);
+            let op = SelfAttend { q, keys, q_norm, rope: self.rope, head_dim: dim, scale: self.scale, reach };
+            let mixed = net.ops.push(OpKind::SelfAttend(op));
+            return net.join("attn_output", mixed, join);
+        }
+        let layer = self.shared_layer.unwrap_or_else(|| net.ops.kv_layer(self.window, kv_heads, dim));
+        let q =
+            net.ops.push(OpKind::RopeStore(RopeStore { q, q_stride, heads, q_norm, rope: self.rope, layer, store }));
+        let mixed = net.ops.push(OpKind::Attend(Attend {
+            q,
+            heads,
+            layer,
+            scale: self.scale,
+            soft_cap,
+            sinks,
+            gate,
+            reach: None,
+        }));
         net.join("attn_output", mixed, join)
     }
 }
 
-fn head_dim(net: &Net, suffix: &str) -> Result<usize> {
+pub fn head_dim(net: &Net, suffix: &str) -> Result<usize> {
     let default = net.width / net.size("attention.head_count")?;
     let dim = net.opt_size(&format!("attention.key_length{suffix}"))?.unwrap_or(default);
     let value_dim = net.opt_size(&format!("attention.value_length{suffix}"))?.unwrap_or(dim);

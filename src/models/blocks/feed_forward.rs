@@ -28,7 +28,7 @@ pub fn dense(net: &mut Net, suffix: &str, x: View, norm: Option<Rms>, glu: Glu, 
     let gate = net.linear(&format!("ffn_gate{suffix}"), net.width, None)?;
     let up = net.linear(&format!("ffn_up{suffix}"), net.width, Some(gate.weight.rows))?;
     let matmul = Matmul { x, norm, parts: vec![gate, up], glu: Some(glu), scale: 1.0, residual: None };
-    let hidden = net.ops.push(OpKind::Matmul(matmul));
+    let hidden = net.matmul(matmul);
     net.join(&format!("ffn_down{suffix}"), hidden, join)
 }
 
@@ -42,7 +42,7 @@ pub fn route(net: &mut Net, x: View, norm: Option<Rms>) -> Result<View> {
     );
     let logits = net.project(x, norm, vec![net.linear("ffn_gate_inp", net.width, Some(count))?]);
     let expert_scale = net.opt_vector("ffn_down_exps.scale", count)?;
-    Ok(net.ops.push(OpKind::Route(Route { logits, top_k, expert_scale })))
+    Ok(net.ops.push(OpKind::Route(Route { logits, top_k, expert_scale, router: Router::Softmax })))
 }
 
 pub fn experts(net: &mut Net, x: View, route: View, glu: Glu, Join { residual, scale }: Join) -> Result<View> {
@@ -59,7 +59,15 @@ pub fn experts(net: &mut Net, x: View, route: View, glu: Glu, Join { residual, s
     };
     let down = stack(net, "ffn_down", gate.weight.rows, Some(net.width), count)?;
     let scale = scale * net.factor("expert_weights_scale")?.unwrap_or(1.0);
-    Ok(net.ops.push(OpKind::Experts(Experts { x, route, gate, up, down, glu, scale, residual })))
+    Ok(net.ops.push(OpKind::Experts(Experts {
+        x,
+        route,
+        unit: ExpertUnit::Gated(gate, glu),
+        up,
+        down,
+        scale,
+        residual,
+    })))
 }
 
 /// The experts' matrices, from one tensor or, in early Mixtral files, from one each.

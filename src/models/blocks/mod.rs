@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod feed_forward;
+pub mod lora;
 pub mod net;
 pub mod recurrent;
 pub mod rope;

@@ -2,10 +2,18 @@
 
 use std::ops::Range;
 
-use crate::error::{Context, Result, ensure};
+use super::lora::Adapters;
+use crate::error::{Context, Result, bail, ensure};
 use crate::gguf::{FromValue, Gguf, Tensor};
 use crate::program::*;
 use crate::quant;
+
+/// The input from which a model takes the rows of its media tokens.
+pub const MEDIA: &str = "media";
+/// The output that has each row's last hidden state, after the final norm.
+pub const HIDDEN: &str = "hidden";
+/// The input of a program that takes rows of floats in place of tokens.
+pub const FEATURES: &str = "features";
 
 pub struct Net<'a> {
     gguf: &'a Gguf,
@@ -21,6 +29,11 @@ pub struct Net<'a> {
     layer_prefix: &'static str,
     /// Whether a row's embedding may come from an image.
     pub takes_images: bool,
+    /// Whether attention goes both ways and keeps nothing. Such a model has no logits.
+    pub is_encoder: bool,
+    /// Whether the program has the output [`HIDDEN`].
+    pub shows_hidden: bool,
+    pub adapters: Adapters,
 }
 
 /// A block's last product joins the residual stream as `residual + scale * y`.
@@ -40,19 +53,34 @@ impl Join {
 
 impl<'a> Net<'a> {
     pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Result<Self> {
-        Self::open(gguf, architecture, "blk", "attention.layer_norm_rms_epsilon")
+        Self::open(gguf, architecture, "blk")
     }
 
     /// The image encoder in a projector's file.
     pub fn vision(gguf: &'a Gguf) -> Result<Self> {
-        Self::open(gguf, "clip.vision", "v.blk", "attention.layer_norm_epsilon")
+        Self::open(gguf, "clip.vision", "v.blk")
     }
 
-    fn open(gguf: &'a Gguf, architecture: &'a str, layer_prefix: &'static str, eps_key: &str) -> Result<Self> {
-        let (ops, width, eps, layers, layer, takes_images) = Default::default();
-        let mut net = Self { gguf, architecture, ops, width, eps, layers, layer, layer_prefix, takes_images };
+    fn open(gguf: &'a Gguf, architecture: &'a str, layer_prefix: &'static str) -> Result<Self> {
+        let mut net = Self {
+            gguf,
+            architecture,
+            ops: Builder::default(),
+            width: 0,
+            eps: 0.0,
+            layers: 0,
+            layer: None,
+            layer_prefix,
+            takes_images: false,
+            is_encoder: false,
+            shows_hidden: false,
+            adapters: Adapters::default(),
+        };
         net.width = net.size("embedding_length")?;
-        net.eps = net.req(eps_key)?;
+        net.eps = match net.opt("attention.layer_norm_rms_epsilon")?.or(net.opt("attention.layer_norm_epsilon")?) {
+            Some(eps) => eps,
+            None => net.req("attention.layer_norm_rms_epsilon")?,
+        };
         // Draft heads are stored as extra layers at the end.
         let drafts = net.opt("nextn_predict_layers")?.unwrap_or(0);
         net.layers = net.size("block_count")?.saturating_sub(drafts);
@@ -193,37 +221,77 @@ impl<'a> Net<'a> {
         let table = self.linear(name, width, None)?.weight;
         let tokens = self.linear("token_embd", self.width, None)?.weight.rows;
         ensure!(table.rows == tokens, "tensor {} has {} rows for {tokens} tokens", table.name, table.rows);
-        let x = self.ops.push(OpKind::Embed(Embed { table, scale }));
-        if !self.takes_images || name != "token_embd" {
-            return Ok(x);
+        let mut op = Embed::new(table, scale);
+        if self.takes_images {
+            ensure!(
+                name == "token_embd",
+                "images are not supported on a model with a second embedding: give --no-mmproj"
+            );
+            op.media = Some(self.ops.input(MEDIA, width));
         }
-        let [base, gate] = self.ops.push(OpKind::Input(width + 1)).split([width, 1]);
-        Ok(self.ops.push(OpKind::Elementwise(Elementwise::GatedAdd { base, x, gate })))
+        self.adapters.embed(&mut self.ops, op)
+    }
+
+    /// Every product of a model comes through here, so that adapters can add to it.
+    pub fn matmul(&mut self, op: Matmul) -> View {
+        self.adapters.matmul(&mut self.ops, op)
     }
 
     /// The parts' products with `norm(x)`, side by side.
     pub fn project(&mut self, x: View, norm: Option<Rms>, parts: Vec<Linear>) -> View {
-        self.ops.push(OpKind::Matmul(Matmul { x, norm, parts, glu: None, scale: 1.0, residual: None }))
+        self.matmul(Matmul { x, norm, parts, glu: None, scale: 1.0, residual: None })
     }
 
     /// Projects `x` back to the residual stream's width.
     pub fn join(&mut self, name: &str, x: View, Join { residual, scale }: Join) -> Result<View> {
         let parts = vec![self.linear(name, x.width, Some(self.width))?];
-        Ok(self.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale, residual })))
+        Ok(self.matmul(Matmul { x, norm: None, parts, glu: None, scale, residual }))
     }
 
     /// `scale * (residual + norm(x))`
     pub fn norm(&mut self, name: &str, x: View, residual: Option<View>, scale: f32) -> Result<View> {
         let rms = self.rms(name, x.width)?;
-        Ok(self.ops.push(OpKind::Norm(Norm { x, rms, group: x.width, gate: None, residual, scale })))
+        Ok(self.ops.push(OpKind::Norm(Norm { residual, scale, ..Norm::new(x, rms) })))
+    }
+
+    /// LayerNorm, with a bias if the file has one.
+    pub fn layer_norm(&mut self, name: &str, x: View) -> Result<View> {
+        let rms = self.rms(name, x.width)?;
+        let bias = self.opt_vector(&format!("{name}.bias"), x.width)?;
+        Ok(self.ops.push(OpKind::Norm(Norm { centred: true, bias, ..Norm::new(x, rms) })))
+    }
+
+    pub fn activate(&mut self, x: View, activation: Activation) -> View {
+        self.ops.push(OpKind::Elementwise(Elementwise::Activate { x, activation }))
+    }
+
+    /// The activation that a key names as transformers does.
+    pub fn activation(&self, key: &str) -> Result<Option<Activation>> {
+        let Some(name) = self.opt::<String>(key)? else { return Ok(None) };
+        Ok(Some(match name.as_str() {
+            "gelu" | "geglu" => Activation::GeluErf,
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::Gelu,
+            "silu" | "swish" | "swiglu" => Activation::Silu,
+            "tanh" => Activation::Tanh,
+            _ => {
+                bail!("{} is {name:?}: the known activations are gelu, gelu_pytorch_tanh, silu and tanh", self.key(key))
+            }
+        }))
     }
 
     /// The final norm and the logits. Without an output matrix, the embedding serves.
-    pub fn head(&mut self, x: View, scale: f32) -> Result<()> {
+    pub fn head(&mut self, mut x: View, scale: f32) -> Result<()> {
+        let mut norm = Some(self.rms("output_norm", self.width)?);
+        if let Some(rms) = norm.take_if(|_| self.shows_hidden) {
+            x = self.ops.push(OpKind::Norm(Norm::new(x, rms)));
+            self.ops.expose(HIDDEN, x);
+        }
+        if self.is_encoder {
+            return Ok(());
+        }
         let tied = self.linear("token_embd", self.width, None)?;
         let part = if self.has("output") { self.linear("output", self.width, Some(tied.weight.rows))? } else { tied };
-        let norm = Some(self.rms("output_norm", self.width)?);
-        let x = self.ops.push(OpKind::Matmul(Matmul { x, norm, parts: vec![part], glu: None, scale, residual: None }));
+        let x = self.matmul(Matmul { x, norm, parts: vec![part], glu: None, scale, residual: None });
         if let Some(cap) = self.factor("final_logit_softcapping")? {
             self.ops.push(OpKind::Elementwise(Elementwise::SoftCap { x, cap }));
         }

@@ -38,7 +38,7 @@ fn conv(net: &mut Net, x: View) -> Result<View> {
     let weight = net.vector("ssm_conv1d.weight", x.width * taps)?;
     let bias = net.opt_vector("ssm_conv1d.bias", x.width)?.unwrap_or_else(|| vec![0.0; x.width].into());
     let state = net.ops.state((taps - 1) * x.width);
-    Ok(net.ops.push(OpKind::Conv(Conv { x, taps, weight, bias, state })))
+    Ok(net.ops.push(OpKind::Conv(Conv { x, taps, weight, bias, activation: Activation::Silu, state })))
 }
 
 fn scan(net: &mut Net, kind: ScanKind, [x, b, c, dt]: [View; 4], state_dim: usize, tiled_groups: bool) -> Result<View> {
@@ -62,8 +62,7 @@ pub fn mamba(net: &mut Net, x: View, join: Join) -> Result<View> {
     let mut selected = net.project(x, None, vec![selection]).split([rank, state_dim, state_dim]);
     if net.opt("ssm.dt_b_c_rms")?.unwrap_or(false) {
         for x in &mut selected {
-            let norm =
-                Norm { x: *x, rms: net.plain_rms(x.width), group: x.width, gate: None, residual: None, scale: 1.0 };
+            let norm = Norm::new(*x, net.plain_rms(x.width));
             *x = net.ops.push(OpKind::Norm(norm));
         }
     }
@@ -84,7 +83,7 @@ pub fn mamba2(net: &mut Net, x: View, join: Join) -> Result<View> {
     let x = scan(net, ScanKind::Mamba2 { skip: net.vector("ssm_d", heads)? }, [x, b, c, dt], state_dim, false)?;
     let rms = net.rms("ssm_norm", inner)?;
     let gate = Some((Gating::Before, gate));
-    let y = net.ops.push(OpKind::Norm(Norm { x, rms, group: inner / groups, gate, residual: None, scale: 1.0 }));
+    let y = net.ops.push(OpKind::Norm(Norm { group: inner / groups, gate, ..Norm::new(x, rms) }));
     net.join("ssm_out", y, join)
 }
 
@@ -92,20 +91,20 @@ pub fn delta_net(net: &mut Net, x: View, tiled_groups: bool, join: Join) -> Resu
     let Sizes { inner, state_dim, rank: heads, groups } = Sizes::with_heads(net)?;
     let qk = groups * state_dim;
     let ratio = heads / groups;
-    let linear = |name: &str, rows: usize| net.linear(name, net.width, Some(rows));
+    let linear = |net: &Net, name: &str, rows: usize| net.linear(name, net.width, Some(rows));
     let mut parts = if net.has("attn_qkv_gate") {
-        vec![linear("attn_qkv_gate", 2 * qk + 2 * inner)?]
+        vec![linear(net, "attn_qkv_gate", 2 * qk + 2 * inner)?]
     } else if net.has("ssm_in") {
-        vec![ungroup(&linear("ssm_in", 2 * qk + 2 * inner)?, &[state_dim, state_dim, inner / groups, inner / groups])]
+        vec![ungroup(net, "ssm_in", 2 * qk + 2 * inner, &[state_dim, state_dim, inner / groups, inner / groups])?]
     } else {
-        vec![linear("attn_qkv", 2 * qk + inner)?, linear("attn_gate", inner)?]
+        vec![linear(net, "attn_qkv", 2 * qk + inner)?, linear(net, "attn_gate", inner)?]
     };
     parts.extend(if net.has("ssm_beta_alpha") {
-        vec![linear("ssm_beta_alpha", 2 * heads)?]
+        vec![linear(net, "ssm_beta_alpha", 2 * heads)?]
     } else if net.has("ssm_ba") {
-        vec![ungroup(&linear("ssm_ba", 2 * heads)?, &[ratio, ratio])]
+        vec![ungroup(net, "ssm_ba", 2 * heads, &[ratio, ratio])?]
     } else {
-        vec![linear("ssm_beta", heads)?, linear("ssm_alpha", heads)?]
+        vec![linear(net, "ssm_beta", heads)?, linear(net, "ssm_alpha", heads)?]
     });
     let projected = net.project(x, Some(net.rms("attn_norm", net.width)?), parts);
     let [qkv, gate, beta, alpha] = projected.split([2 * qk + inner, inner, heads, heads]);
@@ -113,17 +112,20 @@ pub fn delta_net(net: &mut Net, x: View, tiled_groups: bool, join: Join) -> Resu
     let x = scan(net, ScanKind::DeltaNet { beta, eps: net.eps }, [v, k, q, alpha], state_dim, tiled_groups)?;
     let rms = repeat(net.rms("ssm_norm", inner / heads)?, heads);
     let gate = Some((Gating::After, gate));
-    let y = net.ops.push(OpKind::Norm(Norm { x, rms, group: inner / heads, gate, residual: None, scale: 1.0 }));
+    let y = net.ops.push(OpKind::Norm(Norm { group: inner / heads, gate, ..Norm::new(x, rms) }));
     net.join("ssm_out", y, join)
 }
 
 /// Reorders rows that are grouped by K head, each group holding fields of these sizes, into one run for each field.
-fn ungroup(from: &Linear, fields: &[usize]) -> Linear {
+fn ungroup(net: &mut Net, name: &str, rows: usize, fields: &[usize]) -> Result<Linear> {
+    let from = net.linear(name, net.width, Some(rows))?;
     let group: usize = fields.iter().sum();
     let mut runs = Vec::new();
     for (index, size) in fields.iter().enumerate() {
         let first: usize = fields[..index].iter().sum();
         runs.extend((first..from.weight.rows).step_by(group).map(|start| start..start + size));
     }
-    select_rows(from, &runs)
+    let ungrouped = select_rows(&from, &runs);
+    net.adapters.select_rows(&from.weight.name, &runs, &ungrouped.weight.name);
+    Ok(ungrouped)
 }

@@ -9,7 +9,7 @@ use crate::error::{Result, bail, ensure};
 use crate::program::{Pairing, Rope};
 
 pub fn none() -> Rope {
-    Rope { frequencies: Default::default(), magnitude: 1.0, pairing: Pairing::Halves }
+    Rope { frequencies: Default::default(), axes: None, magnitude: 1.0, pairing: Pairing::Halves }
 }
 
 fn frequencies(base: f32, dims: usize) -> Vec<f64> {
@@ -17,7 +17,12 @@ fn frequencies(base: f32, dims: usize) -> Vec<f64> {
 }
 
 fn finish(frequencies: Vec<f64>, magnitude: f32, pairing: Pairing) -> Rope {
-    Rope { frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(), magnitude, pairing }
+    Rope {
+        frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(),
+        axes: None,
+        magnitude,
+        pairing,
+    }
 }
 
 fn rotated_dims(net: &Net, key: &str, head_dim: usize) -> Result<usize> {

@@ -1,6 +1,7 @@
 //! What a route's handler takes and gives.
 
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -25,6 +26,8 @@ const TOKEN_COST: usize = 16;
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
+pub type Pending = Pin<Box<dyn Future<Output = Result<Response>> + Send>>;
+
 /// A request whose body has been read.
 pub struct Exchange {
     pub service: Arc<Service>,
@@ -39,6 +42,8 @@ pub enum Reply {
     Events(Frames),
     Run(Box<Run>, Box<dyn Render>),
     Raw(Response),
+    /// Dropping it cancels the work.
+    Later(Pending),
 }
 
 impl Exchange {

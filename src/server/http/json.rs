@@ -45,6 +45,12 @@ impl Checked {
         Ok(Self { cost: cost.context(|| NOT_JSON)?, text })
     }
 
+    /// An array, as an object's only member.
+    pub fn parse_list(self, name: &str) -> Result<Value> {
+        let list: Vec<Value> = serde_json::from_str(&self.text).context(|| "the body must be a JSON array")?;
+        Ok(Value::from_iter([(name, list)]))
+    }
+
     /// An object, with the members of its `extra_params` moved up.
     pub fn parse(self) -> Result<Value> {
         let Value::Object(mut body) = serde_json::from_str(&self.text).context(|| NOT_JSON)? else {
@@ -105,7 +111,12 @@ impl<'a> Field<'a> {
     }
 
     pub fn invalid(&self, fault: impl Display) -> Error {
-        Error::invalid(fault).during(&self.path)
+        self.locate(Error::invalid(fault))
+    }
+
+    /// The error, with the field's name in front.
+    pub fn locate(&self, error: Error) -> Error {
+        error.during(&self.path)
     }
 
     pub fn opt<T: Read<'a>>(&self) -> Result<Option<T>> {
@@ -164,6 +175,7 @@ macro_rules! readable {
 readable! {
     bool, "true or false", Value::as_bool;
     i64, "an integer", integer;
+    f64, "a number", Value::as_f64;
     usize, "an integer of 0 or more", |value| integer(value)?.try_into().ok();
     crate::Token, "a token id", |value| integer(value)?.try_into().ok().map(crate::Token);
     &'a str, "a string", Value::as_str;

@@ -12,14 +12,14 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::json;
 
 use super::body;
-use super::exchange::{Exchange, Reply, Response, json_response, response};
+use super::exchange::{Exchange, Pending, Reply, Response, json_response, response};
 use super::failure::{Envelope, Failure};
 use super::stream::{EventStream, Render};
 use crate::error::{Error, ErrorKind, Result};
 use crate::server::images::Images;
 use crate::server::memory::{RequestMemory, Reservation};
 use crate::server::run::Run;
-use crate::server::{Server, anthropic, cache, llama, openai, page, sglang};
+use crate::server::{Server, anthropic, cache, embeddings, llama, openai, page, sglang};
 
 /// How long the rest of a refused body is read, because a client that is still sending would miss the answer.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
@@ -37,7 +37,8 @@ pub fn handler(method: &Method, path: &str) -> Option<Handler> {
         ("GET" | "HEAD", "/models") => llama::info::models,
         ("GET", "/models/sse") => llama::info::model_events,
         ("GET" | "HEAD", _) if bare.starts_with("/models/") && !is_absent(path) => llama::info::one_model,
-        ("GET", "/lora-adapters") => |_| Ok(Reply::Json(json!([]))),
+        ("GET", "/lora-adapters") => llama::adapters::list,
+        ("POST", "/lora-adapters") => llama::adapters::set,
         ("GET", "/metrics") => llama::metrics::metrics,
         ("GET", "/cache") => cache::describe,
         ("GET", "/slots") => llama::slots::list,
@@ -47,6 +48,10 @@ pub fn handler(method: &Method, path: &str) -> Option<Handler> {
         ("POST", "/infill") => llama::infill::infill,
         ("POST", "/completions") if path != bare => openai::completions::complete,
         ("POST", "/completion" | "/completions") => llama::completion::complete,
+
+        ("POST", "/embeddings") if path != bare => embeddings::openai,
+        ("POST", "/embedding" | "/embeddings") => embeddings::llama,
+        ("POST", "/rerank" | "/reranking") => embeddings::rerank,
 
         ("POST", "/apply-template") => openai::chat::apply_template,
         ("POST", "/chat/completions") => openai::chat::complete,
@@ -80,7 +85,7 @@ fn is_absent(path: &str) -> bool {
 }
 
 /// llama-server's routes for what segno does not do.
-const ABSENT: &str = "/embedding /embeddings /rerank /reranking /lora-adapters /tts /audio/speech \
+const ABSENT: &str = "/tts /audio/speech \
     /audio/transcriptions /realtime /systemone /models /models/load /models/unload /tools /cors-proxy /stream \
     /streams/lookup /chat/completions/control";
 
@@ -163,12 +168,16 @@ async fn respond(
     let query = head.uri.query().unwrap_or_default().to_owned();
     let images = Images::new(service.clone(), work.clone(), memory);
     let own = work.clone();
+    let is_post = head.method == Method::POST;
     let handle = move || {
         let _turn = turn;
-        answer_within(handler, Exchange::new(service, path, query, json.parse()?, images), &own)
+        let json =
+            if unversioned(&path) == "/lora-adapters" && is_post { json.parse_list("lora") } else { json.parse() }?;
+        answer_within(handler, Exchange::new(service, path, query, json, images), &own)
     };
     let response = match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
         Answer::Whole(response) => response,
+        Answer::Later(response) => response.await?,
         Answer::Running(run, render) if run.settings.stream => event_response(EventStream::new(*run, render)),
         Answer::Running(mut run, render) => {
             run.complete().await?;
@@ -180,6 +189,7 @@ async fn respond(
 
 enum Answer {
     Whole(Response),
+    Later(Pending),
     Running(Box<Run>, Box<dyn Render>),
 }
 
@@ -189,10 +199,12 @@ fn answer_within(handler: Handler, exchange: Exchange, work: &Reservation) -> Re
         Reply::Json(value) => Answer::Whole(json_response(&value)),
         Reply::Events(frames) => Answer::Whole(event_response(Full::from(frames.0))),
         Reply::Raw(response) => Answer::Whole(response),
+        Reply::Later(response) => return Ok(Answer::Later(response)),
         Reply::Run(run, render) => Answer::Running(run, render),
     };
     let kept = match &answer {
         Answer::Whole(response) => response.size_hint().lower() as usize,
+        Answer::Later(_) => unreachable!("it keeps all of its reservation"),
         Answer::Running(run, _) => exchange.kept_by(run),
     };
     drop(exchange);

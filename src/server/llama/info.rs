@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{report, require};
 use crate::Token;
+use crate::engine::Engine;
 use crate::error::Result;
 use crate::server::http::exchange::{Exchange, Reply};
 use crate::server::http::stream::Frames;
@@ -83,14 +84,24 @@ fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
     })
 }
 
+fn capabilities(engine: &Engine) -> Vec<&'static str> {
+    let ranks = engine.embedding().ok().map(|embedding| embedding.score.is_some());
+    let all = [
+        ("completion", !engine.is_encoder()),
+        ("multimodal", engine.takes_images()),
+        ("embedding", ranks == Some(false)),
+        ("reranking", ranks == Some(true)),
+    ];
+    all.into_iter().filter(|&(_, has)| has).map(|(name, _)| name).collect()
+}
+
 pub fn models(exchange: &Exchange) -> Result<Reply> {
     let name = &exchange.service.card.name;
     let details = json!({
         "parent_model": "", "format": "gguf", "family": "", "families": [""], "parameter_size": "",
         "quantization_level": "",
     });
-    let capabilities =
-        &["completion", "multimodal"][..1 + usize::from(exchange.service.engines.first().takes_images())];
+    let capabilities = capabilities(exchange.service.engines.first());
     let for_ollama = json!({
         "name": name, "model": name, "modified_at": "", "size": "", "digest": "", "type": "model", "description": "",
         "tags": [""], "capabilities": capabilities, "parameters": "", "details": details,

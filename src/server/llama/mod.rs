@@ -1,5 +1,6 @@
 //! llama-server's own routes.
 
+pub mod adapters;
 pub mod completion;
 pub mod infill;
 pub mod info;

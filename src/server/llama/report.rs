@@ -90,6 +90,8 @@ pub fn public_settings(service: &Service, settings: &Settings) -> Value {
     if let Value::Object(fields) = &mut report {
         fields.retain(|key, _| key != "logit_bias" && key != "dry_sequence_breakers");
     }
+    let adapters = service.engines.first().adapters.choose(&settings.lora).unwrap_or_default();
+    let lora: Value = adapters.scales.iter().enumerate().map(|(id, scale)| json!({"id": id, "scale": scale})).collect();
     let more = json!({
         "max_tokens": or_none(settings.max_tokens),
         "n_predict": or_none(settings.max_tokens),
@@ -103,7 +105,7 @@ pub fn public_settings(service: &Service, settings: &Settings) -> Value {
         "speculative.types": service.engines.first().draft_kinds(),
         "timings_per_token": settings.timings_per_token,
         "backend_sampling": false,
-        "lora": [],
+        "lora": lora,
     });
     merge(&mut report, more);
     report

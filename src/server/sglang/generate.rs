@@ -26,13 +26,17 @@ pub fn generate(exchange: &Exchange) -> Result<Reply> {
     let settings = read_settings(exchange)?;
     let ids = settings::strings(&body.get("rid"))?;
     let id = |choice: usize| ids.get(choice / settings.completions).cloned().unwrap_or_else(|| random_id(""));
+    let start = body.get("logprob_start_len").opt::<i64>()?.and_then(|start| usize::try_from(start).ok());
+    let scores_start = start.filter(|_| settings.sampling.n_probs > 0);
     let render = Generation {
+        scores_start,
         ids: (0..prompts.len() * settings.completions.min(exchange.service.engines.slots())).map(id).collect(),
         is_batch: is_batch || settings.completions > 1,
         names_tokens: body.get("return_text_in_logprobs").opt()?.unwrap_or(false),
         start: Instant::now(),
     };
-    let plan = Plan::raw(&exchange.service, prompts, &settings)?;
+    let plan =
+        Plan { scored_from: scores_start.map(|start| start + 1), ..Plan::raw(&exchange.service, prompts, &settings)? };
     exchange.run(settings, plan, render)
 }
 
@@ -80,8 +84,6 @@ fn read_settings(exchange: &Exchange) -> Result<Settings> {
         fields["json_schema"] = serde_json::from_str(schema).context(|| "json_schema: is not valid JSON")?;
     }
     if body.get("return_logprob").opt()? == Some(true) {
-        let start = body.get("logprob_start_len").opt::<i64>()?;
-        ensure!(start.is_none_or(|start| start < 0), "logprob_start_len: must be -1, since only replies are scored");
         fields["logprobs"] = body.get("top_logprobs_num").opt::<usize>()?.unwrap_or(0).into();
     }
     let mut settings = exchange.service.defaults.overridden(&fields)?;
@@ -93,6 +95,8 @@ struct Generation {
     ids: Vec<String>,
     is_batch: bool,
     names_tokens: bool,
+    /// The first token of the prompt that is listed. It has no score, and those after it have.
+    scores_start: Option<usize>,
     start: Instant,
 }
 
@@ -117,19 +121,19 @@ impl Generation {
             "id_slot": choice.timings.slot,
         });
         if run.settings.sampling.n_probs > 0 {
-            let entry = |&(token, value): &(Token, f32)| {
-                json!([
-                    value.max(f32::MIN),
-                    token,
-                    self.names_tokens.then(|| run.service.tokenizer.decode(&[token], true))
-                ])
-            };
-            let scored = || choice.sampled.iter().filter_map(|sampled| Some((sampled.token, sampled.probs.as_ref()?)));
-            meta["input_token_logprobs"] = json!([]);
-            meta["output_token_logprobs"] = scored().map(|(token, probs)| entry(&(token, probs.chosen))).collect();
-            if run.settings.top_probs > 0 {
-                let tops = scored().map(|(_, probs)| probs.top.iter().map(entry).collect::<Value>());
-                meta["output_top_logprobs"] = tops.collect();
+            let name = |token: Token| self.names_tokens.then(|| run.service.tokenizer.decode(&[token], true));
+            let entry = |&(token, value): &(Token, f32)| json!([value.max(f32::MIN), token, name(token)]);
+            let unscored = self.scores_start.and_then(|start| run.prompt(index).get(start));
+            let lists = [("input", unscored, run.prompt_scores(index)), ("output", None, &choice.sampled)];
+            for (side, unscored, sampled) in lists {
+                let scored = || sampled.iter().filter_map(|sampled| Some((sampled.token, sampled.probs.as_ref()?)));
+                let first = unscored.iter().map(|&&token| json!([null, token, name(token)]));
+                let chosen = scored().map(|(token, probs)| entry(&(token, probs.chosen)));
+                meta[format!("{side}_token_logprobs")] = first.chain(chosen).collect();
+                if run.settings.top_probs > 0 {
+                    let tops = scored().map(|(_, probs)| probs.top.iter().map(entry).collect::<Value>());
+                    meta[format!("{side}_top_logprobs")] = unscored.iter().map(|_| Value::Null).chain(tops).collect();
+                }
             }
         }
         let mut result = json!({"text": choice.text(), "output_ids": tokens});

@@ -10,6 +10,7 @@ mod history;
 mod literal;
 mod mend;
 mod parser;
+mod probe;
 #[cfg(test)]
 mod published;
 mod reply;
@@ -26,9 +27,10 @@ use serde_json::{Map, Value};
 
 use self::shape::{Markup, Section};
 pub use self::{
-    abilities::{Abilities, Efforts},
+    abilities::Abilities,
     grammar::Grammar,
     parser::Parser,
+    probe::Efforts,
     reply::{Call, ReasoningFormat, ReplyPart},
     shape::Shape,
 };
@@ -120,7 +122,7 @@ pub struct ChatFormat {
 
 impl ChatFormat {
     pub fn new(template: ChatTemplate) -> Self {
-        let (abilities, markup) = abilities::probe(&template);
+        let (abilities, markup) = probe::probe(&template);
         Self { abilities, markup: Arc::new(markup), efforts: Efforts::of(&template), template }
     }
 

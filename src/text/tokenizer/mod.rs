@@ -6,6 +6,8 @@ mod roles;
 mod split;
 #[cfg(test)]
 mod tests;
+mod unigram;
+mod wordpiece;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
@@ -26,6 +28,8 @@ use crate::{
     gguf::Gguf,
 };
 
+/// How SentencePiece vocabularies write a space.
+const SPACE: &str = "\u{2581}";
 /// A text up to this size is counted exactly even when it does not fit.
 const COUNTED_BYTES: usize = 1 << 20;
 /// A longer one is first counted in pieces of this size, and each cut is taken to add up to `CUT_TOKENS`.
@@ -45,6 +49,8 @@ pub struct Tokenizer {
     suppressed: Vec<Token>,
     add_bos: bool,
     add_eos: bool,
+    /// What comes between the first of two texts, with its EOS, and the second.
+    separator: Option<Token>,
     /// Phi-3's special tokens swallow the blanks after them.
     strip_after_specials: bool,
 }
@@ -54,6 +60,8 @@ impl Tokenizer {
         let family = match gguf.req::<String>("tokenizer.ggml.model")?.as_str() {
             "llama" => Family::SentencePiece,
             "gemma4" => Family::Gemma4,
+            "bert" => Family::WordPiece,
+            "t5" => Family::Unigram,
             "gpt2" => match gguf.opt::<String>("tokenizer.ggml.pre")?.as_deref() {
                 Some("gemma4") => Family::Gemma4,
                 None | Some("") => {
@@ -62,7 +70,9 @@ impl Tokenizer {
                 }
                 Some(name) => Family::ByteLevel(Rule::named(name)?),
             },
-            other => bail!("the tokenizer {other:?} is not supported: use a model with a llama, gpt2 or gemma4 one"),
+            other => bail!(
+                "the tokenizer {other:?} is not supported: use a model with a llama, gpt2, gemma4, bert or t5 one"
+            ),
         };
         let texts = gguf.req::<Vec<String>>("tokenizer.ggml.tokens")?;
         let count = texts.len();
@@ -77,8 +87,23 @@ impl Tokenizer {
             Family::ByteLevel(rule) => ([None; 3], stated_bos.unwrap_or(rule.add_bos)),
             // Early files say false, but the model needs it.
             Family::Gemma4 => ([None; 3], true),
+            Family::WordPiece => ([Some(100), Some(101), Some(102)], true),
+            Family::Unigram => ([Some(2), None, Some(1)], stated_bos.unwrap_or(false)),
         };
-        let roles = Roles::read(gguf, &texts, &mut kinds, default_ids)?;
+        let mut roles = Roles::read(gguf, &texts, &mut kinds, default_ids)?;
+        let stated_eos = gguf.opt::<bool>("tokenizer.ggml.add_eos_token")?;
+        let stated_separator = gguf.opt::<bool>("tokenizer.ggml.add_sep_token")?;
+        let (add_eos, add_separator) = match family {
+            // [CLS] and [SEP] stand around every text, whatever the file calls them.
+            Family::WordPiece => {
+                roles.bos = roles.classification.or(roles.bos);
+                roles.eos = roles.separator.or(roles.eos);
+                (true, false)
+            }
+            Family::Unigram => (stated_eos.unwrap_or(true), stated_separator.unwrap_or(true)),
+            _ => (stated_eos.unwrap_or(false), stated_separator.unwrap_or(false)),
+        };
+        let separator = roles.separator.or(roles.eos).filter(|_| add_separator);
         let unknown = roles.unknown.filter(|_| !matches!(family, Family::ByteLevel(_)));
         let model = Model::read(gguf, family, &texts, &kinds, unknown)?;
 
@@ -109,7 +134,8 @@ impl Tokenizer {
             specials,
             suppressed,
             add_bos,
-            add_eos: gguf.opt("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
+            add_eos,
+            separator,
             strip_after_specials: name.contains("phi-3") || name.contains("phi3"),
         })
     }
@@ -121,6 +147,16 @@ impl Tokenizer {
         self.encode_where(text, |token, _| parse_special || !self.kind(token).is_hidden(), &mut tokens);
         tokens.extend(self.eos().filter(|_| add_special && self.add_eos));
         tokens
+    }
+
+    /// Two plain texts as a cross-encoder takes them, and the index at which the second starts.
+    pub fn encode_pair(&self, first: &str, second: &str) -> (Vec<Token>, usize) {
+        let mut tokens = self.encode(first, true, false);
+        let second_start = tokens.len();
+        tokens.extend(self.separator);
+        tokens.extend(self.encode(second, false, false));
+        tokens.extend(self.eos().filter(|_| self.add_eos));
+        (tokens, second_start)
     }
 
     /// Refuses a text that is far too long for a context, in a time that depends on the context and not on the text.

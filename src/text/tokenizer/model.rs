@@ -1,22 +1,21 @@
-//! The three ways to encode text that holds no special token.
+//! The ways to encode text that holds no special token.
 
 use std::collections::{HashMap, HashSet};
 
 use foldhash::fast::RandomState;
 
 use super::{
-    TokenKind,
+    SPACE, TokenKind,
     merge::{Merge, Merger, Symbol},
     split::{Rule, Splitter},
+    unigram::Unigram,
+    wordpiece::WordPiece,
 };
 use crate::{
     Token,
     error::{Result, ensure},
     gguf::Gguf,
 };
-
-/// How SentencePiece vocabularies write a space.
-const SPACE: &str = "\u{2581}";
 
 #[derive(Clone, Copy)]
 pub enum Family {
@@ -26,6 +25,8 @@ pub enum Family {
     SentencePiece,
     /// Each line is merged from its characters in the order of a list.
     Gemma4,
+    WordPiece,
+    Unigram,
 }
 
 impl Family {
@@ -47,6 +48,8 @@ enum Method {
     ByteLevel { splitter: Splitter, whole_words: bool, merges: Merges },
     SentencePiece { ranks: Vec<u32>, space_prefix: bool },
     Gemma4 { merges: Merges },
+    WordPiece(WordPiece),
+    Unigram(Unigram),
 }
 
 pub struct Model {
@@ -102,6 +105,8 @@ impl Model {
                 Method::ByteLevel { splitter: Splitter::new(rule)?, whole_words: rule.whole_words, merges: merges()? }
             }
             Family::Gemma4 => Method::Gemma4 { merges: merges()? },
+            Family::WordPiece => Method::WordPiece(WordPiece::read(gguf, unknown)?),
+            Family::Unigram => Method::Unigram(Unigram::read(gguf, texts, kinds, unknown)?),
             Family::SentencePiece => Method::SentencePiece {
                 ranks: ranks(gguf, texts.len())?,
                 space_prefix: gguf.opt("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
@@ -135,6 +140,8 @@ impl Model {
                 };
                 self.merge_characters(&text, merger, scored, out);
             }
+            Method::WordPiece(method) => method.encode(text, |piece| self.id(piece), out),
+            Method::Unigram(method) => method.encode(text, |piece| self.id(piece), out),
             Method::Gemma4 { merges } => {
                 let text = text.replace(' ', SPACE);
                 let mut rest = text.as_str();

@@ -44,6 +44,9 @@ pub struct Roles {
     pub bos: Option<Token>,
     pub eos: Option<Token>,
     pub unknown: Option<Token>,
+    /// An encoder's `[CLS]` and `[SEP]`.
+    pub classification: Option<Token>,
+    pub separator: Option<Token>,
     pub end_of_turn: Option<Token>,
     pub fim: Fim,
     /// Sorted.
@@ -118,6 +121,9 @@ impl Roles {
         end_of_generation.retain(|token| !shown_controls.contains(token) && Some(*token) != markup);
         end_of_generation.sort_unstable();
         end_of_generation.dedup();
-        Ok(Self { bos, eos, unknown, end_of_turn, fim, end_of_generation, shown_controls })
+        let classification = stated("cls")?;
+        // The key is misspelt in every file.
+        let separator = stated("seperator")?;
+        Ok(Self { bos, eos, unknown, classification, separator, end_of_turn, fim, end_of_generation, shown_controls })
     }
 }

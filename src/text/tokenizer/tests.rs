@@ -145,5 +145,5 @@ fn harmony_frames_are_shown_and_do_not_end_the_reply() {
 fn unknown_rules_and_models_are_named() {
     let message = |model, pre| Tokenizer::synthetic(model, &normal(&["a"]), &[], &[pre]).err().unwrap().to_string();
     assert!(message("gpt2", "pre=str:next-year").contains("\"next-year\""));
-    assert!(message("bert", "pre=str:default").contains("\"bert\""));
+    assert!(message("rwkv", "pre=str:default").contains("\"rwkv\""));
 }

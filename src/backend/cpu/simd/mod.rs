@@ -70,13 +70,15 @@ pub use {avx2::Avx2, avx512::Avx512};
 
 /// The most lanes that any instruction set has. Head and state sizes are multiples of it.
 pub const MAX_LANES: usize = 16;
+/// Strips in a panel of weights.
+pub const STRIPS: usize = 4;
 
 /// Loads and stores take the first [`Simd::LANES`] items of their slice.
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether there are 32 vector registers rather than 16.
     const ROOMY: bool;
-    const PANEL_ROWS: usize = super::panels::STRIPS * Self::LANES;
+    const PANEL_ROWS: usize = STRIPS * Self::LANES;
     /// Whether speed is worth long, unrolled loops, which are slow to compile.
     const TUNED: bool = true;
     /// Whether [`Simd::dot`] sums in two 16-bit halves of each lane. The caller must then widen the sums before they

@@ -96,7 +96,8 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
     (shape.layers, shape.vocabulary) = (1, 2048);
     shape.write(mix.parse().unwrap(), file.path()).unwrap();
     let program = Model::new(&Gguf::open(file.path()).unwrap()).unwrap().program;
-    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 1000, 0), Step { top_k: 1, ..Step::default() });
+    let mut sequences = Sequences::new(&program.cache, 1, 1000, 0);
+    let mut step = Step { wants: vec![Want::Shortlist(1)], ..Step::default() };
     let (limits, device, mut backend) = (sequences.limits(512, 1, CacheType::F16), simulated(), None);
     let loading = count(|| backend = Some(device.load(&program, &limits).unwrap()));
     sequences.rewind(0, 999);

@@ -1,16 +1,19 @@
-//! config.json, and the GGUF keys that say the same.
+//! Llama and Mistral: config.json as GGUF keys, and where each tensor goes.
 
-use std::{f64::consts::TAU, path::Path};
+use std::f64::consts::TAU;
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::read_json;
+use super::FileType;
+use super::weights::{Checkpoint, Tensor, width_fits};
 use crate::{
     error::{Context, Result, bail, ensure},
     gguf::Writer,
+    quant::DType,
 };
 
+pub const MODEL_TYPES: [&str; 2] = ["llama", "mistral"];
 const MAX_HEAD_SIZE: u32 = 4096;
 
 #[derive(Deserialize)]
@@ -40,18 +43,10 @@ enum Scaling {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
-        ensure!(folder.is_dir(), "{} is not a folder: give the one that holds config.json", folder.display());
-        let json = read_json(folder, "config.json")?;
-        ensure!(json.is_object(), "{} has no config.json: give a folder saved by transformers", folder.display());
-        let family = json["model_type"].as_str().unwrap_or("unnamed");
-        if !matches!(family, "llama" | "mistral") {
-            bail!("only llama and mistral models can be converted, and this one is {family:?}: use a GGUF file of it");
-        }
-        ensure!(json["quantization_config"].is_null(), "these weights are already quantised: use the original ones");
+    pub fn read(json: &Json) -> Result<Self> {
         let activation = json["hidden_act"].as_str().unwrap_or("silu");
         ensure!(activation == "silu", "the activation {activation:?} cannot be converted: a llama file implies silu");
-        let mut config = Self::deserialize(&json).context(|| "config.json does not describe a llama model")?;
+        let mut config = Self::deserialize(json).context(|| "config.json does not describe a llama model")?;
 
         // transformers 5 moved the base and the scaling into `rope_parameters`, and 4.43 renamed `type`.
         if let Some(rope) = ["rope_scaling", "rope_parameters"].iter().find_map(|key| json[key].as_object()) {
@@ -114,6 +109,62 @@ impl Config {
         };
         writer.set("llama.rope.scaling.type", kind);
         writer.set("llama.rope.scaling.factor", factor);
+    }
+
+    /// The tensors to write, each checked against the shape that the configuration implies.
+    pub fn plan<'a>(&self, checkpoint: &'a Checkpoint, file_type: FileType) -> Result<Vec<Tensor<'a>>> {
+        let mut found = checkpoint.tensors()?;
+        found.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
+        let [vocab, width, ffn, head] =
+            [self.vocab_size, self.hidden_size, self.intermediate_size, self.head_size()].map(|n| n as usize);
+        let [queries, keys] = [self.num_attention_heads, self.kv_heads()].map(|heads| heads as usize * head);
+        let tied = self.tie_word_embeddings == Some(true) || !found.contains_key("lm_head.weight");
+        let matrix = file_type.dtype();
+        // Errors in the output projection go straight into the logits, so it keeps 8 bits.
+        let output = if file_type == FileType::Q4_0 { DType::Q8_0 } else { matrix };
+
+        let mut plan = Vec::new();
+        let mut take = |from: &str, to: &str, shape: &[usize], dtype: DType, rotated_head| -> Result<()> {
+            let weight = found.remove(&format!("{from}.weight"));
+            let weight = weight.context(|| format!("the weights lack {from}.weight: download every shard"))?;
+            let dtype = if width_fits(shape, dtype) { dtype } else { DType::F16 };
+            plan.push(Tensor::new(format!("{to}.weight"), &weight, shape, dtype, rotated_head)?);
+            if let Some(bias) = found.remove(&format!("{from}.bias")) {
+                plan.push(Tensor::new(format!("{to}.bias"), &bias, &shape[..1], DType::F32, rotated_head)?);
+            }
+            Ok(())
+        };
+        take("model.embed_tokens", "token_embd", &[vocab, width], if tied { output } else { matrix }, None)?;
+        for layer in 0..self.num_hidden_layers {
+            for (from, to, shape, rotated_head) in [
+                ("input_layernorm", "attn_norm", &[width][..], None),
+                ("self_attn.q_proj", "attn_q", &[queries, width], Some(head)),
+                ("self_attn.k_proj", "attn_k", &[keys, width], Some(head)),
+                ("self_attn.v_proj", "attn_v", &[keys, width], None),
+                ("self_attn.o_proj", "attn_output", &[width, queries], None),
+                ("post_attention_layernorm", "ffn_norm", &[width], None),
+                ("mlp.gate_proj", "ffn_gate", &[ffn, width], None),
+                ("mlp.up_proj", "ffn_up", &[ffn, width], None),
+                ("mlp.down_proj", "ffn_down", &[width, ffn], None),
+            ] {
+                let dtype = if shape.len() == 1 { DType::F32 } else { matrix };
+                take(
+                    &format!("model.layers.{layer}.{from}"),
+                    &format!("blk.{layer}.{to}"),
+                    shape,
+                    dtype,
+                    rotated_head,
+                )?;
+            }
+        }
+        take("model.norm", "output_norm", &[width], DType::F32, None)?;
+        if !tied {
+            take("lm_head", "output", &[vocab, width], output, None)?;
+        }
+        match found.keys().find(|name| *name != "lm_head.weight") {
+            Some(name) => bail!("the tensor {name:?} has no place in a llama model: use a GGUF file of this model"),
+            None => Ok(plan),
+        }
     }
 
     /// Llama 3's scaling, which a GGUF file holds as a divisor for each frequency: slow ones are divided by the

@@ -1,9 +1,14 @@
 //! The flags of the commands that start an engine, and the start itself.
 
+mod adapters;
+mod embedding;
+
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 
+use self::adapters::AdapterArgs;
+use self::embedding::EmbeddingArgs;
 use super::companions::CompanionArgs;
 use super::model::ModelArgs;
 use super::overrides::OverrideArgs;
@@ -55,6 +60,10 @@ pub struct EngineArgs {
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
+    pub embedding: EmbeddingArgs,
+    #[command(flatten)]
+    adapters: AdapterArgs,
+    #[command(flatten)]
     companions: CompanionArgs,
 }
 
@@ -85,6 +94,9 @@ impl EngineArgs {
             projector: self.companions.projector_path(&self.model, &gguf)?,
             draft: self.companions.draft_path(&self.model)?,
             drafts: self.companions.drafts(),
+            embeddings: self.embedding.embeddings,
+            pooling: self.embedding.pooling(),
+            adapters: self.adapters.files(),
             device: self.model.device.clone(),
             offload: self.model.offload(),
             threads: self.model.threads(),

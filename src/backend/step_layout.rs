@@ -1,0 +1,298 @@
+//! A step as a GPU sees it: a shape, which decides the launches, and one array of words, which they read.
+//!
+//! | Words | Hold |
+//! |---|---|
+//! | 4 | The number of rows, of outputs and of runs to pick, and where the spans are listed |
+//! | rows, 6 times | The token; the position on each axis; whether it is a media token; where its span's first tile is |
+//! | outputs, twice | Its row; the token that it scores |
+//! | rows, for each group | The row's place in the pool |
+//! | 9 for each tile | The narrow tiles, then the wide ones |
+//! | spans | Where the span's first tile is |
+//! | spans times groups | Where the span's page table would list page 0 |
+//! | The rest | The page tables |
+//!
+//! Everything up to the list of spans is at an offset that the shape alone decides.
+
+use super::Limits;
+use super::readback::Readback;
+use crate::error::{Result, ensure};
+use crate::program::*;
+
+const HEADER_WORDS: usize = 4;
+const ROW_WORDS: usize = 3 + AXES;
+
+/// Up to [`WIDE_ROWS`] rows of one span. Its twin in kernels/common.cuh explains the fields.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Tile {
+    first_row: u32,
+    rows: u32,
+    first_cell: u32,
+    common_cell: u32,
+    rows_before: u32,
+    span_rows: u32,
+    state_from: u32,
+    state_to: u32,
+    tables: u32,
+}
+
+/// A span of at most this many rows is one narrow tile, for the decode kernels. A longer one is cut into wide tiles.
+pub const NARROW_ROWS: usize = 8;
+pub const WIDE_ROWS: usize = 64;
+const TILE_WORDS: usize = size_of::<Tile>() / 4;
+const NO_STATE: u32 = u32::MAX;
+
+/// The narrow or the wide tiles.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Tiles {
+    pub count: usize,
+    /// The most rows that one has.
+    pub rows: usize,
+    /// The most pages that one's sequence has, rounded up to a power of two so that it seldom changes.
+    pub pages: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct StepShape {
+    pub rows: usize,
+    groups: usize,
+    pub narrow: Tiles,
+    pub wide: Tiles,
+    pub has_media: bool,
+    pub readback: Readback,
+}
+
+fn is_narrow(span: &Span) -> bool {
+    span.rows.len() <= NARROW_ROWS
+}
+
+/// The most wide tiles that a step within the limits has.
+pub fn max_wide_tiles(limits: &Limits) -> usize {
+    (limits.max_rows / (NARROW_ROWS + 1)).min(limits.max_rows / WIDE_ROWS + limits.max_spans)
+}
+
+/// The most words that a step within the limits has.
+pub fn max_words(limits: &Limits) -> usize {
+    let (groups, spans) = (limits.pages.len(), limits.max_spans);
+    let tables = spans * (1 + groups * (1 + limits.max_cells.div_ceil(PAGE_CELLS)));
+    let fixed = HEADER_WORDS + (ROW_WORDS + groups) * limits.max_rows + 2 * limits.max_outputs;
+    fixed + TILE_WORDS * (spans + max_wide_tiles(limits)) + tables
+}
+
+impl StepShape {
+    pub fn of(step: &Step, program: &Program) -> Self {
+        let [mut narrow, mut wide] = [Tiles::default(); 2];
+        for span in &step.spans {
+            let (tiles, rows) = (if is_narrow(span) { &mut narrow } else { &mut wide }, span.rows.len());
+            tiles.count += rows.div_ceil(WIDE_ROWS);
+            tiles.rows = tiles.rows.max(rows.min(WIDE_ROWS));
+            tiles.pages = tiles.pages.max((span.start + rows).div_ceil(PAGE_CELLS).next_power_of_two());
+        }
+        Self {
+            rows: step.tokens.len(),
+            groups: program.cache.groups.len(),
+            narrow,
+            wide,
+            has_media: step.tokens.iter().any(|token| token.is_media()),
+            readback: Readback::of(step, program.output_width()),
+        }
+    }
+
+    /// The first `rows` tokens of each of some sequences, with these outputs.
+    pub fn short(groups: usize, sequences: usize, rows: usize, readback: Readback) -> Self {
+        let (narrow, wide) = (Tiles { count: sequences, rows, pages: 1 }, Tiles::default());
+        Self { rows: sequences * rows, groups, narrow, wide, has_media: false, readback }
+    }
+
+    /// Whether every span has one row.
+    pub fn only_decodes(&self) -> bool {
+        self.rows == self.narrow.count
+    }
+
+    pub fn count(&self, rows: Rows) -> usize {
+        if rows == Rows::All { self.rows } else { self.readback.outputs }
+    }
+
+    pub fn tokens_at(&self) -> usize {
+        HEADER_WORDS
+    }
+
+    pub fn positions_at(&self, axis: usize) -> usize {
+        HEADER_WORDS + (1 + axis) * self.rows
+    }
+
+    pub fn media_at(&self) -> usize {
+        self.positions_at(AXES)
+    }
+
+    pub fn outputs_at(&self) -> usize {
+        HEADER_WORDS + ROW_WORDS * self.rows
+    }
+
+    pub fn scored_at(&self) -> usize {
+        self.outputs_at() + self.readback.outputs
+    }
+
+    pub fn places_at(&self, group: usize) -> usize {
+        self.scored_at() + self.readback.outputs + group * self.rows
+    }
+
+    pub fn narrow_at(&self) -> usize {
+        self.places_at(self.groups)
+    }
+
+    /// The wide tiles follow the narrow ones.
+    pub fn wide_at(&self) -> usize {
+        self.narrow_at() + TILE_WORDS * self.narrow.count
+    }
+
+    /// For each span, where its first tile is.
+    fn first_tiles(&self, step: &Step) -> Vec<u32> {
+        let mut next_narrow = self.narrow_at();
+        let mut next_wide = self.wide_at();
+        let first_tile = |span: &Span| {
+            let next = if is_narrow(span) { &mut next_narrow } else { &mut next_wide };
+            let first = *next;
+            *next += TILE_WORDS * span.rows.len().div_ceil(WIDE_ROWS);
+            first as u32
+        };
+        step.spans.iter().map(first_tile).collect()
+    }
+
+    /// Replaces `words` with those of a step of this shape.
+    pub fn encode(&self, step: &Step, groups: &[Group], words: &mut Vec<u32>) {
+        let spans_at = self.wide_at() + TILE_WORDS * self.wide.count;
+        let tables_at = spans_at + step.spans.len();
+        let first_tiles = self.first_tiles(step);
+        words.clear();
+        words.extend([self.rows, self.readback.outputs, self.readback.runs, spans_at].map(|word| word as u32));
+        // The row that is looked up for a media token is then replaced, so any that the table has will do.
+        words.extend(step.tokens.iter().map(|token| if token.is_media() { 0 } else { token.0 }));
+        for axis in 0..AXES {
+            words.extend(step.positions.iter().map(|position| position[axis]));
+        }
+        words.extend(step.tokens.iter().map(|token| u32::from(token.is_media())));
+        for (span, &tile) in step.spans.iter().zip(&first_tiles) {
+            words.extend(std::iter::repeat_n(tile, span.rows.len()));
+        }
+        words.extend(&step.outputs);
+        words.extend((0..step.outputs.len()).map(|output| step.want(output).scored().map_or(0, |token| token.0)));
+        for (index, &group) in groups.iter().enumerate() {
+            for span in &step.spans {
+                let place = |cell| span.tables[index].page_of(cell).index() * PAGE_CELLS + cell % PAGE_CELLS;
+                words.extend(
+                    span.cells().map(|(_, cell)| if group == Group::Recurrent { 0 } else { place(cell) as u32 }),
+                );
+            }
+        }
+        for narrow in [true, false] {
+            for (index, span) in step.spans.iter().enumerate().filter(|(_, span)| is_narrow(span) == narrow) {
+                for before in (0..span.rows.len()).step_by(WIDE_ROWS) {
+                    let tile = Tile {
+                        first_row: (span.rows.start + before) as u32,
+                        rows: WIDE_ROWS.min(span.rows.len() - before) as u32,
+                        first_cell: (span.start + before) as u32,
+                        common_cell: span.visible_end(0) as u32 - 1,
+                        rows_before: before as u32,
+                        span_rows: span.rows.len() as u32,
+                        state_from: span.state.and_then(|slots| slots.from).map_or(NO_STATE, |page| page.0),
+                        state_to: span.state.map_or(NO_STATE, |slots| slots.to.0),
+                        tables: (tables_at + index * groups.len()) as u32,
+                    };
+                    words.extend(bytemuck::cast::<Tile, [u32; TILE_WORDS]>(tile));
+                }
+            }
+        }
+        words.extend(first_tiles);
+        let tables = step.spans.iter().flat_map(|span| &span.tables);
+        let mut pages_at = tables_at + step.spans.len() * groups.len();
+        for table in tables.clone() {
+            words.push(pages_at.wrapping_sub(table.first) as u32);
+            pages_at += table.pages.len();
+        }
+        words.extend(tables.flat_map(|table| &table.pages).map(|page| page.0));
+    }
+}
+
+/// What keeps a step's kernels inside their memory. One that strays can end the device, and with it every sequence.
+pub struct StepValidator {
+    limits: Limits,
+    /// The least number of rows among the tables that tokens are looked up in, and those for each axis of positions.
+    tokens: usize,
+    positions: [usize; AXES],
+    /// How many outputs of the step before have left a token on the device.
+    summaries: usize,
+}
+
+impl StepValidator {
+    pub fn new(program: &Program, limits: &Limits) -> Self {
+        let least_rows = |index: Lookup| {
+            let rows = |op: &Op| match &op.kind {
+                OpKind::Embed(op) if op.index == index => Some(op.table.rows),
+                _ => None,
+            };
+            program.ops.iter().filter_map(rows).min().unwrap_or(usize::MAX)
+        };
+        let positions = std::array::from_fn(|axis| least_rows(Lookup::Position(axis)));
+        Self { limits: limits.clone(), tokens: least_rows(Lookup::Token), positions, summaries: 0 }
+    }
+
+    /// To be called for each step in turn.
+    pub fn check(&mut self, step: &Step, program: &Program) -> Result<()> {
+        let limits = &self.limits;
+        let rows = step.tokens.len();
+        let fits = (1..=limits.max_rows).contains(&rows)
+            && step.positions.len() == rows
+            && step.outputs.len() <= limits.max_outputs
+            && step.outputs.iter().all(|&row| (row as usize) < rows)
+            && step.spans.len() <= limits.max_spans
+            && step.spans.iter().all(|span| span.start + span.rows.len() <= limits.max_cells);
+        ensure!(fits, "a step of {rows} rows is outside the limits that the model was loaded with");
+        self.check_lookups(step, program.output_width())?;
+        self.check_pages(step, &program.cache)?;
+        for input in &step.inputs {
+            let width = program.buffer(program.input(input.name)?).width;
+            let fits = input.first_row * width + input.rows.floats() <= rows * width;
+            ensure!(fits, "the input {:?} has rows that the step has not", input.name);
+        }
+        for hidden in &step.hidden {
+            program.hidden_output(hidden.name)?;
+            ensure!(!hidden.rows.is_empty() && hidden.rows.end <= rows, "the step has no rows {:?}", hidden.rows);
+        }
+        for chained in &step.chained {
+            let is_known = chained.row < rows && chained.output < self.summaries;
+            ensure!(is_known && program.output_width() <= self.tokens, "the step before wanted no such token");
+        }
+        self.summaries = if step.wants_summaries() { step.outputs.len() } else { 0 };
+        Ok(())
+    }
+
+    fn check_lookups(&self, step: &Step, logits: usize) -> Result<()> {
+        for token in step.tokens.iter().filter(|token| !token.is_media()) {
+            ensure!((token.0 as usize) < self.tokens, "token {} is outside the vocabulary of {}", token.0, self.tokens);
+        }
+        for token in step.wants.iter().filter_map(|want| want.scored()) {
+            ensure!((token.0 as usize) < logits, "token {} is outside the vocabulary of {logits}", token.0);
+        }
+        for (&position, rows) in step.positions.iter().flat_map(|position| position.iter().zip(self.positions)) {
+            ensure!((position as usize) < rows, "position {position} is outside a table of {rows}");
+        }
+        Ok(())
+    }
+
+    fn check_pages(&self, step: &Step, cache: &CacheSpec) -> Result<()> {
+        for span in &step.spans {
+            let tables = span.tables.iter().enumerate();
+            let highest = tables.filter_map(|(group, table)| Some((group, *table.pages.iter().max()?)));
+            let state = span.state.map(|slots| slots.to.max(slots.from.unwrap_or(slots.to)));
+            for (group, page) in highest.chain(cache.recurrent_group().zip(state)) {
+                ensure!(
+                    page.index() < self.limits.pages[group],
+                    "page {} is outside the pool of group {group}",
+                    page.0
+                );
+            }
+        }
+        Ok(())
+    }
+}
