@@ -10,6 +10,7 @@ mod evict;
 mod hold;
 mod index;
 mod outline;
+mod park;
 mod persist;
 mod resume;
 mod shelf;

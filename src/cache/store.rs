@@ -133,6 +133,16 @@ impl Store {
         }
     }
 
+    /// No blob may be on a page. Reads that were under way will never be reported.
+    pub fn replace_pools(&mut self, configs: &[PoolConfig]) {
+        for (pool, empty) in self.pools.iter_mut().zip(Self::new(configs, 0).pools) {
+            *pool = Pool { cells: pool.cells, ..empty };
+        }
+        for blob in self.blobs.values_mut() {
+            blob.fetching = false;
+        }
+    }
+
     pub fn usage(&self) -> Usage {
         let full = self.pools.iter().find(|pool| pool.config.group == Group::Full);
         Usage {

@@ -8,12 +8,13 @@ use super::boundaries::Boundaries;
 use super::generation::Generation;
 use super::readout::Readout;
 use super::request::{EmbeddingJob, Event, Request};
-use super::runner::ModelRole;
-use super::status::Status;
+use super::runner::{ModelRole, ParkedRunner};
+use super::status::{Counters, Status};
 use crate::Token;
 use crate::cache::{BlobId, Namespace, SlotId, Snapshot, StoredPage};
 use crate::sched::{Job, RequestId, SequenceId};
 use crate::storage::Page;
+use crate::storage::tiers::PerTier;
 use crate::text::Tokenizer;
 
 pub enum Command {
@@ -32,6 +33,10 @@ pub enum Command {
     Fetched(ModelRole, BlobId, Option<Page>),
     /// A grammar has looked at a token of this sequence, which may be waiting for that.
     Checked(SequenceId),
+    /// The first command, if any: what an earlier engine's runners left, and its totals.
+    Wake(Vec<ParkedRunner>, Counters),
+    /// The size of each runner's tiers.
+    Limit(Vec<PerTier<u64>>),
     Stop,
 }
 

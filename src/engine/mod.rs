@@ -8,6 +8,7 @@ mod draft;
 mod embed;
 mod embedder;
 mod generation;
+mod park;
 mod prefill;
 mod readout;
 mod request;
@@ -27,8 +28,10 @@ pub use adapters::{AdapterScales, AdapterSet, MAX_ADAPTERS};
 use command::Command;
 pub use draft::{DraftOptions, Synthetic};
 pub use embed::MAX_INPUTS;
+pub use park::Parked;
 pub use readout::{Delivery, Readout};
 pub use request::*;
+use runner::ModelRunner;
 use shared_cache::SharedCache;
 pub use start::{Companions, Source};
 pub use status::{Served, SlotStatus, Status};
@@ -36,6 +39,7 @@ pub use status::{Served, SlotStatus, Status};
 use crate::Token;
 use crate::cache::{Branch, Cache, SlotId};
 use crate::error::{Context, Error, ErrorKind, Result, ensure};
+use crate::gguf::FileVersion;
 use crate::media::{Image, ImageReader};
 use crate::models::Embedding;
 use crate::sched::RequestId;
@@ -48,7 +52,7 @@ pub const MAX_REQUESTS: usize = 1024;
 /// Dropping it stops the engine, as [`Engine::stop`] does.
 pub struct Engine {
     commands: mpsc::Sender<Command>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<JoinHandle<Option<Vec<ModelRunner>>>>>,
     status: Arc<Mutex<Status>>,
     shared_cache: Arc<SharedCache>,
     /// Each open request has a clone.
@@ -57,6 +61,9 @@ pub struct Engine {
     tokenizer: Arc<Tokenizer>,
     /// If state may be stored, the target's and then a draft model's.
     identities: Vec<Identity>,
+    /// Of all the files that it reads.
+    versions: Vec<FileVersion>,
+    footprint: park::Footprint,
     images: Option<ImageReader>,
     embedding: Option<Embedding>,
     is_encoder: bool,
@@ -178,10 +185,13 @@ impl Engine {
 
     /// Ends every request, writes the disk tier, and waits for both.
     pub fn stop(&self) {
+        self.end_thread();
+    }
+
+    /// Returns the runners, unless it has failed or has been stopped before.
+    fn end_thread(&self) -> Option<Vec<ModelRunner>> {
         let _ = self.send(Command::Stop);
-        if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            let _ = thread.join();
-        }
+        self.thread.lock().unwrap_or_else(PoisonError::into_inner).take()?.join().ok()?
     }
 }
 

@@ -1,17 +1,19 @@
 //! One model at work: its scheduler and cache, and the tiers that hold its bytes.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
 use crate::backend::Device;
-use crate::cache::Cache;
+use crate::cache::{Action, BlobId, Cache};
 use crate::error::Result;
 use crate::placement::budget::Budget;
 use crate::program::{Program, Step};
 use crate::sched::Scheduler;
+use crate::storage::Page;
 use crate::storage::disk::Disk;
 use crate::storage::identity::Identity;
-use crate::storage::tiers::{OnFetched, Tiers};
+use crate::storage::tiers::{OnFetched, PerTier, Tiers};
 use crate::{Token, placement};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +31,28 @@ pub struct ModelRunner {
     pub sched: Scheduler,
     pub tiers: Tiers,
     pub vocabulary: usize,
+}
+
+/// What outlasts a runner's device.
+pub struct ParkedRunner {
+    sched: Scheduler,
+    ram: HashMap<BlobId, Page>,
+}
+
+impl ParkedRunner {
+    pub fn ram_bytes(&self) -> u64 {
+        self.sched.cache.usage().ram_bytes
+    }
+
+    /// The disk is closed, and is brought into line at waking.
+    pub fn trim(&mut self, ram_bytes: u64) {
+        self.sched.cache.limit_ram(ram_bytes);
+        for action in self.sched.cache.take_actions() {
+            if let Action::Forget(blob) = action {
+                self.ram.remove(&blob);
+            }
+        }
+    }
 }
 
 impl ModelRunner {
@@ -67,6 +91,34 @@ impl ModelRunner {
     /// Waits until the disk tier is written.
     pub fn close(&mut self) -> Result<()> {
         self.tiers.close(&mut self.sched.cache)
+    }
+
+    /// Frees the device, once no sequence is left.
+    pub fn park(mut self) -> Result<ParkedRunner> {
+        self.sched.park();
+        self.perform()?;
+        Ok(ParkedRunner { sched: self.sched, ram: self.tiers.ram })
+    }
+
+    /// Takes over from a runner of the same model, before this one has run anything.
+    pub fn wake(&mut self, parked: ParkedRunner) -> Result<()> {
+        self.perform()?;
+        let found = self.sched.cache.on_disk();
+        self.tiers.ram = parked.ram;
+        self.sched.wake(parked.sched);
+        self.tiers.reconcile(&mut self.sched.cache, found);
+        self.perform()
+    }
+
+    /// Gives the tiers other sizes.
+    pub fn limit(&mut self, bytes: PerTier<u64>) {
+        self.sched.cache.limit_ram(bytes.ram);
+        self.sched.cache.limit_disk(bytes.disk);
+    }
+
+    pub fn tier_sizes(&self) -> PerTier<u64> {
+        let config = self.sched.cache.config();
+        PerTier { ram: config.ram_bytes, disk: config.disk_bytes }
     }
 }
 

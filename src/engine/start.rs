@@ -7,13 +7,14 @@ use super::adapters::AdapterSet;
 use super::command::{Command, Submitter};
 use super::draft::{DraftOptions, Drafter, MAX_DRAFT, check_vocabularies};
 use super::embedder::{Embedder, StepSize};
+use super::park::Footprint;
 use super::runner::{ModelRole, ModelRunner};
-use super::worker::Worker;
+use super::worker::{Worker, check_files};
 use crate::backend::Device;
 use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::media::Encoder;
-use crate::models::Model;
+use crate::models::{Embedding, Model};
 use crate::placement::budget::Budget;
 use crate::placement::{Devices, Options, budget};
 use crate::storage::identity::Identity;
@@ -97,7 +98,8 @@ impl Engine {
         // Last, since it is placed by what memory is left.
         let (runner, identity) = load(ModelRole::Target, target, devices, budget)?;
 
-        files.iter().try_for_each(|file| file.check())?;
+        check_files(&files)?;
+        let versions = files.iter().map(|file| file.version()).collect();
 
         let vocabulary = target.model.vocabulary;
         let shared = draft.as_ref().map_or(vocabulary, |draft| draft.vocabulary.min(vocabulary));
@@ -112,7 +114,8 @@ impl Engine {
             boundary_spacing,
             next_request: Arc::default(),
         };
-        let worker = Worker::new(runner, drafter, encoder, embedder, files, submitter.clone(), context);
+        let mut worker = Worker::new(runner, drafter, encoder, embedder, files, submitter.clone(), context);
+        let footprint = Footprint::new(worker.runners(), devices.main().is_host(), options);
         let shared_cache = worker.shared_cache.clone();
         let log = tracing::Span::current();
         let run = move || log.in_scope(|| worker.run(&inbox));
@@ -128,7 +131,10 @@ impl Engine {
             tokenizer,
             identities: identity.into_iter().chain(draft_identity.flatten()).collect(),
             images,
-            embedding,
+            // The head's weights would keep the file mapped while the engine sleeps.
+            embedding: embedding.map(|embedding| Embedding { head: None, ..embedding }),
+            versions,
+            footprint,
             is_encoder,
             adapters: adapters.clone(),
             draft_kinds,

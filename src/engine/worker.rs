@@ -86,7 +86,7 @@ impl Worker {
     }
 
     /// In the order of [`ModelRole::ALL`].
-    fn runners(&mut self) -> impl Iterator<Item = &mut ModelRunner> {
+    pub fn runners(&mut self) -> impl Iterator<Item = &mut ModelRunner> {
         std::iter::once(&mut self.target).chain(&mut self.drafter.model)
     }
 
@@ -94,7 +94,8 @@ impl Worker {
         self.runners().nth(role as usize).expect("only a loaded model is asked for")
     }
 
-    pub fn run(mut self, inbox: &Receiver<Command>) {
+    /// Returns the runners, unless it has failed.
+    pub fn run(mut self, inbox: &Receiver<Command>) -> Option<Vec<ModelRunner>> {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.serve(inbox)));
         self.shared_cache.close();
         let crashed = |_| check_files(&self.files).and(Err(Error::system("the engine has crashed")));
@@ -105,7 +106,9 @@ impl Worker {
             for (_, request) in self.requests.drain() {
                 request.abort(Some(error.clone()), &mut self.counters);
             }
+            return None;
         }
+        Some(std::iter::once(self.target).chain(self.drafter.model).collect())
     }
 
     fn serve(&mut self, inbox: &Receiver<Command>) -> Result<()> {
@@ -114,7 +117,7 @@ impl Worker {
             let wait = || patience.map_or_else(|| inbox.recv().ok(), |limit| inbox.recv_timeout(limit).ok());
             let first = self.shared_cache.lend(&mut self.target.sched.cache, wait);
             for command in first.into_iter().chain(inbox.try_iter()) {
-                self.obey(command);
+                self.obey(command)?;
                 self.run_deferred()?;
             }
             let has_encoded = self.embed()?;
@@ -151,7 +154,7 @@ impl Worker {
         Ok(soonest)
     }
 
-    fn obey(&mut self, command: Command) {
+    fn obey(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Submit(job, generation) => {
                 self.requests.insert(job.id, *generation);
@@ -180,8 +183,20 @@ impl Worker {
                 }
             }
             Command::Checked(id) => self.resume(id),
+            Command::Wake(parked, counters) => {
+                self.counters = counters;
+                for (runner, parked) in self.runners().zip(parked) {
+                    runner.wake(parked)?;
+                }
+            }
+            Command::Limit(sizes) => {
+                for (runner, bytes) in self.runners().zip(sizes) {
+                    runner.limit(bytes);
+                }
+            }
             Command::Stop => self.running = false,
         }
+        Ok(())
     }
 
     /// Lets a sequence go on that has waited for its grammar.
@@ -387,7 +402,7 @@ impl Worker {
                 ..Request::new(input.tokens, sampler)
             };
             let sink = Box::new(move |event| drop(events.send(event)));
-            self.obey(self.submitter.command(id, request, sink, Arc::default()));
+            self.obey(self.submitter.command(id, request, sink, Arc::default()))?;
         }
         Ok(false)
     }
@@ -428,7 +443,7 @@ impl Worker {
 }
 
 /// Nothing that a step has computed may be sent or stored before this.
-fn check_files(files: &[Arc<MappedFile>]) -> Result<()> {
+pub fn check_files(files: &[Arc<MappedFile>]) -> Result<()> {
     files.iter().try_for_each(|file| file.check())
 }
 

@@ -8,7 +8,7 @@ use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, 
 use crate::error::{Result, ensure};
 use crate::gguf::Gguf;
 use crate::models::{Extras, Model, Pooling};
-use crate::placement::{DeviceChoice, Devices, Offload, Options};
+use crate::placement::{DeviceChoice, Devices, Offload, Options, budget};
 use crate::text::Tokenizer;
 
 /// What runs beside a model, where it runs, and in how much memory.
@@ -37,7 +37,25 @@ pub struct LoadedModel {
     pub engines: Vec<Engine>,
 }
 
+/// The models that are loaded already, as one that is being loaded sees them.
+pub trait Neighbours {
+    /// Unloads them until there is a place for one more, and it `fits` or is alone. `fits` takes the bytes that are to
+    /// stay free on the main device.
+    fn make_room(&self, fits: &dyn Fn(u64) -> Result<bool>) -> Result<()>;
+
+    /// The part of the host's free memory that their pools have yet to fill.
+    fn promised_host_bytes(&self) -> u64;
+
+    /// The tokens that each sequence could have when this model was last loaded, if its conversations have been kept.
+    fn earlier_context(&self) -> Option<usize>;
+}
+
 pub fn load(gguf: Gguf, plan: &LoadPlan) -> Result<LoadedModel> {
+    load_among(gguf, plan, None)
+}
+
+/// Nothing is unloaded for files that cannot be used.
+pub fn load_among(gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neighbours>) -> Result<LoadedModel> {
     let projector = plan.projector.as_deref().map(Gguf::open).transpose()?;
     ensure!(plan.adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
     let open_adapter = |(path, _): &(PathBuf, f32)| Ok((path.display().to_string(), Gguf::open(path)?));
@@ -65,7 +83,27 @@ pub fn load(gguf: Gguf, plan: &LoadPlan) -> Result<LoadedModel> {
     };
     let start =
         |devices: &Devices, options: &Options| Engine::start(target, &companions, tokenizer.clone(), devices, options);
-    let wanted = (&plan.device, plan.offload.clone(), plan.threads);
-    let engines = replicas::start_each(wanted, &model.program, &plan.options, start)?;
+    let wanted = || (&plan.device, plan.offload.clone(), plan.threads);
+    let promised = || neighbours.map_or(0, |neighbours| neighbours.promised_host_bytes());
+    let mut options = plan.options.clone();
+    if let Some(neighbours) = neighbours {
+        let shares = if options.unified { 1 } else { options.slots };
+        options.context = options.context.or(neighbours.earlier_context().map(|context| context * shares));
+        let work = budget::Workload {
+            target: &model,
+            draft: draft.as_ref().map(|(model, _)| model),
+            image_rows: 0,
+            longest_draft: plan.drafts.longest(draft.is_some()),
+        };
+        // The projector is loaded first, on the main device.
+        let projector_bytes = projector.as_ref().map_or(0, Gguf::file_bytes);
+        neighbours.make_room(&|margin| {
+            let has_room = |devices: &Devices, options: &Options| {
+                budget::has_room(&work, devices, options, margin + projector_bytes)
+            };
+            Ok(!replicas::start_each(wanted(), &model.program, &options, promised(), has_room)?.contains(&false))
+        })?;
+    }
+    let engines = replicas::start_each(wanted(), &model.program, &options, promised(), start)?;
     Ok(LoadedModel { gguf, model, tokenizer, engines })
 }

@@ -2,28 +2,39 @@
 
 use crate::backend::cpu::host;
 use crate::backend::select::DeviceId;
+use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::error::Result;
 use crate::placement;
 use crate::placement::{DeviceChoice, Devices, Offload, Options, weight_bytes};
 use crate::program::Program;
 
-/// Calls `start` for each of `options.replicas` in turn.
+/// Calls `start` for each of `options.replicas` in turn. `promised` bytes of the host's free memory are other models'.
 pub fn start_each<T>(
     (choice, offload, threads): (&DeviceChoice, Offload, Option<usize>),
     program: &Program,
     options: &Options,
+    promised: u64,
     start: impl Fn(&Devices, &Options) -> Result<T>,
 ) -> Result<Vec<T>> {
     let count = options.replicas;
+    let unpromised = |free: u64| free.saturating_sub(promised);
     if count == 1 {
-        return Ok(vec![start(&placement::choose(choice, offload, threads, program)?, options)?]);
+        let withhold = |device: Box<dyn Device>| -> Box<dyn Device> {
+            if promised == 0 || !device.is_host() {
+                return device;
+            }
+            let at_first = device.free_memory();
+            Box::new(MemoryQuota { device, allowance: at_first.map(unpromised), at_first })
+        };
+        return Ok(vec![start(&placement::choose(choice, offload, threads, program)?.map(withhold), options)?]);
     }
     let hands = deal(&listed(choice, &offload, count, program)?, count);
     let threads = (threads.unwrap_or_else(host::cores) / count).max(1);
     // The host holds the weights once, and its pools take memory only as they fill, so it is measured once too.
     let weights = weight_bytes(program);
-    let of_host = host::free_memory().map(|free| weights.min(free) + free.saturating_sub(weights) / count as u64);
+    let of_host =
+        host::free_memory().map(unpromised).map(|free| weights.min(free) + free.saturating_sub(weights) / count as u64);
     let start_one = |(index, hand): (usize, &Vec<DeviceId>)| {
         let _log = tracing::info_span!("replica", index).entered();
         let share = |device: Box<dyn Device>| -> Box<dyn Device> {
@@ -67,7 +78,7 @@ fn deal(ids: &[DeviceId], count: usize) -> Vec<Vec<DeviceId>> {
     (0..count).map(hand).collect()
 }
 
-/// A device of whose memory one replica sees only its part.
+/// A device of whose memory one model or replica sees only its part.
 struct MemoryQuota {
     device: Box<dyn Device>,
     allowance: Option<u64>,
@@ -101,6 +112,14 @@ impl Device for MemoryQuota {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         self.device.load(program, limits)
+    }
+
+    fn driver(&self) -> String {
+        self.device.driver()
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.device.tuning()
     }
 }
 

@@ -25,11 +25,14 @@ pub struct MappedFile {
 
 /// A write changes the time before it changes a byte. Renaming, replacing or deleting the file changes neither, and
 /// leaves the map as it was.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 struct Stamp {
     size: u64,
     modified: Option<SystemTime>,
 }
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct FileVersion(PathBuf, Stamp);
 
 impl Stamp {
     fn of(file: &File) -> io::Result<Self> {
@@ -50,6 +53,11 @@ impl MappedFile {
             stamp,
             path: path.to_owned(),
         })
+    }
+
+    /// The same for two openings of a file that has not changed between them.
+    pub fn version(&self) -> FileVersion {
+        FileVersion(self.path.clone(), self.stamp.clone())
     }
 
     /// Fails unless all that has been read so far is what the file held when it was opened.

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::bytes::Bytes;
-pub use self::mapped::MappedFile;
+pub use self::mapped::{FileVersion, MappedFile};
 use crate::error::{Context, Result, bail, ensure};
 use crate::quant::DType;
 pub use value::{FromValue, Value};

@@ -101,7 +101,7 @@ pub struct Workload<'a> {
 pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Budget, Option<Budget>)> {
     let slots = options.slots;
     let trained = work.target.trained_context;
-    ensure!((1..=MAX_SLOTS).contains(&slots), "-np is {slots}: it must be from 1 to {MAX_SLOTS}");
+    check_slots(slots)?;
     let context = options.context.map_or_else(|| fit(work, devices, options), Ok)?;
     let (target, draft) = work.limits(options, context)?;
     if target.max_cells > trained {
@@ -118,6 +118,11 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
         free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4).min(free.saturating_sub(host_pools) / 2));
     let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share, 0));
     Ok((budget(work.target, target, options, default_ram, 1.0 - share, work.draft_rows(slots)), draft))
+}
+
+/// The default size of a RAM tier that several models share, before any is loaded.
+pub fn shared_ram_bytes() -> u64 {
+    host::free_memory().map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4))
 }
 
 /// `share` is the model's part of the RAM and disk tiers.
@@ -156,6 +161,21 @@ fn checkpoint_pages(group: Group) -> usize {
         Group::Window(window) => window.div_ceil(PAGE_CELLS) + 1,
         Group::Recurrent => 1,
     }
+}
+
+/// Whether the devices hold a model as the flags place it, with `spare` bytes more on the main one, and with the
+/// context that is named or else one that is long enough for an agent.
+pub fn has_room(work: &Workload, devices: &Devices, options: &Options, spare: u64) -> Result<bool> {
+    check_slots(options.slots)?;
+    let context = options.context.unwrap_or(work.target.trained_context.min(CONTEXT_BEFORE_EXPERTS));
+    let (target, draft) = work.limits(options, context)?;
+    let more = work.draft.zip(draft).map_or(0, |(model, limits)| footprint(&model.program, &limits));
+    Ok(devices.is_roomy_as_requested(&work.target.program, &target, more.saturating_add(spare)))
+}
+
+fn check_slots(slots: usize) -> Result<()> {
+    ensure!((1..=MAX_SLOTS).contains(&slots), "-np is {slots}: it must be from 1 to {MAX_SLOTS}");
+    Ok(())
 }
 
 /// The longest context, halving from the model's own, that leaves a share of the free memory alone.

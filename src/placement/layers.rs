@@ -166,6 +166,11 @@ impl Devices {
         self.is_roomy(program, layout, limits, more)
     }
 
+    /// Whether a model fits with room to spare as the flags place it, as far as the devices can tell.
+    pub(super) fn is_roomy_as_requested(&self, program: &Program, limits: &Limits, more: u64) -> bool {
+        self.is_roomy(program, self.requested(program), limits, more)
+    }
+
     /// The least of a program's weights that stays in the host's memory.
     pub(super) fn host_weights(&self, program: &Program) -> u64 {
         let rooms = self.members.iter().filter(|device| !device.is_host()).map(|device| device.free_memory());

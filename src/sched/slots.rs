@@ -93,6 +93,24 @@ impl Scheduler {
         taken
     }
 
+    /// Takes an idle scheduler's cache off the device.
+    pub fn park(&mut self) {
+        for slot in &mut self.slots {
+            self.cache.unpin(std::mem::take(&mut slot.restored));
+        }
+        self.cache.leave_device();
+    }
+
+    /// Goes on where `parked` stopped, which had as many slots. This one has run nothing yet.
+    pub fn wake(&mut self, parked: Self) {
+        let config = self.cache.config().clone();
+        self.cache = parked.cache;
+        self.cache.return_to_device(config);
+        self.slots = parked.slots;
+        self.clock = parked.clock;
+        self.preemptions = parked.preemptions;
+    }
+
     /// Empties an idle slot and returns how many tokens it held.
     pub fn erase(&mut self, slot: SlotId) -> usize {
         let Slot { tokens, restored, .. } = std::mem::take(&mut self.slots[slot.0]);

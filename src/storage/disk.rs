@@ -20,6 +20,8 @@ use crate::error::{Context, Result};
 const PAGE_MAGIC: &[u8; 4] = b"SGNP";
 /// Of the folder and its pages. The index has a version of its own.
 const VERSION: usize = 1;
+pub(super) const INDEX_NAME: &str = "index";
+pub(super) const LOCK_NAME: &str = "lock";
 
 type Job = Box<dyn FnOnce(&mut Folder) -> io::Result<()> + Send>;
 
@@ -183,13 +185,17 @@ impl Drop for Disk {
     }
 }
 
+pub(super) fn page_name(blob: BlobId) -> String {
+    format!("{:016x}.page", blob.0)
+}
+
 /// Makes the folder if it is missing, and takes its lock.
 fn claim(path: &Path) -> io::Result<File> {
     let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(path)?;
-    let lock = Writer::create(&path.join("lock"))?.finish()?;
+    let lock = Writer::create(&path.join(LOCK_NAME))?.finish()?;
     lock.try_lock().map_err(|_| io::Error::other("another server of this model uses it; give each its own folder"))?;
     Ok(lock)
 }
@@ -210,7 +216,7 @@ impl Folder {
     /// Comes before any change: makes sure that the folder exists, and is still this server's.
     fn keep(&mut self) -> io::Result<()> {
         let own = file_id(self.lock.metadata()?);
-        if !self.path.join("lock").metadata().is_ok_and(|found| file_id(found) == own) {
+        if !self.path.join(LOCK_NAME).metadata().is_ok_and(|found| file_id(found) == own) {
             self.lock = claim(&self.path)?;
             tracing::warn!("the disk cache's folder was deleted: what is still in memory is written again");
             self.report(Fault::NewFolder);
@@ -219,11 +225,11 @@ impl Folder {
     }
 
     fn index_path(&self) -> PathBuf {
-        self.path.join("index")
+        self.path.join(INDEX_NAME)
     }
 
     fn page_path(&self, blob: BlobId) -> PathBuf {
-        self.path.join(format!("{:016x}.page", blob.0))
+        self.path.join(page_name(blob))
     }
 
     /// The blobs that have a file.

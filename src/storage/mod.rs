@@ -7,10 +7,12 @@ pub mod record;
 pub mod slot_file;
 mod slot_folder;
 pub mod tiers;
+mod unused;
 
 use std::sync::Arc;
 
 pub use slot_folder::{PARTIAL_PREFIX, SlotFolder};
+pub use unused::UnusedTiers;
 
 /// One page in its portable form.
 pub type Page = Arc<Vec<u8>>;

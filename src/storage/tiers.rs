@@ -1,6 +1,6 @@
 //! Carries out the cache's actions: moves pages between the device, RAM and the disk.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Takes what the disk has read for an [`Action::Fetch`], on the disk's thread: none if it cannot be read.
 pub type OnFetched = Arc<dyn Fn(BlobId, Option<Page>) + Send + Sync>;
+
+/// An amount for each of the tiers outside the device.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct PerTier<T> {
+    pub ram: T,
+    pub disk: T,
+}
 
 pub struct Tiers {
     pub backend: Box<dyn Backend>,
@@ -145,6 +152,22 @@ impl Tiers {
             }
         }
         Ok(())
+    }
+
+    /// Makes the disk agree with a cache that has been parked. `found` is all that the folder holds now: files may have
+    /// come and gone in the meantime.
+    pub fn reconcile(&self, cache: &mut Cache, found: Vec<BlobId>) {
+        let Some(disk) = &self.disk else { return };
+        let found: HashSet<_> = found.into_iter().collect();
+        let expected: HashSet<_> = cache.on_disk().into_iter().collect();
+        for &blob in found.difference(&expected) {
+            disk.delete(blob);
+        }
+        for &blob in expected.difference(&found) {
+            cache.not_on_disk(blob);
+        }
+        cache.retry_writes();
+        cache.rewrite_index();
     }
 
     fn retry(&mut self, cache: &mut Cache) {
