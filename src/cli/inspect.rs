@@ -6,20 +6,27 @@ use std::path::PathBuf;
 
 use serde_json::{Map, json};
 
+use super::source::SourceArgs;
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GGUF file, or any part of a split one
-    file: PathBuf,
+    /// A GGUF file, or a repository as OWNER/NAME[:QUANT]
+    #[arg(value_name = "MODEL")]
+    name: Option<PathBuf>,
     /// Print JSON, with every string and array in full
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    source: SourceArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let model = Gguf::open(&args.file)?;
+pub fn run(mut args: Args) -> Result<()> {
+    if let Some(name) = &args.name {
+        args.source.choose(name);
+    }
+    let model = Gguf::open(&args.source.path()?)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let printed = if args.json { print_json(&model, &mut out) } else { print_tables(&model, &mut out) };
     match printed.and_then(|()| out.flush()) {

@@ -6,6 +6,7 @@ mod companions;
 mod convert;
 mod engine;
 mod flags;
+mod help;
 mod inspect;
 mod log;
 mod model;
@@ -14,6 +15,8 @@ mod perplexity;
 mod rope;
 mod run;
 mod serve;
+mod service;
+mod source;
 mod spelling;
 mod synth;
 
@@ -21,7 +24,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::log::Log;
 use crate::error::{Context, Error, Result};
@@ -58,7 +61,7 @@ enum Command {
 
 /// The `segno` program.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse_from(spelling::normalise(&Cli::command(), std::env::args_os())) {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
@@ -67,17 +70,29 @@ pub fn main() -> ExitCode {
         }
     };
     let (log, result) = match start_log(&cli.command) {
-        Ok(log) => (log, run(cli.command)),
+        Ok(log) => {
+            let result = run(cli.command, &log);
+            (log, result)
+        }
         Err(error) => (Log::default(), Err(error)),
     };
     log.close(result.as_ref().err());
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn run(command: Command) -> Result<()> {
+fn parse() -> Result<Cli, clap::Error> {
+    let cli = help::with_help(Cli::command());
+    let words = spelling::normalise(&cli, std::env::args_os());
+    if let Some(error) = spelling::mistyped(&cli, &words) {
+        return Err(error);
+    }
+    Cli::from_arg_matches(&cli.try_get_matches_from(words)?)
+}
+
+fn run(command: Command, log: &Log) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(*args),
-        Command::Run(args) => run::run(*args),
+        Command::Run(args) => run::run(*args, log),
         Command::Perplexity(args) => perplexity::run(*args),
         Command::Bench(args) => bench::run(*args),
         Command::Check(args) => check::run(args),
@@ -93,9 +108,11 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn start_log(command: &Command) -> Result<Log> {
-    let Command::Serve(args) = command else { return Ok(Log::direct()) };
-    let (level, file) = args.log()?;
-    Log::queued(level, file)
+    match command {
+        Command::Serve(args) => Log::for_server(&args.log),
+        Command::Run(args) => Log::for_chat(&args.log),
+        _ => Ok(Log::direct()),
+    }
 }
 
 /// Prints a line of a command's result. Unlike `println!`, it does not panic when the reader has left.

@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use super::rope::RopeArgs;
+use super::source::SourceArgs;
 use crate::error::{Context, Result, bail};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
@@ -17,21 +18,8 @@ use crate::quant::DType;
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A GGUF file, or any part of a split one
-    #[arg(short, long, env = "LLAMA_ARG_MODEL", value_name = "FILE")]
-    model: Option<PathBuf>,
-    /// A Hugging Face repository to download from, or to find in the cache
-    #[arg(long, visible_alias = "hf", alias = "hfr", env = "LLAMA_ARG_HF_REPO", value_name = "OWNER/NAME[:QUANT]")]
-    hf_repo: Option<String>,
-    /// A file of that repository, in place of a quant
-    #[arg(long, alias = "hff", env = "LLAMA_ARG_HF_FILE", value_name = "FILE", requires = "hf_repo")]
-    hf_file: Option<String>,
-    /// The access token for a gated or private repository [default: $HF_TOKEN]
-    #[arg(long, alias = "hft", value_name = "TOKEN")]
-    hf_token: Option<String>,
-    /// Use only the cache, never the network
-    #[arg(long, env = "LLAMA_ARG_OFFLINE", value_parser = clap::builder::BoolishValueParser::new())]
-    offline: bool,
+    #[command(flatten)]
+    pub source: SourceArgs,
     /// Replace a metadata value; TYPE is int, float, bool or str
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',')]
     override_kv: Vec<String>,
@@ -95,17 +83,11 @@ pub fn cache_type(name: &str) -> Result<DType> {
 
 impl ModelArgs {
     pub fn hub(&self) -> Result<Hub> {
-        let mut hub = Hub::from_env(self.offline)?;
-        hub.token = self.hf_token.clone().or(hub.token);
-        Ok(hub)
+        self.source.hub()
     }
 
     pub fn path(&self) -> Result<PathBuf> {
-        let Some(spec) = &self.hf_repo else {
-            return self.model.clone().context(|| "no model is named: give -m FILE or -hf REPO");
-        };
-        let repo = spec.split_once(':').map_or(spec.as_str(), |(repo, _)| repo);
-        self.hub()?.resolve(&self.hf_file.as_ref().map_or(spec.clone(), |file| format!("{repo}:{file}")))
+        self.source.path()
     }
 
     pub fn open(&self, path: &std::path::Path) -> Result<Gguf> {
@@ -132,7 +114,7 @@ impl ModelArgs {
     }
 
     pub fn repository(&self) -> Option<&str> {
-        self.hf_repo.as_deref()
+        self.source.repository()
     }
 
     pub fn batch_size(&self) -> usize {

@@ -3,6 +3,7 @@
 use std::io::{BufRead, IsTerminal, Write};
 
 use super::engine::EngineArgs;
+use super::log::{Log, LogArgs};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fleet::LoadedModel;
 use crate::placement::Options;
@@ -27,11 +28,14 @@ pub struct Args {
     seed: Option<u32>,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    pub log: LogArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args, log: &Log) -> Result<()> {
     let (_, LoadedModel { gguf, tokenizer, mut engines, .. }) =
         args.engine.start(Options { slots: 1, ..args.engine.options() })?;
+    log.hold();
     let model = Model::new(engines.remove(0), tokenizer, &gguf);
     let sampling =
         Sampling { temperature: args.temp, seed: args.seed, max_tokens: usize::try_from(args.n_predict).ok() };
@@ -49,6 +53,7 @@ pub fn run(args: Args) -> Result<()> {
     let interactive = std::io::stdin().is_terminal();
     let mut lines = std::io::stdin().lock().split(b'\n');
     loop {
+        log.show_held();
         if interactive {
             show("\n> ")?;
         }

@@ -1,24 +1,19 @@
 //! `segno serve`.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
-
-use serde_json::{Map, Value};
-use tracing::level_filters::LevelFilter;
+use std::time::Duration;
 
 use super::engine::EngineArgs;
-use super::flags::{Flags, switch};
+use super::flags::Flags;
+use super::log::LogArgs;
 use super::read_text;
-use crate::error::{Context, Result, ensure};
-use crate::fleet::{LoadedModel, Policy};
-use crate::gguf::Gguf;
+use super::service::{ServicePlan, TemplateArgs};
+use crate::error::{Result, ensure};
+use crate::fleet::Policy;
 use crate::placement::Options;
 use crate::server;
-use crate::server::{Access, Config, Engines, Features, Listener, MediaFolder, ModelCard, Service, Settings};
+use crate::server::{Access, Config, Features, Listener, MediaFolder};
 use crate::storage::SlotFolder;
-use crate::text::chat::ChatFormat;
-use crate::text::{ChatTemplate, PairFormat};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -68,40 +63,20 @@ pub struct Args {
     /// How a request's replica is chosen: cache_aware, prefix_hash or round_robin
     #[arg(long, env = "LLAMA_ARG_ROUTE", default_value = "cache_aware", value_name = "POLICY")]
     route: Policy,
-    /// A Jinja template, or the name of a format such as chatml
-    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", value_name = "JINJA")]
-    chat_template: Option<String>,
-    /// A file with a Jinja template
-    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_FILE", value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
-    /// Write the log to this file too
-    #[arg(long, env = "LLAMA_ARG_LOG_FILE", value_name = "FILE")]
-    log_file: Option<PathBuf>,
-    /// 0 logs nothing, 1 errors, 2 warnings too, and 3 every request
-    #[arg(long, visible_alias = "lv", alias = "log-verbosity", env = "LLAMA_ARG_LOG_VERBOSITY", default_value_t = 3)]
-    verbosity: u32,
-    /// Log nothing
-    #[arg(long, value_parser = switch)]
-    log_disable: bool,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// Print the devices and exit
     #[arg(long)]
     list_devices: bool,
     #[command(flatten)]
     engine: EngineArgs,
     #[command(flatten)]
+    pub log: LogArgs,
+    #[command(flatten)]
     flags: Flags,
 }
 
 impl Args {
-    /// How much is logged, and the file that gets a copy.
-    pub fn log(&self) -> Result<(LevelFilter, Option<std::fs::File>)> {
-        let levels = [LevelFilter::OFF, LevelFilter::ERROR, LevelFilter::WARN, LevelFilter::INFO];
-        let level = levels[if self.log_disable { 0 } else { self.verbosity.min(3) as usize }];
-        let create =
-            |path: &PathBuf| std::fs::File::create(path).context(|| format!("cannot write {}", path.display()));
-        Ok((level, self.log_file.as_ref().map(create).transpose()?))
-    }
-
     fn access(&self) -> Result<Access> {
         let mut keys = names(&self.api_key);
         if let Some(path) = &self.api_key_file {
@@ -128,7 +103,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     args.flags.check()?;
     let defaults = args.flags.request_defaults()?;
-    let template = args.chat_template_file.as_deref().map(read_text).transpose()?.or(args.chat_template.clone());
+    let template = args.template.source()?;
     let is_on = |name| args.flags.is_on(name);
     let features = Features {
         slots: is_on("slots"),
@@ -153,66 +128,15 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(exposed) = listeners.iter().find(|listener| !listener.is_local() && !config.access.has_keys()) {
         tracing::warn!("anyone who can reach {exposed} can use this server: set --api-key");
     }
-    server::serve(listeners, config, move || {
-        let (slot_files, replicas) = (features.slot_folder.is_some(), args.replicas.into());
-        let (path, loaded) = args.engine.start(Options { slot_files, replicas, ..args.engine.options() })?;
-        let card = card(&args, path, &loaded)?;
-        let LoadedModel { gguf, tokenizer, engines, .. } = loaded;
-        let template = match &template {
-            Some(source) => ChatTemplate::new(source, &tokenizer)?,
-            None => ChatTemplate::from_gguf(&gguf, &tokenizer)?,
-        };
-        let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
-        let (chat, defaults) = (ChatFormat::new(template), advised.overridden(&defaults)?);
-        defaults.check(&tokenizer)?;
-        let pairs = PairFormat::from_gguf(&gguf)?;
-        Ok(Service {
-            pairs,
-            engines: Engines::new(engines, args.route),
-            tokenizer,
-            chat,
-            card,
-            defaults,
-            features,
-            responses: Default::default(),
-        })
-    })
-}
-
-/// The sampling that the model's makers advise, as a request's fields.
-fn advised_sampling(gguf: &Gguf) -> Value {
-    let renamed = [("temp", "temperature"), ("penalty_last_n", "repeat_last_n"), ("penalty_repeat", "repeat_penalty")];
-    let same =
-        ["top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"];
-    let read = |(key, field): (&str, &str)| {
-        let key = format!("general.sampling.{key}");
-        let number = gguf.opt::<f32>(&key).ok().flatten().or(gguf.opt::<i32>(&key).ok().flatten().map(|n| n as f32))?;
-        Some((field.to_owned(), number.into()))
-    };
-    renamed.into_iter().chain(same.map(|key| (key, key))).filter_map(read).collect::<Map<_, _>>().into()
-}
-
-fn card(args: &Args, path: PathBuf, LoadedModel { gguf, model, .. }: &LoadedModel) -> Result<ModelCard> {
-    let mut counts = HashMap::<String, u64>::new();
-    for tensor in gguf.tensors() {
-        *counts.entry(tensor.dtype.to_string()).or_default() += tensor.dims.iter().product::<usize>() as u64;
-    }
-    let mut aliases = names(&args.alias);
-    let source = args.engine.model.repository().map_or_else(|| path.to_string_lossy().into_owned(), String::from);
-    if aliases.is_empty() {
-        aliases.push(source);
-    }
-    Ok(ModelCard {
-        name: aliases[0].clone(),
-        aliases,
+    let options =
+        Options { slot_files: features.slot_folder.is_some(), replicas: args.replicas.into(), ..args.engine.options() };
+    let plan = ServicePlan {
+        template,
+        defaults,
+        features,
+        aliases: names(&args.alias),
         tags: names(&args.tags),
-        path,
-        parameters: counts.values().sum(),
-        weight_type: counts.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default().0,
-        is_byte_level: gguf.req::<String>("tokenizer.ggml.model")? != "llama",
-        trained_context: model.trained_context,
-        width: gguf.opt::<u32>(&format!("{}.embedding_length", model.architecture))?.unwrap_or(0) as usize,
-        bytes: gguf.tensors().iter().map(|tensor| tensor.data.len() as u64).sum(),
-        loaded: SystemTime::now(),
-    })
+        route: args.route,
+    };
+    server::serve(listeners, config, move || plan.start(&args.engine, options))
 }

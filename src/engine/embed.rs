@@ -1,5 +1,7 @@
 //! Checks and queues a batch of inputs to embed or to rank.
 
+use std::time::Instant;
+
 use super::command::Command;
 use super::request::{EmbeddingInput, EmbeddingJob};
 use super::{AdapterScales, Engine, Submission};
@@ -43,6 +45,17 @@ impl Engine {
             inputs.iter().map(|input| if pooling == Pooling::None { input.tokens.len() } else { 1 }).sum();
         ensure!(vectors * width <= MAX_VALUES, "{name}: a reply holds at most {MAX_VALUES} values: send fewer inputs");
         let (id, open) = self.open_request()?;
+        let tokens: usize = inputs.iter().map(|input| input.tokens.len()).sum();
+        let summary = format!("{} inputs with {tokens} tokens", inputs.len());
+        let start = Instant::now();
+        let sink = move |result: Result<Vec<Vec<f32>>>| {
+            let rate = tokens as f64 / start.elapsed().as_secs_f64();
+            match &result {
+                Ok(_) => tracing::info!("request {} ended: {summary} read at {rate:.1} a second", id.0),
+                Err(error) => tracing::info!("request {} ended: {summary}; it failed: {error}", id.0),
+            }
+            sink(result);
+        };
         self.send(Command::Embed(EmbeddingJob { id, inputs, adapters, sink: Box::new(sink), _open: open }))?;
         Ok(Submission { id, commands: self.commands.clone() })
     }

@@ -9,7 +9,7 @@ use super::checker::{Checker, OnChecked, Verdict};
 use super::draft::{DraftLength, synthetic};
 use super::readout::Readout;
 use super::request::{Event, Finish, Request, Shift, Timings};
-use super::status::{Counters, Served, Status, why_stopped};
+use super::status::{Counters, Served, Status, log_end, why_stopped};
 use crate::Token;
 use crate::error::{Error, Result};
 use crate::media::Image;
@@ -18,6 +18,8 @@ use crate::sched::{Admission, RequestId, SequenceId};
 use crate::text::Tokenizer;
 
 pub struct Generation {
+    /// For the log, once it has been admitted.
+    id: Option<u64>,
     completions: Vec<Completion>,
     prompt_tokens: usize,
     /// Kept to the end, since a preempted sequence may have to compute them again.
@@ -99,6 +101,7 @@ impl Generation {
         let prompt_tokens = prompt.len();
         let max_tokens = max_tokens.unwrap_or(usize::MAX);
         Self {
+            id: None,
             completions,
             prompt_tokens,
             max_tokens,
@@ -160,6 +163,7 @@ impl Generation {
 
     pub fn admit(&mut self, id: SequenceId, admission: Admission) -> Served {
         let Admission { slot, reused, .. } = admission;
+        self.id = Some(id.request.0);
         let completion = &mut self.completions[id.index];
         completion.timings = Timings { slot: slot.0, cached: reused, cells: reused, ..Timings::default() };
         completion.phase = Phase::Prefilling(Instant::now());
@@ -308,6 +312,7 @@ impl Generation {
         let Completion { stream, timings, phase, .. } = &mut self.completions[index];
         *phase = Phase::Done;
         counters.add(timings);
+        log_end(self.id, timings, Some(&finish), None);
         Event::Done { index, finish, text: stream.finish(), timings: *timings }
     }
 
@@ -323,6 +328,7 @@ impl Generation {
         let unfinished = self.completions.iter().filter(|completion| !matches!(completion.phase, Phase::Done));
         for completion in unfinished {
             counters.add(&completion.timings);
+            log_end(self.id, &completion.timings, None, error.as_ref());
         }
         if let Some(error) = error {
             self.emit(Event::Failed(error));

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::request::Timings;
+use super::request::{Finish, Timings};
 use crate::cache::{Tier, Usage};
 use crate::error::{Error, ErrorKind};
 use crate::sched::{Admission, SlotReason};
@@ -81,9 +81,35 @@ impl fmt::Display for Served {
             Some(Tier::Disk) => " from disk",
             None => "",
         };
-        write!(out, "request {id}: slot {} ({reason}), {prompt_tokens} tokens, ", slot.0)?;
-        write!(out, "{matched} matched, {reused} reused{tier}; {shortfall}")
+        write!(out, "request {id} started in slot {} ({reason}): {prompt_tokens} prompt tokens, ", slot.0)?;
+        write!(out, "{matched} seen before, {reused} reused{tier}; {shortfall}")
     }
+}
+
+/// Logs the end of a completion. Without a `finish`, it has failed with `error` or its client has left.
+pub(super) fn log_end(id: Option<u64>, timings: &Timings, finish: Option<&Finish>, error: Option<&Error>) {
+    let reason = match (finish, error) {
+        (Some(Finish::End), _) => "the model finished".into(),
+        (Some(Finish::Stop(_)), _) => "a stop string came".into(),
+        (Some(Finish::MaxTokens), _) => "it reached its limit".into(),
+        (Some(Finish::ContextFull), _) => "the context is full".into(),
+        (None, Some(error)) => format!("it failed: {error}"),
+        (None, None) => "the client stopped it".into(),
+    };
+    let Some(id) = id else { return tracing::info!("a request ended before it had a slot: {reason}") };
+    let Timings { cached, computed, prompt_time, generated, generation_time, drafted, accepted, .. } = *timings;
+    let rate = |tokens: usize, time: Duration| match tokens as f64 / time.as_secs_f64() {
+        rate if rate.is_normal() => format!(" at {rate:.1} a second"),
+        _ => String::new(),
+    };
+    let reading = rate(computed, prompt_time);
+    // The first token comes from the prompt's last step.
+    let writing = rate(generated.saturating_sub(1), generation_time);
+    let drafts = if drafted > 0 { format!(", {accepted} of {drafted} drafted tokens accepted") } else { String::new() };
+    tracing::info!(
+        "request {id} ended: {cached} prompt tokens reused, {computed} computed{reading}, \
+         {generated} written{writing}{drafts}; {reason}"
+    );
 }
 
 #[derive(Debug, Clone, Default)]

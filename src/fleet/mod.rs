@@ -1,5 +1,6 @@
 //! Loading a model, its replicas, and routing among them.
 
+mod description;
 mod load;
 mod replicas;
 mod routing;

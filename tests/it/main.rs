@@ -18,6 +18,7 @@ mod images;
 mod layers;
 mod library;
 mod limits;
+mod log;
 mod perplexity;
 mod placement;
 #[cfg(target_os = "linux")]

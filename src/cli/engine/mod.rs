@@ -103,6 +103,8 @@ impl EngineArgs {
             options,
         };
         self.overrides.apply(&gguf, &mut plan.device, &mut plan.offload)?;
-        Ok((path, fleet::load(gguf, &plan)?))
+        let loaded = fleet::load(gguf, &plan)?;
+        tracing::info!("{}", loaded.summary(&path.to_string_lossy()));
+        Ok((path, loaded))
     }
 }

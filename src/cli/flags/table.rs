@@ -89,9 +89,7 @@ pub const IGNORED: &[&str] = &[
     "--fit =? LLAMA_ARG_FIT",
     "--fit-target -fitt =V LLAMA_ARG_FIT_TARGET", "--fit-ctx -fitc =N LLAMA_ARG_FIT_CTX",
 
-    "--log-jsonl LLAMA_ARG_LOG_JSONL", "--no-log-jsonl", "--log-colors =? LLAMA_ARG_LOG_COLORS",
-    "--log-prefix LLAMA_ARG_LOG_PREFIX", "--no-log-prefix", "--log-timestamps LLAMA_ARG_LOG_TIMESTAMPS",
-    "--no-log-timestamps", "--log-prompts-dir =V",
+    "--log-colors =? LLAMA_ARG_LOG_COLORS", "--log-prompts-dir =V",
 
     "--ui-config --webui-config =V LLAMA_ARG_UI_CONFIG",
     "--ui-config-file --webui-config-file =V LLAMA_ARG_UI_CONFIG_FILE", "--no-ui-mcp-proxy --no-webui-mcp-proxy",

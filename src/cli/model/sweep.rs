@@ -76,8 +76,8 @@ fn models(matches: &ArgMatches) -> Vec<Value> {
     let value = |file: Option<PathBuf>, repository: Option<String>| Value {
         flag: None,
         set: Rc::new(move |model| {
-            model.model = file.clone();
-            model.hf_repo = repository.clone();
+            model.source.model = file.clone();
+            model.source.hf_repo = repository.clone();
         }),
     };
     let files = files.into_iter().map(|file| value(Some(file), None));

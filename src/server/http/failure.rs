@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use hyper::StatusCode;
+use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 
 use crate::error::{Error, ErrorKind};
@@ -42,6 +42,21 @@ impl From<Error> for Failure {
 impl Failure {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string(), overflow: None }
+    }
+
+    /// Both the path and the message may be as long as a client makes them.
+    pub fn log(&self, method: &Method, path: &str) {
+        let Self { status, message, .. } = self;
+        let line = format!(
+            "{method:.20} {path:.200} was refused with {}: {message:.500}",
+            status.as_u16(),
+            method = method.as_str()
+        );
+        if *status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{line}");
+        } else {
+            tracing::info!("{line}");
+        }
     }
 
     pub fn body(&self, envelope: Envelope) -> Value {

@@ -95,6 +95,10 @@ pub(super) async fn answer(server: &Server, request: Request<Incoming>, is_local
     let mut response = match respond(server, &head, path, &mut body, is_local).await {
         Ok(response) => response,
         Err(failure) => {
+            // Clients ask again and again while a model loads.
+            if head.method != Method::GET || failure.status != StatusCode::SERVICE_UNAVAILABLE {
+                failure.log(&head.method, head.uri.path());
+            }
             if !head.headers.contains_key(header::EXPECT) {
                 let discard = async { while let Some(Ok(_)) = body.frame().await {} };
                 let _ = tokio::time::timeout(DISCARD_TIME, discard).await;
