@@ -42,6 +42,11 @@ pub trait Device: Send {
         false
     }
 
+    /// Whether it rounds the activations of a BF16 weight to bf16, which the reference must then do too.
+    fn rounds_to_bf16(&self) -> bool {
+        false
+    }
+
     /// The bytes that a program and its pools can still take, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
 

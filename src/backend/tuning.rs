@@ -39,6 +39,8 @@ pub struct Setting {
     /// The plain one comes first.
     pub candidates: Vec<String>,
     pub trials: Vec<TrialStep>,
+    /// Whether a candidate is dropped if it changes any bit of a result.
+    pub same_bits: bool,
 }
 
 /// A candidate for each of some settings, written `name=candidate,...`.

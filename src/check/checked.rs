@@ -165,6 +165,10 @@ impl Device for CheckedDevice {
         self.device.is_host()
     }
 
+    fn rounds_to_bf16(&self) -> bool {
+        self.device.rounds_to_bf16()
+    }
+
     fn free_memory(&self) -> Option<u64> {
         self.device.free_memory()
     }

@@ -38,7 +38,7 @@ impl cases::Case {
 
     fn run_program(&self, device: &dyn Device, program: &Program, seed: u64) -> Result<f32> {
         let (steps, limits) = self.steps(program, seed);
-        let mut reference = self.load(&Reference::new(), program, &limits)?;
+        let mut reference = self.load(&Reference::of(device), program, &limits)?;
         let mut backend = self.load(device, program, &limits)?;
         let mut worst = 0.0_f32;
         for (index, step) in steps.iter().enumerate() {

@@ -19,7 +19,7 @@ use crate::program::{CacheType, Embed, Lookup, OpKind, Program, Step};
 const SAMPLE_BYTES: usize = 256 << 20;
 /// Rounding errors grow from layer to layer, until no comparison would tell them from a fault.
 pub const SAMPLE_LAYERS: usize = 8;
-/// Rounding activations in another way moves the last of those layers by up to 4%, as Q8_0 does on AVX2.
+/// Rounding activations in another way moves the last of those layers by up to 4%.
 const MOST_DIFFERENCE: f32 = 0.1;
 /// A step of one row is compared on several tokens, since rounding may send any one of them to another expert.
 const COMPARED_ROWS: usize = 5;
@@ -190,7 +190,7 @@ impl<'a> Tuner<'a> {
         for candidate in &setting.candidates {
             let tuning = best.with(setting.name, candidate);
             let times = setting.trials.iter().map(|&trial| (trial, Duration::MAX)).collect();
-            let difference = self.compare(&tuning, &setting.trials, plain);
+            let difference = self.compare(&tuning, setting, plain);
             let result = difference.map(|difference| Measurement { difference, times });
             outcomes.push(Outcome { setting: setting.name, candidate: candidate.clone(), result });
         }
@@ -211,10 +211,15 @@ impl<'a> Tuner<'a> {
         outcomes
     }
 
-    fn compare(&mut self, tuning: &Tuning, trials: &[TrialStep], plain: &[(TrialStep, Vec<f32>)]) -> Result<f32> {
+    fn compare(&mut self, tuning: &Tuning, setting: &Setting, plain: &[(TrialStep, Vec<f32>)]) -> Result<f32> {
         let mut worst = 0.0_f32;
-        for (trial, expected) in plain.iter().filter(|(trial, _)| trials.contains(trial)) {
-            let difference = row_difference(&self.results(tuning, *trial)?, expected, self.sample.output_width());
+        for (trial, expected) in plain.iter().filter(|(trial, _)| setting.trials.contains(trial)) {
+            let found = self.results(tuning, *trial)?;
+            ensure!(
+                !setting.same_bits || found == *expected,
+                "in {trial} its results have other bits than the plain ones"
+            );
+            let difference = row_difference(&found, expected, self.sample.output_width());
             let percent = 100.0 * difference;
             ensure!(
                 difference <= MOST_DIFFERENCE,

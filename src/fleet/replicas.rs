@@ -94,6 +94,10 @@ impl Device for MemoryQuota {
         self.device.is_host()
     }
 
+    fn rounds_to_bf16(&self) -> bool {
+        self.device.rounds_to_bf16()
+    }
+
     fn free_memory(&self) -> Option<u64> {
         Some(self.allowance?.saturating_sub(self.at_first?.saturating_sub(self.device.free_memory()?)))
     }

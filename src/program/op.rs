@@ -134,7 +134,8 @@ pub enum Glu {
 /// `out = residual + scale * y`, where `y` is the parts' results on `norm(x)` side by side, or with `glu` the
 /// combination of its two parts, gate then up. Each part has its own quant type.
 ///
-/// A backend may round the activations to int8 blocks for a quantised weight, and to f16 for an F16 or BF16 one.
+/// A backend may round the activations to int8 blocks for a quantised weight, and to f16 for an F16 or BF16 one;
+/// for BF16 to bf16 if its device says so.
 /// F32 weights include the routers, where rounding changes which experts run: keep their activations in f32.
 #[derive(Debug, Clone)]
 pub struct Matmul {

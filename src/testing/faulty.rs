@@ -21,6 +21,10 @@ impl Device for Faulty {
         self.cpu.info()
     }
 
+    fn rounds_to_bf16(&self) -> bool {
+        self.cpu.rounds_to_bf16()
+    }
+
     fn free_memory(&self) -> Option<u64> {
         None
     }

@@ -1,8 +1,10 @@
 //! Causal attention over paged keys and values, with a running softmax.
 //!
-//! A task takes one KV head and a few rows, so that all their query heads share each read of K and V, and walks
-//! the visible cells a few pages at a time. A span of few rows gives too few tasks, so its cells are split among
-//! several, whose partial results a second round merges. Decoding is bound by memory, prefill by the multipliers.
+//! A task takes one KV head and a few rows, so that all their query heads share each read of K and V. Cells are cut
+//! into segments at fixed positions. Each segment is walked from an empty state, a few pages at a time, and the states
+//! are merged from first to last. A span of few rows gives too few tasks, so each of its segments is a task, and a second
+//! round merges them. The arithmetic is the same both ways, and cells that a row does not see add exact zeros, so a
+//! row's bits do not depend on its span. Decoding is bound by memory, prefill by the multipliers.
 
 use std::ops::Range;
 
@@ -14,7 +16,7 @@ use super::memory::{Input, Output, Scratch, Shared};
 use super::pools::{KEYS, Layer, VALUES};
 use super::simd::{MAX_LANES, Simd, prefetch};
 use super::{Context, math};
-use crate::program::{Attend, PAGE_CELLS, Span};
+use crate::program::{Attend, Group, PAGE_CELLS, Span};
 use crate::quant::DType;
 
 /// Query heads in a task, over all its rows.
@@ -23,7 +25,10 @@ const QUERIES: usize = 48;
 const STRIDE: usize = 4 * PAGE_CELLS;
 /// Spans up to this long are split by cells.
 const SPLIT_ROWS: usize = 8;
-const MAX_SPLITS: usize = 16;
+/// Cells in the shortest segment.
+const SEGMENT: usize = 2 * STRIDE;
+/// Far into a context segments grow, so that each doubling of it adds only so many.
+const SEGMENTS_PER_DOUBLING: usize = 8;
 
 #[derive(Clone)]
 struct Task {
@@ -41,6 +46,14 @@ pub struct Tasks {
     /// The runs of tasks to merge.
     merges: Vec<Range<usize>>,
     partials: Scratch,
+}
+
+/// A task's scaled queries, and room for its scores and for a decoded page.
+struct Workspace<'a> {
+    q: &'a [f32],
+    scores: &'a mut [f32],
+    decoded: &'a mut [f32],
+    by_dimension: &'a mut [f32],
 }
 
 struct Attention<'a, S> {
@@ -71,7 +84,7 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Attend, layer: Layer, work: &mut Tasks,
         #[inline(always)]
         |task, scratch| {
             let task = &tasks[task];
-            let states = attention.walk(task, scratch);
+            let states = attention.fold(task, scratch);
             match task.partial {
                 // SAFETY: the plan gives each task its own room.
                 Some(at) => unsafe { partials.write(at, states.len()) }.copy_from_slice(states),
@@ -90,9 +103,7 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Attend, layer: Layer, work: &mut Tasks,
             let all = unsafe { partials.write(tasks[0].partial.unwrap_or_default(), tasks.len() * len) };
             let (states, others) = all.split_at_mut(len);
             for others in others.chunks_exact(len) {
-                for (state, other) in states.chunks_exact_mut(state_len).zip(others.chunks_exact(state_len)) {
-                    attention.merge(state, other);
-                }
+                attention.merge(states, others);
             }
             attention.finish(&tasks[0], states);
         },
@@ -111,14 +122,12 @@ impl<S: Simd> Attention<'_, S> {
                     let rows = row..span.rows.end.min(row + tile);
                     let cells = self.layer.group.first_visible(cell)..self.op.visible_end(span, cell + rows.len() - 1);
                     let task = Task { span: index, kv_head, rows, cells: cells.clone(), partial: None };
-                    let share = cells.len().div_ceil(MAX_SPLITS).next_multiple_of(2 * STRIDE);
-                    if span.rows.len() > SPLIT_ROWS || cells.len() <= share {
+                    if span.rows.len() > SPLIT_ROWS || self.segments(cells.clone()).nth(1).is_none() {
                         tasks.push(task);
                         continue;
                     }
                     let first = tasks.len();
-                    for start in (cells.start / PAGE_CELLS * PAGE_CELLS..cells.end).step_by(share) {
-                        let cells = start.max(cells.start)..cells.end.min(start + share);
+                    for cells in self.segments(cells) {
                         tasks.push(Task { cells, partial: Some(floats), ..task.clone() });
                         floats += task.rows.len() * self.ratio * self.state_len;
                     }
@@ -129,28 +138,66 @@ impl<S: Simd> Attention<'_, S> {
         floats
     }
 
+    /// The parts of some cells that lie in each segment. A window's segments never grow.
+    fn segments(&self, mut cells: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let grows = self.layer.group == Group::Full;
+        std::iter::from_fn(move || {
+            let grown = (cells.start + 1).next_power_of_two() / (2 * SEGMENTS_PER_DOUBLING);
+            let size = if grows { grown.max(SEGMENT) } else { SEGMENT };
+            let segment = cells.start..cells.end.min((cells.start + 1).next_multiple_of(size));
+            cells.start = segment.end;
+            Some(segment).filter(|segment| !segment.is_empty())
+        })
+    }
+
     /// The state of each of a task's queries after its cells.
     #[inline(always)]
-    fn walk<'s>(&self, task: &Task, scratch: &'s mut Scratch) -> &'s mut [f32] {
+    fn fold<'s>(&self, task: &Task, scratch: &'s mut Scratch) -> &'s mut [f32] {
         let Self { s, head_dim, ratio, state_len, layer, .. } = *self;
-        let (span, queries) = (&self.spans[task.span], task.rows.len() * ratio);
+        let queries = task.rows.len() * ratio;
         let page_floats = PAGE_CELLS * head_dim;
         let latent_floats = if layer.shape.latent { page_floats } else { 0 };
-        let [states, q, scores, decoded, by_dimension] =
-            scratch.floats([queries * state_len, queries * head_dim, queries * STRIDE, page_floats, latent_floats]);
+        let [states, later, q, scores, decoded, by_dimension] = scratch.floats([
+            queries * state_len,
+            queries * state_len,
+            queries * head_dim,
+            queries * STRIDE,
+            page_floats,
+            latent_floats,
+        ]);
         for (row, q) in task.rows.clone().zip(q.chunks_exact_mut(ratio * head_dim)) {
             let heads = &self.q.row(row)[task.kv_head * ratio * head_dim..];
             update!(s, q, |i, _| s.load(&heads[i..]) * s.splat(self.op.scale));
         }
+        let mut work = Workspace { q, scores, decoded, by_dimension };
+        for (index, cells) in self.segments(task.cells.clone()).enumerate() {
+            self.walk(task, cells, &mut work, if index == 0 { states } else { later });
+            if index > 0 {
+                self.merge(states, later);
+            }
+        }
+        states
+    }
+
+    /// Sets `states` to those after some cells of one segment.
+    #[inline(always)]
+    fn walk(&self, task: &Task, cells: Range<usize>, work: &mut Workspace, states: &mut [f32]) {
+        let Self { s, head_dim, ratio, state_len, layer, .. } = *self;
+        let Workspace { q, scores, decoded, by_dimension } = work;
+        let span = &self.spans[task.span];
+        let queries = task.rows.len() * ratio;
         states.fill(0.0);
-        states.chunks_exact_mut(state_len).for_each(|state| state[head_dim] = f32::MIN);
+        for state in states.chunks_exact_mut(state_len) {
+            state[head_dim] = f32::MIN;
+        }
 
         // SAFETY: nothing writes the cache during this op.
         let page = |half: usize, cell: usize| unsafe {
             layer.head(span, half, task.kv_head, cell).read(0, layer.head_bytes[half])
         };
-        for start in (task.cells.start / PAGE_CELLS * PAGE_CELLS..task.cells.end).step_by(STRIDE) {
-            let end = task.cells.end.min(start + STRIDE);
+        for stride in (cells.start / STRIDE * STRIDE..cells.end).step_by(STRIDE) {
+            let start = stride.max(cells.start / PAGE_CELLS * PAGE_CELLS);
+            let end = cells.end.min(stride + STRIDE);
             // Pages lie far apart, so each needs an address translation, and those overlap only if begun together.
             for cell in (end..task.cells.end.min(end + STRIDE)).step_by(PAGE_CELLS) {
                 for line in page(KEYS, cell).chunks(4096).chain(page(VALUES, cell).chunks(4096)) {
@@ -160,8 +207,8 @@ impl<S: Simd> Attention<'_, S> {
             for cell in (start..end).step_by(PAGE_CELLS) {
                 let keys = page(KEYS, cell);
                 let next = if cell + PAGE_CELLS < end { page(KEYS, cell + PAGE_CELLS) } else { page(VALUES, start) };
-                let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, head_dim, PAGE_CELLS, 0.0) };
-                let (q, scores) = ((&*q, head_dim), (&mut scores[cell - start..], STRIDE));
+                let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, head_dim, PAGE_CELLS) };
+                let (q, scores) = ((*q, head_dim), (&mut scores[cell - start..], STRIDE));
                 if layer.dtypes[KEYS] == DType::F16 {
                     gemm.run::<S, f16>(s, q, (bytemuck::cast_slice(keys), PAGE_CELLS), scores);
                 } else {
@@ -175,7 +222,7 @@ impl<S: Simd> Attention<'_, S> {
                 let cell = span.start + task.rows.start + query / ratio - span.rows.start;
                 let [from, to] = [layer.group.first_visible(cell), self.op.visible_end(span, cell)];
                 let visible = from.clamp(start, end) - start..to.clamp(start, end) - start;
-                self.weigh(&mut scores[..(end - start).next_multiple_of(S::LANES)], visible, state);
+                self.weigh(&mut scores[..(end - start).next_multiple_of(MAX_LANES)], visible, state);
             }
             for cell in (start..end).step_by(PAGE_CELLS) {
                 // Cells outside the task's may hold NaN, which a weight of zero would not hide.
@@ -183,7 +230,7 @@ impl<S: Simd> Attention<'_, S> {
                 let (values, after) = (page(VALUES, cell), cell + PAGE_CELLS);
                 let next =
                     if after < task.cells.end { page(if after < end { VALUES } else { KEYS }, after) } else { values };
-                let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, used.len(), head_dim, 1.0) };
+                let gemm = Gemm { adds: true, next: Some(next.as_ptr()), ..Gemm::new(queries, used.len(), head_dim) };
                 let (weights, sums) = ((&scores[cell - start + used.start..], STRIDE), (&mut *states, state_len));
                 if layer.dtypes[VALUES] == DType::F16 && !layer.shape.latent {
                     gemm.run::<S, f16>(
@@ -202,7 +249,6 @@ impl<S: Simd> Attention<'_, S> {
                 }
             }
         }
-        states
     }
 
     /// Turns scores into weights, zero outside `visible`, and brings `state` to their scale.
@@ -220,27 +266,32 @@ impl<S: Simd> Attention<'_, S> {
         for scores in scores.chunks_exact(S::LANES) {
             max = s.max(max, s.load(scores));
         }
-        let (max, mut total) = (s.max_lane(max), s.splat(0.0));
-        for scores in scores.chunks_exact_mut(S::LANES) {
-            let weights = math::exp(s, s.load(scores) - s.splat(max));
-            s.store(scores, weights);
-            total = total + weights;
-        }
+        let max = s.max_lane(max);
+        let total = total!(s, scores.len(), |i, sum| {
+            let weights = math::exp(s, s.load(&scores[i..]) - s.splat(max));
+            s.store(&mut scores[i..], weights);
+            sum + weights
+        });
         if max > stats[0] {
             let shrink = math::exp(s, s.splat(stats[0] - max));
             update!(s, sums, |_, sum| sum * shrink);
             (stats[0], stats[1]) = (max, stats[1] * s.max_lane(shrink));
         }
-        stats[1] += s.sum_lanes(total);
+        stats[1] += total;
     }
 
     #[inline(always)]
-    fn merge(&self, state: &mut [f32], other: &[f32]) {
-        let (s, at) = (self.s, self.head_dim);
-        let max = state[at].max(other[at]);
-        let (own, theirs) = ((state[at] - max).exp(), (other[at] - max).exp());
-        update!(s, state[..at], |i, sum| s.fma(sum, s.splat(own), s.load(&other[i..]) * s.splat(theirs)));
-        (state[at], state[at + 1]) = (max, state[at + 1] * own + other[at + 1] * theirs);
+    fn merge(&self, states: &mut [f32], others: &[f32]) {
+        let Self { s, head_dim, state_len, .. } = *self;
+        for (state, other) in states.chunks_exact_mut(state_len).zip(others.chunks_exact(state_len)) {
+            let (sums, stats) = state.split_at_mut(head_dim);
+            let max = stats[0].max(other[head_dim]);
+            let own = (stats[0] - max).exp();
+            let theirs = (other[head_dim] - max).exp();
+            update!(s, sums, |i, sum| s.fma(sum, s.splat(own), s.load(&other[i..]) * s.splat(theirs)));
+            stats[0] = max;
+            stats[1] = stats[1] * own + other[head_dim + 1] * theirs;
+        }
     }
 
     /// Writes the output of a task's queries from their final states.

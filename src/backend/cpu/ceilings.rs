@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use super::memory::{self, Shared};
-use super::simd::{Simd, prefetch};
+use super::simd::{FAR_AHEAD, Simd, prefetch};
 use super::team::Threads;
 use crate::backend::{Ceilings, best_time};
 use crate::error::Result;
@@ -33,9 +33,10 @@ fn time(threads: &Threads, task: &(dyn Fn(usize) + Sync)) -> Result<f64> {
 
 pub fn measure<S: Simd>(s: S, threads: &Threads, bytes: usize) -> Result<Ceilings> {
     let vectors = (TASKS * TURNS * 4 * CHAINS) as f64;
+    let bytes_time = time(threads, &|_| s.extended().map_or_else(|| multiply_bytes(s), multiply_bytes))?;
     Ok(Ceilings {
         bytes_per_second: bandwidth(threads, bytes)?,
-        operations_per_second: vectors * (2 * 4 * S::LANES) as f64 / time(threads, &|_| multiply_bytes(s))?,
+        operations_per_second: vectors * (2 * 4 * S::LANES) as f64 / bytes_time,
         float_operations_per_second: vectors * (2 * S::LANES) as f64 / time(threads, &|_| multiply_floats(s))?,
     })
 }
@@ -51,7 +52,7 @@ fn bandwidth(threads: &Threads, bytes: usize) -> Result<f64> {
         // sets of the L1 cache.
         let spacing = bytes / streams - 1024;
         let length = spacing / TASKS / LINE * LINE;
-        for ahead in [0, 1024, 4096] {
+        for ahead in [[0, 0], [1024, 0], [0, FAR_AHEAD], [1024, 1024 + FAR_AHEAD], [2048, 2048 + FAR_AHEAD]] {
             let seconds = time(threads, &|task| read(&memory[task * length..], streams, spacing, length, ahead))?;
             best = best.max((TASKS * streams * length) as f64 / seconds);
         }
@@ -66,16 +67,20 @@ fn bandwidth(threads: &Threads, bytes: usize) -> Result<f64> {
     Ok(best.max((2 * TASKS * length) as f64 / time(threads, &copy)?))
 }
 
-/// Brings in every line of some streams, by reading a word of each.
-fn read(memory: &[u8], streams: usize, spacing: usize, length: usize, ahead: usize) {
+/// Brings in every line of some streams, by reading a word of each. It asks so far ahead for the L1 and the L2 cache.
+fn read(memory: &[u8], streams: usize, spacing: usize, length: usize, [near, far]: [usize; 2]) {
     let words: &[u64] = bytemuck::cast_slice(&memory[..(streams - 1) * spacing + length]);
     let mut sum = 0;
     let mut first = 0;
     while first < length / 8 {
         let mut at = first;
         while at < words.len() {
-            if ahead > 0 {
-                prefetch::<1>(words.as_ptr().cast::<u8>().wrapping_add(8 * at + ahead));
+            let here = words.as_ptr().wrapping_add(at).cast::<u8>();
+            if far > 0 {
+                prefetch::<2>(here.wrapping_add(far));
+            }
+            if near > 0 {
+                prefetch::<1>(here.wrapping_add(near));
             }
             sum ^= words[at];
             at += spacing / 8;

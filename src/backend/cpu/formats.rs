@@ -111,11 +111,40 @@ impl<'a, S: Simd> Block<'a, S> {
         Piece { codes, scales: [scale; 2], mins: [min; 2] }
     }
 
-    /// The eight digits of each of four lattice points.
+    /// The even and the odd bytes of a dword, each in a half of the lane.
     #[inline(always)]
-    fn points<const N: usize>(self, grid: &[u32; N], indices: [S::I; 4]) -> [S::I; 8] {
-        let points = each!(i in [0 1 2 3] => self.s.gather(grid, indices[i]));
-        eight!(k => (points[k / 2] >> (k % 2 * 4)) & self.s.int(0x0f0f_0f0f))
+    fn byte_pairs(self, at: usize) -> [S::I; 2] {
+        each!(i in [0 1] => (self.dword(at) >> (8 * i)) & self.s.int(0x00ff_00ff))
+    }
+
+    /// Completes two low bytes of indices with `width` bits from bit `first` of `high`, and from `apart` bits later.
+    #[inline(always)]
+    fn with_high_bits(self, low: S::I, high: S::I, first: usize, apart: usize, width: usize) -> S::I {
+        let both = high | high << (16 - apart);
+        low | ((both << (8 - first)) & self.s.int(((1 << width) - 1) * 0x0100_0100))
+    }
+
+    /// The lattice points that the halves of each lane name, each with its four nibbles in four bytes. The high nibbles
+    /// of those bytes hold anything.
+    #[inline(always)]
+    fn two_points<const N: usize>(self, grid: &[u16; N], indices: S::I) -> [S::I; 2] {
+        let both = self.s.look_up_halves(grid, indices);
+        let points = [both & self.s.int(0xffff), both >> 16];
+        each!(i in [0 1] => points[i] | points[i] << 12)
+    }
+
+    /// The eight 2-bit digits of each of four points. Half `h` of `indices[i]` names point `i + 2 * h`.
+    #[inline(always)]
+    fn octets<const N: usize>(self, grid: &[u16; N], indices: [S::I; 2]) -> [S::I; 8] {
+        let points = each!(i in [0 1] => self.two_points(grid, indices[i]));
+        eight!(k => (points[k / 2 % 2][k / 4] >> (k % 2 * 2)) & self.s.int(0x0303_0303))
+    }
+
+    /// The four digits of each of eight points. Each two of `indices` name four points, as above.
+    #[inline(always)]
+    fn quartets<const N: usize>(self, grid: &[u16; N], indices: [S::I; 4]) -> [S::I; 8] {
+        let points = each!(i in [0 1 2 3] => self.two_points(grid, indices[i]));
+        eight!(k => points[k / 4 * 2 + k % 2][k / 2 % 2] & self.s.int(0x0f0f_0f0f))
     }
 
     /// Codes from digits and a dword of 32 signs.
@@ -135,8 +164,8 @@ impl<'a, S: Simd> Block<'a, S> {
 
     /// IQ1's codes: lattice points with their shifts, whose signs are 0 or 1.
     #[inline(always)]
-    fn shifted(self, indices: [S::I; 4], signs: [S::I; 4]) -> [S::I; 8] {
-        let digits = self.points(&IQ1_DIGITS, indices);
+    fn shifted(self, indices: [S::I; 2], signs: [S::I; 4]) -> [S::I; 8] {
+        let digits = self.octets(&IQ1_DIGITS, indices);
         let table = const { biased(&[-7, 1, 9, 0, -9, -1, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0], 16) };
         self.looked_up(table, eight!(k => digits[k] | (signs[k / 2] * self.s.int(0x0404_0404))))
     }
@@ -161,24 +190,27 @@ const fn mirrored(magnitudes: &[u8], zero: u8) -> [u8; 16] {
     codes
 }
 
-/// A lattice with each point in one dword, so that one gather fetches it: coordinate `i` becomes the digit
-/// `(value + add) >> shift`, in nibble `i / 4` of byte `i % 4`.
-const fn digits<const N: usize, const WIDTH: usize>(grid: &[[i8; WIDTH]; N], add: i8, shift: u32) -> [u32; N] {
-    let (mut points, mut n) = ([0; N], 0);
+/// A lattice with each point in 16 bits. A coordinate becomes the digit `(value + add) >> shift`. The digits of columns
+/// 0 to 3 begin nibbles 0, 2, 1 and 3, and those of columns 4 to 7, if there are any, end them.
+const fn digits<const N: usize, const WIDTH: usize>(grid: &[[i8; WIDTH]; N], add: i8, shift: u32) -> [u16; N] {
+    let mut points = [0; N];
+    let mut n = 0;
     while n < N * WIDTH {
-        let (point, i) = (n / WIDTH, n % WIDTH);
-        points[point] |= ((grid[point][i] + add) as u32 >> shift) << (i % 4 * 8 + i / 4 * 4);
+        let point = n / WIDTH;
+        let column = n % WIDTH;
+        let digit = (grid[point][column] + add) as u16 >> shift;
+        points[point] |= digit << ([0, 8, 4, 12][column % 4] + column / 4 * 2);
         n += 1;
     }
     points
 }
 
-static IQ1_DIGITS: [u32; 2048] = digits(&IQ1_GRID, 1, 0);
-static IQ2_XXS_DIGITS: [u32; 256] = digits(&IQ2_XXS_GRID, 0, 4);
-static IQ2_XS_DIGITS: [u32; 512] = digits(&IQ2_XS_GRID, 0, 4);
-static IQ2_S_DIGITS: [u32; 1024] = digits(&IQ2_S_GRID, 0, 4);
-static IQ3_XXS_DIGITS: [u32; 256] = digits(&IQ3_XXS_GRID, 0, 3);
-static IQ3_S_DIGITS: [u32; 512] = digits(&IQ3_S_GRID, 0, 1);
+static IQ1_DIGITS: [u16; 2048] = digits(&IQ1_GRID, 1, 0);
+static IQ2_XXS_DIGITS: [u16; 256] = digits(&IQ2_XXS_GRID, 0, 4);
+static IQ2_XS_DIGITS: [u16; 512] = digits(&IQ2_XS_GRID, 0, 4);
+static IQ2_S_DIGITS: [u16; 1024] = digits(&IQ2_S_GRID, 0, 4);
+static IQ3_XXS_DIGITS: [u16; 256] = digits(&IQ3_XXS_GRID, 0, 3);
+static IQ3_S_DIGITS: [u16; 512] = digits(&IQ3_S_GRID, 0, 1);
 const IQ2_CODES: [u8; 16] = mirrored(&[8, 25, 43], 64);
 const IQ3_XXS_CODES: [u8; 16] = mirrored(&[4, 12, 20, 28, 36, 44, 52, 62], 64);
 const IQ3_S_CODES: [u8; 16] = mirrored(&[1, 3, 5, 7, 9, 11, 13, 15], 16);
@@ -187,7 +219,9 @@ const MXFP4_CODES: [u8; 16] = biased(&MXFP4_VALUES, 16);
 
 /// Something to do with a format that is known only at run time.
 pub trait WithFormat {
-    fn call<F: Format>(self);
+    type Result;
+
+    fn call<F: Format>(self) -> Self::Result;
 }
 
 macro_rules! formats {
@@ -210,12 +244,7 @@ macro_rules! formats {
             }
         )+
 
-        /// Whether a type has codes above 127.
-        pub fn is_wide(dtype: DType) -> bool {
-            $((dtype == DType::$name && $name::TOP > 127))||+
-        }
-
-        pub fn with_format(dtype: DType, action: impl WithFormat) {
+        pub fn with_format<A: WithFormat>(dtype: DType, action: A) -> A::Result {
             match dtype {
                 $(DType::$name => action.call::<$name>(),)+
                 DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} has no blocks"),
@@ -276,12 +305,14 @@ formats! {
     };
 
     IQ1_S(zero 16, top 25, groups 1) |b, j| {
-        let indices = each!(i in [0 1 2 3] => b.bits(2, 32 * j + 8 * i, 8) | b.bits(34, 16 * j + 3 * i, 3) << 8);
+        let low = b.byte_pairs(2 + 4 * j);
+        let indices = each!(i in [0 1] => b.with_high_bits(low[i], b.bits(34, 16 * j + 3 * i, 9), 0, 6, 3));
         let scale = b.scale(b.half(0), b.bits(34, 16 * j + 12, 3), 0.25, 0.125);
         b.piece(b.shifted(indices, [b.bits(34, 16 * j + 15, 1); 4]), [scale])
     };
     IQ1_M(zero 16, top 25, groups 2) |b, j| {
-        let indices = each!(i in [0 1 2 3] => b.bits(0, 32 * j + 8 * i, 8) | b.bits(32, 16 * j + 4 * i, 3) << 8);
+        let low = b.byte_pairs(4 * j);
+        let indices = each!(i in [0 1] => b.with_high_bits(low[i], b.bits(32, 16 * j + 4 * i, 11), 0, 8, 3));
         let codes = b.shifted(indices, each!(i in [0 1 2 3] => b.bits(32, 16 * j + 4 * i + 3, 1)));
         // An f16's exponent and mantissa, put in an f32's places, are 2¹¹² too small.
         let [n0, n1, n2, n3] = each!(i in [0 1 2 3] => b.bits(48, 16 * i + 12, 4) << (16 + 4 * i));
@@ -290,28 +321,34 @@ formats! {
         b.piece(codes, each!(g in [0 1] => b.scale(d, b.bits(48, j / 2 * 16 + j % 2 * 6 + 3 * g, 3), 0.25, 0.125)))
     };
     IQ2_XXS(zero 64, top 107, groups 1) |b, j| {
-        let digits = b.points(&IQ2_XXS_DIGITS, each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 8 * i, 8)));
+        let digits = b.octets(&IQ2_XXS_DIGITS, b.byte_pairs(2 + 8 * j));
         let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(6 + 8 * j, 7 * i, 7)));
         b.piece(b.signed(IQ2_CODES, digits, signs), [b.scale(b.half(0), b.bits(6 + 8 * j, 28, 4), 0.25, 0.125)])
     };
     IQ2_XS(zero 64, top 107, groups 2) |b, j| {
-        let digits = b.points(&IQ2_XS_DIGITS, each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 16 * i, 9)));
+        let [first, second] = each!(i in [0 1] => b.dword(2 + 8 * j + 4 * i) & b.s.int(0x01ff_01ff));
+        let indices = [(first & b.s.int(0xffff)) | second << 16, first >> 16 | (second & b.s.int(0xffff_0000))];
+        let digits = b.octets(&IQ2_XS_DIGITS, indices);
         let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(2 + 8 * j, 16 * i + 9, 7)));
         let scales = each!(g in [0 1] => b.scale(b.half(0), b.bits(66, 8 * j + 4 * g, 4), 0.25, 0.125));
         b.piece(b.signed(IQ2_CODES, digits, signs), scales)
     };
     IQ2_S(zero 64, top 107, groups 2) |b, j| {
-        let indices = each!(i in [0 1 2 3] => b.bits(2, 32 * j + 8 * i, 8) | b.bits(66, 8 * j + 2 * i, 2) << 8);
+        let low = b.byte_pairs(2 + 4 * j);
+        let indices = each!(i in [0 1] => b.with_high_bits(low[i], b.bits(66, 8 * j, 8), 2 * i, 4, 2));
         let scales = each!(g in [0 1] => b.scale(b.half(0), b.bits(74, 8 * j + 4 * g, 4), 0.25, 0.125));
-        b.piece(b.signed(IQ2_CODES, b.points(&IQ2_S_DIGITS, indices), b.dword(34 + 4 * j)), scales)
+        b.piece(b.signed(IQ2_CODES, b.octets(&IQ2_S_DIGITS, indices), b.dword(34 + 4 * j)), scales)
     };
     IQ3_XXS(zero 64, top 126, groups 1) |b, j| {
-        let digits = eight!(k => b.s.gather(&IQ3_XXS_DIGITS, b.bits(2 + 8 * j, 8 * k, 8)));
+        let digits = b.quartets(&IQ3_XXS_DIGITS, each!(i in [0 1 2 3] => b.byte_pairs(2 + 8 * j + i / 2 * 4)[i % 2]));
         let signs = b.even_signs(each!(i in [0 1 2 3] => b.bits(66 + 4 * j, 7 * i, 7)));
         b.piece(b.signed(IQ3_XXS_CODES, digits, signs), [b.scale(b.half(0), b.bits(66 + 4 * j, 28, 4), 0.5, 0.25)])
     };
     IQ3_S(zero 16, top 31, groups 1) |b, j| {
-        let digits = eight!(k => b.s.gather(&IQ3_S_DIGITS, b.bits(2 + 8 * j, 8 * k, 8) | b.bits(66, 8 * j + k, 1) << 8));
+        let digits = b.quartets(&IQ3_S_DIGITS, each!(i in [0 1 2 3] => {
+            let low = b.byte_pairs(2 + 8 * j + i / 2 * 4)[i % 2];
+            b.with_high_bits(low, b.bits(66, 8 * j, 8), i / 2 * 4 + i % 2, 2, 1)
+        }));
         let scale = b.scale(b.half(0), b.bits(106, 4 * j, 4), 2.0, 1.0);
         b.piece(b.signed(IQ3_S_CODES, digits, b.dword(74 + 4 * j)), [scale])
     };

@@ -1,6 +1,8 @@
-//! Float products for attention, scans and unquantised weights: `c = keep * c + a · b`, with lanes along the rows of `b`.
+//! Float products for attention: `c = a · b` or `c += a · b`, with lanes along the rows of `b`.
+//!
+//! Each sum is one chain of multiply-adds, so cutting the depth into several calls changes no bit.
 
-use half::{bf16, f16};
+use half::f16;
 
 use super::simd::{MAX_LANES, Simd, prefetch};
 
@@ -23,13 +25,6 @@ impl Element for f16 {
     }
 }
 
-impl Element for bf16 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, from: &[bf16]) -> S::F {
-        s.with_bits(s.load_u16(bytemuck::cast_slice(from)) << 16)
-    }
-}
-
 /// `a` is `[rows][depth]`, `b` is `[depth][width]` and `c` is `[rows][width]`. Each comes with its row stride.
 #[derive(Clone, Copy)]
 pub struct Gemm {
@@ -37,35 +32,25 @@ pub struct Gemm {
     pub depth: usize,
     /// A multiple of [`MAX_LANES`].
     pub width: usize,
-    /// With zero, `c` may hold anything.
-    pub keep: f32,
+    /// If not, `c` may hold anything.
+    pub adds: bool,
     /// The dense `b` of a later call, which is requested from memory at an even pace during this one.
     pub next: Option<*const u8>,
-    /// Elements from each vector in a row of `b` to the next, if they are not side by side.
-    pub spacing: Option<usize>,
 }
 
 /// A matrix's first element and row stride, after its bounds are checked.
 type Raw<T> = (*const T, usize);
 
 impl Gemm {
-    pub fn new(rows: usize, depth: usize, width: usize, keep: f32) -> Self {
-        Self { rows, depth, width, keep, next: None, spacing: None }
-    }
-
-    #[inline(always)]
-    fn spacing<S: Simd>(self) -> usize {
-        self.spacing.unwrap_or(S::LANES)
+    pub fn new(rows: usize, depth: usize, width: usize) -> Self {
+        Self { rows, depth, width, adds: false, next: None }
     }
 
     #[inline(never)]
     pub fn run<S: Simd, B: Element>(self, s: S, a: (&[f32], usize), b: (&[B], usize), c: (&mut [f32], usize)) {
         let Self { rows, depth, width, .. } = self;
         let holds = |len: usize, stride: usize, rows: usize, cols: usize| rows > 0 && len >= (rows - 1) * stride + cols;
-        assert!(
-            holds(a.0.len(), a.1, rows, depth)
-                && holds(b.0.len(), b.1, depth, (width / S::LANES - 1) * self.spacing::<S>() + S::LANES)
-        );
+        assert!(holds(a.0.len(), a.1, rows, depth) && holds(b.0.len(), b.1, depth, width));
         assert!(holds(c.0.len(), c.1, rows, width) && width.is_multiple_of(MAX_LANES));
         s.enable(
             #[inline(always)]
@@ -104,8 +89,8 @@ impl Gemm {
     ) -> usize {
         let mut column = 0;
         while column < self.width {
-            let (b, c) =
-                ((b.0.wrapping_add(column / S::LANES * self.spacing::<S>()), b.1), (c.0.wrapping_add(column), c.1));
+            let b = (b.0.wrapping_add(column), b.1);
+            let c = (c.0.wrapping_add(column), c.1);
             let next = self.next.map_or(b.0.cast(), |next| next.wrapping_add(column * self.depth * size_of::<B>()));
             // SAFETY: no block has more columns than remain.
             column += unsafe {
@@ -134,7 +119,18 @@ impl Gemm {
         c: (*mut f32, usize),
         next: *const u8,
     ) -> usize {
-        let (mut sums, bytes) = ([[s.splat(0.0); V]; R], V * S::LANES * size_of::<B>());
+        // SAFETY: within the sizes that the caller promises.
+        let vector =
+            |r: usize, v: usize| unsafe { std::slice::from_raw_parts_mut(c.0.add(r * c.1 + v * S::LANES), S::LANES) };
+        let mut sums = [[s.splat(0.0); V]; R];
+        if self.adds {
+            for r in 0..R {
+                for v in 0..V {
+                    sums[r][v] = s.load(vector(r, v));
+                }
+            }
+        }
+        let bytes = V * S::LANES * size_of::<B>();
         let pace = if self.next.is_some() { bytes } else { 0 };
         for k in 0..self.depth {
             let (row, mut vectors) = (b.0.wrapping_add(k * b.1), [s.splat(0.0); V]);
@@ -143,8 +139,7 @@ impl Gemm {
             }
             for v in 0..V {
                 // SAFETY: within the sizes that the caller promises.
-                vectors[v] =
-                    B::load(s, unsafe { std::slice::from_raw_parts(row.add(v * self.spacing::<S>()), S::LANES) });
+                vectors[v] = B::load(s, unsafe { std::slice::from_raw_parts(row.add(v * S::LANES), S::LANES) });
             }
             for r in 0..R {
                 // SAFETY: as above.
@@ -156,12 +151,7 @@ impl Gemm {
         }
         for r in 0..R {
             for v in 0..V {
-                // SAFETY: as above.
-                let c = unsafe { std::slice::from_raw_parts_mut(c.0.add(r * c.1 + v * S::LANES), S::LANES) };
-                s.store(
-                    c,
-                    if self.keep == 0.0 { sums[r][v] } else { s.fma(s.load(c), s.splat(self.keep), sums[r][v]) },
-                );
+                s.store(vector(r, v), sums[r][v]);
             }
         }
         V * S::LANES

@@ -1,43 +1,55 @@
-//! What the operating system says about cores and memory. Only Linux says more than the number of threads.
+//! What the operating system says about cores and memory.
 
-use std::collections::HashSet;
-use std::fs::{read_dir, read_to_string};
+use std::sync::LazyLock;
+
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 /// One thread for each core that this process may use: a core's second hardware thread shares its multipliers.
 pub fn cores() -> usize {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let cpus = read_dir("/sys/devices/system/cpu").into_iter().flatten().flatten();
-    let cores: HashSet<_> = cpus.filter_map(|cpu| read_to_string(cpu.path().join("topology/core_cpus")).ok()).collect();
-    if cores.is_empty() { threads } else { threads.min(cores.len()) }
-}
-
-/// The text after `key` on the first line of a file that starts with it.
-fn entry(path: &str, key: &str) -> Option<String> {
-    let text = read_to_string(path).ok()?;
-    Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim_matches([' ', '\t', ':']).into())
+    System::physical_core_count().map_or(threads, |cores| cores.clamp(1, threads))
 }
 
 pub fn cpu_name() -> String {
-    entry("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into())
+    static NAME: LazyLock<Option<String>> = LazyLock::new(|| {
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing())).ok()?;
+        Some(system.cpus().first()?.brand().trim().to_owned()).filter(|name| !name.is_empty())
+    });
+    NAME.as_deref().unwrap_or(std::env::consts::ARCH).into()
 }
 
 /// Bytes that can still be mapped, touched or not, if `ulimit -d` or `ulimit -v` sets a limit.
+#[cfg(target_os = "linux")]
 pub fn mappable_memory() -> Option<u64> {
-    let room = |(limit, used): (&str, &str)| {
-        let limit: u64 = entry("/proc/self/limits", limit)?.split(' ').next()?.parse().ok()?;
-        Some(limit.saturating_sub(number("/proc/self/status", used)? * 1024))
+    use procfs::process::{Limit, LimitValue, Process};
+
+    let process = Process::myself().ok()?;
+    let limits = process.limits().ok()?;
+    let status = process.status().ok()?;
+    let room = |limit: Limit, used_kib: Option<u64>| match limit.soft_limit {
+        LimitValue::Value(bytes) => Some(bytes.saturating_sub(used_kib? * 1024)),
+        LimitValue::Unlimited => None,
     };
-    [("Max data size", "VmData"), ("Max address space", "VmSize")].into_iter().filter_map(room).min()
+    [room(limits.max_data_size, status.vmdata), room(limits.max_address_space, status.vmsize)]
+        .into_iter()
+        .flatten()
+        .min()
 }
 
-fn number(path: &str, key: &str) -> Option<u64> {
-    entry(path, key)?.trim_end_matches(" kB").parse().ok()
+/// Other systems enforce no such limits.
+#[cfg(not(target_os = "linux"))]
+pub fn mappable_memory() -> Option<u64> {
+    None
 }
 
-/// Bytes that can be taken without swapping, within the limits of the container and of the process.
+/// Bytes that can be taken without swapping, within the limits of the process and of every cgroup around it.
 pub fn free_memory() -> Option<u64> {
-    let available = number("/proc/meminfo", "MemAvailable")? * 1024;
-    let used = number("/sys/fs/cgroup/memory.stat", "anon ").unwrap_or(0);
-    let in_container = number("/sys/fs/cgroup/memory.max", "").map(|limit| limit.saturating_sub(used));
-    [Some(available), in_container, mappable_memory()].into_iter().flatten().min()
+    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let mut system = System::new_with_specifics(memory).ok()?;
+    let own = sysinfo::get_current_pid().ok()?;
+    let _ = system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    // A cgroup's files in the page cache count against it, but give way.
+    let limits = system.process(own).and_then(|process| process.cgroup_limits());
+    let in_cgroup = limits.map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    [Some(system.available_memory()), in_cgroup, mappable_memory()].into_iter().flatten().min()
 }

@@ -53,7 +53,7 @@ impl<S: Simd> Loaded<S> {
         }
         Ok(Self {
             s,
-            pools: Pools::new(&program.cache, limits)?,
+            pools: Pools::new(program, limits, S::LANES)?,
             arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
             weights: Weights::new(program, S::LANES, &threads)?,
             program: program.clone(),

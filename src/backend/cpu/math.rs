@@ -99,22 +99,16 @@ pub fn activate<S: Simd>(s: S, activation: Activation, values: &mut [f32]) {
 /// Takes the mean off, in place.
 #[inline(always)]
 pub fn centre<S: Simd>(s: S, x: &mut [f32]) {
-    let mut sum = s.splat(0.0);
-    for x in x.chunks(S::LANES) {
-        sum = sum + s.load_some(x);
-    }
-    let mean = s.splat(s.sum_lanes(sum) / x.len() as f32);
+    let mean = s.splat(total!(s, x.len(), |i, sum| sum + s.load_some(&x[i..])) / x.len() as f32);
     update!(s, x, |_, x| x - mean);
 }
 
 #[inline(always)]
 pub fn sum_of_squares<S: Simd>(s: S, x: &[f32]) -> f32 {
-    let mut sum = s.splat(0.0);
-    for x in x.chunks(S::LANES) {
-        let x = s.load_some(x);
-        sum = s.fma(x, x, sum);
-    }
-    s.sum_lanes(sum)
+    total!(s, x.len(), |i, sum| {
+        let x = s.load_some(&x[i..]);
+        s.fma(x, x, sum)
+    })
 }
 
 /// `x / sqrt(mean(x²) + eps) * weight`, in place.

@@ -3,17 +3,19 @@
 //! A product has two rounds of tasks: one for each activation row, which normalises and quantises it, then one for
 //! each tile of rows and panel of weights, which multiplies them and applies bias, GLU and residual.
 
-use super::formats::is_wide;
+use super::formats::PIECE;
 use super::memory::{Input, Output, Scratch, Shared};
 use super::panels::{Pack, Packed};
-use super::product::{self, SLAB, Slab};
+use super::rounding::{Quantised, Rounding};
 use super::simd::Simd;
-use super::{Context, math};
+use super::{Context, floats, math, product};
 use crate::program::{Embed, Glu, Linear, Lookup, Matmul, Rms};
 use crate::quant::{self, DType};
 
-/// About the most rows in a tile, whose sums and activations must stay in the L2 cache.
-const TILE_ROWS: usize = 128;
+/// About the most rows in a tile, whose sums must stay in the L1 cache and whose activations in the L2.
+const TILE_ROWS: usize = 90;
+/// The most parts that a product has.
+const PARTS: usize = 4;
 
 pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
     let step = cx.step;
@@ -53,8 +55,8 @@ struct Tile {
 #[derive(Default)]
 pub struct Batch {
     tiles: Vec<Tile>,
-    quantised: Scratch,
-    floats: Scratch,
+    /// One for each form that the parts need.
+    activations: [Scratch; PARTS],
 }
 
 impl Batch {
@@ -87,19 +89,42 @@ struct PackedLinear<'a> {
     pack: &'a Pack,
     packed: Packed,
     bias: Option<&'a [f32]>,
+    form: Form,
 }
 
-/// A batch's activations in the forms that its weights need; the other is empty.
-#[derive(Clone, Copy)]
-struct Activations<'a> {
-    quantised: &'a [Slab],
-    floats: &'a [f32],
-    cols: usize,
+/// What a weight's type needs of its activations.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    /// `[row][float_stride]`
+    Floats,
+    Bf16,
+    /// `[tile][piece][row]`
+    Bytes(Rounding),
 }
+
+impl Form {
+    fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::BF16 => Self::Bf16,
+            _ if dtype.is_float() => Self::Floats,
+            _ => Self::Bytes(product::rounding(dtype)),
+        }
+    }
+
+    /// The room for a row.
+    fn floats(self, cols: usize) -> usize {
+        match self {
+            Self::Floats | Self::Bf16 => float_stride(cols),
+            Self::Bytes(_) => cols / PIECE * QUANTISED_FLOATS,
+        }
+    }
+}
+
+const QUANTISED_FLOATS: usize = size_of::<Quantised>() / size_of::<f32>();
 
 /// Rows a power of two apart would compete for the same sets of the L1 cache.
 fn float_stride(cols: usize) -> usize {
-    cols + 16
+    cols.next_multiple_of(16) + 16
 }
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Matmul, batch: &mut Batch, out: Output) {
@@ -120,9 +145,9 @@ impl Product<'_> {
         let (s, weights) = (cx.s, cx.weights);
         let mut linears = linears.map(|linear| {
             let (pack, packed) = weights.find(&linear.weight).expect("every multiplied weight is packed");
-            PackedLinear { pack, packed, bias: linear.bias.as_deref() }
+            PackedLinear { pack, packed, bias: linear.bias.as_deref(), form: Form::of(packed.dtype) }
         });
-        let mut parts = [linears.next().expect("a product has a part"); 4];
+        let mut parts = [linears.next().expect("a product has a part"); PARTS];
         let count = 1 + linears.enumerate().map(|(i, part)| parts[i + 1] = part).count();
         let parts = &parts[..count];
         let (tiles, x) = self.prepare(cx, parts, batch);
@@ -139,11 +164,10 @@ impl Product<'_> {
                     column += parts[part].packed.rows;
                     part += 1;
                 }
-                let [scratch, sums, ups] =
-                    scratch.floats([product::scratch::<S>(), tile.rows * S::PANEL_ROWS, tile.rows * S::PANEL_ROWS]);
-                parts[part].multiply(s, panel, tile, x, (sums, scratch));
+                let [sums, ups] = scratch.floats([tile.rows * S::PANEL_ROWS; 2]);
+                parts[part].multiply(s, panel, tile, x[part], sums);
                 if let Some(kind) = self.glu {
-                    parts[1].multiply(s, panel, tile, x, (ups, scratch));
+                    parts[1].multiply(s, panel, tile, x[1], ups);
                     update!(s, sums, |i, gate| math::glu(s, kind, gate, s.load(&ups[i..])));
                 }
                 let width = S::PANEL_ROWS.min(parts[part].packed.rows - panel * S::PANEL_ROWS);
@@ -163,20 +187,25 @@ impl Product<'_> {
         );
     }
 
+    /// The tiles, and each part's activations.
     fn prepare<'a, S: Simd>(
         &self,
         cx: Context<S>,
         parts: &[PackedLinear],
         batch: &'a mut Batch,
-    ) -> (&'a [Tile], Activations<'a>) {
-        let (s, cols, tiles) = (cx.s, self.x.width, &batch.tiles[..]);
+    ) -> (&'a [Tile], [Input<'a>; PARTS]) {
+        let s = cx.s;
+        let cols = self.x.width;
+        let tiles = &batch.tiles[..];
         let rows = tiles.last().map_or(0, |tile| tile.first + tile.rows);
-        let any = |test: fn(DType) -> bool| parts.iter().any(|part| test(part.packed.dtype));
-        let slabs = if any(|dtype| !dtype.is_float()) { cols.div_ceil(SLAB) } else { 0 };
-        let (wide, keeps_floats) = (any(is_wide), any(DType::is_float));
-        let quantised = batch.quantised.items::<Slab>(rows * slabs);
-        let floats = batch.floats.items(if keeps_floats { rows * float_stride(cols) } else { 0 });
-        let (to_quantised, to_floats) = (Shared::new(quantised), Shared::new(floats));
+        // Parts that need the same form share the first one's.
+        let first_with = |form: Form| parts.iter().position(|part| part.form == form).unwrap_or_default();
+        let mut forms: [Option<(Form, Shared<f32>)>; PARTS] = [None; PARTS];
+        for (index, (part, room)) in parts.iter().zip(&mut batch.activations).enumerate() {
+            if first_with(part.form) == index {
+                forms[index] = Some((part.form, Shared::new(room.items(rows * part.form.floats(cols)))));
+            }
+        }
         cx.each_light(
             rows,
             cols,
@@ -184,47 +213,52 @@ impl Product<'_> {
             |row, scratch| {
                 let tile = tiles[tiles.partition_point(|tile| tile.first <= row) - 1];
                 let mut x = self.x.row(self.sources.map_or(row, |sources| sources[row]));
-                if self.norm.is_some() || keeps_floats {
-                    let copy = match keeps_floats {
-                        // SAFETY: each row is in one task.
-                        true => unsafe { to_floats.write(row * float_stride(cols), cols) },
-                        false => scratch.items(cols),
-                    };
+                if self.norm.is_some() {
+                    let copy = scratch.items(cols);
                     math::copy_normalised(s, x, self.norm, copy);
                     x = copy;
                 }
-                for (slab, x) in x.chunks(SLAB).take(slabs).enumerate() {
-                    let place = tile.first * slabs + slab * tile.rows + row - tile.first;
-                    // SAFETY: each row has its own place in each slab.
-                    let pieces = unsafe { &mut to_quantised.write(place, 1)[0] };
-                    for (piece, values) in pieces.iter_mut().zip(x.as_chunks().0) {
-                        piece.set(s, values, wide);
+                for &(form, room) in forms.iter().flatten() {
+                    let stride = form.floats(cols);
+                    let Form::Bytes(rounding) = form else {
+                        // SAFETY: each row is in one task.
+                        let to = unsafe { room.write(row * stride, cols.next_multiple_of(2)) };
+                        to[..cols].copy_from_slice(x);
+                        to[cols..].fill(0.0);
+                        if form == Form::Bf16 {
+                            floats::prepare_for_bf16(s, to);
+                        }
+                        continue;
+                    };
+                    for (piece, values) in x.as_chunks().0.iter().enumerate() {
+                        let place = tile.first * stride + (piece * tile.rows + row - tile.first) * QUANTISED_FLOATS;
+                        // SAFETY: each row has its own place in each piece.
+                        let to = unsafe { room.write(place, QUANTISED_FLOATS) };
+                        bytemuck::cast_slice_mut::<f32, Quantised>(to)[0].set(s, values, rounding);
                     }
                 }
             },
         );
-        (tiles, Activations { quantised, floats, cols })
+        let input = |part: &PackedLinear| {
+            let (form, room) = forms[first_with(part.form)].expect("the first part with each form has it");
+            let stride = form.floats(cols);
+            // SAFETY: the tasks that wrote it are done.
+            Input { values: unsafe { room.read(0, rows * stride) }, stride, width: cols }
+        };
+        (tiles, std::array::from_fn(|index| input(&parts[index.min(parts.len() - 1)])))
     }
 }
 
 impl PackedLinear<'_> {
     /// `sums = panel · x + bias`
     #[inline(always)]
-    fn multiply<S: Simd>(
-        &self,
-        s: S,
-        panel: usize,
-        tile: Tile,
-        x: Activations,
-        (sums, scratch): (&mut [f32], &mut [f32]),
-    ) {
-        let (Packed { dtype, rows, .. }, bytes) = (self.packed, self.pack.panel(&self.packed, tile.expert, panel));
-        let of_tile = |blocks: usize| tile.first * blocks..(tile.first + tile.rows) * blocks;
-        if dtype.is_float() {
-            let stride = float_stride(x.cols);
-            product::floats(s, dtype, bytes, Input { values: &x.floats[of_tile(stride)], stride, width: x.cols }, sums);
-        } else {
-            product::quantised(s, dtype, bytes, &x.quantised[of_tile(x.cols.div_ceil(SLAB))], sums, scratch);
+    fn multiply<S: Simd>(&self, s: S, panel: usize, tile: Tile, x: Input, sums: &mut [f32]) {
+        let Packed { dtype, rows, .. } = self.packed;
+        let weights = self.pack.panel(&self.packed, tile.expert, panel);
+        let values = &x.values[tile.first * x.stride..][..tile.rows * x.stride];
+        match self.form {
+            Form::Bytes(_) => product::multiply(s, dtype, weights, bytemuck::cast_slice(values), sums),
+            Form::Floats | Form::Bf16 => floats::multiply(s, dtype, weights, Input { values, ..x }, sums),
         }
         if let Some(bias) = self.bias {
             let bias = &bias[tile.expert * rows..][..rows][panel * S::PANEL_ROWS..];

@@ -11,6 +11,7 @@ mod ceilings;
 mod conv;
 mod elementwise;
 mod experts;
+mod floats;
 mod formats;
 mod gemm;
 pub mod host;
@@ -23,8 +24,10 @@ mod panels;
 mod pools;
 mod product;
 mod rope_store;
+mod rounding;
 mod scan;
 mod shared;
+mod state_tiles;
 mod summary;
 mod team;
 #[cfg(test)]
@@ -63,15 +66,19 @@ impl Kernels {
         }
     }
 
-    /// Those that this CPU can run. The first is the default: AVX-512 has lost to AVX2 in decode, so it must be timed.
+    /// Those that this CPU can run. The first is the default, so one that was never timed is not first.
     fn available() -> Vec<Self> {
         let sets = [
             #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().map(|s| Self::new("avx512", s)),
+            #[cfg(target_arch = "x86_64")]
             simd::Avx2::detect().map(|s| Self::new("avx2", s)),
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(|s| Self::new("avx512", s)),
+            simd::Avx2::detect_with_vnni().map(|s| Self::new("avxvnni", s)),
             #[cfg(target_arch = "aarch64")]
             simd::Neon::detect().map(|s| Self::new("neon", s)),
+            #[cfg(target_arch = "aarch64")]
+            simd::Neon::detect_with_i8mm().map(|s| Self::new("i8mm", s)),
             Some(Self::new("portable", simd::Portable)),
         ];
         sets.into_iter().flatten().collect()
@@ -119,6 +126,10 @@ impl Device for Cpu {
         true
     }
 
+    fn rounds_to_bf16(&self) -> bool {
+        true
+    }
+
     fn free_memory(&self) -> Option<u64> {
         host::free_memory()
     }
@@ -133,8 +144,10 @@ impl Device for Cpu {
         if self.is_fixed || candidates.len() < 2 {
             return Vec::new();
         }
-        // Each set packs the weights in its own way, so one must serve both.
-        vec![Setting { name: "kernels", candidates, trials: vec![TrialStep::DECODE, TrialStep::prefill(64)] }]
+        // Each set packs the weights in its own way, so one must serve all steps.
+        let trials = vec![TrialStep::DECODE, TrialStep::prefill(4), TrialStep::prefill(64)];
+        // Only `portable`, which has no fused multiply-add, rounds in another way.
+        vec![Setting { name: "kernels", candidates, trials, same_bits: !every }]
     }
 
     fn tuned(&self, tuning: &Tuning) -> Result<Box<dyn Device>> {

@@ -1,6 +1,6 @@
 //! Weights as the kernels read them: the file's own bytes, with the rows of a strip interleaved field by field.
 //!
-//! A strip has as many rows as a vector has lanes, and a field is four bytes, or one scale. Field `at` of row `r` lies
+//! A strip has as many rows as a vector has lanes, and a field is four bytes, one scale or one F16. Field `at` of row `r` lies
 //! at `at * lanes + r * size`, so one load fetches it for the whole strip and no product needs a horizontal sum.
 //!
 //! A panel is four strips, one in each quarter of the memory: a core's prefetchers draw half as much again from four
@@ -21,18 +21,23 @@ use crate::quant::DType;
 /// About how many bytes are copied before their pages of the file are dropped.
 const COPY_BYTES: usize = 1 << 20;
 
+/// The bytes of a block. BF16 is multiplied two columns at a time, so two make its block, and a zero ends an odd row.
+fn block_bytes(dtype: DType) -> usize {
+    if dtype == DType::BF16 { 4 } else { dtype.block_bytes() }
+}
+
 /// The offset and size of each field of a block.
 fn fields(dtype: DType) -> impl Iterator<Item = (usize, usize)> + Clone {
     use DType::*;
     let (head, tail): (&[usize], &[usize]) = match dtype {
-        F32 | IQ1_M => (&[], &[]),
+        F32 | BF16 | IQ1_M => (&[], &[]),
         MXFP4 => (&[1], &[]),
-        F16 | BF16 | Q4_0 | Q5_0 | Q8_0 | IQ4_NL | IQ1_S | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => (&[2], &[]),
+        F16 | Q4_0 | Q5_0 | Q8_0 | IQ4_NL | IQ1_S | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => (&[2], &[]),
         Q4_1 | Q5_1 | Q4_K | Q5_K | IQ4_XS => (&[2, 2], &[]),
         Q3_K | Q6_K | TQ1_0 | TQ2_0 => (&[], &[2]),
         Q2_K => (&[], &[2, 2]),
     };
-    let dwords = (dtype.block_bytes() - head.iter().chain(tail).sum::<usize>()) / 4;
+    let dwords = (block_bytes(dtype) - head.iter().chain(tail).sum::<usize>()) / 4;
     let sizes = head.iter().copied().chain(std::iter::repeat_n(4, dwords)).chain(tail.iter().copied());
     sizes.scan(0, |at, size| Some((std::mem::replace(at, *at + size), size)))
 }
@@ -64,13 +69,6 @@ pub struct Panel<'a> {
     pub strip_bytes: usize,
 }
 
-impl<'a> Panel<'a> {
-    #[inline(always)]
-    pub fn strip(self, strip: usize) -> &'a [u8] {
-        &self.bytes[strip * self.spacing..][..self.strip_bytes]
-    }
-}
-
 /// Weights that were packed together, in one piece of memory.
 pub struct Pack {
     memory: MmapMut,
@@ -87,7 +85,8 @@ impl Pack {
         for &weight in weights {
             contents.entry(weight.id()).or_insert_with(|| {
                 let &Weight { dtype, rows, cols, .. } = weight;
-                let (panels, strip_bytes) = (rows.div_ceil(STRIPS * lanes), lanes * dtype.row_bytes(cols));
+                let panels = rows.div_ceil(STRIPS * lanes);
+                let strip_bytes = lanes * dtype.row_bytes(cols).next_multiple_of(block_bytes(dtype));
                 let packed = Packed { dtype, rows, panels, strip_bytes, start: end };
                 let run = COPY_BYTES.div_ceil(STRIPS * strip_bytes.max(1));
                 for expert in 0..weight.matrices.len() {
@@ -117,7 +116,7 @@ impl Pack {
                 let start = strip % STRIPS * spacing + packed.offset(expert, panels.start + strip / STRIPS);
                 // SAFETY: each panel is in one task.
                 let to = unsafe { all.write(start, packed.strip_bytes) };
-                interleave(rows, weight.dtype.block_bytes(), &fields, to);
+                interleave(rows, row_bytes, block_bytes(weight.dtype), &fields, to);
             }
             source.release();
         });
@@ -136,19 +135,27 @@ impl Pack {
 
     /// Recovers a row as the file holds it.
     pub fn row(&self, packed: &Packed, row: usize, out: &mut [u8]) {
-        let (rows, bytes) = (self.lanes, packed.dtype.block_bytes());
-        let strip = self.panel(packed, 0, row / rows / STRIPS).strip(row / rows % STRIPS);
-        let (blocks, fields) = (strip.chunks(rows * bytes), fields(packed.dtype));
-        for (out, block) in out.chunks_mut(bytes).zip(blocks) {
+        let Self { lanes, spacing, .. } = *self;
+        let bytes = block_bytes(packed.dtype);
+        let strip = &self.panel(packed, 0, row / lanes / STRIPS).bytes[row / lanes % STRIPS * spacing..];
+        let fields = fields(packed.dtype);
+        for (out, block) in out.chunks_mut(bytes).zip(strip.chunks(lanes * bytes)) {
             for (at, size) in fields.clone() {
-                out[at..at + size].copy_from_slice(&block[at * rows + row % rows * size..][..size]);
+                let kept = size.min(out.len() - at);
+                out[at..at + kept].copy_from_slice(&block[at * lanes + row % lanes * size..][..kept]);
             }
         }
     }
 }
 
-/// Fills a strip from its rows. If some are lacking, zeros stand in.
-fn interleave<const LANES: usize>(rows: &[u8], block: usize, fields: &[(usize, usize)], to: &mut [u8]) {
+/// Fills a strip from its rows. Zeros stand in for any rows or columns that are lacking.
+fn interleave<const LANES: usize>(
+    rows: &[u8],
+    row_bytes: usize,
+    block: usize,
+    fields: &[(usize, usize)],
+    to: &mut [u8],
+) {
     #[inline(always)]
     fn field<const LANES: usize, const SIZE: usize>(from: &[u8], stride: usize, to: &mut [u8]) {
         assert!(from.len() >= (LANES - 1) * stride + SIZE);
@@ -159,7 +166,11 @@ fn interleave<const LANES: usize>(rows: &[u8], block: usize, fields: &[(usize, u
     }
     let (stride, mut rows) = (to.len() / LANES, Cow::Borrowed(rows));
     if rows.len() < to.len() {
-        rows.to_mut().resize(to.len(), 0);
+        let mut padded = vec![0; to.len()];
+        for (padded, row) in padded.chunks_mut(stride).zip(rows.chunks(row_bytes)) {
+            padded[..row_bytes].copy_from_slice(row);
+        }
+        rows = Cow::Owned(padded);
     }
     let (rows, next) = (&*rows, rows.as_ptr_range().end);
     for (start, to) in (0..stride).step_by(block).zip(to.chunks_exact_mut(LANES * block)) {

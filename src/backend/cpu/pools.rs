@@ -1,13 +1,14 @@
 //! The cache's pages. They have the portable layout, except that each head's keys are transposed, so that a vector
 //! holds one dimension of many cells: `[head_dim][cell]` for F16, and for each block of Q8_0 the cells' scales,
-//! then `[32][cell]` bytes.
+//! then `[32][cell]` bytes. A scan's state is transposed in tiles.
 
 use memmap2::MmapMut;
 
 use super::memory::{self, Shared};
+use super::state_tiles::Layout;
 use crate::backend::Limits;
 use crate::error::Result;
-use crate::program::{CacheSpec, CacheType, PAGE_CELLS, PageId, Span};
+use crate::program::{CacheSpec, CacheType, OpKind, PAGE_CELLS, PageId, Program, Span};
 use crate::quant::DType;
 
 pub struct Pools {
@@ -17,6 +18,8 @@ pub struct Pools {
     groups: Vec<(MmapMut, usize)>,
     /// Where each layer's K and V start in a page.
     starts: Vec<[usize; 2]>,
+    /// The states that scans keep, by their index.
+    scans: Vec<(usize, Layout)>,
 }
 
 /// The offset and size of each field of a key, which is the unit of transposition.
@@ -26,7 +29,8 @@ pub fn key_fields(dtype: DType, head_dim: usize) -> impl Iterator<Item = (usize,
 }
 
 impl Pools {
-    pub fn new(spec: &CacheSpec, limits: &Limits) -> Result<Self> {
+    pub fn new(program: &Program, limits: &Limits, lanes: usize) -> Result<Self> {
+        let spec = &program.cache;
         let types = limits.cache_type;
         let pool = |(group, pages): (usize, &usize)| {
             let size = spec.page_bytes(group, types);
@@ -35,7 +39,11 @@ impl Pools {
         let groups = limits.pages.iter().enumerate().map(pool).collect::<Result<_>>()?;
         let starts =
             (0..spec.layers.len()).map(|layer| spec.layer_bytes(layer, types).map(|half| half.start)).collect();
-        Ok(Self { spec: spec.clone(), types, groups, starts })
+        let scans = program.ops.iter().filter_map(|op| match &op.kind {
+            OpKind::Scan(op) => Some((op.state, Layout::of(op, lanes))),
+            _ => None,
+        });
+        Ok(Self { spec: spec.clone(), types, groups, starts, scans: scans.collect() })
     }
 
     pub fn copy(&mut self, group: usize, from: PageId, to: PageId) {
@@ -46,14 +54,21 @@ impl Pools {
     pub fn read(&self, group: usize, pages: &[PageId], out: &mut [u8]) {
         let (memory, size) = &self.groups[group];
         for (page, out) in pages.iter().zip(out.chunks_mut(*size)) {
-            convert::<true>(&self.spec, self.types, group, &memory[page.index() * size..][..*size], out);
+            convert::<true>(&self.spec, self.types, &self.scans, group, &memory[page.index() * size..][..*size], out);
         }
     }
 
     pub fn write(&mut self, group: usize, pages: &[PageId], data: &[u8]) {
         let (memory, size) = &mut self.groups[group];
         for (page, data) in pages.iter().zip(data.chunks(*size)) {
-            convert::<false>(&self.spec, self.types, group, data, &mut memory[page.index() * *size..][..*size]);
+            convert::<false>(
+                &self.spec,
+                self.types,
+                &self.scans,
+                group,
+                data,
+                &mut memory[page.index() * *size..][..*size],
+            );
         }
     }
 
@@ -81,8 +96,19 @@ impl Pools {
 }
 
 /// Copies a page to or from its portable form.
-fn convert<const TO_PORTABLE: bool>(spec: &CacheSpec, types: CacheType, group: usize, from: &[u8], to: &mut [u8]) {
+fn convert<const TO_PORTABLE: bool>(
+    spec: &CacheSpec,
+    types: CacheType,
+    scans: &[(usize, Layout)],
+    group: usize,
+    from: &[u8],
+    to: &mut [u8],
+) {
     to.copy_from_slice(from);
+    for (state, layout) in scans.iter().filter(|_| spec.recurrent_group() == Some(group)) {
+        let floats = spec.state_floats(*state);
+        layout.convert::<TO_PORTABLE>(&from.as_chunks().0[floats.clone()], &mut to.as_chunks_mut().0[floats]);
+    }
     for (index, layer) in spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
         let ([keys, _], key_bytes) = (spec.layer_bytes(index, types), types.k.row_bytes(layer.head_dim));
         let heads = from[keys.clone()].chunks(PAGE_CELLS * key_bytes).zip(to[keys].chunks_mut(PAGE_CELLS * key_bytes));

@@ -1,112 +1,74 @@
-//! One weight panel times a tile of activation rows: `sums[t][r] = Σ_c panel[r][c] * x[t][c]`.
+//! One panel of quantised weights times a tile of activation rows: `sums[t][r] = Σ_c panel[r][c] * x[t][c]`.
 //!
-//! A few rows are bound by memory, and meet the weights in registers as those are unpacked. More are bound by the
-//! multipliers: a slab of 256 columns is unpacked into the L1 cache, and the rows stream past it in small tiles. The
-//! arithmetic is the same both ways, so a row's result does not depend on the rows beside it.
-
-use bytemuck::{Pod, Zeroable};
-use half::{bf16, f16};
+//! 32 columns of a strip or two are unpacked, and every row streams past them, with its sums in the L1 cache. One row is
+//! bound by memory and many by the multipliers, but the loop is the same. So each row adds a little time and never a
+//! step, and its result does not depend on the rows beside it.
 
 use super::formats::{Block, Format, PIECE, Piece, WithFormat, with_format};
-use super::gemm::Gemm;
-use super::math::ROUNDER;
-use super::memory::Input;
 use super::panels::Panel;
-use super::simd::{STRIPS, Simd, prefetch};
+use super::rounding::{Quantised, Rounding};
+use super::simd::{FAR_AHEAD, STRIPS, Simd, prefetch};
 use crate::quant::DType;
 
-/// Columns that stay in the L1 cache while the rows pass.
-pub const SLAB: usize = 256;
-const SLAB_PIECES: usize = SLAB / PIECE;
+/// With few registers, two strips at a time must be kept in memory, which pays from this many rows.
+const MANY_ROWS: usize = 12;
 
-/// Up to this many rows, a buffer costs more than it saves.
-const FEW_ROWS: usize = 4;
+/// What a quantised type needs of its activations. It is the same for all the kernel sets of one processor.
+pub fn rounding(dtype: DType) -> Rounding {
+    struct Ask;
 
-/// How many bytes beyond the current block of each strip a few rows request their weights.
-const AHEAD: usize = 1024;
+    impl WithFormat for Ask {
+        type Result = Rounding;
 
-/// 32 activations as `scale * byte`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Quantised {
-    bytes: [u32; 8],
-    scale: f32,
-    /// Minus the sums of the first half, the second half and all of the rounded values.
-    totals: [f32; 3],
-}
-
-/// One row's activations in a slab. A row's last may be partly unused.
-pub type Slab = [Quantised; SLAB_PIECES];
-
-impl Quantised {
-    /// `wide` says whether the weights have codes above 127.
-    #[inline(always)]
-    pub fn set<S: Simd>(&mut self, s: S, values: &[f32; PIECE], wide: bool) {
-        let (scale, halves) = round_to_bytes(s, values, wide, bytemuck::bytes_of_mut(&mut self.bytes));
-        let [low, high] = each!(half in [0 1] => -s.sum_lanes(halves[half]));
-        (self.scale, self.totals) = (scale, [low * scale, high * scale, (low + high) * scale]);
-    }
-}
-
-/// Rounds values to signed bytes of at most 127 in magnitude. Returns their scale and, by lanes, each half's sum.
-#[inline(always)]
-pub fn round_to_bytes<S: Simd>(s: S, values: &[f32; PIECE], wide: bool, bytes: &mut [u8]) -> (f32, [S::F; 2]) {
-    let mut largest = s.splat(0.0);
-    for at in 0..PIECE / S::LANES {
-        let values = s.load(&values[at * S::LANES..]);
-        largest = s.max(largest, s.abs(values));
-        if S::PAIRS && wide {
-            largest = s.max(largest, s.abs(s.pair_sums(values)));
+        fn call<F: Format>(self) -> Rounding {
+            Rounding { zero: F::ZERO, groups: F::GROUPS, narrow: cfg!(target_arch = "x86_64") && F::TOP > 127 }
         }
     }
-    let scale = s.max_lane(largest) * (1.0 / 127.0);
-    let inverse = s.splat(if scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 });
-    let mut halves = [s.splat(0.0); 2];
-    for at in 0..PIECE / S::LANES {
-        let (biased, half) = (s.fma(s.load(&values[at * S::LANES..]), inverse, s.splat(ROUNDER)), at * S::LANES / 16);
-        s.store_i8(&mut bytes[at * S::LANES..], s.to_bits(biased));
-        halves[half] = halves[half] + (biased - s.splat(ROUNDER));
-    }
-    (scale, halves)
+
+    with_format(dtype, Ask)
 }
 
-/// Fills `sums`, which is `[row][S::PANEL_ROWS]`, from a panel of a quantised type. `x` is `[slab][row]`.
-pub fn quantised<S: Simd>(s: S, dtype: DType, panel: Panel, x: &[Slab], sums: &mut [f32], scratch: &mut [f32]) {
-    struct Call<'a, S>(S, Panel<'a>, &'a [Slab], &'a mut [f32], &'a mut [f32]);
+/// Fills `sums`, which is `[row][S::PANEL_ROWS]`. `x` is `[piece][row]`.
+pub fn multiply<S: Simd>(s: S, dtype: DType, panel: Panel, x: &[Quantised], sums: &mut [f32]) {
+    struct Call<'a, S> {
+        s: S,
+        panel: Panel<'a>,
+        x: &'a [Quantised],
+        sums: &'a mut [f32],
+    }
 
     impl<S: Simd> WithFormat for Call<'_, S> {
+        type Result = ();
+
         fn call<F: Format>(self) {
-            let Self(s, panel, x, sums, scratch) = self;
-            if const { is_tuned::<S, F>() } && sums.len() <= FEW_ROWS * S::PANEL_ROWS {
-                return few_rows::<S, F>(s, panel, x, sums);
-            }
-            let slab_bytes = const { F::DTYPE.row_bytes(SLAB) * S::LANES };
-            for (index, x) in x.chunks_exact(sums.len() / S::PANEL_ROWS).enumerate() {
-                let start = index * slab_bytes;
-                let slab = Panel {
-                    bytes: &panel.bytes[start..],
-                    strip_bytes: slab_bytes.min(panel.strip_bytes - start),
-                    ..panel
-                };
-                (const { streamer::<S, F>() })(s, unpack::<S, F>(s, slab, scratch), x, sums, slab);
+            let Self { s, panel, x, sums } = self;
+            if const { S::ROOMY } {
+                walk::<S, F, 2, 2>(s, panel, x, sums);
+            } else if const { S::TUNED } && sums.len() >= MANY_ROWS * S::PANEL_ROWS {
+                walk::<S, F, 2, 3>(s, panel, x, sums);
+            } else {
+                walk::<S, F, 1, 1>(s, panel, x, sums);
             }
         }
     }
 
     sums.fill(0.0);
-    with_format(dtype, Call(s, panel, x, sums, scratch));
+    match s.extended() {
+        Some(s) => with_format(dtype, Call { s, panel, x, sums }),
+        None => with_format(dtype, Call { s, panel, x, sums }),
+    }
 }
 
-/// The types that are worth a loop of their own, which is slow to compile.
-const fn is_tuned<S: Simd, F: Format>() -> bool {
+/// Whether unrolling, which is slow to compile, is worth it: where few rows meet the types that most files have.
+const fn is_unrolled<S: Simd, F: Format, const T: usize>() -> bool {
     use DType::*;
-    S::TUNED && matches!(F::DTYPE, Q4_0 | Q5_0 | Q8_0 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_NL | IQ4_XS | MXFP4)
+    S::TUNED && T < 3 && matches!(F::DTYPE, Q2_K | Q3_K | Q4_K | Q5_K | Q6_K)
 }
 
 /// Runs a block of code for each piece of a block of weights. Unrolled, its shifts and offsets are constants.
 macro_rules! each_piece {
     ($j:ident => $body:block) => {
-        if const { is_tuned::<S, F>() && F::DTYPE.block_len() == SLAB } {
+        if const { is_unrolled::<S, F, T>() } {
             eight!($j => $body);
         } else {
             for $j in 0..const { F::DTYPE.block_len() / PIECE } $body
@@ -114,219 +76,187 @@ macro_rules! each_piece {
     };
 }
 
-/// A piece whose mins include the format's zero: `value = scale * code - min`.
+/// `V` strips, one or two, and `T` rows at a time.
+fn walk<S: Simd, F: Format, const V: usize, const T: usize>(s: S, panel: Panel, x: &[Quantised], sums: &mut [f32]) {
+    s.enable(
+        #[inline(always)]
+        move || {
+            let pieces = const { F::DTYPE.block_len() / PIECE };
+            let block_bytes = const { F::DTYPE.block_bytes() * S::LANES };
+            // All four strips are requested at an even pace, whichever are being read.
+            let pace = block_bytes / pieces * V / STRIPS;
+            let blocks = panel.strip_bytes / block_bytes;
+            let rows = sums.len() / S::PANEL_ROWS;
+            assert!(x.len() == blocks * pieces * rows);
+            assert!(panel.bytes.len() >= (STRIPS - 1) * panel.spacing + panel.strip_bytes);
+            for block in 0..blocks {
+                for set in 0..STRIPS / V {
+                    let mut strips = [Block { s, bytes: &[] }; V];
+                    for v in 0..V {
+                        let start = (set * V + v) * panel.spacing + block * block_bytes;
+                        // SAFETY: the last strip's end was checked above.
+                        strips[v].bytes = unsafe { panel.bytes.get_unchecked(start..start + block_bytes) };
+                    }
+                    each_piece!(j => {
+                        request(panel, (block + 1) * block_bytes + (set * pieces + j) * pace, pace);
+                        let mut weights = [read::<S, F>(strips[0], j); V];
+                        if const { V > 1 } {
+                            weights[V - 1] = read::<S, F>(strips[V - 1], j);
+                        }
+                        let x = x.as_ptr().wrapping_add((block * pieces + j) * rows);
+                        let sums = sums.as_mut_ptr().wrapping_add(set * V * S::LANES);
+                        // SAFETY: both lengths were checked above.
+                        unsafe { pass_rows::<S, F, V, T>(s, &weights, x, sums, rows) };
+                    });
+                }
+            }
+        },
+    );
+}
+
+/// Asks for some bytes of every strip, which may lie beyond the panel, and for as many further on.
+#[inline(always)]
+fn request(panel: Panel, start: usize, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        each!(strip in [0 1 2 3] => {
+            let next = panel.bytes.as_ptr().wrapping_add(strip * panel.spacing + start + 64 * line);
+            prefetch::<2>(next.wrapping_add(FAR_AHEAD));
+            prefetch::<1>(next);
+        });
+    }
+}
+
+/// Whether the codes are read as signed bytes, which have no zero to take off.
+const fn is_signed<S: Simd, F: Format>() -> bool {
+    S::SIGNED_CODES && F::TOP > 127
+}
+
 #[inline(always)]
 fn read<S: Simd, F: Format>(block: Block<S>, j: usize) -> Piece<S> {
-    let (s, mut piece) = (block.s, F::read(block, j));
-    let signed = S::SIGNED_CODES && F::TOP > 127;
-    if signed {
-        piece.codes = eight!(k => piece.codes[k] ^ s.int(0x8080_8080));
-    }
-    if !signed && F::ZERO > 0 {
-        piece.mins = each!(group in [0 1] => piece.scales[group] * s.splat(F::ZERO as f32));
+    let mut piece = F::read(block, j);
+    if const { is_signed::<S, F>() } {
+        piece.codes = eight!(k => piece.codes[k] ^ block.s.int(0x8080_8080));
     }
     piece
 }
 
-/// How many steps of [`Simd::dot`] may pass before its sums must be widened: 1, 2, 4 or 8.
-const fn run<S: Simd, F: Format>() -> usize {
-    let (fit, steps) = (i16::MAX as usize / (2 * 127 * F::TOP as usize), 8 / F::GROUPS);
+/// # Safety
+/// `x` must have so many rows, and `sums` as many of `V` vectors, `S::PANEL_ROWS` floats apart.
+#[inline(always)]
+unsafe fn pass_rows<S: Simd, F: Format, const V: usize, const T: usize>(
+    s: S,
+    weights: &[Piece<S>; V],
+    mut x: *const Quantised,
+    mut sums: *mut f32,
+    mut rows: usize,
+) {
+    // SAFETY: no call takes more rows than remain.
+    unsafe {
+        while rows >= T {
+            accumulate::<S, F, V, T>(s, weights, &*x.cast(), sums);
+            x = x.add(T);
+            sums = sums.wrapping_add(T * S::PANEL_ROWS);
+            rows -= T;
+        }
+        if const { T > 1 } {
+            for row in 0..rows {
+                accumulate::<S, F, V, 1>(s, weights, &*x.add(row).cast(), sums.add(row * S::PANEL_ROWS));
+            }
+        }
+    }
+}
+
+/// How many steps of [`Simd::dot`] make one chain: no more than its sums hold, and for a lone row, whose chains nothing
+/// else overlaps, no more than four.
+const fn run<S: Simd, F: Format, const T: usize>() -> usize {
+    let steps = 8 / F::GROUPS;
+    let fit = i16::MAX as usize / (2 * 127 * F::TOP as usize);
     match fit {
+        _ if !S::PAIRS && T == 1 => 4,
         _ if !S::PAIRS || fit >= steps => steps,
         0 => 1,
         _ => 1 << fit.ilog2(),
     }
 }
 
-fn few_rows<S: Simd, F: Format>(s: S, panel: Panel, x: &[Slab], sums: &mut [f32]) {
-    s.enable(
-        #[inline(always)]
-        move || {
-            let (pieces, block_bytes) = const { (F::DTYPE.block_len() / PIECE, F::DTYPE.block_bytes() * S::LANES) };
-            let (share, rows, blocks) = (block_bytes / pieces, sums.len() / S::PANEL_ROWS, SLAB_PIECES / pieces);
-            assert!(rows > 0 && panel.bytes.len() >= (STRIPS - 1) * panel.spacing + panel.strip_bytes);
-            for block in 0..panel.strip_bytes / block_bytes {
-                let x = &x[block / blocks * rows..][..rows];
-                for strip in 0..STRIPS {
-                    let start = strip * panel.spacing + block * block_bytes;
-                    // SAFETY: the last strip's end was checked above.
-                    let bytes = unsafe { panel.bytes.get_unchecked(start..start + block_bytes) };
-                    each_piece!(j => {
-                        for line in 0..share.div_ceil(64) {
-                            prefetch::<1>(bytes.as_ptr().wrapping_add(block_bytes + AHEAD + j * share + 64 * line));
-                        }
-                        let piece = [read::<S, F>(Block { s, bytes }, j)];
-                        for (x, sums) in x.iter().zip(sums.chunks_exact_mut(S::PANEL_ROWS)) {
-                            let sums = &mut sums[strip * S::LANES..];
-                            let mut sum = [[s.load(sums)]];
-                            accumulate(s, F::GROUPS, const { run::<S, F>() }, &piece, [&x[block % blocks * pieces + j]], &mut sum);
-                            s.store(sums, sum[0][0]);
-                        }
-                    });
-                }
-            }
-        },
-    );
-}
-
-/// Floats that hold an unpacked slab.
-pub const fn scratch<S: Simd>() -> usize {
-    SLAB_PIECES * STRIPS * size_of::<Piece<S>>() / size_of::<f32>()
-}
-
-/// `[piece][strip]`
-type Unpacked<S> = [[Piece<S>; STRIPS]];
-
-/// Unpacks up to a slab.
-fn unpack<'a, S: Simd, F: Format>(s: S, slab: Panel, scratch: &'a mut [f32]) -> &'a Unpacked<S> {
-    s.enable(
-        #[inline(always)]
-        move || {
-            let (pieces, block_bytes) = const { (F::DTYPE.block_len() / PIECE, F::DTYPE.block_bytes() * S::LANES) };
-            // SAFETY: a piece is only vectors, which take any bits, and `s` proves that they may exist.
-            let (_, buffer, _) = unsafe { scratch.align_to_mut::<[Piece<S>; STRIPS]>() };
-            let buffer = &mut buffer[..slab.strip_bytes / block_bytes * pieces];
-            for strip in 0..STRIPS {
-                for (bytes, buffer) in slab.strip(strip).chunks_exact(block_bytes).zip(buffer.chunks_exact_mut(pieces))
-                {
-                    each_piece!(j => {
-                        let (piece, to) = (read::<S, F>(Block { s, bytes }, j), &mut buffer[j][strip]);
-                        to.codes = piece.codes;
-                        for group in 0..F::GROUPS {
-                            (to.scales[group], to.mins[group]) = (piece.scales[group], piece.mins[group]);
-                        }
-                    });
-                }
-            }
-            &*buffer
-        },
-    )
-}
-
-type Stream<S> = fn(S, &Unpacked<S>, &[Slab], &mut [f32], Panel);
-
-/// Once unpacked, formats differ so little that a few loops serve them all.
-const fn streamer<S: Simd, F: Format>() -> Stream<S> {
-    match (F::GROUPS, run::<S, F>()) {
-        (1, 1) => stream::<S, 1, 1>,
-        (1, 2) => stream::<S, 1, 2>,
-        (1, 4) => stream::<S, 1, 4>,
-        (1, _) => stream::<S, 1, 8>,
-        (_, 1) => stream::<S, 2, 1>,
-        (_, 2) => stream::<S, 2, 2>,
-        _ => stream::<S, 2, 4>,
-    }
-}
-
-/// Multiplies an unpacked slab by every row, and all the while requests the slab that follows `packed` from memory.
-fn stream<S: Simd, const GROUPS: usize, const RUN: usize>(
-    s: S,
-    pieces: &Unpacked<S>,
-    x: &[Slab],
-    sums: &mut [f32],
-    packed: Panel,
-) {
-    s.enable(
-        #[inline(always)]
-        move || {
-            let tiles = x.len().div_ceil(if S::ROOMY { 6 } else { 3 });
-            let share = (packed.strip_bytes as u32).div_ceil((tiles * pieces.len()) as u32) as usize;
-            let (mut ahead, mut row) = (packed.bytes.as_ptr().wrapping_add(packed.strip_bytes), 0);
-            macro_rules! rows {
-                ($rows:literal) => {{
-                    let (x, sums) = (&x[row..row + $rows], &mut sums[row * S::PANEL_ROWS..][..$rows * S::PANEL_ROWS]);
-                    for pair in 0..STRIPS / 2 {
-                        let at = |t: usize, v: usize| t * S::PANEL_ROWS + (2 * pair + v) * S::LANES;
-                        let mut held = [[s.splat(0.0); 2]; $rows];
-                        for t in 0..$rows {
-                            held[t] = each!(v in [0 1] => s.load(&sums[at(t, v)..]));
-                        }
-                        for (j, pieces) in (0..SLAB_PIECES).zip(pieces) {
-                            each!(v in [0 1] => {
-                                let next = ahead.wrapping_add((2 * pair + v) * packed.spacing + j * share);
-                                prefetch::<2>(next);
-                                if share > 64 {
-                                    each!(line in [1 2] => prefetch::<2>(next.wrapping_add(64 * line)));
-                                }
-                            });
-                            let mut column = [&x[0][j]; $rows];
-                            for t in 0..$rows {
-                                column[t] = &x[t][j];
-                            }
-                            accumulate(s, GROUPS, RUN, &pieces.as_chunks().0[pair], column, &mut held);
-                        }
-                        for t in 0..$rows {
-                            each!(v in [0 1] => s.store(&mut sums[at(t, v)..], held[t][v]));
-                        }
-                    }
-                    ahead = ahead.wrapping_add(pieces.len() * share);
-                    $rows
-                }};
-            }
-            while row < x.len() {
-                row += match x.len() - row {
-                    6.. if const { S::ROOMY } => rows!(6),
-                    1 => rows!(1),
-                    2 | 4 => rows!(2),
-                    _ => rows!(3),
-                };
-            }
-        },
-    );
-}
-
-/// Adds the products of `V` vectors of weight rows with `T` activation rows. `groups` and `run` are constants.
+/// Adds the products of `V` vectors of weight rows with `T` activation rows.
+///
+/// # Safety
+/// `sums` must have `T` rows of `V` vectors, `S::PANEL_ROWS` floats apart.
 #[inline(always)]
-fn accumulate<S: Simd, const V: usize, const T: usize>(
+unsafe fn accumulate<S: Simd, F: Format, const V: usize, const T: usize>(
     s: S,
-    groups: usize,
-    run: usize,
     weights: &[Piece<S>; V],
-    x: [&Quantised; T],
-    sums: &mut [[S::F; V]; T],
+    x: &[Quantised; T],
+    sums: *mut f32,
 ) {
-    for group in 0..groups {
-        let (steps, mut dots) = (8 / groups, [[s.int(0); V]; T]);
-        for start in 0..steps / run {
+    let steps = 8 / F::GROUPS;
+    let run = const { run::<S, F, T>() };
+    let has_offset = const { F::ZERO > 0 && !is_signed::<S, F>() };
+    let starts_at_offset = const { !(S::PAIRS || S::MATRICES && T == 2) };
+    // SAFETY: within the sizes that the caller promises.
+    let vector = |t: usize, v: usize| unsafe {
+        std::slice::from_raw_parts_mut(sums.add(t * S::PANEL_ROWS + v * S::LANES), S::LANES)
+    };
+    let mut held = [[s.splat(0.0); V]; T];
+    for group in 0..F::GROUPS {
+        let mut dots = [[s.int(0); V]; T];
+        if const { S::MATRICES && T == 2 } {
+            dots = multiply_matrices(s, weights, x, group * steps..(group + 1) * steps);
+        }
+        for chain in 0..if const { S::MATRICES && T == 2 } { 0 } else { steps / run } {
             let mut partial = [[s.int(0); V]; T];
-            for step in 0..run {
-                let k = group * steps + start * run + step;
-                let mut codes = [s.int(0); V];
-                for v in 0..V {
-                    codes[v] = weights[v].codes[k];
+            if has_offset && starts_at_offset && chain == 0 {
+                for t in 0..T {
+                    partial[t] = [s.int(x[t].offsets[group]); V];
                 }
+            }
+            for step in 0..run {
+                let k = group * steps + chain * run + step;
                 for t in 0..T {
                     let bytes = s.int(x[t].bytes[k]);
                     for v in 0..V {
-                        let new = s.dot(partial[t][v], codes[v], bytes);
+                        let new = s.dot(partial[t][v], weights[v].codes[k], bytes);
                         let new = if step + 1 == run { dots[t][v] + s.widen(new) } else { new };
                         let sum = if step + 1 == run { &mut dots[t][v] } else { &mut partial[t][v] };
-                        *sum = if V * T > 1 { s.settle(new) } else { new };
+                        *sum = if V * T > 2 { s.settle(new) } else { new };
                     }
                 }
             }
         }
         for t in 0..T {
-            let (scale, total) = (s.splat(x[t].scale), s.splat(x[t].totals[if groups == 1 { 2 } else { group }]));
+            let offset = s.int(x[t].offsets[group]);
             for v in 0..V {
-                let less_mins = s.fma(weights[v].mins[group], total, sums[t][v]);
-                sums[t][v] = s.fma(s.to_float(dots[t][v]), weights[v].scales[group] * scale, less_mins);
+                let dots = if has_offset && !starts_at_offset { dots[t][v] + offset } else { dots[t][v] };
+                let mut sum = if group == 0 || !S::ROOMY && T > 1 { s.load(vector(t, v)) } else { held[t][v] };
+                if const { F::ZERO == 0 } {
+                    sum = s.fma(weights[v].mins[group], s.with_bits(offset), sum);
+                }
+                held[t][v] = s.fma(s.to_float(dots), weights[v].scales[group] * s.splat(x[t].scale), sum);
+                if group + 1 == F::GROUPS || !S::ROOMY && T > 1 {
+                    s.store(vector(t, v), held[t][v]);
+                }
             }
         }
     }
 }
 
-/// Fills `sums` from a panel of floats.
-pub fn floats<S: Simd>(s: S, dtype: DType, panel: Panel, x: Input, sums: &mut [f32]) {
-    let (rows, spacing) = (sums.len() / S::PANEL_ROWS, Some(panel.spacing / dtype.block_bytes()));
-    for first in (0..x.width).step_by(SLAB) {
-        let gemm = Gemm::new(rows, SLAB.min(x.width - first), S::PANEL_ROWS, first.min(1) as f32);
-        let (gemm, slab) = (Gemm { spacing, ..gemm }, &panel.bytes[dtype.row_bytes(first) * S::LANES..]);
-        let (x, sums) = ((&x.values[first..], x.stride), (&mut *sums, S::PANEL_ROWS));
-        match dtype {
-            DType::F16 => gemm.run::<S, f16>(s, x, (bytemuck::cast_slice(slab), S::LANES), sums),
-            DType::BF16 => gemm.run::<S, bf16>(s, x, (bytemuck::cast_slice(slab), S::LANES), sums),
-            _ => gemm.run::<S, f32>(s, x, (bytemuck::cast_slice(slab), S::LANES), sums),
+/// The sums of some steps for two rows, by [`Simd::dot_matrices`].
+#[inline(always)]
+fn multiply_matrices<S: Simd, const V: usize, const T: usize>(
+    s: S,
+    weights: &[Piece<S>; V],
+    x: &[Quantised; T],
+    steps: std::ops::Range<usize>,
+) -> [[S::I; V]; T] {
+    let mut dots = [[s.int(0); V]; T];
+    for v in 0..V {
+        let mut sums = [s.int(0); 2];
+        for pair in steps.start / 2..steps.end / 2 {
+            let bytes = each!(t in [0 1] => each!(i in [0 1] => x[t % T].bytes[2 * pair + i]));
+            sums = s.dot_matrices(sums, each!(i in [0 1] => weights[v].codes[2 * pair + i]), bytes);
         }
+        [dots[0][v], dots[T - 1][v]] = s.matrices_by_row(sums);
     }
+    dots
 }

@@ -6,7 +6,7 @@ use super::formats::PIECE;
 use super::memory::{Input, Output, Scratch, Shared};
 use super::pools::{KEYS, Layer, VALUES};
 use super::simd::Simd;
-use super::{Context, math, product};
+use super::{Context, math, rounding};
 use crate::program::{KvLayer, PAGE_CELLS, Pairing, Rope, RopeStore};
 use crate::quant::DType;
 
@@ -75,7 +75,7 @@ fn encode<S: Simd>(s: S, dtype: DType, values: &[f32], out: &mut [u8]) {
         }
     } else {
         for (values, out) in values.as_chunks::<PIECE>().0.iter().zip(out.chunks_exact_mut(dtype.block_bytes())) {
-            let (scale, _) = product::round_to_bytes(s, values, false, &mut out[2..]);
+            let (scale, _) = rounding::round_to_bytes(s, values, false, &mut out[2..]);
             out[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
         }
     }

@@ -1,23 +1,21 @@
-//! The Mamba, Mamba-2 and gated DeltaNet recurrences.
+//! The Mamba, Mamba-2 and gated DeltaNet recurrences, row by row, so that a row's bits do not depend on its span.
 //!
-//! Mamba runs row by row with a channel in each lane. The others have a task for each span and head, and share one
-//! form: `S = decay S + w bᵀ`, `out = S c`, where `w` is `Δ x`, or for DeltaNet `beta (x - decay S b)`. A short
-//! span takes one fused pass over the state for each row. A longer one goes by chunks, in which every sum is a
-//! matrix product and the state is read and written once.
+//! Mamba has a channel in each lane. The others have a task for each span and head, and share one form:
+//! `S = decay S + w bᵀ`, `out = S c`, where `w` is `Δ x`, or for DeltaNet `beta (x - decay S b)`. A tile of the state's
+//! lines lies along the lanes and stays in the L1 cache while the span's rows pass. One pass over it updates it, and
+//! reads both this row's output and the next row's `S b`.
 
-use super::gemm::Gemm;
 use super::memory::{Input, Output, Scratch};
 use super::pools::State;
-use super::simd::{MAX_LANES, Simd};
+use super::simd::{Simd, prefetch};
+use super::state_tiles::VECTORS;
 use super::{Context, math};
 use crate::program::{Scan, ScanKind, Span};
 
-/// Rows in a chunk. Work within a chunk grows with its square, and one vector of rows already fills the lanes.
-const CHUNK: usize = MAX_LANES;
-/// Fewer rows than this are faster one by one.
-const MIN_CHUNK: usize = 6;
 /// Mamba channels in a task.
 const STRIP: usize = 64;
+/// How many bytes ahead a state is requested from memory.
+const AHEAD: usize = 4096;
 
 struct Recurrence<'a, S> {
     s: S,
@@ -33,9 +31,10 @@ struct Recurrence<'a, S> {
 }
 
 /// What one row does to one head.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 struct Rates {
-    log_decay: f32,
+    decay: f32,
     /// `Δ`, or DeltaNet's `beta`.
     write: f32,
     /// What makes DeltaNet's `b` and `c` into `k` and `q`; otherwise 1.
@@ -49,207 +48,187 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Scan, state: State, out: Output) {
         ScanKind::Mamba2 { .. } => op.dt,
     };
     let [x, b, c, dt, extra] = [op.x, op.b, op.c, op.dt, extra].map(|view| cx.input(view));
-    let (scan, spans) = (Recurrence { s: cx.s, op, x, b, c, dt, extra, state, out }, &cx.step.spans);
-    if let ScanKind::Mamba { skip, .. } = &op.kind {
-        let strips = op.heads.div_ceil(STRIP);
-        return cx.each(
-            spans.len() * strips,
-            #[inline(always)]
-            |task, scratch| {
-                for first in (task % strips * STRIP..op.heads).take(STRIP).step_by(S::LANES) {
-                    scan.mamba(&spans[task / strips], first, skip, scratch);
-                }
-            },
-        );
-    }
+    let scan = Recurrence { s: cx.s, op, x, b, c, dt, extra, state, out };
+    let spans = &cx.step.spans;
+    let tasks = if let ScanKind::Mamba { .. } = op.kind { op.heads.div_ceil(STRIP) } else { op.heads };
     cx.each(
-        spans.len() * op.heads,
+        spans.len() * tasks,
         #[inline(always)]
         |task, scratch| {
-            let (span, head, len) = (&spans[task / op.heads], task % op.heads, op.head_dim * op.state_dim);
-            // SAFETY: one task has this span and head.
-            let state = unsafe { state.begin(span, head * len, len) };
-            for first in span.rows.clone().step_by(CHUNK) {
-                match CHUNK.min(span.rows.end - first) {
-                    rows @ MIN_CHUNK.. => scan.chunk(first, rows, head, state, scratch),
-                    rows => {
-                        for row in first..first + rows {
-                            scan.step(row, head, state);
-                        }
+            let span = &spans[task / tasks];
+            let task = task % tasks;
+            match &op.kind {
+                ScanKind::Mamba { skip, .. } => {
+                    for first in (task * STRIP..op.heads).take(STRIP).step_by(S::LANES) {
+                        scan.mamba(span, first, skip, scratch);
                     }
                 }
+                ScanKind::Mamba2 { skip } => scan.head::<false>(span, task, skip[task], scratch),
+                ScanKind::DeltaNet { .. } => scan.head::<true>(span, task, 0.0, scratch),
             }
         },
     );
+}
+
+/// Runs `work` on a tile as `[state_dim][lanes]`. One with fewer lines is copied to `padded` and back.
+#[inline(always)]
+fn with_whole_tile(tile: &mut [f32], padded: &mut [f32], lanes: usize, work: impl FnOnce(&mut [f32])) {
+    let lines = tile.len() * lanes / padded.len();
+    if lines < lanes {
+        padded.fill(0.0);
+        for (to, from) in padded.chunks_exact_mut(lanes).zip(tile.chunks_exact(lines)) {
+            to[..lines].copy_from_slice(from);
+        }
+    }
+    work(if lines < lanes { padded } else { tile });
+    if lines < lanes {
+        for (to, from) in tile.chunks_exact_mut(lines).zip(padded.chunks_exact(lanes)) {
+            to.copy_from_slice(&from[..lines]);
+        }
+    }
 }
 
 impl<'a, S: Simd> Recurrence<'a, S> {
     /// One vector of channels, from `first`.
     #[inline(always)]
     fn mamba(&self, span: &Span, first: usize, skip: &[f32], scratch: &mut Scratch) {
-        let (s, op, n) = (self.s, self.op, self.op.state_dim);
+        let Self { s, op, .. } = *self;
+        let n = op.state_dim;
         let width = S::LANES.min(op.heads - first);
         // SAFETY: one task has this span and these channels.
-        let state = unsafe { self.state.begin(span, first * n, width * n) };
-        let [lanes, rates] = scratch.floats([n * S::LANES; 2]);
+        let tile = unsafe { self.state.begin(span, first * n, width * n) };
+        let [padded, rates] = scratch.floats([n * S::LANES; 2]);
         for channel in 0..S::LANES {
-            let from = channel.min(width - 1) * n;
-            for (i, (&value, &rate)) in state[from..from + n].iter().zip(&op.a[first * n + from..]).enumerate() {
-                (lanes[i * S::LANES + channel], rates[i * S::LANES + channel]) = (value, rate);
+            for (i, &rate) in op.a[(first + channel.min(width - 1)) * n..][..n].iter().enumerate() {
+                rates[i * S::LANES + channel] = rate;
             }
         }
-        for row in span.rows.clone() {
-            let x = s.load_some(&self.x.row(row)[first..]);
-            let delta = math::softplus(s, s.load_some(&self.dt.row(row)[first..]) + s.load_some(&op.dt_bias[first..]));
-            let mut y = x * s.load_some(&skip[first..]);
-            let dimensions = lanes.chunks_exact_mut(S::LANES).zip(rates.chunks_exact(S::LANES));
-            for ((lanes, rates), (&b, &c)) in dimensions.zip(self.b.row(row).iter().zip(self.c.row(row))) {
-                let value = s.fma(math::exp(s, delta * s.load(rates)), s.load(lanes), delta * x * s.splat(b));
-                s.store(lanes, value);
-                y = s.fma(value, s.splat(c), y);
-            }
-            let y = y * math::silu(s, s.load_some(&self.extra.row(row)[first..]));
-            // SAFETY: as above.
-            s.store_some(unsafe { self.out.part(row, first, width) }, y);
-        }
-        for (channel, line) in state.chunks_exact_mut(n).enumerate() {
-            line.iter_mut().enumerate().for_each(|(i, value)| *value = lanes[i * S::LANES + channel]);
-        }
+        with_whole_tile(
+            tile,
+            padded,
+            S::LANES,
+            #[inline(always)]
+            |tile| {
+                for row in span.rows.clone() {
+                    let x = s.load_some(&self.x.row(row)[first..]);
+                    let dt = s.load_some(&self.dt.row(row)[first..]) + s.load_some(&op.dt_bias[first..]);
+                    let delta = math::softplus(s, dt);
+                    let mut y = x * s.load_some(&skip[first..]);
+                    let dimensions = tile.chunks_exact_mut(S::LANES).zip(rates.chunks_exact(S::LANES));
+                    for ((lanes, rates), (&b, &c)) in dimensions.zip(self.b.row(row).iter().zip(self.c.row(row))) {
+                        let value = s.fma(math::exp(s, delta * s.load(rates)), s.load(lanes), delta * x * s.splat(b));
+                        s.store(lanes, value);
+                        y = s.fma(value, s.splat(c), y);
+                    }
+                    let y = y * math::silu(s, s.load_some(&self.extra.row(row)[first..]));
+                    // SAFETY: as above.
+                    s.store_some(unsafe { self.out.part(row, first, width) }, y);
+                }
+            },
+        );
     }
 
-    /// One head's `x`, `b`, `c` and output in a row, and its rates.
+    /// One head's part of `b` or `c` in a row.
     #[inline(always)]
-    fn operands(&self, row: usize, head: usize) -> ([&'a [f32]; 3], Rates) {
-        let (s, op, n) = (self.s, self.op, self.op.state_dim);
-        let (b, c) = (&self.b.row(row)[op.group_of(head) * n..][..n], &self.c.row(row)[op.group_of(head) * n..][..n]);
+    fn of_head(&self, input: Input<'a>, row: usize, head: usize) -> &'a [f32] {
+        &input.row(row)[self.op.group_of(head) * self.op.state_dim..][..self.op.state_dim]
+    }
+
+    #[inline(always)]
+    fn rates(&self, row: usize, head: usize) -> Rates {
+        let Self { s, op, .. } = *self;
         let delta = s.max_lane(math::softplus(s, s.splat(self.dt.row(row)[head] + op.dt_bias[head])));
-        let mut rates = Rates { log_decay: delta * op.a[head], write: delta, b_scale: 1.0, c_scale: 1.0 };
+        let mut rates = Rates { decay: (delta * op.a[head]).exp(), write: delta, b_scale: 1.0, c_scale: 1.0 };
         if let ScanKind::DeltaNet { eps, .. } = op.kind {
+            let b_squares = math::sum_of_squares(s, self.of_head(self.b, row, head));
+            let c_squares = math::sum_of_squares(s, self.of_head(self.c, row, head));
             rates.write = (1.0 + (-self.extra.row(row)[head]).exp()).recip();
-            rates.b_scale = (math::sum_of_squares(s, b) + eps).sqrt().recip();
-            rates.c_scale = ((math::sum_of_squares(s, c) + eps) * n as f32).sqrt().recip();
+            rates.b_scale = (b_squares + eps).sqrt().recip();
+            rates.c_scale = ((c_squares + eps) * op.state_dim as f32).sqrt().recip();
         }
-        ([&self.x.row(row)[head * op.head_dim..][..op.head_dim], b, c], rates)
+        rates
     }
 
-    /// Whether the recurrence is DeltaNet's, and how much of `x` goes straight to the output.
+    /// `CORRECTS` is for DeltaNet. So much of `x` as `skip` says goes straight to the output.
     #[inline(always)]
-    fn kind(&self, head: usize) -> (bool, f32) {
-        match &self.op.kind {
-            ScanKind::Mamba { skip, .. } | ScanKind::Mamba2 { skip } => (false, skip[head]),
-            ScanKind::DeltaNet { .. } => (true, 0.0),
+    fn head<const CORRECTS: bool>(&self, span: &Span, head: usize, skip: f32, scratch: &mut Scratch) {
+        let Scan { head_dim, state_dim, .. } = *self.op;
+        let lines = VECTORS * S::LANES;
+        let [padded, rates] = scratch.floats([lines * state_dim, span.rows.len() * size_of::<Rates>() / 4]);
+        let rates: &mut [Rates] = bytemuck::cast_slice_mut(rates);
+        for (rates, row) in rates.iter_mut().zip(span.rows.clone()) {
+            *rates = self.rates(row, head);
         }
-    }
-
-    #[inline(always)]
-    fn step(&self, row: usize, head: usize, state: &mut [f32]) {
-        let (s, ([x, b, c], rates), (corrects, skip)) = (self.s, self.operands(row, head), self.kind(head));
-        let decay = rates.log_decay.exp();
-        // SAFETY: one task has this row and head.
-        let out = unsafe { self.out.part(row, head * x.len(), x.len()) };
-        for ((line, &x), out) in state.chunks_exact_mut(b.len()).zip(x).zip(out) {
-            let mut held = s.splat(0.0);
-            if corrects {
-                for (line, b) in line.chunks_exact(S::LANES).zip(b.chunks_exact(S::LANES)) {
-                    super::simd::prefetch::<2>(line.as_ptr().wrapping_add(2048).cast());
-                    held = s.fma(s.load(line), s.load(b), held);
-                }
-            }
-            let w = s.splat(rates.write * rates.b_scale * (x - decay * rates.b_scale * s.sum_lanes(held)));
-            let mut y = s.splat(0.0);
-            let vectors = b.chunks_exact(S::LANES).zip(c.chunks_exact(S::LANES));
-            for (line, (b, c)) in line.chunks_exact_mut(S::LANES).zip(vectors) {
-                let value = s.fma(w, s.load(b), s.splat(decay) * s.load(line));
-                s.store(line, value);
-                y = s.fma(value, s.load(c), y);
-            }
-            *out = rates.c_scale * s.sum_lanes(y) + skip * x;
+        for first in (0..head_dim).step_by(lines) {
+            let column = head * head_dim + first;
+            let width = lines.min(head_dim - first);
+            // SAFETY: one task has this span and head.
+            let tile = unsafe { self.state.begin(span, column * state_dim, width * state_dim) };
+            with_whole_tile(
+                tile,
+                padded,
+                lines,
+                #[inline(always)]
+                |tile| self.pass_rows::<CORRECTS>(span, head, column..column + width, skip, rates, tile),
+            );
         }
     }
 
-    /// Up to [`CHUNK`] rows at once. With `L[t]` the log of the decay from the chunk's start through row `t`:
-    ///
-    /// - `w[t] = write[t] x[t]`, less for DeltaNet `write[t] (e^L[t] S b[t] + Σ_{u<t} e^(L[t]-L[u]) (b[u]·b[t]) w[u])`
-    /// - `out[t] = e^L[t] S c[t] + Σ_{u≤t} e^(L[t]-L[u]) (b[u]·c[t]) w[u]`
-    /// - `S = e^L[last] S + Σ_u e^(L[last]-L[u]) w[u] b[u]ᵀ`
-    ///
-    /// The rows of the chunk lie along the lanes.
     #[inline(always)]
-    fn chunk(&self, first: usize, rows: usize, head: usize, state: &mut [f32], scratch: &mut Scratch) {
-        /// The stride of matrices that have the columns for `c`, then those for `b`.
-        const BOTH: usize = 2 * CHUNK;
-        let (s, p, n, (corrects, skip)) = (self.s, self.op.head_dim, self.op.state_dim, self.kind(head));
-        let [b, across, gram, reads, plain, solved, inverse] =
-            scratch.floats([CHUNK * n, n * BOTH, CHUNK * BOTH, p * BOTH, p * CHUNK, p * CHUNK, CHUNK * CHUNK]);
-        if rows < CHUNK {
-            across.fill(0.0);
-            plain.fill(0.0);
-        }
-        let (mut logs, mut writes, mut log) = ([0.0; CHUNK], [0.0; CHUNK], 0.0);
-        for (t, b) in b.chunks_exact_mut(n).take(rows).enumerate() {
-            let ([x, raw_b, c], rates) = self.operands(first + t, head);
-            update!(s, b, |i, _| s.load(&raw_b[i..]) * s.splat(rates.b_scale));
-            for ((line, b), c) in across.as_chunks_mut::<BOTH>().0.iter_mut().zip(&*b).zip(c) {
-                (line[t], line[CHUNK + t]) = (rates.c_scale * c, *b);
+    fn pass_rows<const CORRECTS: bool>(
+        &self,
+        span: &Span,
+        head: usize,
+        columns: std::ops::Range<usize>,
+        skip: f32,
+        rates: &[Rates],
+        tile: &mut [f32],
+    ) {
+        let s = self.s;
+        let lines = VECTORS * S::LANES;
+        let ahead = |lanes: &[f32]| {
+            for line in (0..4 * lines).step_by(64) {
+                prefetch::<2>(lanes.as_ptr().cast::<u8>().wrapping_add(AHEAD + line));
             }
-            plain.as_chunks_mut::<CHUNK>().0.iter_mut().zip(x).for_each(|(line, x)| line[t] = rates.write * x);
-            log += rates.log_decay;
-            (logs[t], writes[t]) = (rates.log_decay, rates.write);
-        }
-        let width = if corrects { BOTH } else { CHUNK };
-        Gemm::new(p, n, width, 0.0).run(s, (state, n), (across, BOTH), (reads, BOTH));
-        Gemm::new(rows, n, width, 0.0).run(s, (b, n), (across, BOTH), (gram, BOTH));
-
-        // Each span of log-decay is summed from its own terms: a difference of two long sums would lose digits.
-        let decays_from = |start: usize| {
-            let mut sums = [0.0; CHUNK];
-            (start..CHUNK).fold(0.0, |sum, t| {
-                sums[t] = sum + logs[t];
-                sums[t]
-            });
-            sums
         };
-        let (mut since_start, mut until_end) = (decays_from(0), [0.0; CHUNK]);
-        update!(s, since_start, |_, log| math::exp(s, log));
-        for (u, line) in gram.chunks_exact_mut(BOTH).take(rows).enumerate() {
-            let mut decays = decays_from(u + 1);
-            update!(s, decays, |_, log| math::exp(s, log));
-            decays[..u].fill(0.0);
-            until_end[u] = decays[CHUNK - 1];
-            update!(s, line[..width], |i, dot| dot * s.load(&decays[i % CHUNK..]));
-        }
-
-        let mut w = plain;
-        if corrects {
-            for (w, reads) in w.chunks_exact_mut(CHUNK).zip(reads.chunks_exact(BOTH)) {
-                update!(s, w, |t, w| w - s.load(&reads[CHUNK + t..])
-                    * (s.load(&writes[t..]) * s.load(&since_start[t..])));
+        // `S b`, for the row to come.
+        let mut held = [s.splat(0.0); VECTORS];
+        if CORRECTS {
+            for (lanes, &b) in tile.chunks_exact(lines).zip(self.of_head(self.b, span.rows.start, head)) {
+                ahead(lanes);
+                held = each!(v in [0 1] => s.fma(s.load(&lanes[v * S::LANES..]), s.splat(b), held[v]));
             }
-            // Inverts the unit triangular matrix that ties each `w` to the earlier ones, from its last row up.
-            for u in (0..rows).rev() {
-                let (line, later) = inverse[u * CHUNK..rows * CHUNK].split_at_mut(CHUNK);
-                line.fill(0.0);
-                line[u] = 1.0;
-                for (t, later) in (u + 1..).zip(later.chunks_exact(CHUNK)) {
-                    let tie = s.splat(-writes[t] * gram[u * BOTH + CHUNK + t]);
-                    update!(s, line, |i, value| s.fma(tie, s.load(&later[i..]), value));
+        }
+        for (row, rates) in span.rows.clone().zip(rates) {
+            let x = &self.x.row(row)[columns.clone()];
+            let x = each!(v in [0 1] => s.load_some(&x[(v * S::LANES).min(x.len())..]));
+            let known = s.splat(rates.decay * rates.b_scale);
+            let w = each!(v in [0 1] => s.splat(rates.write * rates.b_scale) * (x[v] - known * held[v]));
+            let b = self.of_head(self.b, row, head);
+            let c = self.of_head(self.c, row, head);
+            let next_b = self.of_head(self.b, (row + 1).min(span.rows.end - 1), head);
+            let mut y = [s.splat(0.0); VECTORS];
+            held = y;
+            for (lanes, ((&b, &c), &next_b)) in tile.chunks_exact_mut(lines).zip(b.iter().zip(c).zip(next_b)) {
+                if !CORRECTS {
+                    ahead(lanes);
                 }
+                each!(v in [0 1] => {
+                    let lanes = &mut lanes[v * S::LANES..];
+                    let value = s.fma(w[v], s.splat(b), s.splat(rates.decay) * s.load(lanes));
+                    s.store(lanes, value);
+                    y[v] = s.fma(value, s.splat(c), y[v]);
+                    if CORRECTS {
+                        held[v] = s.fma(value, s.splat(next_b), held[v]);
+                    }
+                });
             }
-            Gemm::new(p, rows, CHUNK, 0.0).run(s, (w, CHUNK), (inverse, CHUNK), (solved, CHUNK));
-            w = solved;
-        }
-
-        for reads in reads.chunks_exact_mut(BOTH) {
-            update!(s, reads[..CHUNK], |t, y| y * s.load(&since_start[t..]));
-        }
-        Gemm::new(p, rows, CHUNK, 1.0).run(s, (w, CHUNK), (gram, BOTH), (reads, BOTH));
-        for t in 0..rows {
             // SAFETY: one task has this row and head.
-            let out = unsafe { self.out.part(first + t, head * p, p) };
-            let lines = reads.as_chunks::<BOTH>().0.iter().zip(&self.x.row(first + t)[head * p..]);
-            out.iter_mut().zip(lines).for_each(|(out, (line, x))| *out = line[t] + skip * x);
+            let out = unsafe { self.out.part(row, columns.start, columns.len()) };
+            each!(v in [0 1] => {
+                let out = &mut out[(v * S::LANES).min(columns.len())..];
+                s.store_some(out, s.fma(y[v], s.splat(rates.c_scale), s.splat(skip) * x[v]));
+            });
         }
-        update!(s, w, |i, w| w * s.load(&until_end[i % CHUNK..]));
-        Gemm::new(p, rows, n, log.exp()).run(s, (w, CHUNK), (b, n), (state, n));
     }
 }

@@ -1,7 +1,7 @@
 //! The summary of each output's logits, a task for each.
 
 use super::memory::Shared;
-use super::simd::Simd;
+use super::simd::{MAX_LANES, Simd};
 use super::{Context, math};
 use crate::backend::Summary;
 use crate::program::View;
@@ -21,13 +21,10 @@ pub fn run<S: Simd>(cx: Context<S>, logits: View) -> Vec<Summary> {
         |output, _| {
             let row = logits.row(output);
             let most = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-            let vectors = row.chunks_exact(S::LANES);
-            let rest: f32 = vectors.remainder().iter().map(|logit| (logit - most).exp()).sum();
-            let mut total = s.splat(0.0);
-            for vector in vectors {
-                total = total + math::exp(s, s.load(vector) - s.splat(most));
-            }
-            let log_total = most + (s.sum_lanes(total) + rest).ln();
+            let (whole, rest) = row.split_at(row.len() - row.len() % MAX_LANES);
+            let rest: f32 = rest.iter().map(|logit| (logit - most).exp()).sum();
+            let total = total!(s, whole.len(), |i, sum| sum + math::exp(s, s.load(&whole[i..]) - s.splat(most)));
+            let log_total = most + (total + rest).ln();
             let best = row.iter().position(|&logit| logit == most).unwrap_or(0) as u32;
             let scored = step.want(output).scored().map_or(0, |token| token.0 as usize);
             // SAFETY: each output is in one task.

@@ -1,8 +1,10 @@
+use std::path::{Path, PathBuf};
+
 use super::*;
 use crate::Token;
 use crate::backend::reference::Reference;
 use crate::backend::sequences::Sequences;
-use crate::check::model::{Feed, Trial};
+use crate::check::model::{Feed, Trial, recorded_models};
 use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::program::{Builder, CacheType, Embed, Linear, Matmul, OpKind, Step, Weight};
@@ -31,16 +33,44 @@ fn every_kernel_set_is_about_as_exact_as_llama_cpp_on_quantised_models() {
     devices(2).for_each(|device| assert_quantised_models_match(&device));
 }
 
-#[test]
-fn thread_count_does_not_change_a_bit() {
-    let tokens: Vec<_> = (0..700).map(|i| Token(i * 37 % 768)).collect();
-    for model in ["gpt-oss.gguf", "qwen3next.gguf", "mamba.gguf"] {
-        let [one, five] = [1, 5].map(|threads| {
-            let mut trial = Trial::new(&devices(threads).next().unwrap(), &fixture(model), tokens.len(), 3).unwrap();
-            trial.logprobs(&tokens, &[0, 682, 699], Feed::OddChunks).unwrap()
-        });
-        assert!(one == five, "{model}");
+/// Feeds a seeded prompt whole, and then in other ways, by other kernel sets and numbers of threads.
+fn assert_same_bits(path: &Path, length: usize, vocabulary: u32) {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let tokens: Vec<_> = (0..length).map(|_| Token(rng.u32(..vocabulary))).collect();
+    let positions = [0, 30, 127, 256, 300, 513, length - 2, length - 1];
+    let mut expected = None;
+    for (turn, feed) in Feed::ALL.into_iter().enumerate() {
+        // `portable` has no fused multiply-add, so it agrees only with itself.
+        let mut sets = Kernels::available();
+        sets.truncate((sets.len() - 1).max(1));
+        let kernels = sets.swap_remove(turn % sets.len());
+        let name = kernels.name;
+        let device = Cpu::with(kernels, [2, 5, 1, 3][turn]).unwrap();
+        let mut trial = Trial::new(&device, path, length, positions.len()).unwrap();
+        let found = trial.logprobs(&tokens, &positions, feed).unwrap();
+        assert!(found.iter().flatten().all(|logprob| logprob.is_finite()));
+        assert!(*expected.get_or_insert_with(|| found.clone()) == found, "{path:?}, {feed:?}, {name}");
     }
+}
+
+#[test]
+fn no_chunk_batch_thread_count_or_kernel_set_changes_a_bit() {
+    let mut paths = recorded_models(&std::env::var_os("SEGNO_TEST_MODELS").map_or(fixture(""), PathBuf::from)).unwrap();
+    paths.extend(["q4_k_m", "iq4_xs"].map(|quant| fixture(&format!("quantised/llama-{quant}.gguf"))));
+    for path in paths {
+        assert_same_bits(&path, 650, 768);
+    }
+}
+
+#[test]
+fn the_bits_hold_where_attention_takes_longer_segments() {
+    assert_same_bits(&fixture("qwen3.gguf"), 4700, 768);
+}
+
+#[test]
+fn the_bits_hold_on_real_weights() {
+    let Some(path) = smollm2("q8_0") else { return };
+    assert_same_bits(&path, 620, 49152);
 }
 
 /// The product of `weight` with every row of `table`.
@@ -67,7 +97,7 @@ fn products_with_whole_bytes_are_exact_in_every_type() {
     let devices: Vec<_> = devices(2).collect();
     for &dtype in DType::ALL {
         // Before codes above 127, a pair of activations may have to share the range of one.
-        let most = if formats::is_wide(dtype) { [64, 63] } else { [127, 127] };
+        let most = if !dtype.is_float() && product::rounding(dtype).narrow { [64, 63] } else { [127, 127] };
         let mut x = [most.repeat(COLS / 2), most.map(|most: i8| -most).repeat(COLS / 2)].concat();
         x.extend((0..9 * COLS).map(|i| most[i % 2]).map(|most| rng.i8(-most..=most)));
         x.chunks_mut(32).for_each(|block| (block[0], block[1]) = (127, 0));
@@ -105,16 +135,20 @@ fn equal_neighbours_do_not_saturate_the_greatest_codes() {
 
 /// Checking a draft then gives the very tokens that decoding gives.
 #[test]
-fn a_rows_product_does_not_depend_on_the_rows_beside_it() {
+fn a_rows_product_depends_on_neither_the_rows_beside_it_nor_the_kernel_set() {
     let mut rng = fastrand::Rng::with_seed(3);
-    for device in devices(2) {
-        for &dtype in DType::ALL {
-            let cols = if dtype.block_len() > 32 { 512 } else { 288 };
-            let x = quant::random(DType::F32, 17 * cols, 1.0, &mut rng);
-            let w = weight("w", dtype, cols, quant::random(dtype, 70 * cols, 1.0, &mut rng));
-            let of = |rows: usize| product(&device, &weight("x", DType::F32, cols, x[..4 * rows * cols].to_vec()), &w);
+    let devices: Vec<_> = devices(2).collect();
+    for &dtype in DType::ALL {
+        let cols = if dtype.is_float() { 333 } else { 288_usize.next_multiple_of(dtype.block_len()) };
+        let x = quant::random(DType::F32, 17 * cols, 1.0, &mut rng);
+        let w = weight("w", dtype, cols, quant::random(dtype, 70 * cols, 1.0, &mut rng));
+        let mut first = None;
+        for device in &devices {
+            let of = |rows: usize| product(device, &weight("x", DType::F32, cols, x[..4 * rows * cols].to_vec()), &w);
             let all = of(17);
             assert!([1, 2, 4, 5, 7].into_iter().all(|rows| of(rows) == all[..rows * 70]), "{dtype}");
+            let name = device.kernels.name;
+            assert!(name == "portable" || *first.get_or_insert_with(|| all.clone()) == all, "{dtype}, {name}");
         }
     }
 }

@@ -31,6 +31,7 @@ const KNOBS: [(&str, &[usize], TrialStep); 6] = [
 
 pub fn settings() -> Vec<Setting> {
     let setting = |(name, candidates, trial): (_, &[usize], _)| Setting {
+        same_bits: false,
         name,
         candidates: candidates.iter().map(usize::to_string).collect(),
         trials: vec![trial],

@@ -53,12 +53,12 @@ pub fn run(op: &Experts, all: &Activations, row: usize) -> Vec<f32> {
     let mut sum = vec![0.0; op.down.weight.rows];
     for (&expert, weight) in chosen.iter().zip(weights) {
         let expert = expert as usize;
-        let up = &linear(&op.up, expert, &x)[0];
+        let up = &linear(&op.up, all, expert, &x)[0];
         let hidden = match &op.unit {
-            ExpertUnit::Gated(gate, kind) => glu(*kind, &linear(gate, expert, &x)[0], up),
+            ExpertUnit::Gated(gate, kind) => glu(*kind, &linear(gate, all, expert, &x)[0], up),
             ExpertUnit::Plain(activation) => up.iter().map(|&value| activate(*activation, value)).collect(),
         };
-        for (sum, y) in sum.iter_mut().zip(&linear(&op.down, expert, &[hidden])[0]) {
+        for (sum, y) in sum.iter_mut().zip(&linear(&op.down, all, expert, &[hidden])[0]) {
             *sum += weight * y;
         }
     }

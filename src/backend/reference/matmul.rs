@@ -3,6 +3,7 @@
 use super::elementwise::glu;
 use super::{Activations, decode, dot, norm};
 use crate::program::{Embed, Linear, Lookup, Matmul, Step};
+use crate::quant::DType;
 
 pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32> {
     let token = step.tokens[row];
@@ -17,13 +18,19 @@ pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32>
 }
 
 /// One expert's matrix and bias applied to each of `inputs`.
-pub fn linear(part: &Linear, expert: usize, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
+pub fn linear(part: &Linear, all: &Activations, expert: usize, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
     let weight = &part.weight;
+    let mut inputs = inputs.to_vec();
+    if all.rounds_to_bf16 && weight.dtype == DType::BF16 {
+        for x in inputs.iter_mut().flatten() {
+            *x = half::bf16::from_f32(*x).to_f32();
+        }
+    }
     let mut outputs = vec![Vec::new(); inputs.len()];
     for row in 0..weight.rows {
         let values = decode(weight.dtype, weight.row(expert, row), weight.cols);
         let bias = part.bias.as_ref().map_or(0.0, |bias| bias[expert * weight.rows + row]);
-        for (out, x) in outputs.iter_mut().zip(inputs) {
+        for (out, x) in outputs.iter_mut().zip(&inputs) {
             out.push(dot(&values, x) + bias);
         }
     }
@@ -35,7 +42,7 @@ pub fn run(op: &Matmul, all: &Activations, rows: usize) -> Vec<Vec<f32>> {
         return Vec::new();
     }
     let inputs: Vec<_> = (0..rows).map(|row| norm::rms(op.norm.as_ref(), all.row(op.x, row))).collect();
-    let parts: Vec<_> = op.parts.iter().map(|part| linear(part, 0, &inputs)).collect();
+    let parts: Vec<_> = op.parts.iter().map(|part| linear(part, all, 0, &inputs)).collect();
     let combine = |row: usize| match op.glu {
         Some(kind) => glu(kind, &parts[0][row], &parts[1][row]),
         None => parts.iter().flat_map(|part| &part[row]).copied().collect(),

@@ -20,17 +20,26 @@ use crate::error::Result;
 use crate::program::*;
 use crate::quant::{self, DType};
 
-pub struct Reference(DeviceInfo);
+pub struct Reference {
+    info: DeviceInfo,
+    rounds_to_bf16: bool,
+}
 
 impl Reference {
     pub fn new() -> Self {
-        Self(DeviceInfo { id: "reference".into(), description: "plain scalar code, for tests".into(), hardware: false })
+        let description = "plain scalar code, for tests".into();
+        Self { info: DeviceInfo { id: "reference".into(), description, hardware: false }, rounds_to_bf16: false }
+    }
+
+    /// The one to hold a device to.
+    pub fn of(device: &dyn Device) -> Self {
+        Self { rounds_to_bf16: device.rounds_to_bf16(), ..Self::new() }
     }
 }
 
 impl Device for Reference {
     fn info(&self) -> &DeviceInfo {
-        &self.0
+        &self.info
     }
 
     fn free_memory(&self) -> Option<u64> {
@@ -39,12 +48,19 @@ impl Device for Reference {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         let pools = Pools { spec: program.cache.clone(), types: limits.cache_type, pages: HashMap::new() };
-        Ok(Box::new(Loaded { program: program.clone(), pools, logits: Vec::new(), tickets: Synchronous::default() }))
+        Ok(Box::new(Loaded {
+            program: program.clone(),
+            rounds_to_bf16: self.rounds_to_bf16,
+            pools,
+            logits: Vec::new(),
+            tickets: Synchronous::default(),
+        }))
     }
 }
 
 struct Loaded {
     program: Program,
+    rounds_to_bf16: bool,
     pools: Pools,
     logits: Vec<f32>,
     tickets: Synchronous,
@@ -53,6 +69,7 @@ struct Loaded {
 /// The buffers written so far in a step.
 struct Activations<'a> {
     program: &'a Program,
+    rounds_to_bf16: bool,
     buffers: Vec<Vec<f32>>,
 }
 
@@ -146,7 +163,11 @@ impl Backend for Loaded {
         let step = &*self.tickets.begin(step, &self.logits)?;
         let program = &self.program;
         let pools = &mut self.pools;
-        let mut x = Activations { program, buffers: vec![Vec::new(); program.buffers.len()] };
+        let mut x = Activations {
+            rounds_to_bf16: self.rounds_to_bf16,
+            program,
+            buffers: vec![Vec::new(); program.buffers.len()],
+        };
         for op in &program.ops {
             let rows = 0..step.count(program.rows(op));
             let spans = step.spans.iter();

@@ -63,7 +63,14 @@ impl Variants {
     pub fn settings(self) -> Vec<Setting> {
         let offered = VARIANTS.into_iter().filter(|variant| self.names().contains(&variant.0));
         let candidates = vec!["off".to_owned(), "on".to_owned()];
-        offered.map(|(name, trials)| Setting { name, candidates: candidates.clone(), trials: trials.into() }).collect()
+        offered
+            .map(|(name, trials)| Setting {
+                name,
+                candidates: candidates.clone(),
+                trials: trials.into(),
+                same_bits: false,
+            })
+            .collect()
     }
 }
 

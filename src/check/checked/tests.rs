@@ -85,7 +85,12 @@ impl Device for Tunable {
 
     fn settings(&self, _: bool) -> Vec<Setting> {
         let candidates = self.candidates.iter().map(|name| name.to_string()).collect();
-        vec![Setting { name: "way", candidates, trials: vec![TrialStep::DECODE, TrialStep::prefill(9)] }]
+        vec![Setting {
+            name: "way",
+            candidates,
+            trials: vec![TrialStep::DECODE, TrialStep::prefill(9)],
+            same_bits: false,
+        }]
     }
 
     fn tuned(&self, tuning: &Tuning) -> Result<Box<dyn Device>> {

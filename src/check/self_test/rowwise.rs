@@ -96,11 +96,11 @@ impl RowwiseCase {
     }
 
     /// A row for each token.
-    fn expected(&self, whole: &Program) -> Result<Vec<Vec<f32>>> {
+    fn expected(&self, device: &dyn Device, whole: &Program) -> Result<Vec<Vec<f32>>> {
         let program = self.shortcut.as_ref().map_or_else(|| whole.clone(), |(build, _)| program(build));
         let tokens: Vec<_> = (0..TOKENS as u32).map(Token).collect();
         let (step, limits) = step(&program, &tokens);
-        let mut reference = Reference::new().load(&program, &limits)?;
+        let mut reference = Reference::of(device).load(&program, &limits)?;
         let widen = |row: &[f32]| match &self.shortcut {
             Some((_, columns)) => columns.iter().map(|&column| row[column]).collect(),
             None => row.to_vec(),
@@ -111,7 +111,7 @@ impl RowwiseCase {
     pub fn run(&self, device: &dyn Device) -> Result<f32> {
         let program = program(&self.build);
         let width = program.output_width();
-        let by_token = self.expected(&program)?;
+        let by_token = self.expected(device, &program)?;
         let mut rng = fastrand::Rng::with_seed(1);
         let mut steps = Vec::new();
         for rows in self.rows(width) {

@@ -1,17 +1,51 @@
-//! AVX2 with FMA and F16C: Haswell, Zen and their successors.
+//! AVX2 with FMA and F16C: Haswell, Zen and their successors. Alder Lake and its successors add AVX-VNNI.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Simd, spread_byte};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false> {
+    has_vnni: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        (found && is_x86_feature_detected!("f16c")).then_some(Self(()))
+        (found && is_x86_feature_detected!("f16c")).then_some(Self { has_vnni: false })
     }
+
+    pub fn detect_with_vnni() -> Option<Self> {
+        let has_vnni = is_x86_feature_detected!("avxvnni") || has_stand_in();
+        Self::detect().filter(|_| has_vnni).map(|_| Self { has_vnni })
+    }
+}
+
+/// AVX-512 has the same instruction in a longer encoding, so the tests can run these kernels on more processors.
+fn has_stand_in() -> bool {
+    cfg!(test) && is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl")
+}
+
+/// The intrinsic would need its feature in every kernel.
+///
+/// # Safety
+/// The CPU must have AVX-VNNI, or its stand-in.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn dot_vnni(mut sums: __m256i, codes: __m256i, bytes: __m256i) -> __m256i {
+    macro_rules! encoded {
+        ($prefix:literal) => {
+            asm!(
+                concat!($prefix, " vpdpbusd {}, {}, {}"),
+                inout(ymm_reg) sums, in(ymm_reg) codes, in(ymm_reg) bytes,
+                options(pure, nomem, nostack),
+            )
+        };
+    }
+    // SAFETY: the instruction touches only these registers.
+    unsafe { if has_stand_in() { encoded!("{{evex}}") } else { encoded!("{{vex}}") } };
+    sums
 }
 
 #[derive(Clone, Copy)]
@@ -20,11 +54,42 @@ pub struct F(__m256);
 #[derive(Clone, Copy)]
 pub struct I(__m256i);
 
+/// Puts the entries that four 16-bit indices name into the words from `FIRST`.
+///
+/// # Safety
+/// All four must be within the table.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn look_up_four<const FIRST: u8>(mut entries: __m128i, table: &[u16], indices: u64) -> __m128i {
+    // SAFETY: it reads the entries, as the caller allows.
+    unsafe {
+        asm!(
+            "movzx {index:e}, {indices:x}",
+            "vpinsrw {entries}, {entries}, word ptr [{table} + 2 * {index}], {first}",
+            "mov {index:e}, {indices:e}",
+            "shr {index:e}, 16",
+            "vpinsrw {entries}, {entries}, word ptr [{table} + 2 * {index}], {first} + 1",
+            "shr {indices}, 32",
+            "movzx {index:e}, {indices:x}",
+            "vpinsrw {entries}, {entries}, word ptr [{table} + 2 * {index}], {first} + 2",
+            "shr {indices:e}, 16",
+            "vpinsrw {entries}, {entries}, word ptr [{table} + 2 * {indices}], {first} + 3",
+            first = const FIRST,
+            index = out(reg) _,
+            indices = inout(reg) indices => _,
+            table = in(reg) table.as_ptr(),
+            entries = inout(xmm_reg) entries,
+            options(pure, readonly, nostack),
+        );
+    }
+    entries
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn settle(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
     value
 }
 
@@ -46,10 +111,11 @@ operators! { I:
     Shr<usize>::shr(a, by) _mm256_srlv_epi32(a.0, _mm256_set1_epi32(by as i32));
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const ROOMY: bool = false;
-    const PAIRS: bool = true;
+    const PAIRS: bool = !VNNI;
+    type Extended = Avx2<true>;
     type F = F;
     type I = I;
 
@@ -63,11 +129,22 @@ impl Simd for Avx2 {
         unsafe { call(body) }
     }
 
+    fn extended(self) -> Option<Avx2<true>> {
+        self.has_vnni.then_some(Avx2 { has_vnni: true })
+    }
+
+    /// One by one, which on a Zen 4 is a little faster than the gather instruction.
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
-        let index = index & self.int(N as u32 - 1);
-        // SAFETY: every index is below `N`.
-        I(unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), index.0) })
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], indices: I) -> I {
+        let indices: [u64; 4] = bytemuck::cast((indices & self.int((N as u32 - 1) * 0x0001_0001)).0);
+        // SAFETY: `self` proves that the CPU has the instructions, and every index is below `N`.
+        unsafe {
+            let [low, high] = each!(half in [0 1] => {
+                let four = look_up_four::<0>(_mm_setzero_si128(), table, indices[2 * half]);
+                look_up_four::<4>(four, table, indices[2 * half + 1])
+            });
+            I(_mm256_set_m128i(high, low))
+        }
     }
 
     methods! {
@@ -115,9 +192,14 @@ impl Simd for Avx2 {
             I(_mm256_add_epi8(bytes.0, _mm256_and_si256(set, _mm256_set1_epi8(value as i8))))
         }
 
-        fn dot(sums: I, codes: I, bytes: I) -> I { I(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(codes.0, bytes.0))) }
-        fn widen(sums: I) -> I { I(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1))) }
-        fn pair_sums(values: F) -> F { values + F(_mm256_permute_ps::<0b10_11_00_01>(values.0)) }
+        fn dot(sums: I, codes: I, bytes: I) -> I {
+            if VNNI {
+                return I(dot_vnni(sums.0, codes.0, bytes.0));
+            }
+            I(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(codes.0, bytes.0)))
+        }
+        fn widen(sums: I) -> I { if VNNI { sums } else { I(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1))) } }
         fn settle(value: I) -> I { I(settle(value.0)) }
+        fn pair_sums(values: F) -> F { values + F(_mm256_permute_ps::<0b10_11_00_01>(values.0)) }
     }
 }

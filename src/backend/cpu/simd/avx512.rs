@@ -1,11 +1,14 @@
 //! AVX-512 with VNNI: Zen 4, Cascade Lake and their successors.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::Simd;
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512 {
+    bf16: bool,
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -13,7 +16,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then_some(Self(()))
+        found.then_some(Self { bf16: is_x86_feature_detected!("avx512bf16") })
     }
 }
 
@@ -22,6 +25,20 @@ pub struct F(__m512);
 
 #[derive(Clone, Copy)]
 pub struct I(__m512i);
+
+/// The intrinsic would need its feature in every kernel, which only some of these processors have.
+///
+/// # Safety
+/// The CPU must have AVX-512 BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn dot_bf16(mut sums: __m512, a: __m512, b: __m512) -> __m512 {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack));
+    }
+    sums
+}
 
 operators! { F:
     Add<F>::add(a, b) _mm512_add_ps(a.0, b.0);
@@ -44,6 +61,8 @@ operators! { I:
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const ROOMY: bool = true;
+    const MAY_HAVE_BF16: bool = true;
+    type Extended = Self;
     type F = F;
     type I = I;
 
@@ -57,11 +76,37 @@ impl Simd for Avx512 {
         unsafe { call(body) }
     }
 
+    /// Each 64 entries are one permutation, and the higher bits of an index choose among those.
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
-        let index = index & self.int(N as u32 - 1);
-        // SAFETY: every index is below `N`.
-        I(unsafe { _mm512_i32gather_epi32::<4>(index.0, table.as_ptr().cast()) })
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], indices: I) -> I {
+        // SAFETY: `self` proves that the CPU has the instructions, and each load has 32 entries of the table.
+        unsafe {
+            let entries = |first: usize| _mm512_loadu_si512(table[first..first + 32].as_ptr().cast());
+            let has = |bit: i16| _mm512_test_epi16_mask(indices.0, _mm512_set1_epi16(bit));
+            let mut found = _mm512_setzero_si512();
+            let high = _mm512_and_si512(indices.0, _mm512_set1_epi16((N as i16 - 1) & !255));
+            for first in (0..N / 256).map(|quarter| 256 * quarter) {
+                let [a, b, c, d] = each!(i in [0 1 2 3] => {
+                    _mm512_permutex2var_epi16(entries(first + 64 * i), indices.0, entries(first + 64 * i + 32))
+                });
+                let [low, upper] = [_mm512_mask_mov_epi16(a, has(64), b), _mm512_mask_mov_epi16(c, has(64), d)];
+                let these = _mm512_mask_mov_epi16(low, has(128), upper);
+                let is_here = _mm512_cmpeq_epi16_mask(high, _mm512_set1_epi16(first as i16));
+                found = if first == 0 { these } else { _mm512_mask_mov_epi16(found, is_here, these) };
+            }
+            I(found)
+        }
+    }
+
+    fn has_bf16(self) -> bool {
+        self.bf16
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, sums: F, a: F, b: F) -> F {
+        debug_assert!(self.bf16);
+        // SAFETY: callers ask `has_bf16` first.
+        F(unsafe { dot_bf16(sums.0, a.0, b.0) })
     }
 
     methods! {
@@ -75,7 +120,13 @@ impl Simd for Avx512 {
         fn fma(a: F, b: F, c: F) -> F { F(_mm512_fmadd_ps(a.0, b.0, c.0)) }
         fn max(a: F, b: F) -> F { F(_mm512_max_ps(a.0, b.0)) }
         fn min(a: F, b: F) -> F { F(_mm512_min_ps(a.0, b.0)) }
-        fn sum_lanes(value: F) -> f32 { _mm512_reduce_add_ps(value.0) }
+        fn pair_sums(values: F) -> F { values + F(_mm512_permute_ps::<0b10_11_00_01>(values.0)) }
+        fn sum_lanes(value: F) -> f32 {
+            let eight = _mm256_add_ps(_mm512_castps512_ps256(value.0), _mm512_extractf32x8_ps::<1>(value.0));
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
         fn max_lane(value: F) -> f32 { _mm512_reduce_max_ps(value.0) }
         fn to_bits(value: F) -> I { I(_mm512_castps_si512(value.0)) }
         fn with_bits(bits: I) -> F { F(_mm512_castsi512_ps(bits.0)) }

@@ -22,6 +22,27 @@ macro_rules! update {
     };
 }
 
+/// Sums `$len` items, by an expression of a vector's first item's index and of the sum so far. Items 16 apart are added
+/// first, so the result has the same bits whatever the number of lanes.
+macro_rules! total {
+    ($s:ident, $len:expr, |$i:ident, $sum:ident| $new:expr) => {{
+        let len: usize = $len;
+        let mut sums = [$s.splat(0.0); 4];
+        for first in (0..len).step_by(16) {
+            each!(v in [0 1 2 3] => if v < 16 / S::LANES && first + v * S::LANES < len {
+                let $i = first + v * S::LANES;
+                let $sum = sums[v];
+                sums[v] = $new;
+            });
+        }
+        $s.sum_lanes(match S::LANES {
+            4 => (sums[0] + sums[2]) + (sums[1] + sums[3]),
+            8 => sums[0] + sums[1],
+            _ => sums[0],
+        })
+    }};
+}
+
 /// Implements operators for a vector newtype whose existence proves that the CPU has the instructions.
 macro_rules! operators {
     ($vector:ident: $($trait:ident<$right:ty>::$method:ident($a:ident, $b:ident) $body:expr;)+) => {$(
@@ -73,6 +94,10 @@ pub const MAX_LANES: usize = 16;
 /// Strips in a panel of weights.
 pub const STRIPS: usize = 4;
 
+/// A stream from memory is requested for the L1 cache just before its use, and this many bytes earlier for the L2 cache.
+/// Two cores of a Zen 4 draw a fifth more than with requests for either alone.
+pub const FAR_AHEAD: usize = 3072;
+
 /// Loads and stores take the first [`Simd::LANES`] items of their slice.
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
@@ -86,7 +111,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const PAIRS: bool = false;
     /// Whether [`Simd::dot`] takes its codes as signed bytes.
     const SIGNED_CODES: bool = false;
+    /// Whether [`Simd::has_bf16`] is ever true.
+    const MAY_HAVE_BF16: bool = false;
 
+    /// Whether [`Simd::dot_matrices`] may be called.
+    const MATRICES: bool = false;
+
+    /// This set with an extension that only the products of bytes use, so that nothing else is compiled twice.
+    type Extended: Simd;
     /// f32 lanes.
     type F: Copy + Add<Output = Self::F> + Sub<Output = Self::F> + Mul<Output = Self::F> + Div<Output = Self::F>;
     /// 32-bit lanes, each also four bytes. `>>` shifts zeros in.
@@ -103,6 +135,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Calls `body`, compiled with this instruction set.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;
 
+    fn extended(self) -> Option<Self::Extended> {
+        None
+    }
+
     fn splat(self, value: f32) -> Self::F;
     fn load(self, from: &[f32]) -> Self::F;
     fn store(self, to: &mut [f32], value: Self::F);
@@ -115,6 +151,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     /// Gives NaN where `b` is NaN.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Each lane plus the other of its pair.
+    fn pair_sums(self, values: Self::F) -> Self::F;
+    /// Adds the upper half of the lanes to the lower, again and again.
     fn sum_lanes(self, value: Self::F) -> f32;
     fn max_lane(self, value: Self::F) -> f32;
     fn to_bits(self, value: Self::F) -> Self::I;
@@ -132,8 +171,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shr_signed(self, value: Self::I, by: usize) -> Self::I;
     /// `table[byte]` for bytes under 16.
     fn lookup(self, table: [u8; 16], bytes: Self::I) -> Self::I;
-    /// `table[lane % N]`, where `N` is a power of two.
-    fn gather<const N: usize>(self, table: &[u32; N], index: Self::I) -> Self::I;
+    /// `table[half % N]` for both 16-bit halves of each lane. `N` is a power of two, at least 256.
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], indices: Self::I) -> Self::I;
     /// Adds `value` to each lane's byte `i` if the lane has bit `4 * nibble + i` set in `bits`.
     fn add_where(self, bytes: Self::I, value: u8, bits: Self::I, nibble: usize) -> Self::I;
 
@@ -146,16 +185,30 @@ pub trait Simd: Copy + Send + Sync + 'static {
         sums
     }
 
-    /// Each lane plus the other of its pair. It is needed only with [`Simd::PAIRS`].
-    #[inline(always)]
-    fn pair_sums(self, values: Self::F) -> Self::F {
-        values
-    }
-
     /// The same value, but computed here. Left alone, the compiler regroups integer sums until they spill.
     #[inline(always)]
     fn settle(self, value: Self::I) -> Self::I {
         value
+    }
+
+    /// Two steps of [`Simd::dot`] for each of two rows of bytes. The sums are in an order of its own.
+    fn dot_matrices(self, _sums: [Self::I; 2], _codes: [Self::I; 2], _bytes: [[u32; 2]; 2]) -> [Self::I; 2] {
+        unreachable!("this instruction set has no matrices")
+    }
+
+    /// The sums of [`Simd::dot_matrices`], as one vector for each row.
+    fn matrices_by_row(self, sums: [Self::I; 2]) -> [Self::I; 2] {
+        sums
+    }
+
+    /// Whether [`Simd::dot_bf16`] may be called.
+    fn has_bf16(self) -> bool {
+        false
+    }
+
+    /// Adds to each lane the product of the bf16 in the upper halves of `a` and `b`, then that of the lower halves.
+    fn dot_bf16(self, _sums: Self::F, _a: Self::F, _b: Self::F) -> Self::F {
+        unreachable!("this instruction set has no bf16")
     }
 
     #[inline(always)]

@@ -1,4 +1,5 @@
 //! NEON with the dot-product extension: Apple silicon, Cortex-A55 and A76, Neoverse, and their successors.
+//! Apple's M2, Neoverse V1 and N2 and their successors add the products of byte matrices, i8mm.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -8,11 +9,18 @@ use bytemuck::{cast, pod_read_unaligned as read};
 use super::Simd;
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon<const I8MM: bool = false> {
+    has_i8mm: bool,
+}
 
 impl Neon {
     pub fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self { has_i8mm: false })
+    }
+
+    pub fn detect_with_i8mm() -> Option<Self> {
+        let has_i8mm = std::arch::is_aarch64_feature_detected!("i8mm");
+        Self::detect().filter(|_| has_i8mm).map(|_| Self { has_i8mm })
     }
 }
 
@@ -29,6 +37,17 @@ fn sdot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
     // SAFETY: the instruction touches only these registers.
     unsafe {
         asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    }
+    sums
+}
+
+/// Adds to lane `2i + j` the products of half `i` of `a` with half `j` of `b`. The intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "i8mm")]
+fn smmla(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("smmla {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
     }
     sums
 }
@@ -51,10 +70,12 @@ operators! { I:
     Shr<usize>::shr(a, by) vshlq_u32(a.0, vdupq_n_s32(-(by as i32)));
 }
 
-impl Simd for Neon {
+impl<const I8MM: bool> Simd for Neon<I8MM> {
     const LANES: usize = 4;
     const ROOMY: bool = true;
     const SIGNED_CODES: bool = true;
+    const MATRICES: bool = I8MM;
+    type Extended = Neon<true>;
     type F = F;
     type I = I;
 
@@ -64,14 +85,22 @@ impl Simd for Neon {
         fn call<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        // SAFETY: `detect` found this feature.
-        unsafe { call(body) }
+        #[target_feature(enable = "dotprod,i8mm")]
+        fn call_with_i8mm<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { if const { I8MM } { call_with_i8mm(body) } else { call(body) } }
+    }
+
+    fn extended(self) -> Option<Neon<true>> {
+        self.has_i8mm.then_some(Neon { has_i8mm: true })
     }
 
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
-        let index: [u32; 4] = cast(index.0);
-        I(cast(each!(i in [0 1 2 3] => table[index[i] as usize % N])))
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], indices: I) -> I {
+        let indices: [u16; 8] = cast(indices.0);
+        I(cast(eight!(half => table[usize::from(indices[half]) % N])))
     }
 
     methods! {
@@ -83,7 +112,8 @@ impl Simd for Neon {
         fn fma(a: F, b: F, c: F) -> F { F(vfmaq_f32(c.0, a.0, b.0)) }
         fn max(a: F, b: F) -> F { F(vmaxq_f32(a.0, b.0)) }
         fn min(a: F, b: F) -> F { F(vminq_f32(a.0, b.0)) }
-        fn sum_lanes(value: F) -> f32 { vaddvq_f32(value.0) }
+        fn pair_sums(values: F) -> F { values + F(vrev64q_f32(values.0)) }
+        fn sum_lanes(value: F) -> f32 { vaddv_f32(vadd_f32(vget_low_f32(value.0), vget_high_f32(value.0))) }
         fn max_lane(value: F) -> f32 { vmaxvq_f32(value.0) }
         fn to_bits(value: F) -> I { I(cast(value.0)) }
         fn with_bits(bits: I) -> F { F(cast(bits.0)) }
@@ -106,5 +136,12 @@ impl Simd for Neon {
         }
 
         fn dot(sums: I, codes: I, bytes: I) -> I { I(sdot(sums.0, codes.0, bytes.0)) }
+        fn dot_matrices(sums: [I; 2], codes: [I; 2], bytes: [[u32; 2]; 2]) -> [I; 2] {
+            let rows = [vzip1q_u32(codes[0].0, codes[1].0), vzip2q_u32(codes[0].0, codes[1].0)];
+            each!(half in [0 1] => I(smmla(sums[half].0, rows[half], cast(bytes))))
+        }
+        fn matrices_by_row(sums: [I; 2]) -> [I; 2] {
+            [I(vuzp1q_u32(sums[0].0, sums[1].0)), I(vuzp2q_u32(sums[0].0, sums[1].0))]
+        }
     }
 }

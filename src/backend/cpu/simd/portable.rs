@@ -62,6 +62,7 @@ impl Simd for Portable {
     const LANES: usize = 4;
     const ROOMY: bool = false;
     const TUNED: bool = false;
+    type Extended = Self;
     type F = F;
     type I = I;
 
@@ -69,8 +70,8 @@ impl Simd for Portable {
         body()
     }
 
-    fn gather<const N: usize>(self, table: &[u32; N], index: I) -> I {
-        I(lanes!(i => table[index.0[i] as usize % N]))
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], indices: I) -> I {
+        I(cast(cast::<_, [u16; 8]>(indices.0).map(|index| table[usize::from(index) % N])))
     }
 
     #[inline]
@@ -104,6 +105,7 @@ impl Simd for Portable {
         fn fma(a: F, b: F, c: F) -> F { a * b + c }
         fn max(a: F, b: F) -> F { F(lanes!(i => if a.0[i] > b.0[i] { a.0[i] } else { b.0[i] })) }
         fn min(a: F, b: F) -> F { F(lanes!(i => if a.0[i] < b.0[i] { a.0[i] } else { b.0[i] })) }
+        fn pair_sums(values: F) -> F { F(lanes!(i => values.0[i] + values.0[i ^ 1])) }
         fn sum_lanes(value: F) -> f32 { (value.0[0] + value.0[2]) + (value.0[1] + value.0[3]) }
         fn max_lane(value: F) -> f32 { value.0[0].max(value.0[2]).max(value.0[1].max(value.0[3])) }
         fn to_bits(value: F) -> I { I(lanes!(i => value.0[i].to_bits())) }
