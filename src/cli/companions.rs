@@ -8,6 +8,8 @@ use super::model::{ModelArgs, cache_type};
 use crate::engine::{DraftOptions, Synthetic};
 use crate::error::{Result, bail, ensure};
 use crate::gguf::Gguf;
+use crate::hub::Companion;
+use crate::hub::stores::LocalModel;
 use crate::models::Projector;
 use crate::program::CacheType;
 use crate::quant::DType;
@@ -113,14 +115,28 @@ impl CompanionArgs {
         Ok(path)
     }
 
-    /// A repository's projector is fetched only for a model whose kind of projector is known.
-    pub fn projector_path(&self, args: &ModelArgs, model: &Gguf) -> Result<Option<PathBuf>> {
-        match (&self.mmproj, args.repository()) {
+    /// The draft head that comes with a model, unless drafts are off or come from another model.
+    pub fn head_path(&self, args: &ModelArgs, files: &LocalModel) -> Result<Option<PathBuf>> {
+        let has_model = self.spec_draft_model.is_some() || self.spec_draft_hf.is_some();
+        if has_model || self.spec_type == [Kind::None] { Ok(None) } else { companion(Companion::Mtp, args, files) }
+    }
+
+    /// The projector that comes with a model is taken only if its kind is known.
+    pub fn projector_path(&self, args: &ModelArgs, files: &LocalModel, model: &Gguf) -> Result<Option<PathBuf>> {
+        match &self.mmproj {
             _ if self.no_mmproj => Ok(None),
-            (None, Some(spec)) if self.mmproj_auto != Some(false) && Projector::exists_for(model) => {
-                args.hub()?.projector(spec)
+            None if self.mmproj_auto != Some(false) && Projector::exists_for(model) => {
+                companion(Companion::Projector, args, files)
             }
-            (named, _) => Ok(named.clone()),
+            named => Ok(named.clone()),
         }
+    }
+}
+
+/// One that was found with the model, or else that of the -hf repository.
+fn companion(kind: Companion, args: &ModelArgs, files: &LocalModel) -> Result<Option<PathBuf>> {
+    match (files.companion(kind), args.source.spec()) {
+        (None, Some(spec)) => args.hub()?.companion(&spec, kind),
+        (found, _) => Ok(found),
     }
 }

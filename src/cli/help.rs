@@ -14,11 +14,14 @@ const SHORT_HELP: [(&str, &[&str], &str); 3] = [
             "device",
             "n_gpu_layers",
             "cache_disk",
+            "models_dir",
+            "sleep_idle_seconds",
             "host",
             "port",
             "api_key",
         ],
-        "  segno -m model.gguf                      Serve a file on http://127.0.0.1:8080
+        "  segno                                    Serve all your models, each when it is asked for
+  segno -m model.gguf                      Serve a file on http://127.0.0.1:8080
   segno -hf OWNER/NAME:Q4_K_M -c 32768     Download a model, and set its context
   segno -m model.gguf --cache-disk state   Keep conversations across restarts",
     ),

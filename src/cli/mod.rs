@@ -10,6 +10,7 @@ mod help;
 mod inspect;
 mod log;
 mod model;
+mod models;
 mod overrides;
 mod perplexity;
 mod rope;
@@ -43,6 +44,15 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Chat in the terminal, or answer one message
     Run(Box<run::Args>),
+    /// Show the models in the cache, and in the stores of Ollama and LM Studio
+    #[command(visible_alias = "ls")]
+    List(models::ListArgs),
+    /// Download models from Hugging Face, or update them
+    Pull(models::PullArgs),
+    /// Delete models from the cache
+    Rm(models::RemoveArgs),
+    /// Show what a running server has loaded
+    Ps(models::StatusArgs),
     /// Measure a model's perplexity on a text
     Perplexity(Box<perplexity::Args>),
     /// Measure prefill and decode rates, or single kernels
@@ -54,7 +64,7 @@ enum Command {
     /// Convert a folder of llama safetensors to a GGUF file
     Convert(convert::Args),
     /// Print a GGUF file's metadata and tensors
-    Inspect(inspect::Args),
+    Inspect(Box<inspect::Args>),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -86,19 +96,30 @@ fn parse() -> Result<Cli, clap::Error> {
     if let Some(error) = spelling::mistyped(&cli, &words) {
         return Err(error);
     }
-    Cli::from_arg_matches(&cli.try_get_matches_from(words)?)
+    let matches = cli.try_get_matches_from(words)?;
+    match (Cli::from_arg_matches(&matches)?.command, matches.subcommand()) {
+        (Command::Serve(args), Some((_, own))) => {
+            let invalid = |error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error}\n"));
+            Ok(Cli { command: Command::Serve(Box::new(args.configured(own).map_err(invalid)?)) })
+        }
+        (command, _) => Ok(Cli { command }),
+    }
 }
 
 fn run(command: Command, log: &Log) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(*args),
         Command::Run(args) => run::run(*args, log),
+        Command::List(args) => models::list(args),
+        Command::Pull(args) => models::pull(args),
+        Command::Rm(args) => models::remove(args),
+        Command::Ps(args) => models::status(args),
         Command::Perplexity(args) => perplexity::run(*args),
         Command::Bench(args) => bench::run(*args),
         Command::Check(args) => check::run(args),
         Command::Synth(args) => synth::run(args),
         Command::Convert(args) => convert::run(args),
-        Command::Inspect(args) => inspect::run(args),
+        Command::Inspect(args) => inspect::run(*args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "segno", &mut script);
@@ -125,4 +146,9 @@ fn read_text(path: &std::path::Path) -> Result<String> {
     let bytes = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
     let text = crate::server::decode_text(&bytes);
     Ok(text.context(|| format!("{} is not UTF-8 text: save it as UTF-8", path.display()))?.replace("\r\n", "\n"))
+}
+
+/// What `--api-prefix` comes to: nothing, or a path with no slash at its end.
+fn route_prefix(given: &str) -> String {
+    given.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect()
 }

@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 use super::engine::EngineArgs;
 use super::read_text;
 use crate::error::Result;
-use crate::fleet::{LoadedModel, Policy};
+use crate::fleet::{LoadedModel, Neighbours, Policy, Summary};
 use crate::gguf::Gguf;
+use crate::hub::stores::LocalModel;
 use crate::placement::Options;
-use crate::server::{Engines, Features, ModelCard, Service, Settings};
+use crate::server::{Engines, Features, ModelCard, Service, Settings, modelfile};
 use crate::text::chat::ChatFormat;
 use crate::text::{ChatTemplate, PairFormat};
 
@@ -43,16 +44,35 @@ pub struct ServicePlan {
 }
 
 impl ServicePlan {
+    #[expect(dead_code, reason = "for `run`")]
     pub fn start(self, engine: &EngineArgs, options: Options) -> Result<Service> {
-        let (path, loaded) = engine.start(options)?;
-        let card = self.card(engine, path, &loaded)?;
+        self.start_among(engine, &engine.model.source.files()?, options, None)
+    }
+
+    /// Flags come before what a Modelfile of Ollama's says, and that before the model's own file.
+    pub fn start_among(
+        self,
+        engine: &EngineArgs,
+        files: &LocalModel,
+        mut options: Options,
+        others: Option<&dyn Neighbours>,
+    ) -> Result<Service> {
+        let stored_defaults = modelfile::defaults(&files.modelfile)?;
+        let shares = if options.unified { 1 } else { options.slots };
+        let stored_context = stored_defaults["num_ctx"].as_u64().filter(|&context| context > 0);
+        options.context = options.context.or(stored_context.map(|context| shares.saturating_mul(context as usize)));
+        let loaded = engine.start_among(files, options, others)?;
+        let card = self.card(engine, files.path.clone(), &loaded)?;
         let LoadedModel { gguf, tokenizer, engines, .. } = loaded;
-        let template = match &self.template {
+        let lacks_template = gguf.opt::<String>("tokenizer.chat_template")?.is_none() && !engines[0].is_encoder();
+        let source =
+            if self.template.is_none() && lacks_template { files.modelfile.template()? } else { self.template };
+        let template = match &source {
             Some(source) => ChatTemplate::new(source, &tokenizer)?,
             None => ChatTemplate::from_gguf(&gguf, &tokenizer)?,
         };
         let advised = Settings::default().overridden(&advised_sampling(&gguf)).unwrap_or_default();
-        let defaults = advised.overridden(&self.defaults)?;
+        let defaults = advised.overridden(&stored_defaults)?.overridden(&self.defaults)?;
         defaults.check(&tokenizer)?;
         Ok(Service {
             pairs: PairFormat::from_gguf(&gguf)?,
@@ -62,12 +82,15 @@ impl ServicePlan {
             card,
             defaults,
             features: self.features,
+            preamble: modelfile::preamble(&files.modelfile)?,
             responses: Default::default(),
+            last_scrape: Default::default(),
         })
     }
 
     fn card(&self, engine: &EngineArgs, path: PathBuf, loaded: &LoadedModel) -> Result<ModelCard> {
         let LoadedModel { gguf, model, .. } = loaded;
+        let Summary { parameters, weight_type, .. } = Summary::new(gguf, None);
         let mut aliases = self.aliases.clone();
         if aliases.is_empty() {
             aliases.push(engine.model.repository().map_or_else(|| path.to_string_lossy().into_owned(), String::from));
@@ -77,8 +100,8 @@ impl ServicePlan {
             aliases,
             tags: self.tags.clone(),
             path,
-            parameters: loaded.parameters(),
-            weight_type: loaded.weight_type(),
+            parameters,
+            weight_type,
             is_byte_level: gguf.req::<String>("tokenizer.ggml.model")? != "llama",
             trained_context: model.trained_context,
             width: gguf.opt::<u32>(&format!("{}.embedding_length", model.architecture))?.unwrap_or(0) as usize,

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result};
 use crate::hub::Hub;
+use crate::hub::stores::{self, LocalModel, Store};
 
 #[derive(Debug, clap::Args)]
 pub struct SourceArgs {
@@ -22,17 +23,29 @@ pub struct SourceArgs {
     /// Use only the cache, never the network
     #[arg(long, env = "LLAMA_ARG_OFFLINE", value_parser = clap::builder::BoolishValueParser::new())]
     offline: bool,
+    /// Download a file even if its architecture is not known
+    #[arg(long, hide = true)]
+    hf_any_architecture: bool,
+    #[arg(skip)]
+    stored: Option<LocalModel>,
 }
 
 impl SourceArgs {
-    /// Takes a plain argument: a repository if it has that form and no file has that name, and otherwise a file.
+    /// Takes a plain argument: a file if there is one, or else a model of Ollama or LM Studio, or else a repository if it
+    /// has that form.
     pub fn choose(&mut self, name: &Path) {
+        let find = |name: &str| {
+            let all = stores::all(&self.hub().ok()?, None).ok()?;
+            let others = all.iter().filter(|model| model.store != Store::Cache);
+            stores::by_name(others, name, |model| (&model.name, &model.aliases)).cloned()
+        };
+        self.stored = name.to_str().filter(|_| !name.exists()).and_then(find);
         let is_repository = |text: &&str| {
             let repository = text.split(':').next().unwrap_or_default();
             let is_path = text.starts_with(['.', '/', '~']) || repository.to_lowercase().ends_with(".gguf");
             repository.matches('/').count() == 1 && !is_path && !name.exists()
         };
-        self.hf_repo = name.to_str().filter(is_repository).map(String::from);
+        self.hf_repo = name.to_str().filter(is_repository).filter(|_| self.stored.is_none()).map(String::from);
         self.model = Some(name.into());
     }
 
@@ -43,14 +56,32 @@ impl SourceArgs {
     pub fn hub(&self) -> Result<Hub> {
         let mut hub = Hub::from_env(self.offline)?;
         hub.token = self.hf_token.clone().or(hub.token);
+        hub.takes_any_architecture = self.hf_any_architecture;
         Ok(hub)
     }
 
-    pub fn path(&self) -> Result<PathBuf> {
-        let Some(spec) = &self.hf_repo else {
-            return self.model.clone().context(|| "no model is named: give -m FILE or -hf REPO");
-        };
+    pub fn file(&self) -> Option<&Path> {
+        self.model.as_deref()
+    }
+
+    /// The repository, with its quant or its file.
+    pub fn spec(&self) -> Option<String> {
+        let spec = self.hf_repo.as_ref()?;
         let repo = spec.split_once(':').map_or(spec.as_str(), |(repo, _)| repo);
-        self.hub()?.resolve(&self.hf_file.as_ref().map_or(spec.clone(), |file| format!("{repo}:{file}")))
+        Some(self.hf_file.as_ref().map_or(spec.clone(), |file| format!("{repo}:{file}")))
+    }
+
+    pub fn path(&self) -> Result<PathBuf> {
+        self.files().map(|files| files.path)
+    }
+
+    pub fn files(&self) -> Result<LocalModel> {
+        match (&self.stored, self.spec()) {
+            (Some(stored), _) => Ok(stored.clone()),
+            (None, Some(spec)) => self.hub()?.resolve(&spec).map(LocalModel::at),
+            (None, None) => {
+                self.model.clone().map(LocalModel::at).context(|| "no model is named: give -m FILE or -hf REPO")
+            }
+        }
     }
 }

@@ -10,7 +10,9 @@ pub fn normalise(cli: &clap::Command, words: impl IntoIterator<Item = OsString>)
     let first = words.get(1).map(|word| word.to_string_lossy().into_owned()).unwrap_or_default();
     if first == "--usage" {
         words[1] = "--help".into();
-    } else if first.starts_with('-') && !["-h", "--help", "-V", "--version"].contains(&first.as_str()) {
+    } else if words.len() == 1
+        || first.starts_with('-') && !["-h", "--help", "-V", "--version"].contains(&first.as_str())
+    {
         words.insert(1, "serve".into());
     }
     let Some(mut command) = words.get(1).and_then(|name| cli.find_subcommand(name)).cloned() else { return words };

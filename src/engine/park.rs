@@ -1,5 +1,7 @@
 //! An engine's share of the host's memory and disk, and what is left of it while its model is not loaded.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::command::Command;
 use super::runner::{ModelRunner, ParkedRunner};
 use super::status::Counters;
@@ -17,6 +19,8 @@ pub struct Footprint {
     is_ram_fixed: bool,
     /// Of the target's pools.
     pages: usize,
+    is_on_host: bool,
+    is_parked: AtomicBool,
     /// Of all pools, if they are in the host's memory.
     host_pool_bytes: u64,
 }
@@ -29,6 +33,8 @@ impl Footprint {
             tier_sizes: runners.iter().map(|runner| runner.tier_sizes()).collect(),
             is_ram_fixed: options.ram_bytes == Some(0),
             pages: runners[0].sched.cache.config().pools.iter().map(|pool| pool.pages).sum(),
+            is_on_host,
+            is_parked: false.into(),
             host_pool_bytes: if is_on_host { pools.map(|pool| pool.pages as u64 * pool.page_bytes).sum() } else { 0 },
         }
     }
@@ -63,9 +69,19 @@ impl Parked {
 }
 
 impl Engine {
+    /// Whether its main device is the host.
+    pub fn is_on_host(&self) -> bool {
+        self.footprint.is_on_host
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.footprint.is_parked.load(Relaxed)
+    }
+
     /// Stops it and frees its devices. Nothing is left of one that has failed.
     pub fn park(&self) -> Option<Parked> {
         let runners = self.end_thread()?.into_iter().map(ModelRunner::park).collect::<Result<_>>();
+        self.footprint.is_parked.store(true, Relaxed);
         Some(Parked {
             runners: runners.inspect_err(|error| tracing::warn!("the cache in memory is lost: {error}")).ok()?,
             versions: self.versions.clone(),

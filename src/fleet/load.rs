@@ -16,6 +16,8 @@ use crate::text::Tokenizer;
 pub struct LoadPlan {
     pub projector: Option<PathBuf>,
     pub draft: Option<PathBuf>,
+    /// The draft head that the model's repository or folder has as a file of its own.
+    pub head: Option<PathBuf>,
     pub drafts: DraftOptions,
     /// LoRA files, each with its first scale.
     pub adapters: Vec<(PathBuf, f32)>,
@@ -69,6 +71,9 @@ pub fn load_among(gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neighbour
             adapters: &adapters,
         },
     )?;
+    if let Some(head) = &plan.head {
+        tracing::debug!("the draft head is {}", head.display());
+    }
     let open_draft = |path: &PathBuf| Gguf::open(path).and_then(|gguf| Ok((Model::new(&gguf)?, gguf)));
     let draft = plan.draft.as_ref().map(open_draft).transpose();
     let draft = draft.map_err(|error| error.during("cannot use the draft model"))?;

@@ -1,9 +1,14 @@
-//! Loading a model, its replicas, and routing among them.
+//! Loading a model, its replicas, routing among them, and the registry of a server's models.
 
-mod description;
+pub mod downloads;
+mod listing;
 mod load;
+pub mod registry;
 mod replicas;
 mod routing;
+mod summary;
 
-pub use load::{LoadPlan, LoadedModel, load};
+pub use listing::{Definition, Listing};
+pub use load::{LoadPlan, LoadedModel, Neighbours, load, load_among};
 pub use routing::{Claim, Policy, Router};
+pub use summary::Summary;

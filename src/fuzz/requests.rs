@@ -14,8 +14,8 @@ use crate::models::Model;
 use crate::placement::{Offload, Options};
 use crate::server::http::exchange::{Exchange, Reply};
 use crate::server::http::json::Checked;
-use crate::server::http::routes::handler;
 use crate::server::http::stream::Frames;
+use crate::server::http::table::model_handler;
 use crate::server::images::Images;
 use crate::server::memory::RequestMemory;
 use crate::server::{Engines, Features, ModelCard, Service, Settings};
@@ -26,7 +26,7 @@ use crate::{ErrorKind, placement};
 pub const REQUESTS: Target = Target { name: "requests", run, seeds };
 
 const MAX_UPDATES: usize = 8;
-const PATHS: [&str; 9] = [
+const PATHS: [&str; 11] = [
     "/completion",
     "/v1/completions",
     "/infill",
@@ -36,6 +36,8 @@ const PATHS: [&str; 9] = [
     "/v1/responses",
     "/v1/messages",
     "/generate",
+    "/api/chat",
+    "/api/generate",
 ];
 
 static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
@@ -54,7 +56,9 @@ static SERVICE: LazyLock<Arc<Service>> = LazyLock::new(|| {
         chat: ChatFormat::new(ChatTemplate::from_gguf(gguf, &tokenizer).unwrap()),
         tokenizer,
         pairs: PairFormat::default(),
+        preamble: Vec::new(),
         responses: Default::default(),
+        last_scrape: Default::default(),
         card: ModelCard {
             name,
             aliases,
@@ -95,6 +99,9 @@ fn seeds() -> Vec<Vec<u8>> {
             "messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b"}]},
             {"role": "assistant", "content": "<think>c"}], "chat_template_kwargs": {"enable_thinking": false}}),
         json!({"input_ids": [[300], [301]], "sampling_params": {"regex": "a+", "top_k": -1, "stop_token_ids": [2]}}),
+        json!({"messages": [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_name": "f", "content": "b"}],
+            "tools": [{"function": {"name": "f", "parameters": schema}}], "think": "low", "options": {"num_predict": 2}}),
+        json!({"prompt": "a", "system": "b", "context": [300], "format": schema, "logprobs": true, "raw": false}),
     ];
     bodies.iter().zip(0..).map(|(body, index)| [&[index], body.to_string().as_bytes()].concat()).collect()
 }
@@ -102,11 +109,11 @@ fn seeds() -> Vec<Vec<u8>> {
 fn run(data: &[u8]) {
     let Some((&choice, body)) = data.split_first() else { return };
     let path = PATHS[usize::from(choice) % PATHS.len()];
-    let handle = handler(&hyper::Method::POST, path).unwrap();
+    let handle = model_handler(&hyper::Method::POST, path).unwrap();
     let answer = || {
         let json = Checked::new(body.to_vec())?.parse()?;
         let images = Images::new(SERVICE.clone(), Arc::new(MEMORY.work.reserve()), &MEMORY);
-        render(handle(&Exchange::new(SERVICE.clone(), path.into(), String::new(), json, images))?)
+        render(handle(&Exchange::new(SERVICE.clone(), path.into(), Default::default(), json, images))?)
     };
     if let Err(error) = answer() {
         assert_ne!(error.kind(), ErrorKind::System, "{error}");

@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 pub use self::bytes::Bytes;
 pub use self::mapped::{FileVersion, MappedFile};
+pub use self::parse::architecture;
 use crate::error::{Context, Result, bail, ensure};
 use crate::quant::DType;
 pub use value::{FromValue, Value};

@@ -27,6 +27,19 @@ fn describe_stranger(file: &[u8]) -> &'static str {
     }
 }
 
+/// The architecture that a file's first bytes name, if they do.
+pub fn architecture(beginning: &[u8]) -> Option<String> {
+    // The version and the two counts come before the keys.
+    let cursor = &mut Cursor { rest: beginning.strip_prefix(MAGIC)?.get(20..)?, nesting: 0 };
+    loop {
+        let key = String::read(cursor).ok()?;
+        let value = Value::read(cursor).ok()?;
+        if key == "general.architecture" {
+            return super::FromValue::from_value(&value);
+        }
+    }
+}
+
 pub(super) fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
     let Some(rest) = file.strip_prefix(MAGIC) else { bail!("{}", describe_stranger(file)) };
     let cursor = &mut Cursor { rest, nesting: 0 };

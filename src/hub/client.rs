@@ -1,10 +1,10 @@
-//! The two calls made to a Hugging Face hub: list a repository, and download one file of it.
+//! What is asked of a Hugging Face hub: a repository's latest revision, and one file of it.
 
 use std::{
     fs::{self, File},
     io::{self, Read, Write},
     path::Path,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use indicatif::ProgressBar;
@@ -13,18 +13,55 @@ use sha2::{Digest, Sha256};
 use ureq::{
     Agent, Body,
     config::RedirectAuthHeaders,
-    http::Response,
+    http::{HeaderMap, Response},
     tls::{RootCerts, TlsConfig},
 };
 
-use super::{Hub, is_safe_path, progress_bar};
+use super::{Hub, Watch, is_safe_path, progress_bar};
 use crate::error::{Context, Error, ErrorKind, Result, bail, ensure};
 
 /// Attempts in a row that bring no new byte before a download is given up.
 const ATTEMPTS: u32 = 4;
 const MAX_PAGES: usize = 100;
+/// How often in a row a request is made again after a 429, and the longest wait for that. The hub's windows are five
+/// minutes long.
+const MOST_WAITS: u32 = 5;
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// How often a wait looks whether it is to go on.
+const WAIT_STEP: Duration = Duration::from_millis(250);
 
-#[derive(Deserialize)]
+/// The files of the main branch.
+pub struct Revision {
+    /// 40 hex digits. For a mirror that tells none, a hash of the list.
+    pub commit: String,
+    /// What stands for it in an address.
+    reference: String,
+    pub entries: Vec<Entry>,
+}
+
+fn is_hex(text: &str, lengths: &[usize]) -> bool {
+    lengths.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Revision {
+    pub fn paths(&self) -> Vec<&str> {
+        self.entries.iter().map(|entry| entry.path.as_str()).collect()
+    }
+
+    pub fn entry(&self, path: &str) -> Result<&Entry> {
+        let entry = self.entries.iter().find(|entry| entry.path == path);
+        entry.context(|| format!("the repository lacks {path}: use another one or another quant"))
+    }
+
+    /// It tells the content, so that a download never resumes into a newer version of the file.
+    pub fn blob_name(&self, entry: &Entry) -> String {
+        let ids = entry.lfs.iter().map(|lfs| &lfs.oid).chain([&entry.oid]);
+        let told = ids.into_iter().find(|id| is_hex(id, &[40, 64])).cloned();
+        told.unwrap_or_else(|| hex(&Sha256::digest([&self.commit, "/", &entry.path].concat())))
+    }
+}
+
+#[derive(Debug, Deserialize)]
 pub struct Entry {
     pub path: String,
     #[serde(default)]
@@ -36,7 +73,7 @@ pub struct Entry {
     lfs: Option<Lfs>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 struct Lfs {
     /// The SHA-256 of the content.
     oid: String,
@@ -46,10 +83,11 @@ pub struct Client<'a> {
     agent: Agent,
     hub: &'a Hub,
     repo: &'a str,
+    watch: Watch<'a>,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
+    pub fn new(hub: &'a Hub, repo: &'a str, watch: Watch<'a>) -> Self {
         let mut config = Agent::config_builder()
             .user_agent(concat!("segno/", env!("CARGO_PKG_VERSION")))
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
@@ -61,23 +99,40 @@ impl<'a> Client<'a> {
         if ["http://127.0.0.1", "http://localhost"].iter().any(|local| hub.endpoint.starts_with(local)) {
             config = config.proxy(None);
         }
-        Self { agent: config.build().into(), hub, repo }
+        Self { agent: config.build().into(), hub, repo, watch }
     }
 
-    /// Failures that may pass are of the kind [`ErrorKind::Unavailable`].
-    fn get(&self, route: &str, from: u64) -> Result<Response<Body>> {
+    fn call(&self, route: &str, range: Option<&str>) -> Result<Response<Body>> {
         let endpoint = self.hub.endpoint.trim_end_matches('/');
-        let repo = self.repo;
         let mut request = self.agent.get(format!("{endpoint}/{route}")).header("Accept-Encoding", "identity");
         if let Some(token) = &self.hub.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        if from > 0 {
-            request = request.header("Range", format!("bytes={from}-"));
+        // Even from the first byte: the hub refuses very large files without a range.
+        if let Some(range) = range {
+            request = request.header("Range", format!("bytes={range}"));
         }
-        let response = request.call().map_err(|cause| {
+        request.call().map_err(|cause| {
             unavailable(format_args!("cannot reach {endpoint} ({cause}): check the network and HF_ENDPOINT"))
-        })?;
+        })
+    }
+
+    /// Waits out a 429, for as long as `goes_on`. Failures that may pass are of the kind [`ErrorKind::Unavailable`].
+    fn get(&self, route: &str, range: Option<&str>, goes_on: impl Fn() -> Result<()>) -> Result<Response<Body>> {
+        let endpoint = self.hub.endpoint.trim_end_matches('/');
+        let repo = self.repo;
+        let mut response = self.call(route, range)?;
+        for attempt in 0..MOST_WAITS {
+            let wait = || told_wait(response.headers()).unwrap_or(self.hub.retry_delay * (2 << attempt));
+            let Some(wait) = (response.status() == 429).then(wait).filter(|wait| *wait <= LONGEST_WAIT) else { break };
+            tracing::warn!("{endpoint} limits the rate of requests: waiting {} s", wait.as_secs());
+            let start = Instant::now();
+            while let Some(left) = wait.checked_sub(start.elapsed()) {
+                goes_on()?;
+                std::thread::sleep(left.min(WAIT_STEP));
+            }
+            response = self.call(route, range)?;
+        }
         match response.status().as_u16() {
             200 | 206 => Ok(response),
             401 | 403 if self.hub.token.is_some() => {
@@ -85,15 +140,32 @@ impl<'a> Client<'a> {
             }
             401 | 403 => bail!("{repo} does not exist on {endpoint} or is gated: check the name, or set HF_TOKEN"),
             404 => bail!("{repo} was not found on {endpoint}: check the name"),
+            429 => Err(unavailable(format_args!("{endpoint} limits the rate of requests: try later, or set HF_TOKEN"))),
             status => Err(unavailable(format_args!("{endpoint} answered {status} for {repo}: try again later"))),
         }
     }
 
-    pub fn list(&self) -> Result<Vec<Entry>> {
+    pub fn list(&self) -> Result<Revision> {
+        let told = match self.get(&format!("api/models/{}/revision/main", self.repo), None, || Ok(())) {
+            Ok(mut response) => response.body_mut().read_to_vec().map_err(unavailable)?,
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+            // A mirror may lack this route. Any other cause stops the listing too.
+            Err(_) => Vec::new(),
+        };
+        let told: serde_json::Value = serde_json::from_slice(&told).unwrap_or_default();
+        let commit = told["sha"].as_str().filter(|commit| is_hex(commit, &[40]));
+        let reference = commit.unwrap_or("main").to_owned();
+        let entries = self.entries(&reference)?;
+        let hashed = || hex(&Sha256::digest(format!("{entries:?}"))[..20]);
+        Ok(Revision { commit: commit.map_or_else(hashed, String::from), reference, entries })
+    }
+
+    fn entries(&self, reference: &str) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         let mut query = String::from("recursive=true");
         for _ in 0..MAX_PAGES {
-            let mut response = self.get(&format!("api/models/{}/tree/main?{query}", self.repo), 0)?;
+            let mut response =
+                self.get(&format!("api/models/{}/tree/{reference}?{query}", self.repo), None, || Ok(()))?;
             let page = response.body_mut().read_to_vec().map_err(unavailable)?;
             let page: Vec<Entry> = serde_json::from_slice(&page)
                 .context(|| format!("{} sent no list of files (check HF_ENDPOINT)", self.hub.endpoint))?;
@@ -109,31 +181,32 @@ impl<'a> Client<'a> {
         bail!("{} lists more than {MAX_PAGES} pages of files: download the model yourself and use -m", self.repo)
     }
 
-    /// Makes `folder` hold the file. It gets its name only once it is whole and its checksum is right.
-    pub fn download(&self, entry: &Entry, folder: &Path) -> Result<()> {
-        let target = folder.join(&entry.path);
+    fn route(&self, revision: &Revision, entry: &Entry) -> String {
+        format!("{}/resolve/{}/{}", self.repo, revision.reference, percent_encoded(&entry.path))
+    }
+
+    /// A file's first bytes.
+    pub fn beginning(&self, revision: &Revision, entry: &Entry, bytes: u64) -> Result<Vec<u8>> {
+        let response = self.get(&self.route(revision, entry), Some(&format!("0-{}", bytes - 1)), || Ok(()))?;
+        let mut beginning = Vec::new();
+        response.into_body().into_reader().take(bytes).read_to_end(&mut beginning).map_err(unavailable)?;
+        Ok(beginning)
+    }
+
+    /// Fills `partial`, and gives it the name `target` only once it is whole and its checksum is right.
+    pub fn download(&self, revision: &Revision, entry: &Entry, partial: &Path, target: &Path) -> Result<()> {
         let disk = |cause| {
-            Error::system(format_args!(
-                "cannot write {} ({cause}): free some space, or set SEGNO_CACHE",
-                target.display()
-            ))
+            let path = partial.display();
+            Error::system(format_args!("cannot write {path} ({cause}): free some space, or set HF_HUB_CACHE"))
         };
-        // Without a checksum an old copy cannot be told from the current one, but such files are small.
-        if entry.lfs.is_some() && entry.matches(&target).unwrap_or(false) {
-            return Ok(());
-        }
-        fs::create_dir_all(target.parent().unwrap_or(folder)).map_err(disk)?;
-        // The name tells the content, so that a download never resumes into a newer version of the file.
-        let id = entry.lfs.as_ref().map_or(&entry.oid, |lfs| &lfs.oid);
-        let id: String = id.chars().filter(char::is_ascii_hexdigit).take(12).collect();
-        let partial = target.with_added_extension(format!("{id}.part"));
-        let mut file = File::options().create(true).append(true).open(&partial).map_err(disk)?;
+        let route = self.route(revision, entry);
+        let mut file = File::options().create(true).append(true).open(partial).map_err(disk)?;
 
         tracing::info!("downloading {}/{}", self.repo, entry.path);
         let bar = progress_bar(entry.path.clone(), entry.size);
         let mut furthest = 0;
         let mut failures = 0;
-        while let Err(error) = self.resume(entry, &mut file, &bar, disk) {
+        while let Err(error) = self.resume(&route, entry, &mut file, &bar, disk) {
             failures = if bar.position() > furthest { 0 } else { failures + 1 };
             furthest = furthest.max(bar.position());
             if error.kind() != ErrorKind::Unavailable || failures == ATTEMPTS {
@@ -143,15 +216,16 @@ impl<'a> Client<'a> {
         }
         file.sync_all().map_err(disk)?;
         drop(file);
-        if !entry.matches(&partial).map_err(disk)? {
-            fs::remove_file(&partial).map_err(disk)?;
+        if !entry.matches(partial).map_err(disk)? {
+            fs::remove_file(partial).map_err(disk)?;
             bail!("{} arrived damaged (its size or checksum is wrong): run the command again", entry.path);
         }
-        fs::rename(&partial, &target).map_err(disk)
+        fs::rename(partial, target).map_err(disk)
     }
 
     fn resume(
         &self,
+        route: &str,
         entry: &Entry,
         file: &mut File,
         bar: &ProgressBar,
@@ -161,7 +235,11 @@ impl<'a> Client<'a> {
         if have >= entry.size {
             return Ok(());
         }
-        let response = self.get(&format!("{}/resolve/main/{}", self.repo, percent_encoded(&entry.path)), have)?;
+        let report = |done: u64| {
+            ensure!((self.watch)(&entry.path, done, entry.size), "the download of {} was stopped", entry.path);
+            Ok(())
+        };
+        let response = self.get(route, Some(&format!("{have}-")), || report(have))?;
         if response.status() == 206 {
             let range = response.headers().get("content-range").and_then(|range| range.to_str().ok());
             let continues = range.is_some_and(|range| range.starts_with(&format!("bytes {have}-")));
@@ -180,12 +258,34 @@ impl<'a> Client<'a> {
             })?;
             file.write_all(&buffer[..count]).map_err(&disk)?;
             bar.inc(count as u64);
+            report(bar.position())?;
         }
         Ok(())
     }
 }
 
+/// What `Retry-After` says, in seconds or as a date, or else the longest `t` in `RateLimit: "api";r=0;t=55`.
+pub fn told_wait(headers: &HeaderMap) -> Option<Duration> {
+    let header = |name| headers.get(name)?.to_str().ok();
+    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
+    let until = |text: &str| {
+        let date = chrono::DateTime::parse_from_rfc2822(text).ok()?;
+        Some((date.to_utc() - chrono::Utc::now()).to_std().unwrap_or_default())
+    };
+    let reset = |text: &str| text.split([';', ',']).filter_map(|part| seconds(part.trim().strip_prefix("t=")?)).max();
+    header("retry-after").and_then(|text| seconds(text).or_else(|| until(text))).or_else(|| reset(header("ratelimit")?))
+}
+
 impl Entry {
+    pub fn has_size_of(&self, path: &Path) -> bool {
+        path.metadata().is_ok_and(|file| file.is_file() && file.len() == self.size)
+    }
+
+    /// False where the hub tells no checksum.
+    pub fn has_checksum_of(&self, path: &Path) -> bool {
+        self.lfs.as_ref().is_some_and(|lfs| is_hex(&lfs.oid, &[64])) && self.matches(path).unwrap_or(false)
+    }
+
     fn matches(&self, path: &Path) -> io::Result<bool> {
         let mut file = File::open(path)?;
         let sized = file.metadata()?.len() == self.size;

@@ -1,49 +1,79 @@
-//! Gets a model from a Hugging Face hub into a local cache, converting it if it is not a GGUF file.
-//!
-//! A repository's files lie under `CACHE/OWNER/NAME` at their own paths, and conversions in `converted-vN` beside
-//! them. A file has its name only once it is whole, so the folder itself is the index.
+//! Finds the models that a user has, and gets others from a Hugging Face hub, converting what is not a GGUF file.
 
 mod client;
 pub mod convert;
+mod pull;
+mod repository;
 mod select;
+pub mod stores;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    fs::{self, File},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::{
-    client::{Client, Entry},
-    convert::FileType,
+    client::Client,
+    repository::Repository,
     select::{Spec, is_safe_path},
+    stores::LocalModel,
 };
-use crate::error::{Context, Error, ErrorKind, Result, bail};
+pub use self::{client::hex, pull::Pull, repository::repository_of_snapshot, select::Companion};
+use crate::error::{Context, Error, ErrorKind, Result};
 
-/// An empty file in the folder of a repository that has no projector.
-const NO_PROJECTOR: &str = ".no-projector";
+/// A repository with this file holds presets in place of a model.
+const PRESET_FILE: &str = "preset.ini";
 
+#[derive(Debug, Clone)]
 pub struct Hub {
     pub endpoint: String,
     pub token: Option<String>,
+    /// segno's own, which has conversions, and what earlier releases downloaded.
     pub cache: PathBuf,
+    /// The Hugging Face cache, which other programs use too.
+    pub shared_cache: PathBuf,
     pub offline: bool,
+    /// Whether a GGUF file is downloaded even if no family has its architecture.
+    pub takes_any_architecture: bool,
     retry_delay: Duration,
+}
+
+/// Is told of a file's name, the bytes that are there and its size. The download goes on while it returns true.
+pub type Watch<'a> = &'a dyn Fn(&str, u64, u64) -> bool;
+
+pub const UNWATCHED: Watch = &|_, _, _| true;
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Where llama.cpp looks, in its order. It is under `.cache` on every system.
+fn shared_cache() -> Option<PathBuf> {
+    let places = [
+        ("LLAMA_CACHE", ""),
+        ("HF_HUB_CACHE", ""),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HOME", "hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+    ];
+    let named = places.into_iter().find_map(|(name, below)| Some(Path::new(&variable(name)?).join(below)));
+    named.or_else(|| Some(dirs::home_dir()?.join(".cache/huggingface/hub")))
 }
 
 impl Hub {
     pub fn from_env(offline: bool) -> Result<Self> {
-        let variable = |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
+        let cache = crate::folders::cache().context(|| "there is no home folder to keep models in: set SEGNO_CACHE")?;
         Ok(Self {
             endpoint: variable("HF_ENDPOINT").or(variable("MODEL_ENDPOINT")).unwrap_or("https://huggingface.co".into()),
             token: variable("HF_TOKEN"),
-            cache: crate::folders::cache().context(|| "there is no home folder to keep models in: set SEGNO_CACHE")?,
+            shared_cache: shared_cache().unwrap_or_else(|| cache.clone()),
+            cache,
             offline,
+            takes_any_architecture: false,
             retry_delay: Duration::from_secs(1),
         })
     }
@@ -51,163 +81,99 @@ impl Hub {
     /// The path of the GGUF file, or of its first part, for `OWNER/NAME[:QUANT]`. A cached model is used without
     /// asking the hub, so it never changes under its user.
     pub fn resolve(&self, spec: &str) -> Result<PathBuf> {
-        let spec = Spec::parse(spec)?;
-        let folder = self.cache.join(spec.repo);
+        let parsed = Spec::parse(spec)?;
+        let repository = Repository::new(self, parsed.repo);
         // Without a quant, another cached one is not the default that the hub may have.
-        let exact = || cached(&folder, &spec, spec.quant.or(Some(select::PREFERRED[0])));
-        if let Some(path) = exact() {
+        let exact = repository.model(parsed.quant.or(Some(select::PREFERRED[0])));
+        if let Some(path) = exact.or_else(|| repository.converted(parsed.quant)) {
             return Ok(path);
         }
-        let client = Client::new(self, spec.repo);
-        let listed = if self.offline {
-            let quant = spec.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
-            let message =
-                format!("{}{quant} is not in {}: run once without --offline", spec.repo, self.cache.display());
+        let planned = if self.offline {
+            let quant = parsed.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
+            let cache = self.shared_cache.display();
+            let message = format!("{}{quant} is not in {cache}: run once without --offline", parsed.repo);
             Err(Error::new(ErrorKind::Unavailable, message))
         } else {
-            client.list()
+            Pull::plan(self, spec, &[])
         };
-        let entries = match listed {
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
-                return without_hub(&folder, &spec).unwrap_or(Err(error));
-            }
-            listed => listed?,
-        };
-
-        let _lock = lock(&folder)?;
-        if let Some(path) = exact() {
-            return Ok(path);
+        match planned {
+            Err(error) if error.kind() == ErrorKind::Unavailable => match repository.model(parsed.quant) {
+                Some(path) => Ok(path),
+                None => repository.convert_cached(parsed.quant).unwrap_or(Err(error)),
+            },
+            planned => planned?.run_unless_cached(),
         }
-        let paths: Vec<&str> = entries.iter().map(|entry| entry.path.as_str()).collect();
-        let models = select::models(&paths);
-        if let Some(first) = select::choose(&models, spec.quant) {
-            if !is_whole(&folder, first) {
-                let parts = select::parts(first).iter().map(|part| find(&entries, part)).collect::<Result<Vec<_>>>()?;
-                parts.into_iter().try_for_each(|part| client.download(part, &folder))?;
-            }
-            return Ok(folder.join(first));
-        }
-
-        let repo = spec.repo;
-        let quant = spec.quant.unwrap_or_default();
-        let convertible = paths.iter().any(|path| path.ends_with(".safetensors")) && paths.contains(&"config.json");
-        let (file_type, output) = match conversion(&folder, &spec) {
-            Some(conversion) if convertible => conversion,
-            _ if !models.is_empty() => bail!("{repo} has no {quant} file: choose from {}", models.join(", ")),
-            _ if convertible => bail!("{repo} has only safetensors, which convert to F16, Q8_0 or Q4_0, not {quant}"),
-            _ => bail!("{repo} has no GGUF or safetensors model: use a GGUF repository"),
-        };
-        // A model that cannot be converted is refused before its weights are fetched.
-        client.download(find(&entries, "config.json")?, &folder)?;
-        convert::Config::read(&folder).map_err(|error| error.during(repo))?;
-        for entry in convert::INPUTS[1..].iter().filter_map(|name| find(&entries, name).ok()) {
-            client.download(entry, &folder)?;
-        }
-        convert::Config::read(&folder).map_err(|error| error.during(repo))?;
-        for shard in convert::shards(&folder)? {
-            client.download(find(&entries, &shard)?, &folder)?;
-        }
-        convert_into(&folder, &spec, file_type, output)
     }
 
-    /// A repository's image projector, if it has one. Like a model, the answer is asked for only once.
-    pub fn projector(&self, spec: &str) -> Result<Option<PathBuf>> {
+    /// What [`Self::resolve`] gives without the network and without converting.
+    pub fn cached(&self, spec: &str) -> Option<PathBuf> {
+        let spec = Spec::parse(spec).ok()?;
+        let repository = Repository::new(self, spec.repo);
+        repository.model(spec.quant).or_else(|| repository.converted(spec.quant))
+    }
+
+    /// A repository's image projector or draft head, if it has one that goes with the model. Like a model, the answer
+    /// is asked for only once.
+    pub fn companion(&self, spec: &str, kind: Companion) -> Result<Option<PathBuf>> {
         let spec = Spec::parse(spec)?;
-        let folder = self.cache.join(spec.repo);
-        let mut files = Vec::new();
-        list_files(&folder, "", &mut files);
-        let cached = select::projector(files.iter().map(String::as_str));
-        if cached.is_some() || self.offline || folder.join(NO_PROJECTOR).exists() {
-            return Ok(cached.map(|path| folder.join(path)));
+        let repository = Repository::new(self, spec.repo);
+        let cached = repository.companion(kind, spec.quant);
+        if cached.is_some() || self.offline || repository.is_known_to_lack(kind) {
+            return Ok(cached);
         }
-        let client = Client::new(self, spec.repo);
-        let entries = match client.list() {
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
-                tracing::warn!("going on without a projector: {error}");
+        let client = Client::new(self, spec.repo, UNWATCHED);
+        let revision = match client.list() {
+            // The model may be another program's download, for which this one has no token.
+            Err(error) => {
+                tracing::warn!("going on without the repository's {} file: {error}", kind.name());
                 return Ok(None);
             }
-            listed => listed?,
+            Ok(revision) => revision,
         };
-        let _lock = lock(&folder)?;
-        let Some(path) = select::projector(entries.iter().map(|entry| entry.path.as_str())) else {
-            return File::create(folder.join(NO_PROJECTOR)).map(|_| None).map_err(Error::system);
-        };
-        client.download(find(&entries, path)?, &folder).map(|()| Some(folder.join(path)))
-    }
-}
-
-/// The best that the cache can do alone: another cached quant if none was named, or a conversion of cached weights.
-fn without_hub(folder: &Path, spec: &Spec) -> Option<Result<PathBuf>> {
-    if let Some(path) = cached(folder, spec, spec.quant) {
-        return Some(Ok(path));
-    }
-    let (file_type, output) = conversion(folder, spec)?;
-    // The weights are fetched last, so with them the folder is complete.
-    let complete = convert::shards(folder).ok()?.iter().all(|shard| folder.join(shard).is_file());
-    complete.then(|| lock(folder).and_then(|_lock| convert_into(folder, spec, file_type, output)))
-}
-
-fn convert_into(folder: &Path, spec: &Spec, file_type: FileType, output: PathBuf) -> Result<PathBuf> {
-    if !output.is_file() {
-        tracing::info!("converting {} to {}", spec.repo, file_type.dtype());
-        fs::create_dir_all(folder.join(converted_folder())).map_err(Error::system)?;
-        convert::convert(folder, spec.name, file_type, &output)?;
-    }
-    Ok(output)
-}
-
-fn find<'a>(entries: &'a [Entry], path: &str) -> Result<&'a Entry> {
-    let entry = entries.iter().find(|entry| entry.path == path);
-    entry.context(|| format!("the repository lacks {path}: use another one or another quant"))
-}
-
-fn converted_folder() -> String {
-    format!("converted-v{}", convert::VERSION)
-}
-
-/// The type that a spec converts to, and where the result is kept.
-fn conversion(folder: &Path, spec: &Spec) -> Option<(FileType, PathBuf)> {
-    let file_type = spec.quant.map_or(Some(FileType::Q8_0), |quant| FileType::from_str(quant, true).ok())?;
-    Some((file_type, folder.join(converted_folder()).join(format!("{}-{}.gguf", spec.name, file_type.dtype()))))
-}
-
-/// The downloaded model with this quant, or with any; otherwise the spec's conversion.
-fn cached(folder: &Path, spec: &Spec, quant: Option<&str>) -> Option<PathBuf> {
-    let mut files = Vec::new();
-    list_files(folder, "", &mut files);
-    let mut models = select::models(&files.iter().map(String::as_str).collect::<Vec<_>>());
-    models.retain(|first| is_whole(folder, first));
-    let downloaded = select::choose(&models, quant).map(|first| folder.join(first));
-    downloaded.or_else(|| conversion(folder, spec).map(|(_, path)| path).filter(|path| path.is_file()))
-}
-
-fn is_whole(folder: &Path, first: &str) -> bool {
-    select::parts(first).iter().all(|part| folder.join(part).is_file())
-}
-
-fn list_files(folder: &Path, prefix: &str, files: &mut Vec<String>) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
-        if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            files.push(path);
-        } else if !path.starts_with("converted-v") {
-            list_files(&entry.path(), &format!("{path}/"), files);
+        match select::companion(kind, &revision.paths(), spec.quant) {
+            Some(path) => repository.fetch(&client, &revision, path).map(Some),
+            None => repository.note_lack(kind).map(|()| None),
         }
     }
-}
 
-/// Waits until no other thread or process is filling the folder. The lock ends with the returned file.
-fn lock(folder: &Path) -> Result<File> {
-    let take = || {
-        fs::create_dir_all(folder)?;
-        let file = File::create(folder.join(".lock"))?;
-        if file.try_lock().is_err() {
-            tracing::info!("waiting for another download into {}", folder.display());
-            file.lock()?;
+    /// What the cache has of a model, with its companions.
+    pub fn local(&self, spec: &str) -> Option<LocalModel> {
+        let path = self.cached(spec)?;
+        let spec = Spec::parse(spec).ok()?;
+        let repository = Repository::new(self, spec.repo);
+        let companion = |kind| Some((kind, repository.companion(kind, spec.quant)?));
+        Some(LocalModel {
+            companions: Companion::ALL.into_iter().filter_map(companion).collect(),
+            ..LocalModel::at(path)
+        })
+    }
+
+    /// The file of a repository that holds presets. The hub is not asked about one whose model is cached.
+    pub fn preset(&self, spec: &str) -> Result<Option<PathBuf>> {
+        let parsed = Spec::parse(spec)?;
+        let repository = Repository::new(self, parsed.repo);
+        let cached = repository.file(PRESET_FILE);
+        if cached.is_some() || self.offline || parsed.quant.is_some() || self.cached(spec).is_some() {
+            return Ok(cached);
         }
-        std::io::Result::Ok(file)
-    };
-    take().map_err(|cause| Error::system(format_args!("cannot use {} ({cause}): set SEGNO_CACHE", folder.display())))
+        let client = Client::new(self, parsed.repo, UNWATCHED);
+        // Whatever is wrong is for `resolve` to say, or to get round.
+        let revision = client.list().ok().filter(|revision| revision.paths().contains(&PRESET_FILE));
+        revision.map(|revision| repository.fetch(&client, &revision, PRESET_FILE)).transpose()
+    }
+
+    /// Deletes a model under the name that [`stores::cached`] gives it, and with a repository's last one its
+    /// companions. Returns the bytes that are freed.
+    pub fn remove(&self, name: &str) -> Result<u64> {
+        let spec = Spec::parse(name)?;
+        Repository::new(self, spec.repo).remove_model(spec.quant.context(|| format!("{name} names no quant"))?)
+    }
+
+    /// Deletes one companion, for all the quants that share it.
+    pub fn remove_companion(&self, name: &str, kind: Companion) -> Result<u64> {
+        let spec = Spec::parse(name)?;
+        Repository::new(self, spec.repo).remove_companion(kind, spec.quant)
+    }
 }
 
 /// A bar on standard error, which shows only on a terminal.

@@ -1,4 +1,5 @@
 use std::{
+    fs,
     io::{BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Mutex, MutexGuard},
@@ -24,12 +25,23 @@ struct State {
     ignore_ranges: bool,
     corrupt: bool,
     down: bool,
+    /// Answers so many requests with 429.
+    limited: usize,
     /// Each download's path and first byte.
     downloads: Vec<(String, usize)>,
     requests: usize,
 }
 
 impl State {
+    fn commit(&self) -> String {
+        let mut hasher = Sha256::new();
+        for (path, bytes) in &self.files {
+            hasher.update(path);
+            hasher.update(bytes);
+        }
+        client::hex(&hasher.finalize()[..20])
+    }
+
     fn answer(&mut self, head: &[String]) -> (u16, String, Vec<u8>) {
         self.requests += 1;
         let target = head[0].split(' ').nth(1).unwrap();
@@ -38,10 +50,18 @@ impl State {
         if self.down {
             return empty(503);
         }
+        if self.limited > 0 {
+            self.limited -= 1;
+            return (429, "Retry-After: 0\r\n".into(), Vec::new());
+        }
         if header("authorization: Bearer ") != self.token {
             return empty(401);
         }
-        if let Some(query) = target.strip_prefix("/api/models/o/r/tree/main?") {
+        let commit = self.commit();
+        if target == "/api/models/o/r/revision/main" {
+            return (200, String::new(), json!({"sha": commit}).to_string().into());
+        }
+        if let Some(query) = target.strip_prefix(&format!("/api/models/o/r/tree/{commit}?")) {
             let first: usize = query.strip_prefix("cursor=").map_or(0, |cursor| cursor.parse().unwrap());
             let entry = |(path, bytes): (&String, &Vec<u8>)| {
                 let lfs = (!path.ends_with(".json")).then(|| json!({"oid": client::hex(&Sha256::digest(bytes))}));
@@ -51,16 +71,20 @@ impl State {
             let link = format!("Link: </elsewhere?cursor={}>; rel=\"next\"\r\n", first + 2);
             return (200, if page.is_empty() { String::new() } else { link }, json!(page).to_string().into());
         }
-        if let Some(path) = target.strip_prefix("/o/r/resolve/main/") {
+        if let Some(path) = target.strip_prefix(&format!("/o/r/resolve/{commit}/")) {
             return (302, format!("Location: /blobs/{path}\r\n"), Vec::new());
         }
         let blob = |path: &str| format!("/blobs/{}", client::percent_encoded(path));
         let Some((path, bytes)) = self.files.iter().find(|(path, _)| blob(path) == target) else { return empty(404) };
+        let Some(range) = header("range: bytes=") else { return empty(400) };
+        if let Some(Ok(last)) = range.strip_prefix("0-").map(str::parse::<usize>) {
+            return (206, String::new(), bytes[..bytes.len().min(last + 1)].into());
+        }
         if self.downloads_left == Some(0) {
             return empty(503);
         }
         self.downloads_left = self.downloads_left.map(|left| left - 1);
-        let range = header("range: bytes=").filter(|_| !self.ignore_ranges);
+        let range = Some(range).filter(|_| !self.ignore_ranges);
         let from = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
         self.downloads.push((path.clone(), from));
         let body = bytes[from..].iter().map(|byte| byte ^ u8::from(self.corrupt)).collect();
@@ -98,8 +122,15 @@ impl StandIn {
             listener.incoming().for_each(|stream| served.lock().unwrap().serve(stream.unwrap()))
         });
         let cache = tempfile::tempdir().unwrap();
-        let hub =
-            Hub { endpoint, token: None, cache: cache.path().into(), offline: false, retry_delay: Duration::ZERO };
+        let hub = Hub {
+            endpoint,
+            token: None,
+            cache: cache.path().join("segno"),
+            shared_cache: cache.path().join("hub"),
+            offline: false,
+            takes_any_architecture: false,
+            retry_delay: Duration::ZERO,
+        };
         Self { hub, state, _cache: cache }
     }
 
@@ -115,7 +146,8 @@ impl StandIn {
     /// The name of the file that a spec gives, once its content is checked.
     fn get(&self, spec: &str) -> String {
         let path = self.hub.resolve(spec).unwrap();
-        let name = path.strip_prefix(self.hub.cache.join("o/r")).unwrap().to_str().unwrap().replace('\\', "/");
+        let snapshot = self.hub.shared_cache.join("models--o--r/snapshots").join(self.state().commit());
+        let name = path.strip_prefix(snapshot).unwrap().to_str().unwrap().replace('\\', "/");
         assert_eq!(fs::read(&path).unwrap(), self.state().files[&name]);
         name
     }
@@ -254,10 +286,81 @@ fn projector_or_its_absence_is_asked_for_once() {
         (&["m.gguf"], None),
     ] {
         let stand_in = StandIn::with(names);
-        let found = || stand_in.hub.projector("o/r:Q8_0").unwrap().map(|path| fs::read_to_string(path).unwrap());
+        let found = || {
+            stand_in
+                .hub
+                .companion("o/r:Q8_0", Companion::Projector)
+                .unwrap()
+                .map(|path| fs::read_to_string(path).unwrap())
+        };
         assert_eq!(found(), expected.map(|name| name.repeat(100)));
         let requests = stand_in.state().requests;
         assert_eq!(found(), expected.map(|name| name.repeat(100)));
         assert_eq!(stand_in.state().requests, requests);
     }
+}
+
+#[test]
+fn heads_and_importance_matrices_are_not_taken_for_the_model() {
+    let hub = StandIn::with(&["MTP/g-it-F16-MTP.gguf", "gemma-4-E2B-it-instruct-F16.gguf", "mtp-g-Q8_0.gguf"]);
+    assert_eq!(hub.get("o/r:F16"), "gemma-4-E2B-it-instruct-F16.gguf");
+    assert!(hub.hub.companion("o/r:F16", Companion::Mtp).unwrap().unwrap().ends_with("mtp-g-Q8_0.gguf"));
+    let hub = StandIn::with(&["model-imatrix.gguf", "dspark-m-Q4_K_M.gguf", "a-much-longer-name-Q5_K_M.gguf"]);
+    assert_eq!(hub.get("o/r"), "a-much-longer-name-Q5_K_M.gguf");
+    assert_eq!(StandIn::with(&["Qwen-MTP-Q4_K_M.gguf"]).get("o/r"), "Qwen-MTP-Q4_K_M.gguf");
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_as_its_headers_say() {
+    let hub = StandIn::with(&["m.gguf"]);
+    hub.state().limited = 3;
+    hub.get("o/r");
+    let wait = |name, value: &str| {
+        let headers = [(ureq::http::HeaderName::from_static(name), value.parse().unwrap())];
+        client::told_wait(&headers.into_iter().collect()).map(|wait| wait.as_secs())
+    };
+    assert_eq!(wait("retry-after", "12"), Some(12));
+    assert_eq!(wait("retry-after", "Wed, 21 Oct 2015 07:28:00 GMT"), Some(0));
+    assert_eq!(wait("ratelimit", r#""api";r=0;t=55"#), Some(55));
+    assert_eq!(wait("ratelimit", "soon"), None);
+}
+
+#[test]
+fn an_unknown_architecture_is_refused_from_its_header() {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let key = |key, value| [text(key), 8u32.to_le_bytes().into(), text(value)].concat();
+    let counts = [&b"GGUF"[..], &3u32.to_le_bytes(), &0u64.to_le_bytes(), &2u64.to_le_bytes()].concat();
+    let file = |name| [counts.clone(), key("general.type", "model"), key("general.architecture", name)].concat();
+    let mut hub = StandIn::new([("m-F16.gguf".into(), file("t5")), ("m-Q8_0.gguf".into(), file("llama"))].into());
+    hub.refuses("o/r:F16", "unknown architecture \"t5\"");
+    assert_eq!(hub.state().downloads, []);
+    hub.get("o/r:Q8_0");
+    hub.hub.takes_any_architecture = true;
+    hub.get("o/r:F16");
+}
+
+#[test]
+fn a_pull_updates_only_what_has_changed_and_a_removal_frees_every_revision() {
+    let stand_in = StandIn::with(&["m-Q8_0.gguf", "m-F16.gguf", "mmproj-F16.gguf"]);
+    let hub = &stand_in.hub;
+    let pull = |spec| Pull::plan(hub, spec, &Companion::ALL).unwrap().run(UNWATCHED).unwrap();
+    let names = || stores::cached(hub).into_iter().map(|model| model.name).collect::<Vec<_>>();
+    let first = pull("o/r:Q8_0");
+    pull("o/r:F16");
+    assert_eq!(names(), ["o/r:F16", "o/r:Q8_0"]);
+
+    stand_in.state().files.insert("m-Q8_0.gguf".into(), vec![7; 600]);
+    assert_eq!(hub.resolve("o/r:Q8_0").unwrap(), first);
+    stand_in.state().downloads.clear();
+    assert_eq!(fs::read(pull("o/r:Q8_0")).unwrap(), [7; 600]);
+    assert_eq!(stand_in.state().downloads, [("m-Q8_0.gguf".into(), 0)]);
+    assert_eq!(stand_in.get("o/r:F16"), "m-F16.gguf");
+    let folder = hub.shared_cache.join("models--o--r");
+    assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), stand_in.state().commit());
+    assert!(folder.join("blobs").join(client::hex(&Sha256::digest([7; 600]))).is_file());
+
+    assert_eq!(hub.remove("o/r:Q8_0").unwrap(), 1100 + 600);
+    assert_eq!(names(), ["o/r:F16"]);
+    assert_eq!(hub.remove("o/r:F16").unwrap(), 1000 + 1500);
+    assert!(!folder.exists());
 }

@@ -84,6 +84,18 @@ const ENCODERS: &[(&str, Family)] = &[
     ("gemma-embedding", gemma3::build),
 ];
 
+fn family(architecture: &str) -> Result<Family> {
+    let (_, family) = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == architecture).context(|| {
+        let known: Vec<_> = FAMILIES.iter().chain(ENCODERS).map(|(name, _)| *name).collect();
+        format!("unknown architecture {architecture:?}: use a model of {}", known.join(", "))
+    })?;
+    Ok(*family)
+}
+
+pub fn check_architecture(architecture: &str) -> Result<()> {
+    family(architecture).map(drop)
+}
+
 impl Model {
     pub fn new(gguf: &Gguf) -> Result<Self> {
         Self::with(gguf, &Extras::default())
@@ -91,10 +103,7 @@ impl Model {
 
     pub fn with(gguf: &Gguf, extras: &Extras) -> Result<Self> {
         let architecture: String = gguf.req("general.architecture")?;
-        let (_, family) = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == architecture).context(|| {
-            let known: Vec<_> = FAMILIES.iter().chain(ENCODERS).map(|(name, _)| *name).collect();
-            format!("unknown architecture {architecture:?}: use a model of {}", known.join(", "))
-        })?;
+        let family = family(&architecture)?;
         ensure!(
             !gguf.metadata().any(|(key, _)| key.starts_with("prism.hadamard.")),
             "its weights need a Hadamard transform (prism.hadamard), which is not supported: use another file of the model"

@@ -36,16 +36,20 @@ pub fn turns<'a>(list: &Field<'a>) -> Result<impl Iterator<Item = (Field<'a>, Tu
         .map(move |(index, item)| (item, if Some(index) == latest { Turn::Latest } else { Turn::Past })))
 }
 
-/// The role of a message. Only the assistant's may lack `content`.
-pub fn sender(message: &Field) -> Result<Role> {
+pub fn role(message: &Field) -> Result<Role> {
     let field = message.get("role");
-    let role = match field.req()? {
+    Ok(match field.req()? {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" => Role::Assistant,
         "tool" | "function" => Role::Tool,
         _ => return Err(field.unknown("system, developer, user, assistant or tool")),
-    };
+    })
+}
+
+/// The role of a message. Only the assistant's may lack `content`.
+pub fn sender(message: &Field) -> Result<Role> {
+    let role = role(message)?;
     if role != Role::Assistant && message.value.get("content").is_none() {
         return Err(message.get("content").invalid("is required"));
     }
@@ -92,6 +96,11 @@ pub fn part(part: &Field, turn: Turn, images: &Images) -> Result<String> {
         "input_video" => media(part, "video", turn),
         other => Err(kind.invalid(format_args!("{other:.40} is not a kind of content"))),
     }
+}
+
+/// The text that stands for an image that is given by itself.
+pub fn image(data: &Field, turn: Turn, images: &Images) -> Result<String> {
+    if images.are_supported() { images.add_marked(data) } else { media(data, "image", turn) }
 }
 
 fn media(part: &Field, kind: &str, turn: Turn) -> Result<String> {
@@ -156,7 +165,10 @@ pub fn default_ending(service: &Service, messages: &[Message]) -> Ending {
     if is_begun && service.features.prefill_assistant { Ending::Continue } else { Ending::NewTurn }
 }
 
-pub fn prompt(service: &Service, conversation: Conversation, settings: &Settings) -> Result<(Prompt, Shape)> {
+pub fn prompt(service: &Service, mut conversation: Conversation, settings: &Settings) -> Result<(Prompt, Shape)> {
+    let own_system = conversation.messages.iter().take_while(|message| message.role == Role::System).count();
+    let preamble = service.preamble.iter().filter(|message| own_system == 0 || message.role != Role::System);
+    conversation.messages.splice(own_system..own_system, preamble.cloned());
     let Conversation { tools, choice, .. } = &conversation;
     ensure!(tools.len() <= MAX_TOOLS, "tools: at most {MAX_TOOLS} are allowed");
     match choice {

@@ -16,8 +16,11 @@ use crate::engine::{EmbeddingInput, MAX_INPUTS};
 use crate::error::{Context, Error, Result, ensure};
 use crate::models::{Embedding, Pooling, normalise};
 
+/// The memory that a reply takes for each of its values: the float, its finished copy and its digits.
+const VALUE_COST: usize = 32;
+
 /// Queues the inputs, and answers with what `render` makes of their vectors.
-fn answer<T: Serialize>(
+pub(super) fn answer<T: Serialize>(
     exchange: &Exchange,
     name: &str,
     inputs: Vec<EmbeddingInput>,
@@ -28,20 +31,19 @@ fn answer<T: Serialize>(
     let first = inputs.first().map_or(&[][..], |input| &input.tokens);
     let adapters = engines.first().adapters.choose(&named_adapters(&exchange.body())?)?;
     let claim = engines.router.route(engines.all(), adapters.namespace, first, inputs.len(), None);
+    let Embedding { pooling, width, .. } = *engines.first().embedding()?;
+    let count: usize = inputs.iter().map(|input| if pooling == Pooling::None { input.tokens.len() } else { 1 }).sum();
+    let work = exchange.images.reservation().clone();
     let (sink, vectors) = oneshot::channel();
     let submission =
         engines.all()[claim.replica].embed(name, inputs, adapters, move |result| drop(sink.send(result)))?;
     Ok(Reply::Later(Box::pin(async move {
         let _submission = submission;
+        work.grow_to(work.bytes() + count * width * VALUE_COST).await?;
         let vectors = vectors.await.map_err(|_| service.engines.all()[claim.replica].stopped())??;
         let body = tokio::task::block_in_place(|| serde_json::to_vec(&render(vectors))).map_err(Error::system)?;
         Ok(response("application/json; charset=utf-8", Full::from(body)))
     })))
-}
-
-/// The model's own, or whatever the client called it.
-fn model_name(exchange: &Exchange) -> Result<String> {
-    Ok(exchange.body().get("model").opt()?.unwrap_or_else(|| exchange.service.card.name.clone()))
 }
 
 fn usage(inputs: &[EmbeddingInput]) -> Value {
@@ -66,7 +68,7 @@ fn text_of(field: &Field) -> Result<String> {
 }
 
 /// As [`text_of`], for one that is neither empty nor far too long.
-fn input_text(field: &Field, exchange: &Exchange) -> Result<String> {
+pub(super) fn input_text(field: &Field, exchange: &Exchange) -> Result<String> {
     let text = text_of(field)?;
     if text.is_empty() {
         return Err(field.invalid("must not be empty"));
@@ -95,7 +97,7 @@ impl Request {
         let name = if body.get("input").is_null() { "content" } else { "input" };
         let field = body.get(name);
         ensure!(!field.is_null(), "\"input\" or \"content\" must be provided");
-        let is_batch = field.value.as_array().is_some_and(|items| !items.iter().any(Value::is_number));
+        ensure!(field.value.as_array().is_none_or(|items| !items.is_empty()), "{name}: must not be empty");
         let input = |one: Field| {
             let tokens = if one.value.is_array() {
                 tokens::sequence(&one, &service.tokenizer, true, true)?
@@ -104,7 +106,7 @@ impl Request {
             };
             Ok(EmbeddingInput { tokens, second_start: None })
         };
-        let inputs = if is_batch { each(&field, exchange, input)? } else { vec![input(field)?] };
+        let inputs = if tokens::is_batch(&field) { each(&field, exchange, input)? } else { vec![input(field)?] };
         let dimensions = body.get("dimensions").opt()?.unwrap_or(width);
         ensure!((1..=width).contains(&dimensions), "dimensions: must be from 1 to {width}");
         let norm = body.get("embd_normalize").opt()?.unwrap_or(service.features.embedding_norm);
@@ -123,7 +125,7 @@ impl Request {
 }
 
 /// Reads a batch's inputs up to the first that is too long, which the engine then refuses by its index.
-fn each(
+pub(super) fn each(
     field: &Field,
     exchange: &Exchange,
     read: impl Fn(Field) -> Result<EmbeddingInput>,
@@ -181,7 +183,7 @@ pub fn openai(exchange: &Exchange) -> Result<Reply> {
         "base64" => Some("base64"),
         _ => return Err(format.unknown("float or base64")),
     };
-    let model = model_name(exchange)?;
+    let model = exchange.model_name()?;
     let usage = usage(&request.inputs);
     let finish = request.finisher();
     answer(exchange, request.name, request.inputs, move |vectors| {
@@ -239,7 +241,7 @@ pub fn rerank(exchange: &Exchange) -> Result<Reply> {
     let shows_texts = body.get(if is_tei { "return_text" } else { "return_documents" }).opt()? == Some(true);
     let texts: Vec<String> =
         documents.items()?.filter(|_| shows_texts).map(|item| text_of(&item)).collect::<Result<_>>()?;
-    let model = model_name(exchange)?;
+    let model = exchange.model_name()?;
     let usage = usage(&inputs);
     answer(exchange, name, inputs, move |logits| {
         let mut ranked: Vec<(usize, f32)> = logits.iter().map(|logits| score.of(logits)).enumerate().collect();

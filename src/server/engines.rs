@@ -100,13 +100,4 @@ impl Engines {
         let slot = task.timings.slot;
         self.tasks.lock().unwrap_or_else(PoisonError::into_inner)[slot] = Some(task);
     }
-
-    /// Ends every request and writes the disk tiers.
-    pub(super) fn stop(&self) {
-        std::thread::scope(|scope| {
-            for engine in &self.engines {
-                scope.spawn(|| engine.stop());
-            }
-        });
-    }
 }

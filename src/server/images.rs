@@ -54,7 +54,7 @@ impl Images {
     }
 
     /// The memory of the whole request.
-    pub fn reservation(&self) -> &Reservation {
+    pub fn reservation(&self) -> &Arc<Reservation> {
         &self.work
     }
 
@@ -96,7 +96,12 @@ impl Images {
         let url = part.get("image_url");
         let source = part.get("source");
         let places = [url.get("url"), url, source.get("data"), source.get("url")];
-        self.add(&places.into_iter().find(|place| !place.is_null()).ok_or_else(|| part.invalid(NO_FETCHING))?)?;
+        self.add_marked(&places.into_iter().find(|place| !place.is_null()).ok_or_else(|| part.invalid(NO_FETCHING))?)
+    }
+
+    /// As [`Self::add`], but returns the text that stands for the image.
+    pub fn add_marked(&self, field: &Field) -> Result<String> {
+        self.add(field)?;
         Ok(inserts::marker(self.read.borrow().len() - 1))
     }
 

@@ -139,7 +139,7 @@ pub mod allocator {
         }
     }
 
-    pub(super) fn trim() {
+    pub fn trim() {
         // SAFETY: it takes no pointer, and releases only memory that is free.
         unsafe { libc::malloc_trim(0) };
     }
@@ -149,7 +149,7 @@ pub mod allocator {
 pub mod allocator {
     pub fn configure() {}
 
-    pub(super) fn trim() {}
+    pub fn trim() {}
 }
 
 #[cfg(test)]

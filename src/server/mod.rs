@@ -3,6 +3,7 @@
 
 mod anthropic;
 mod cache;
+mod catalog;
 mod chat;
 mod embeddings;
 mod engines;
@@ -11,6 +12,7 @@ pub mod images;
 mod llama;
 mod media_folder;
 pub mod memory;
+mod ollama;
 mod openai;
 mod pace;
 mod page;
@@ -23,18 +25,21 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use self::catalog::Catalog;
 use self::http::connections::Connections;
 use self::memory::RequestMemory;
 use self::signals::Signals;
 use crate::backend::cpu::host;
 
 pub use self::http::{access::Access, json::decode_text, listen::Listener};
-use self::openai::responses::ResponseStore;
+pub use self::{catalog::Offer, llama::metrics::LastScrape, ollama::modelfile, openai::responses::ResponseStore};
 pub use self::{engines::Engines, media_folder::MediaFolder, settings::Settings};
+use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::fleet::registry::Served;
 use crate::placement::budget::MAX_SLOTS;
 use crate::storage::SlotFolder;
-use crate::text::chat::ChatFormat;
+use crate::text::chat::{ChatFormat, Message};
 use crate::text::{PairFormat, Tokenizer};
 
 /// Templates and schemas recurse as deeply as a request nests.
@@ -66,7 +71,17 @@ pub struct Service {
     /// What a request gets for the fields that it leaves out.
     pub defaults: Settings,
     pub features: Features,
-    pub responses: ResponseStore,
+    /// What a conversation starts with. A system message of its own takes the place of these system messages.
+    pub preamble: Vec<Message>,
+    /// These two outlast it.
+    pub responses: Arc<ResponseStore>,
+    pub last_scrape: Arc<LastScrape>,
+}
+
+impl Served for Service {
+    fn engines(&self) -> &[Engine] {
+        self.engines.all()
+    }
 }
 
 /// What the server says of its model.
@@ -107,18 +122,18 @@ pub struct Features {
 
 struct Server {
     config: Config,
-    service: OnceLock<Arc<Service>>,
+    catalog: OnceLock<Arc<Catalog>>,
     memory: OnceLock<RequestMemory>,
     connections: Arc<Connections>,
     /// Saves, restores and erases wait here for their slot's turn, where they hold no thread and no file.
     slot_turns: Vec<Arc<tokio::sync::Mutex<()>>>,
 }
 
-/// Answers at once, with 503 until `load` is done, and returns after a signal to stop with the engines stopped.
+/// Answers at once, with 503 until its only model has loaded, and returns after a signal to stop with the engines stopped.
 pub fn serve(
     listeners: Vec<Listener>,
     config: Config,
-    load: impl FnOnce() -> Result<Service> + Send + 'static,
+    offer: impl FnOnce() -> Result<Offer> + Send + 'static,
 ) -> Result<()> {
     let failed = |error| Error::system(format_args!("cannot start the server: {error}"));
     memory::allocator::configure();
@@ -128,7 +143,7 @@ pub fn serve(
     let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build().map_err(failed)?;
     let server = Arc::new(Server {
         config,
-        service: OnceLock::new(),
+        catalog: OnceLock::new(),
         memory: OnceLock::new(),
         connections: Connections::new(),
         slot_turns: (0..MAX_SLOTS).map(|_| Arc::default()).collect(),
@@ -138,18 +153,17 @@ pub fn serve(
         let addresses = listeners.iter().map(Listener::to_string).collect::<Vec<_>>().join(", ");
         let _listening: Vec<_> =
             listeners.into_iter().map(|listener| listener.start(&server)).collect::<Result<_>>()?;
-        let service = tokio::select! {
-            loaded = tokio::task::spawn_blocking(load) => Arc::new(loaded.map_err(Error::system)??),
+        let catalog = tokio::select! {
+            catalog = open_catalog(&server, offer) => catalog?,
             () = signals.next() => return Ok(()),
         };
         server.memory.get_or_init(RequestMemory::new);
-        server.service.get_or_init(|| service.clone());
         tracing::info!("listening on {addresses}");
         signals.next().await;
         // Every handler's thread may be waiting for an engine.
         let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
         let stop = move || {
-            service.engines.stop();
+            catalog.registry.stop();
             drop(stopping);
         };
         std::thread::Builder::new().spawn(stop).map_err(Error::system)?;
@@ -161,6 +175,24 @@ pub fn serve(
     });
     runtime.shutdown_background();
     outcome
+}
+
+/// Returns once requests can be served.
+async fn open_catalog(server: &Server, offer: impl FnOnce() -> Result<Offer> + Send + 'static) -> Result<Arc<Catalog>> {
+    let catalog = tokio::task::spawn_blocking(|| Catalog::open(offer()?)).await.map_err(Error::system)??;
+    server.catalog.get_or_init(|| catalog.clone());
+    if !catalog.is_router() {
+        return catalog.lease(catalog.registry.find("")?, None).await.map(|_| catalog.clone());
+    }
+    let models = catalog.registry.all();
+    match models.len() {
+        0 => tracing::warn!("there is no model yet: run `segno pull OWNER/NAME`, or give -m, -hf or --models-dir"),
+        count => tracing::info!("models to choose from by name: {count}, which /models lists"),
+    }
+    for model in models.iter().filter(|model| model.listing.definition.loads_at_start) {
+        catalog.registry.load(model);
+    }
+    Ok(catalog)
 }
 
 fn unix_time(time: SystemTime) -> u64 {

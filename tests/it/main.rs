@@ -27,6 +27,8 @@ mod python;
 mod real_model;
 mod replicas;
 mod responses;
+#[cfg(target_os = "linux")]
+mod router;
 mod scores;
 mod sglang;
 mod slots;

@@ -37,6 +37,21 @@ fn the_openai_and_anthropic_sdks_work() {
     pytest(python, "tests/python/test_sdks.py", "llama", &[]);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn ollamas_client_works() {
+    let Some(mut python) = python(&["pytest", "ollama"]) else { return };
+    let home = crate::router::Home::new(&["llama", "encoders/bert"]);
+    home.copy("gemma3", "models/gemma3/model.gguf");
+    home.copy("gemma3-mmproj", "models/gemma3/mmproj.gguf");
+    let call = json!({"name": "weather", "arguments": {"city": "Łódź"}});
+    let grammar = crate::support::script(&format!("<think>Hm</think><tool_call>\n{call}\n</tool_call>"));
+    home.write("segno.ini", format!("[caller]\nmodel = models/llama.gguf\ngrammar = {grammar}"));
+    let server = home.serve(&["--models-preset", "segno.ini"]);
+    python.args(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/python/test_ollama.py"]);
+    assert_succeeds(python.env("SEGNO_URL", &server.url));
+}
+
 #[test]
 fn the_page_works_in_chromium() {
     let Some(python) = python(&["pytest", "playwright"]) else { return };

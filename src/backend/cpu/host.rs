@@ -42,6 +42,15 @@ pub fn mappable_memory() -> Option<u64> {
     None
 }
 
+/// Bytes of mapped files that this process has in memory, which [`free_memory`] counts as free. Only Linux tells.
+pub fn mapped_memory() -> u64 {
+    #[cfg(target_os = "linux")]
+    if let Ok(status) = procfs::process::Process::myself().and_then(|process| process.status()) {
+        return status.rssfile.unwrap_or(0) * 1024;
+    }
+    0
+}
+
 /// Bytes that can be taken without swapping, within the limits of the process and of every cgroup around it.
 pub fn free_memory() -> Option<u64> {
     let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());

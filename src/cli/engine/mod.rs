@@ -13,7 +13,8 @@ use super::companions::CompanionArgs;
 use super::model::ModelArgs;
 use super::overrides::OverrideArgs;
 use crate::error::Result;
-use crate::fleet::{self, LoadPlan, LoadedModel};
+use crate::fleet::{self, LoadPlan, LoadedModel, Neighbours};
+use crate::hub::stores::LocalModel;
 use crate::placement::Options;
 
 #[derive(Debug, clap::Args)]
@@ -45,7 +46,7 @@ pub struct EngineArgs {
     /// Keep the cache in this folder too, across restarts
     #[arg(long, env = "LLAMA_ARG_CACHE_DISK", value_name = "DIR")]
     cache_disk: Option<PathBuf>,
-    /// The most that this model keeps in --cache-disk
+    /// The most that the server keeps in --cache-disk
     #[arg(long, env = "LLAMA_ARG_CACHE_DISK_SIZE", default_value_t = Options::default().disk_bytes >> 20)]
     #[arg(value_name = "MiB", value_parser = clap::value_parser!(u64).range(1..1 << 40))]
     cache_disk_size: u64,
@@ -88,23 +89,39 @@ impl EngineArgs {
 
     /// Gets the model, chooses the device and loads. `options` are [`Self::options`], perhaps with changes.
     pub fn start(&self, options: Options) -> Result<(PathBuf, LoadedModel)> {
-        let path = self.model.path()?;
-        let gguf = self.model.open(&path)?;
+        let files = self.model.source.files()?;
+        self.start_among(&files, options, None).map(|loaded| (files.path, loaded))
+    }
+
+    /// The same for a model that has been found, beside those that are loaded already.
+    pub fn start_among(
+        &self,
+        files: &LocalModel,
+        options: Options,
+        others: Option<&dyn Neighbours>,
+    ) -> Result<LoadedModel> {
+        let gguf = self.model.open(&files.path)?;
         let mut plan = LoadPlan {
-            projector: self.companions.projector_path(&self.model, &gguf)?,
+            projector: self.companions.projector_path(&self.model, files, &gguf)?,
             draft: self.companions.draft_path(&self.model)?,
+            head: self.companions.head_path(&self.model, files)?,
             drafts: self.companions.drafts(),
             embeddings: self.embedding.embeddings,
             pooling: self.embedding.pooling(),
-            adapters: self.adapters.files(),
+            adapters: self
+                .adapters
+                .files()
+                .into_iter()
+                .chain(files.adapters.iter().map(|path| (path.clone(), 1.0)))
+                .collect(),
             device: self.model.device.clone(),
             offload: self.model.offload(),
             threads: self.model.threads(),
             options,
         };
         self.overrides.apply(&gguf, &mut plan.device, &mut plan.offload)?;
-        let loaded = fleet::load(gguf, &plan)?;
-        tracing::info!("{}", loaded.summary(&path.to_string_lossy()));
-        Ok((path, loaded))
+        let loaded = fleet::load_among(gguf, &plan, others)?;
+        tracing::info!("{}", loaded.summary(&files.path.to_string_lossy()));
+        Ok(loaded)
     }
 }

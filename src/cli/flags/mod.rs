@@ -125,8 +125,8 @@ impl Flags {
         state(Spec::new(off).id()).map(|off| !off).or(state(name)).unwrap_or(*default)
     }
 
-    /// Refuses what would change results if it were ignored, and warns of the rest in one line.
-    pub fn check(&self) -> Result<()> {
+    /// Refuses what would change results if it were ignored, and returns the rest.
+    pub fn ignored(&self) -> Result<Vec<String>> {
         let mut ignored = Vec::new();
         for (spec, refusal) in unsupported() {
             let is_given = |value: &&str| spec.value.is_some() || switch(value).unwrap_or(true);
@@ -136,6 +136,12 @@ impl Flags {
                 (None, _) => {}
             }
         }
+        Ok(ignored)
+    }
+
+    /// Warns in one line of those that are [`Self::ignored`].
+    pub fn check(&self) -> Result<()> {
+        let ignored = self.ignored()?;
         if !ignored.is_empty() {
             tracing::warn!("these flags have no effect in segno: {}", ignored.join(", "));
         }

@@ -2,7 +2,7 @@
 
 /// The flag, its opposite, the default, and the help.
 #[rustfmt::skip]
-pub const SWITCHES: [(&str, &str, bool, &str); 13] = [
+pub const SWITCHES: [(&str, &str, bool, &str); 14] = [
     ("--slots LLAMA_ARG_ENDPOINT_SLOTS", "--no-slots", true, "Serve GET /slots [default: on]"),
     ("--ui --webui LLAMA_ARG_UI", "--no-ui --no-webui", true, "Serve the page at / [default: on]"),
     ("--metrics LLAMA_ARG_ENDPOINT_METRICS", "--no-metrics", false, "Serve /metrics"),
@@ -15,6 +15,7 @@ pub const SWITCHES: [(&str, &str, bool, &str); 13] = [
     ("--skip-chat-parsing LLAMA_ARG_SKIP_CHAT_PARSING", "--no-skip-chat-parsing", false, "Leave reasoning and tool calls in the text"),
     ("--reasoning-preserve LLAMA_ARG_REASONING_PRESERVE", "--no-reasoning-preserve", true, "Ask the template to keep earlier turns' reasoning [default: on]"),
     ("--cors-credentials LLAMA_ARG_CORS_CREDENTIALS", "--no-cors-credentials", true, "Let pages send credentials [default: on]"),
+    ("--models-autoload LLAMA_ARG_MODELS_AUTOLOAD", "--no-models-autoload", true, "Load the model that a request names [default: on]"),
     ("--jinja LLAMA_ARG_JINJA", "--no-jinja", true, "Accepted either way: templates always run as Jinja"),
 ];
 
@@ -79,7 +80,7 @@ pub const IGNORED: &[&str] = &[
     "--load-mode -lm =V LLAMA_ARG_LOAD_MODE", "--lazy-mode -lzm =V LLAMA_ARG_LAZY_MODE", "--mlock LLAMA_ARG_MLOCK",
     "--mmap LLAMA_ARG_MMAP", "--no-mmap LLAMA_ARG_NO_MMAP", "--direct-io -dio", "--no-direct-io -ndio",
     "--defrag-thold -dt =V", "--backend-sampling -bs LLAMA_ARG_BACKEND_SAMPLING", "--reuse-port LLAMA_ARG_REUSE_PORT",
-    "--cont-batching -cb LLAMA_ARG_CONT_BATCHING", "--no-cont-batching -nocb", "--sleep-idle-seconds =N",
+    "--cont-batching -cb LLAMA_ARG_CONT_BATCHING", "--no-cont-batching -nocb",
     "--ctx-checkpoints --swa-checkpoints -ctxcp =N LLAMA_ARG_CTX_CHECKPOINTS",
     "--checkpoint-min-step -cms =N LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT", "--cache-reuse =N LLAMA_ARG_CACHE_REUSE",
     "--cache-idle-slots LLAMA_ARG_CACHE_IDLE_SLOTS", "--no-cache-idle-slots",
@@ -93,7 +94,7 @@ pub const IGNORED: &[&str] = &[
 
     "--ui-config --webui-config =V LLAMA_ARG_UI_CONFIG",
     "--ui-config-file --webui-config-file =V LLAMA_ARG_UI_CONFIG_FILE", "--no-ui-mcp-proxy --no-webui-mcp-proxy",
-    "--no-agent -no-ag", "--no-models-autoload",
+    "--no-agent -no-ag",
 
     "--mmproj-offload LLAMA_ARG_MMPROJ_OFFLOAD",
     "--no-mmproj-offload", "--mmproj-device -mmdev =V", "--image-min-tokens =N LLAMA_ARG_IMAGE_MIN_TOKENS",
@@ -133,10 +134,6 @@ pub const REFUSED: &[(&str, &[&str])] = &[
         "--mmproj-url -mmu =V LLAMA_ARG_MMPROJ_URL", "--video-fps =N",
         "--video-timestamp-interval =N", "--video-ffmpeg-dir =V",
     ]),
-    ("a server runs one model; put llama-swap in front for several", &[
-        "--models-dir =V LLAMA_ARG_MODELS_DIR", "--models-preset =V LLAMA_ARG_MODELS_PRESET", "--models-max =N",
-        "--models-memory-margin =N", "--models-autoload",
-    ]),
     ("tools and MCP servers run in the client", &[
         "--tools =V LLAMA_ARG_TOOLS", "--tools-runtime =V", "--allow-unauthenticated-tools", "--agent -ag LLAMA_ARG_AGENT",
         "--mcp-servers-config =V LLAMA_ARG_MCP_SERVERS_CONFIG", "--mcp-servers-json =V LLAMA_ARG_MCP_SERVERS_JSON",
@@ -155,6 +152,6 @@ pub const REFUSED: &[(&str, &[&str])] = &[
     ("give -c and -np without --kv-unified", &["--kv-unified-per-slot =N LLAMA_ARG_KV_UNIFIED_PER_SLOT"]),
     ("run segno completions bash", &["--completion-bash"]),
     ("segno has nothing like it", &[
-        "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR", "--cache-list -cl",
+        "--rpc =V LLAMA_ARG_RPC", "--yarn-ext-factor =N LLAMA_ARG_YARN_EXT_FACTOR",
     ]),
 ];

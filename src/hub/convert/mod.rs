@@ -48,6 +48,11 @@ pub enum FileType {
 }
 
 impl FileType {
+    /// What `OWNER/NAME[:QUANT]` converts to.
+    pub(super) fn for_quant(quant: Option<&str>) -> Option<Self> {
+        quant.map_or(Some(Self::Q8_0), |quant| clap::ValueEnum::from_str(quant, true).ok())
+    }
+
     pub fn dtype(self) -> DType {
         match self {
             Self::F16 => DType::F16,

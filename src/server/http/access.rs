@@ -84,6 +84,19 @@ impl Access {
         }
     }
 
+    /// Whether a browser has sent it for a page that is not the server's own, whatever origins are allowed. A page
+    /// that seems to be, under a name that the server does not know, may have had that name rebound.
+    pub(in crate::server) fn is_from_another_site(&self, request: &HeaderMap) -> bool {
+        let Some(origin) = text(request, "origin") else {
+            return matches!(text(request, "sec-fetch-site"), Some("cross-site" | "same-site"));
+        };
+        let host = text(request, "host").unwrap_or_default();
+        let name = host_name(host);
+        let is_listed = self.origins.iter().flatten().any(|known| known == origin);
+        let is_known = is_listed || name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok();
+        !(is_known && authority(origin).eq_ignore_ascii_case(host))
+    }
+
     pub(in crate::server) fn add_cors_headers(
         &self,
         request: &HeaderMap,

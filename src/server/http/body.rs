@@ -10,6 +10,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use serde_json::Value;
 
 use super::exchange::{MAX_BODY_BYTES, Response};
 use super::failure::Failure;
@@ -46,16 +47,15 @@ pub async fn read(
     }
 }
 
-/// Waits until there is memory for all that will be made from a body.
+/// Waits until there is memory for all that will be made from a body, and parses it.
 pub async fn admit(
     bytes: Vec<u8>,
     room: Reservation,
     memory: &RequestMemory,
-) -> Result<(Checked, Arc<Reservation>), Failure> {
+    parse: fn(Checked) -> Result<Value, Error>,
+) -> Result<(Value, Arc<Reservation>), Failure> {
     let is_small = bytes.len() <= SMALL_BYTES;
-    let check = move || (Checked::new(bytes), room);
-    let (body, _room) =
-        if is_small { check() } else { tokio::task::spawn_blocking(check).await.map_err(Error::system)? };
+    let (body, _room) = compute(is_small, move || (Checked::new(bytes), room)).await?;
     let body = body?;
     let limit = memory.work.largest();
     if body.cost > limit {
@@ -68,7 +68,12 @@ pub async fn admit(
     }
     let work = memory.work.reserve();
     work.grow_to(body.cost).await?;
-    Ok((body, Arc::new(work)))
+    let (json, work) = compute(is_small, move || (parse(body), work)).await?;
+    Ok((json?, Arc::new(work)))
+}
+
+async fn compute<T: Send + 'static>(is_small: bool, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    if is_small { Ok(work()) } else { tokio::task::spawn_blocking(work).await.map_err(Error::system) }
 }
 
 /// Keeps `claim` until the last byte of a response has been sent, or its client has left.

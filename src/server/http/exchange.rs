@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
@@ -12,7 +13,7 @@ use serde_json::Value;
 
 use super::cost;
 use super::json::Field;
-use super::stream::{Frames, Render};
+use super::stream::Render;
 use crate::error::{Error, Result};
 use crate::server::images::Images;
 use crate::server::run::{Plan, Run};
@@ -20,7 +21,7 @@ use crate::server::{Service, Settings};
 
 pub const MAX_BODY_BYTES: usize = 32 << 20;
 /// The fields of which a running request keeps only the tokens.
-const PROMPT_FIELDS: [&str; 6] = ["messages", "system", "input", "prompt", "input_ids", "text"];
+const PROMPT_FIELDS: [&str; 7] = ["messages", "images", "system", "input", "prompt", "input_ids", "text"];
 /// The copies of a prompt's token in the server, the router and the engine.
 const TOKEN_COST: usize = 16;
 
@@ -33,13 +34,29 @@ pub struct Exchange {
     pub service: Arc<Service>,
     pub path: String,
     pub images: Images,
-    query: String,
+    pub query: Query,
+    /// How long it has waited for its model.
+    pub load_time: Duration,
     json: Value,
+}
+
+/// What follows the `?` of an address.
+#[derive(Default)]
+pub struct Query(pub String);
+
+impl Query {
+    pub fn get(&self, name: &str) -> Option<String> {
+        let value = self.0.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
+        Some(decoded(&value.replace('+', " ")))
+    }
+}
+
+pub fn decoded(text: &str) -> String {
+    percent_encoding::percent_decode_str(text).decode_utf8_lossy().into()
 }
 
 pub enum Reply {
     Json(Value),
-    Events(Frames),
     Run(Box<Run>, Box<dyn Render>),
     Raw(Response),
     /// Dropping it cancels the work.
@@ -47,16 +64,17 @@ pub enum Reply {
 }
 
 impl Exchange {
-    pub fn new(service: Arc<Service>, path: String, query: String, json: Value, images: Images) -> Self {
-        Self { service, path, images, query, json }
+    pub fn new(service: Arc<Service>, path: String, query: Query, json: Value, images: Images) -> Self {
+        Self { service, path, images, query, load_time: Duration::ZERO, json }
     }
 
     pub fn body(&self) -> Field<'_> {
         Field::root(&self.json)
     }
 
-    pub fn parameter(&self, name: &str) -> Option<&str> {
-        self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    /// The model's own, or whatever the client called it.
+    pub fn model_name(&self) -> Result<String> {
+        Ok(self.body().get("model").opt()?.unwrap_or_else(|| self.service.card.name.clone()))
     }
 
     pub fn settings(&self) -> Result<Settings> {
@@ -95,4 +113,19 @@ pub fn response(kind: &'static str, body: impl Body<Data = Bytes, Error = Infall
 
 pub fn json_response(value: &impl serde::Serialize) -> Response {
     response("application/json; charset=utf-8", Full::from(serde_json::to_vec(value).unwrap_or_default()))
+}
+
+pub fn success() -> Response {
+    json_response(&serde_json::json!({"success": true}))
+}
+
+pub fn event_response(
+    kind: &'static str,
+    body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
+) -> Response {
+    let mut response = response(kind, body);
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    // Otherwise nginx holds the events back.
+    response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
+    response
 }

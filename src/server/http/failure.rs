@@ -14,6 +14,7 @@ pub enum Envelope {
     /// OpenAI's, with a word as its code.
     Responses,
     Anthropic,
+    Ollama,
 }
 
 #[derive(Debug, Clone)]
@@ -82,6 +83,7 @@ impl Failure {
                 let code = if overflow.is_some() { "context_length_exceeded" } else { llama };
                 json!({"error": {"code": code, "message": message, "type": llama, "param": null}})
             }
+            (Envelope::Ollama, _) => json!({"error": message}),
             (Envelope::Anthropic, _) => {
                 // Claude Code compacts its history only on these words. The reply needs a token too.
                 let too_long =

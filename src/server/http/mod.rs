@@ -10,3 +10,4 @@ pub mod json;
 pub mod listen;
 pub mod routes;
 pub mod stream;
+pub mod table;

@@ -1,93 +1,32 @@
 //! From a request to its handler, and from the handler's reply to a response.
 
-use std::convert::Infallible;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
-use hyper::header::{self, HeaderValue};
+use hyper::header;
 use hyper::http::request::Parts;
 use hyper::{Method, Request, StatusCode};
 use serde_json::json;
 
 use super::body;
-use super::exchange::{Exchange, Pending, Reply, Response, json_response, response};
+use super::exchange::{Exchange, Pending, Query, Reply, Response, event_response, json_response, response};
 use super::failure::{Envelope, Failure};
 use super::stream::{EventStream, Render};
-use crate::error::{Error, ErrorKind, Result};
+use super::table::{self, Handler, ModelHandler, Route, unversioned};
+use crate::error::{Error, Result};
+use crate::server::catalog::routes::not_found;
+use crate::server::catalog::{Catalog, Inquiry, Model};
 use crate::server::images::Images;
 use crate::server::memory::{RequestMemory, Reservation};
 use crate::server::run::Run;
-use crate::server::{Server, anthropic, cache, embeddings, llama, openai, page, sglang};
+use crate::server::{Server, llama, ollama, page};
 
 /// How long the rest of a refused body is read, because a client that is still sending would miss the answer.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 /// The memory that a reply takes for each of its probabilities while it is written.
 const PROBABILITY_COST: usize = 700;
-
-/// Runs on a thread of its own, where it may block.
-type Handler = fn(&Exchange) -> Result<Reply>;
-
-pub fn handler(method: &Method, path: &str) -> Option<Handler> {
-    let bare = unversioned(path);
-    Some(match (method.as_str(), bare) {
-        ("GET" | "HEAD", "/props") => llama::info::props,
-        ("POST", "/props") => llama::info::set_props,
-        ("GET" | "HEAD", "/models") => llama::info::models,
-        ("GET", "/models/sse") => llama::info::model_events,
-        ("GET" | "HEAD", _) if bare.starts_with("/models/") && !is_absent(path) => llama::info::one_model,
-        ("GET", "/lora-adapters") => llama::adapters::list,
-        ("POST", "/lora-adapters") => llama::adapters::set,
-        ("GET", "/metrics") => llama::metrics::metrics,
-        ("GET", "/cache") => cache::describe,
-        ("GET", "/slots") => llama::slots::list,
-        ("POST", _) if bare.starts_with("/slots/") => llama::slots::act,
-        ("POST", "/tokenize") => llama::tokens::tokenize,
-        ("POST", "/detokenize") => llama::tokens::detokenize,
-        ("POST", "/infill") => llama::infill::infill,
-        ("POST", "/completions") if path != bare => openai::completions::complete,
-        ("POST", "/completion" | "/completions") => llama::completion::complete,
-
-        ("POST", "/embeddings") if path != bare => embeddings::openai,
-        ("POST", "/embedding" | "/embeddings") => embeddings::llama,
-        ("POST", "/rerank" | "/reranking") => embeddings::rerank,
-
-        ("POST", "/apply-template") => openai::chat::apply_template,
-        ("POST", "/chat/completions") => openai::chat::complete,
-        ("POST", "/chat/completions/input_tokens") => openai::chat::count_tokens,
-        ("POST", "/responses") => openai::responses::respond,
-        ("POST", "/responses/input_tokens") => openai::responses::count_tokens,
-
-        ("POST", "/messages") => anthropic::respond,
-        ("POST", "/messages/count_tokens") => anthropic::count_tokens,
-
-        ("POST" | "PUT", "/generate") => sglang::generate::generate,
-        ("GET", "/model_info" | "/get_model_info") => sglang::info::model,
-        ("GET", "/server_info" | "/get_server_info") => sglang::info::server,
-        ("GET", "/loads") => sglang::info::loads,
-        ("GET", "/get_load") => sglang::info::load,
-        ("POST", "/flush_cache") => sglang::info::flush_cache,
-
-        _ if is_absent(path) => {
-            |exchange| Err(Error::new(ErrorKind::Unsupported, format_args!("segno does not support {}", exchange.path)))
-        }
-        _ => return None,
-    })
-}
-
-fn unversioned(path: &str) -> &str {
-    path.strip_prefix("/v1").unwrap_or(path)
-}
-
-fn is_absent(path: &str) -> bool {
-    ABSENT.split(' ').any(|absent| unversioned(path) == absent)
-}
-
-/// llama-server's routes for what segno does not do.
-const ABSENT: &str = "/tts /audio/speech \
-    /audio/transcriptions /realtime /systemone /models /models/load /models/unload /tools /cors-proxy /stream \
-    /streams/lookup /chat/completions/control";
 
 pub(super) async fn answer(server: &Server, request: Request<Incoming>, is_local: bool) -> Response {
     let (head, mut body) = request.into_parts();
@@ -103,12 +42,7 @@ pub(super) async fn answer(server: &Server, request: Request<Incoming>, is_local
                 let discard = async { while let Some(Ok(_)) = body.frame().await {} };
                 let _ = tokio::time::timeout(DISCARD_TIME, discard).await;
             }
-            let envelope = match unversioned(path).split('/').nth(1) {
-                Some("messages") => Envelope::Anthropic,
-                Some("responses") => Envelope::Responses,
-                _ => Envelope::Llama,
-            };
-            let mut response = json_response(&failure.body(envelope));
+            let mut response = json_response(&failure.body(table::envelope(path)));
             *response.status_mut() = failure.status;
             response
         }
@@ -144,51 +78,131 @@ async fn respond(
     if !is_health && !access.has_valid_key(&head.headers) {
         return Err(Failure::new(StatusCode::UNAUTHORIZED, "Invalid API Key"));
     }
-    let service = server.service.get().cloned();
-    let service = service.ok_or_else(|| Failure::new(StatusCode::SERVICE_UNAVAILABLE, "Loading model"))?;
-    if is_health {
-        let failures: Option<Vec<_>> = service.engines.statuses().into_iter().map(|status| status.failure).collect();
-        return match failures {
-            Some(failures) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, &failures[0])),
-            None => Ok(json_response(&json!({"status": "ok"}))),
+    let query = Query(head.uri.query().unwrap_or_default().to_owned());
+    let loading = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "Loading model");
+    let catalog = server.catalog.get().cloned().ok_or_else(loading)?;
+    // There is memory for requests once a server's only model has loaded.
+    let Some(memory) = server.memory.get() else {
+        return match (&head.method, unversioned(path)) {
+            (&Method::GET, "/models/sse") => {
+                crate::server::catalog::routes::events(&Inquiry { catalog, path: path.into(), query, json: json!({}) })
+            }
+            _ => Err(loading()),
         };
+    };
+    if is_health {
+        return health(&catalog);
     }
     let unknown =
         || Failure::new(StatusCode::NOT_FOUND, format_args!("no route for {} {}", head.method, head.uri.path()));
-    let handler = handler(&head.method, path).ok_or_else(unknown)?;
+    let Route { handler, parse, changes_files, only_reads } =
+        table::route(&head.method, path, &query, catalog.is_router())?.ok_or_else(unknown)?;
+    if changes_files && access.is_from_another_site(&head.headers) {
+        return Err(Failure::new(StatusCode::FORBIDDEN, "another site's page may not download or delete models"));
+    }
     if server.connections.are_too_busy() {
         let message = format_args!("{} connections are busy already: try again later", server.connections.most_busy);
         return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message));
     }
-    let memory = server.memory.get_or_init(RequestMemory::new);
     let (bytes, room) = body::read(body, server.config.timeout, memory).await?;
-    let turn = match llama::slots::acted_on(unversioned(path)).filter(|&slot| slot < service.engines.slots()) {
+    let (json, work) = body::admit(bytes, room, memory, parse).await?;
+    let inquiry = Inquiry { catalog, path: path.into(), query, json };
+    let handler = match handler {
+        Handler::Model(_) if ollama::chat::is_unloading(path, &inquiry.body()) => {
+            Handler::Catalog(ollama::chat::unload)
+        }
+        handler => handler,
+    };
+    let response = match handler {
+        Handler::Catalog(handler) => on_own_thread(move || handler(&inquiry)).await??,
+        Handler::Model(handler) => ask_model(server, handler, inquiry, only_reads, &work, memory).await?,
+    };
+    Ok(body::holding(response, work))
+}
+
+async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::system)
+}
+
+/// A router is well whatever becomes of its models.
+fn health(catalog: &Catalog) -> Result<Response, Failure> {
+    let only = (!catalog.is_router()).then(|| catalog.registry.find("").ok()?.service).flatten();
+    let failures = only.and_then(|only| only.engines.statuses().into_iter().map(|status| status.failure).collect());
+    match failures as Option<Vec<Error>> {
+        Some(failures) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, &failures[0])),
+        None => Ok(json_response(&json!({"status": "ok"}))),
+    }
+}
+
+/// The model that a request names, if it may have it.
+async fn find_model(inquiry: &Inquiry) -> Result<Model, Failure> {
+    let catalog = inquiry.catalog.clone();
+    if !catalog.is_router() {
+        return Ok(catalog.registry.find("")?);
+    }
+    let name = inquiry.model_name()?;
+    if let Some(model) = catalog.registry.find(&name).ok().filter(Model::is_running) {
+        return Ok(model);
+    }
+    let asked = inquiry.query.get("autoload").map(|value| matches!(value.as_str(), "true" | "1"));
+    let autoloads = asked.unwrap_or(catalog.offer.autoloads);
+    match on_own_thread(move || catalog.find(&name)).await? {
+        Err(error) if table::envelope(&inquiry.path) == Envelope::Ollama => Err(not_found(error)),
+        Ok(model) if !autoloads && !model.is_running() => Err(Error::invalid("model is not loaded").into()),
+        found => Ok(found?),
+    }
+}
+
+async fn ask_model(
+    server: &Server,
+    handler: ModelHandler,
+    inquiry: Inquiry,
+    only_reads: bool,
+    work: &Arc<Reservation>,
+    memory: &RequestMemory,
+) -> Result<Response, Failure> {
+    let arrival = Instant::now();
+    let model = find_model(&inquiry).await?;
+    let is_ollama = table::envelope(&inquiry.path) == Envelope::Ollama;
+    let keep_alive = if is_ollama { ollama::options::keep_alive(&inquiry.body())? } else { None };
+    let (service, lease) = match model.service.clone().filter(|_| only_reads) {
+        Some(service) => (service, None),
+        None => {
+            let lease = Arc::new(inquiry.catalog.lease(model, keep_alive).await?);
+            (lease.service(), Some(lease))
+        }
+    };
+    let Inquiry { path, query, json, .. } = inquiry;
+    let turn = match llama::slots::acted_on(unversioned(&path)).filter(|&slot| slot < service.engines.slots()) {
         Some(slot) => Some(server.slot_turns[slot % server.slot_turns.len()].clone().lock_owned().await),
         None => None,
     };
-    let (json, work) = body::admit(if is_absent(path) { Vec::new() } else { bytes }, room, memory).await?;
-
-    let path = path.to_owned();
-    let query = head.uri.query().unwrap_or_default().to_owned();
     let images = Images::new(service.clone(), work.clone(), memory);
+    let mut exchange = Exchange::new(service, path, query, json, images);
+    exchange.load_time = arrival.elapsed();
     let own = work.clone();
-    let is_post = head.method == Method::POST;
+    // A handler goes on when its client leaves.
+    let held = (turn, lease.clone());
     let handle = move || {
-        let _turn = turn;
-        let json =
-            if unversioned(&path) == "/lora-adapters" && is_post { json.parse_list("lora") } else { json.parse() }?;
-        answer_within(handler, Exchange::new(service, path, query, json, images), &own)
+        let _held = held;
+        answer_within(handler, exchange, &own)
     };
-    let response = match tokio::task::spawn_blocking(handle).await.map_err(Error::system)?? {
+    Ok(match on_own_thread(handle).await?? {
         Answer::Whole(response) => response,
-        Answer::Later(response) => response.await?,
-        Answer::Running(run, render) if run.settings.stream => event_response(EventStream::new(*run, render)),
+        Answer::Later(response) => {
+            let response = response.await?;
+            work.shrink_to(response.size_hint().lower() as usize);
+            response
+        }
+        Answer::Running(run, render) if run.settings.stream => {
+            let response = event_response(render.content_type(), EventStream::new(*run, render));
+            body::holding(response, Arc::new(lease))
+        }
         Answer::Running(mut run, render) => {
             run.complete().await?;
-            render_whole(*run, render, &work).await?
+            render_whole(*run, render, work).await?
         }
-    };
-    Ok(body::holding(response, work))
+    })
 }
 
 enum Answer {
@@ -198,10 +212,9 @@ enum Answer {
 }
 
 /// Runs a handler, and then cuts its reservation to what its answer still takes.
-fn answer_within(handler: Handler, exchange: Exchange, work: &Reservation) -> Result<Answer> {
+fn answer_within(handler: ModelHandler, exchange: Exchange, work: &Reservation) -> Result<Answer> {
     let answer = match handler(&exchange)? {
         Reply::Json(value) => Answer::Whole(json_response(&value)),
-        Reply::Events(frames) => Answer::Whole(event_response(Full::from(frames.0))),
         Reply::Raw(response) => Answer::Whole(response),
         Reply::Later(response) => return Ok(Answer::Later(response)),
         Reply::Run(run, render) => Answer::Running(run, render),
@@ -217,7 +230,10 @@ fn answer_within(handler: Handler, exchange: Exchange, work: &Reservation) -> Re
 }
 
 async fn render_whole(run: Run, mut render: Box<dyn Render>, work: &Reservation) -> Result<Response> {
-    let probabilities = run.usage().generated * run.settings.sampling.n_probs.min(run.service.tokenizer.vocab_size());
+    let vocabulary = run.service.tokenizer.vocab_size();
+    let scored: usize = (0..run.choices.len()).map(|choice| run.prompt_scores(choice).len()).sum();
+    let probabilities = run.usage().generated * run.settings.sampling.n_probs.min(vocabulary)
+        + scored * (1 + run.settings.top_probs.min(vocabulary));
     if probabilities == 0 {
         return Ok(json_response(&render.whole(&run)));
     }
@@ -228,12 +244,4 @@ async fn render_whole(run: Run, mut render: Box<dyn Render>, work: &Reservation)
         work.shrink_to(response.size_hint().lower() as usize);
         response
     }))
-}
-
-fn event_response(body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static) -> Response {
-    let mut response = response("text/event-stream", body);
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-    // Otherwise nginx holds the events back.
-    response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
-    response
 }

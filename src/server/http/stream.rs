@@ -1,4 +1,4 @@
-//! Server-sent events.
+//! Server-sent events, and lines of JSON.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -33,6 +33,11 @@ impl Frames {
         self.data(value);
     }
 
+    pub fn line(&mut self, value: &Value) {
+        let _ = serde_json::to_writer(&mut self.0, value);
+        self.0.push(b'\n');
+    }
+
     pub fn done(&mut self) {
         self.0.extend(b"data: [DONE]\n\n");
     }
@@ -44,6 +49,11 @@ impl Frames {
 
 /// A dialect's way to write a run.
 pub trait Render: Send {
+    /// That of a stream.
+    fn content_type(&self) -> &'static str {
+        "text/event-stream"
+    }
+
     /// The reply to a request that is not streamed.
     fn whole(&mut self, run: &Run) -> Value;
 

@@ -7,7 +7,6 @@ use crate::Token;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::server::http::exchange::{Exchange, Reply};
-use crate::server::http::stream::Frames;
 use crate::server::{BUILD, Service, unix_time};
 
 pub fn props(exchange: &Exchange) -> Result<Reply> {
@@ -47,7 +46,7 @@ pub fn props(exchange: &Exchange) -> Result<Reply> {
         "bos_token": spelling(tokenizer.bos()),
         "eos_token": spelling(tokenizer.eos()),
         "build_info": BUILD,
-        "is_sleeping": false,
+        "is_sleeping": engines.first().is_parked(),
         "cors_proxy_enabled": false,
     });
     if for_tools != source {
@@ -61,7 +60,7 @@ pub fn set_props(exchange: &Exchange) -> Result<Reply> {
     require(exchange.service.features.props, "--props").map(|()| Reply::Json(json!({"success": true})))
 }
 
-fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
+pub fn model(Service { card, tokenizer, engines, .. }: &Service) -> Value {
     let inputs = if engines.first().takes_images() { &["text", "image"][..] } else { &["text"] };
     json!({
         "id": card.name,
@@ -112,12 +111,4 @@ pub fn models(exchange: &Exchange) -> Result<Reply> {
 /// Every name stands for the one model, here as in a request's `model`.
 pub fn one_model(exchange: &Exchange) -> Result<Reply> {
     Ok(Reply::Json(model(&exchange.service)))
-}
-
-/// The one model is loaded and stays so, which leaves one event to tell.
-pub fn model_events(exchange: &Exchange) -> Result<Reply> {
-    let mut frames = Frames::default();
-    let data = json!({"status": "loaded", "info": model(&exchange.service)});
-    frames.data(&json!({"model": exchange.service.card.name, "event": "status_change", "data": data}));
-    Ok(Reply::Events(frames))
 }

@@ -1,6 +1,7 @@
 //! `/metrics`, in Prometheus's text format and under llama-server's names.
 
 use std::fmt::Write;
+use std::sync::{Mutex, PoisonError};
 
 use http_body_util::Full;
 
@@ -10,6 +11,18 @@ use crate::engine::Status;
 use crate::error::Result;
 use crate::server::http::exchange::{Exchange, Reply, response};
 use crate::server::unix_time;
+
+/// The tokens and seconds of prompts and of generation, as they were last reported.
+#[derive(Default)]
+pub struct LastScrape(Mutex<[f64; 4]>);
+
+impl LastScrape {
+    /// How much each has grown since.
+    fn advance(&self, totals: [f64; 4]) -> [f64; 4] {
+        let earlier = std::mem::replace(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner), totals);
+        std::array::from_fn(|index| (totals[index] - earlier[index]).max(0.0))
+    }
+}
 
 pub fn metrics(exchange: &Exchange) -> Result<Reply> {
     require(exchange.service.features.metrics, "--metrics")?;
@@ -23,6 +36,9 @@ pub fn metrics(exchange: &Exchange) -> Result<Reply> {
     let sequences = sum(|s| s.counters.sequences_in_steps as f64);
     let longest = statuses.iter().map(|status| status.counters.longest_sequence).max().unwrap_or(0);
     let busy = sum(|s| s.slots.iter().filter(|slot| slot.running.is_some()).count() as f64);
+
+    let [new_prompt, new_prompt_time, new_generated, new_generation_time] =
+        exchange.service.last_scrape.advance([prompt, prompt_time, generated, generation_time]);
 
     let routed = exchange.service.engines.router.totals();
     let routing_time = routed.iter().map(|(_, time)| time.as_secs_f64()).sum();
@@ -47,11 +63,15 @@ pub fn metrics(exchange: &Exchange) -> Result<Reply> {
         ("segno:preemptions_total", "Sequences paused for lack of memory", sum(|s| s.counters.preemptions as f64)),
     ];
     let gauges = [
-        ("llamacpp:prompt_tokens_seconds", "Prompt tokens a second, since the start", ratio(prompt, prompt_time)),
+        (
+            "llamacpp:prompt_tokens_seconds",
+            "Prompt tokens a second, since the last scrape",
+            ratio(new_prompt, new_prompt_time),
+        ),
         (
             "llamacpp:predicted_tokens_seconds",
-            "Generated tokens a second, since the start",
-            ratio(generated, generation_time),
+            "Generated tokens a second, since the last scrape",
+            ratio(new_generated, new_generation_time),
         ),
         ("llamacpp:requests_processing", "Busy slots", busy),
         ("llamacpp:requests_deferred", "Requests that wait for a slot", sum(|s| s.queued as f64)),

@@ -13,7 +13,7 @@ pub fn list(exchange: &Exchange) -> Result<Reply> {
     require(exchange.service.features.slots, "--slots")?;
     let engines = &exchange.service.engines;
     let slots: Vec<_> = engines.statuses().into_iter().flat_map(|status| status.slots).collect();
-    if exchange.parameter("fail_on_no_slot").is_some_and(|value| value != "0")
+    if exchange.query.get("fail_on_no_slot").is_some_and(|value| value != "0")
         && slots.iter().all(|slot| slot.running.is_some())
     {
         return Err(Error::new(ErrorKind::Unavailable, "no slot available"));
@@ -64,7 +64,7 @@ pub fn act(exchange: &Exchange) -> Result<Reply> {
     };
     let start = Instant::now();
     let elapsed = || start.elapsed().as_secs_f64() * 1e3;
-    Ok(Reply::Json(match exchange.parameter("action") {
+    Ok(Reply::Json(match exchange.query.get("action").as_deref() {
         Some("erase") => json!({"id_slot": id, "n_erased": engine.erase(slot)?}),
         Some("save") => {
             let (name, path) = file()?;

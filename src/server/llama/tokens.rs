@@ -43,7 +43,12 @@ pub fn ids(field: &Field, tokenizer: &Tokenizer) -> Result<Vec<Token>> {
     items.map(|(index, item)| id(field, index, item, tokenizer)).collect()
 }
 
-/// One prompt, or a batch: an array that holds no bare token id.
+/// Whether it is an array of prompts, which holds no bare token id.
+pub fn is_batch(field: &Field) -> bool {
+    field.value.as_array().is_some_and(|items| !items.is_empty() && !items.iter().any(Value::is_number))
+}
+
+/// One prompt, or a batch.
 pub fn prompts(field: &Field, exchange: &Exchange) -> Result<Vec<Vec<Token>>> {
     let tokenizer = &*exchange.service.tokenizer;
     let prompt = |field: Field| {
@@ -62,12 +67,7 @@ pub fn prompts(field: &Field, exchange: &Exchange) -> Result<Vec<Vec<Token>>> {
         }
         if tokens.is_empty() { Err(field.invalid("is required, and must not be empty")) } else { Ok(tokens) }
     };
-    match field.value {
-        Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
-            field.items()?.map(prompt).collect()
-        }
-        _ => Ok(vec![prompt(field.clone())?]),
-    }
+    if is_batch(field) { field.items()?.map(prompt).collect() } else { Ok(vec![prompt(field.clone())?]) }
 }
 
 /// A text with an image in the place of each marker.

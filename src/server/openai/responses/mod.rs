@@ -13,7 +13,7 @@ use self::store::{Items, MAX_BYTES};
 use super::token_count;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::server::chat::{self, Turn};
-use crate::server::http::exchange::{Exchange, Reply};
+use crate::server::http::exchange::{Exchange, Reply, event_response};
 use crate::server::http::json::Field;
 use crate::server::http::stream::{Frames, Render};
 use crate::server::images::Images;
@@ -45,7 +45,7 @@ pub fn respond(exchange: &Exchange) -> Result<Reply> {
             let mut frames = Frames::default();
             response.open(&mut frames);
             response.fail(&error.into(), &mut frames);
-            Ok(Reply::Events(frames))
+            Ok(Reply::Raw(event_response("text/event-stream", http_body_util::Full::from(frames.0))))
         }
         reply => reply,
     }
