@@ -57,21 +57,17 @@ impl Model {
             ..LoadPlan::default()
         };
         let LoadedModel { gguf, tokenizer, mut engines, .. } = fleet::load(gguf, &plan)?;
-        Ok(Self::new(engines.remove(0), tokenizer, &gguf))
+        Ok(Self {
+            engine: engines.remove(0),
+            format: ChatTemplate::from_gguf(&gguf, &tokenizer).map(ChatFormat::new),
+            pairs: PairFormat::from_gguf(&gguf),
+            tokenizer,
+        })
     }
 
     /// Loads `OWNER/NAME[:QUANT]` from the Hugging Face hub, or from the cache that `-hf` keeps.
     pub fn from_hub(repository: &str, options: &Options) -> Result<Self> {
         Self::open(Hub::from_env(false)?.resolve(repository)?, options)
-    }
-
-    pub(crate) fn new(engine: Engine, tokenizer: Arc<Tokenizer>, gguf: &Gguf) -> Self {
-        Self {
-            engine,
-            format: ChatTemplate::from_gguf(gguf, &tokenizer).map(ChatFormat::new),
-            pairs: PairFormat::from_gguf(gguf),
-            tokenizer,
-        }
     }
 
     /// Continues a text, in which the spelling of a control token is that token.

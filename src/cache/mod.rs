@@ -23,7 +23,6 @@ use std::collections::{HashMap, HashSet};
 
 pub use hold::Hold;
 pub use index::{Index, IndexNode};
-pub use outline::Branch;
 pub use resume::{Load, Progress, Resume, splits_image};
 pub use snapshot::{Snapshot, StoredPage};
 use store::Store;

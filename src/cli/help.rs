@@ -27,7 +27,18 @@ const SHORT_HELP: [(&str, &[&str], &str); 3] = [
     ),
     (
         "run",
-        &["name", "hf_repo", "prompt", "system_prompt", "image", "resume", "ctx_size", "device", "n-predict", "temp"],
+        &[
+            "name",
+            "hf_repo",
+            "prompt",
+            "system_prompt",
+            "image",
+            "resume_last",
+            "ctx_size",
+            "device",
+            "n-predict",
+            "temp",
+        ],
         "  segno run model.gguf                                Chat; /help lists the commands
   segno run HuggingFaceTB/SmolLM2-135M-Instruct       Download a model and chat
   git diff | segno run model.gguf -p 'Review this'    Answer once, about what is piped in",

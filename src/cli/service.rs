@@ -44,7 +44,6 @@ pub struct ServicePlan {
 }
 
 impl ServicePlan {
-    #[expect(dead_code, reason = "for `run`")]
     pub fn start(self, engine: &EngineArgs, options: Options) -> Result<Service> {
         self.start_among(engine, &engine.model.source.files()?, options, None)
     }

@@ -37,7 +37,7 @@ pub use start::{Companions, Source};
 pub use status::{Served, SlotStatus, Status};
 
 use crate::Token;
-use crate::cache::{Branch, Cache, SlotId};
+use crate::cache::{Cache, SlotId};
 use crate::error::{Context, Error, ErrorKind, Result, ensure};
 use crate::gguf::FileVersion;
 use crate::media::{Image, ImageReader};
@@ -110,11 +110,6 @@ impl Engine {
 
     pub fn has_failed(&self) -> bool {
         self.status.lock().unwrap_or_else(PoisonError::into_inner).failure.is_some()
-    }
-
-    /// As [`crate::cache::Cache::outline`]. It does not wait for a step.
-    pub fn outline(&self, most: usize) -> (Vec<Branch>, usize) {
-        self.ask_cache(move |cache| cache.outline(most))()
     }
 
     /// As [`SharedCache::ask`].

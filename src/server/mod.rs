@@ -10,6 +10,7 @@ mod engines;
 pub mod http;
 pub mod images;
 mod llama;
+mod local;
 mod media_folder;
 pub mod memory;
 mod ollama;
@@ -32,6 +33,7 @@ use self::signals::Signals;
 use crate::backend::cpu::host;
 
 pub use self::http::{access::Access, json::decode_text, listen::Listener};
+pub use self::local::{ChatInput, LocalChat};
 pub use self::{catalog::Offer, llama::metrics::LastScrape, ollama::modelfile, openai::responses::ResponseStore};
 pub use self::{engines::Engines, media_folder::MediaFolder, settings::Settings};
 use crate::engine::Engine;

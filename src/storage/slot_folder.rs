@@ -1,7 +1,9 @@
 //! The folder of slot files, and the names that they may have.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::error::{Context, Result, bail};
 
@@ -13,6 +15,14 @@ const MAX_NAME_BYTES: usize = 255;
 #[derive(Debug, Clone)]
 pub struct SlotFolder(PathBuf);
 
+#[derive(Debug, serde::Serialize)]
+pub struct SavedFile {
+    name: String,
+    bytes: u64,
+    #[serde(skip)]
+    modified: Option<SystemTime>,
+}
+
 impl SlotFolder {
     /// Deletes what saves that were killed have left. A save in progress keeps its file locked.
     pub fn open(path: &Path) -> Result<Self> {
@@ -23,6 +33,20 @@ impl SlotFolder {
             }
         }
         Ok(Self(path.to_owned()))
+    }
+
+    /// At most `most` of the files that a client can name, the latest first.
+    pub fn list(&self, most: usize) -> Vec<SavedFile> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let mut files: Vec<_> = entries.filter_map(|entry| self.find(entry.file_name().to_str()?).ok()?).collect();
+        files.sort_by_key(|file| Reverse(file.modified));
+        files.truncate(most);
+        files
+    }
+
+    pub fn find(&self, name: &str) -> Result<Option<SavedFile>> {
+        let about = fs::metadata(self.file(name)?).ok().filter(|about| about.is_file());
+        Ok(about.map(|about| SavedFile { name: name.into(), bytes: about.len(), modified: about.modified().ok() }))
     }
 
     /// The path of a file that a client names. The name must mean the same, and stay inside, on every system.

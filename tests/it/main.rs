@@ -33,4 +33,5 @@ mod scores;
 mod sglang;
 mod slots;
 mod support;
+mod terminal;
 mod tool_calls;

@@ -2,16 +2,36 @@
 
 import json
 import os
+import random
+import re
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 URL, KEY = os.environ["SEGNO_URL"], os.environ["SEGNO_KEY"]
-IMAGE = Path(__file__).parent.parent / "models/image-a.png"
+TESTS = Path(__file__).parent.parent
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
+PHONE = {"width": 360, "height": 700}
 expect.set_options(timeout=60_000)
+
+# Replies come from the test, a piece for each call of `give`, until it calls `end` or `fail`.
+SLOW_MODEL = """() => {
+  const real = window.fetch;
+  window.fetch = async (path, request) => {
+    if (path !== "v1/chat/completions") return real(path, request);
+    const start = (stream) => {
+      const send = (data) => stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
+      window.give = (content) => send(JSON.stringify({ choices: [{ delta: { content } }] }));
+      window.end = () => [JSON.stringify({ choices: [{ finish_reason: "stop" }] }), "[DONE]"].forEach(send);
+      window.fail = request.signal.onabort = () => stream.error(new TypeError("network error"));
+    };
+    return new Response(new ReadableStream({ start }));
+  };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -22,22 +42,28 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1200, "height": 800})
+def context(browser):
+    context = browser.new_context(viewport={"width": 1200, "height": 800})
     faults, addresses = [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: addresses.append(request.url))
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("request", lambda request: addresses.append(request.url))
+    yield context
+    assert not faults and all(page.title() == "segno" for page in context.pages)
+    assert all(address.startswith((URL, "data:", "blob:")) for address in addresses)
+    context.close()
+
+
+def new_tab(context):
+    page = context.new_page()
+    page.add_init_script(f"sessionStorage.setItem('key', '{KEY}')")
     page.goto(URL)
-    for key in ["wrong", KEY]:
-        expect(page.get_by_label("API key")).to_be_focused()
-        page.keyboard.type(key + "\n")
-        if key != KEY:
-            expect(page.get_by_placeholder("refused")).to_be_visible()
     expect(page.locator("#model")).to_have_text("tiny")
-    yield page
-    assert not faults and page.title() == "segno"
-    assert all(address.startswith((URL, "data:")) for address in addresses)
-    page.close()
+    return page
+
+
+@pytest.fixture
+def page(context):
+    return new_tab(context)
 
 
 def steer(page, **fields):
@@ -56,89 +82,402 @@ def script(page, text):
     return steer(page, grammar=f"root ::= {json.dumps(text)}")
 
 
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def box(page):
+    return page.get_by_label("Message", exact=True)
+
+
 def say(page, text):
-    expect(page.get_by_label("Message", exact=True)).to_be_focused()
-    page.keyboard.type(text + "\n")
+    expect(box(page)).to_be_focused()
+    page.keyboard.insert_text(text)
+    page.keyboard.press("Enter")
 
 
 def wait_for_reply(page):
     expect(page.locator(".assistant footer").last).to_contain_text("reused")
-    expect(page.get_by_role("button", name="Send", exact=True)).to_be_visible()
+    expect(button(page, "Stop")).to_be_hidden()
+
+
+def chat(page, *texts):
+    for text in texts:
+        say(page, text)
+        expect(page.locator(".user .body").last).to_have_text(text)
+        wait_for_reply(page)
+
+
+def begin_slow_reply(page, text):
+    page.evaluate(SLOW_MODEL)
+    say(page, "go on")
+    expect(button(page, "Stop")).to_be_visible()
+    page.evaluate("text => give(text)", text)
+    expect(page.locator(".assistant .body").last).not_to_be_empty()
+
+
+def shows(page, *texts):
+    expect(page.locator("article .body")).to_have_text(list(texts))
+
+
+def contents(body):
+    return [message["content"] for message in body["messages"]]
+
+
+def answer_dialog(page, text=None, accept=True):
+    """Answers the next question, and returns the list that its words go to."""
+    asked = []
+
+    def answer(dialog):
+        asked.append(dialog.message)
+        dialog.accept(text) if accept else dialog.dismiss()
+
+    page.once("dialog", answer)
+    return asked
+
+
+def photo(seed):
+    """A PNG of noise, of 2.6 MB."""
+    side, noise = 940, random.Random(seed)
+    rows = b"".join(b"\0" + noise.randbytes(3 * side) for _ in range(side))
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows, 0), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return {"name": f"{seed}.png", "mimeType": "image/png", "buffer": b"\x89PNG\r\n\x1a\n" + b"".join(framed)}
+
+
+def test_a_key_is_asked_for_until_it_is_right(context):
+    page = context.new_page()
+    page.goto(URL)
+    for key in ["wrong", KEY]:
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type(key + "\n")
+        if key != KEY:
+            expect(page.get_by_placeholder("refused")).to_be_visible()
+    expect(page.locator("#model")).to_have_text("tiny")
+    expect(box(page)).to_be_focused()
 
 
 def test_markdown_is_rendered_and_html_stays_text(page):
     blocks = ["# Title", f"**bold** a_b_c `x*y` {HOSTILE}", "1. one\n   - inner\n2. two", "|a|b|\n|-|-|\n|1|2|"]
-    blocks += ["[bad](javascript:alert(1)) ![far](http://example.org/a.png)", "```py\n<b>\n\n# code\n```"]
+    blocks += ["[bad](javascript:alert(1)) ![far](http://example.org/a.png)", "```py\n<b>\n\n# code\n```", HOSTILE]
+    blocks += ["***both*** __under__ x**2 + y**2 [wiki](http://example.org/a_(b))"]
     script(page, "<think>hidden</think>" + "\n\n".join(blocks))
-    say(page, HOSTILE)
-    wait_for_reply(page)
+    chat(page, HOSTILE)
     body = page.locator(".assistant .body")
-    for selector, text in [("h2", "Title"), ("strong", "bold"), ("p > code", "x*y"), ("ol ul li", "inner")]:
+    expect(body.locator("strong")).to_have_text(["bold", "both", "under"])
+    for selector, text in [("h2", "Title"), ("em > strong", "both"), ("p > code", "x*y"), ("ol ul li", "inner")]:
         expect(body.locator(selector)).to_have_text(text)
     expect(body.locator("td")).to_have_text(["1", "2"])
-    expect(body.locator("a")).to_have_text(["far"])
-    assert body.locator("pre code").text_content() == "<b>\n\n# code"
+    expect(body.locator("a")).to_have_text(["far", "wiki"])
+    expect(body.get_by_text("wiki")).to_have_attribute("href", "http://example.org/a_(b)")
+    assert body.locator("pre code").text_content() == "<b>\n\n# code\n"
     expect(body).to_contain_text("a_b_c x*y " + HOSTILE)
-    expect(page.locator(".user .body")).to_have_text(HOSTILE)
-    expect(page.locator("#messages :is(img, script, b)")).to_have_count(0)
+    expect(body).to_contain_text("x**2 + y**2")
+    expect(page.locator("main :is(img, script, b)")).to_have_count(0)
     expect(page.get_by_text("hidden", exact=True)).to_be_hidden()
-    page.get_by_text("Reasoning").press("Enter")
+    page.locator("summary").press("Enter")
     expect(page.get_by_text("hidden", exact=True)).to_be_visible()
 
 
-def test_edit_regenerate_and_reload(page):
+def test_conversations_outlast_the_tab_and_are_renamed_exported_and_deleted(context, page):
+    script(page, "Fine.")
+    chat(page, "first")
+    button(page, "New chat").click()
+    shows(page)
+    chat(page, "second")
+    expect(page.locator("#list .title")).to_have_text(["second", "first"])
+    page.close()
+    page = new_tab(context)
+    button(page, "first").click()
+    shows(page, "first", "Fine.")
+    row = page.locator("#list li").last
+    answer_dialog(page, HOSTILE)
+    button(row, "Rename").click()
+    expect(page.locator("#list .title")).to_have_text(["second", HOSTILE])
+    with page.expect_download() as download:
+        button(row, "Export").click()
+    answer_dialog(page)
+    button(row, "Delete").click()
+    expect(page.locator("#list .title")).to_have_text(["second"])
+    shows(page)
+    page.locator("#import-file").set_input_files(download.value.path())
+    shows(page, "first", "Fine.")
+    expect(page.locator("#list .title")).to_have_text([HOSTILE, "second"])
+
+
+def test_two_tabs_on_one_conversation_lose_nothing(context, page):
+    script(page, "Fine.")
+    chat(page, "first")
+    other = new_tab(context)
+    button(other, "first").click()
+    shows(other, "first", "Fine.")
+    script(other, "Good.")
+    chat(page, "here")
+    chat(other, "there")
+    other.reload()
+    shows(other, "first", "Fine.", "there", "Good.")
+    button(other, "Previous branch").click()
+    shows(other, "first", "Fine.", "here", "Fine.")
+
+
+def test_a_file_of_version_1_is_imported_and_exported_whole(page):
+    file = TESTS / "formats/conversation-v1.json"
+    for old, new, words in [('"version": 1', '"version": 2', "newer"), ('"parent": 2', '"parent": 3', "damaged")]:
+        bad = file.read_text().replace(old, new).encode()
+        page.locator("#import-file").set_input_files({"name": "a.json", "mimeType": "", "buffer": bad})
+        expect(page.locator("#import-fault")).to_contain_text(words)
+    page.locator("#import-file").set_input_files(file)
+    shows(page, "Name a colour.", "Blue.", "Another, café style?", "Moch")
+    with page.expect_download() as download:
+        button(page, "Export").click()
+    assert json.loads(download.value.path().read_text()) == json.loads(file.read_text())
+
+
+def test_what_the_first_release_stored_is_migrated_once(page):
+    page.evaluate("text => sessionStorage.setItem('chat', text)", (TESTS / "formats/page-v0.json").read_text())
+    for _ in range(2):
+        page.reload()
+        shows(page, "Name a colour.", "Red.", "Another?", "")
+    expect(page.locator("#list .title")).to_have_text(["Name a colour."])
+
+
+def test_a_database_of_version_1_opens(context):
+    fill = """({ conversations, messages, drafts }) => new Promise((resolve) => {
+      const request = indexedDB.open("segno", 1);
+      request.onsuccess = () => resolve(request.result.close());
+      request.onupgradeneeded = () => {
+        const store = (name, keyPath) => request.result.createObjectStore(name, { keyPath });
+        conversations.forEach(function (head) { this.put(head) }, store("conversations", "id"));
+        messages.forEach(function (message) { this.put(message) }, store("messages", ["conversation", "id"]));
+        drafts.forEach(function ([key, value]) { this.put(value, key) }, store("drafts"));
+      };
+    })"""
+    blank = context.new_page()
+    blank.goto(f"{URL}/health")
+    blank.evaluate(fill, json.loads((TESTS / "formats/page-v1.json").read_text()))
+    blank.close()
+    page = new_tab(context)
+    button(page, "Colours").click()
+    shows(page, "Name a colour.", "Bl")
+    expect(box(page)).to_have_value("And anoth")
+    button(page, "Previous branch").click()
+    shows(page, "Name a colour.", "Red.")
+
+
+def test_settings_and_the_chosen_model_reach_the_request(page):
     bodies = script(page, "Fine.")
-    for text in ["first", "second"]:
-        say(page, text)
-        wait_for_reply(page)
-    page.get_by_role("button", name="Regenerate").last.press("Enter")
+    expect(page.get_by_label("Model", exact=True)).to_be_hidden()
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "other"}, {"id": "tiny"}]}))
+    page.get_by_label("Model", exact=True).select_option("tiny")
+    button(page, "Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Temperature").fill("0")
+    page.keyboard.press("Enter")
+    page.reload()
+    chat(page, "first")
+    assert contents(bodies[0]) == ["Be brief.", "first"] and bodies[0]["messages"][0]["role"] == "system"
+    assert (bodies[0]["model"], bodies[0]["temperature"]) == ("tiny", 0) and "top_p" not in bodies[0]
+
+
+def test_large_photos_outlast_a_reload(page):
+    bodies = script(page, "Noise.")
+    page.locator("#file").set_input_files([photo(1), photo(2)])
+    expect(page.get_by_alt_text("Remove this image")).to_have_count(2)
+    chat(page, "look")
+    assert [part["type"] for part in contents(bodies[0])[0]] == ["image_url", "image_url", "text"]
+    page.reload()
+    shows(page, "look", "Noise.")
+    for index in range(2):
+        expect(page.get_by_alt_text("An attached image").nth(index)).to_have_js_property("naturalWidth", 940)
+
+
+def test_editing_and_regenerating_keep_the_other_branch_even_with_the_server_down(context, page):
+    bodies = script(page, "Fine.")
+    chat(page, "first", "second")
+    button(page, "Regenerate").last.press("Enter")
     wait_for_reply(page)
-    assert bodies[2] == bodies[1] and [m["content"] for m in bodies[1]["messages"]] == ["first", "Fine.", "second"]
+    assert bodies[2] == bodies[1] and contents(bodies[1]) == ["first", "Fine.", "second"]
     reused, _, total = page.locator(".assistant footer").last.text_content().split("· ")[1].split()[:3]
     assert int(reused) == int(total) - 1
-    page.get_by_role("button", name="Edit").first.press("Enter")
+    button(page, "Edit").first.press("Enter")
     page.get_by_label("Edited message").fill("other")
     page.keyboard.press("Enter")
     wait_for_reply(page)
     page.reload()
-    expect(page.locator("article .body")).to_have_text(["other", "Fine."])
+    shows(page, "other", "Fine.")
+    button(page, "Previous branch").click()
+    shows(page, "first", "Fine.", "second", "Fine.")
+    page.route("**/*", lambda route: route.abort())
+    button(page, "Regenerate").first.click()
+    expect(page.locator(".assistant .fault")).to_contain_text("The server does not answer")
+    button(page.locator(".assistant"), "Previous branch").click()
+    shows(page, "first", "Fine.", "second", "Fine.")
 
 
-def test_escape_stops_a_reply_and_frees_its_slot(page):
-    steer(page, ignore_eos=True)
+def test_a_reload_keeps_half_a_reply_and_the_draft(page):
+    begin_slow_reply(page, "Half a")
+    page.locator("#file").set_input_files(TESTS / "models/image-a.png")
+    expect(page.get_by_alt_text("Remove this image")).to_be_visible()
+    page.keyboard.type("a draft")
+    page.reload()
+    shows(page, "go on", "Half a")
+    expect(page.locator(".ending")).to_contain_text("interrupted")
+    expect(box(page)).to_have_value("a draft")
+    expect(page.get_by_alt_text("Remove this image")).to_be_visible()
+    bodies = script(page, " reply.")
+    button(page, "Continue").click()
+    shows(page, "go on", "Half a reply.")
+    assert contents(bodies[0]) == ["go on", "Half a"]
+    expect(page.locator(".ending")).to_be_hidden()
+
+
+def test_a_reply_that_never_began_is_not_sent_as_a_turn(page):
+    page.evaluate(SLOW_MODEL)
+    say(page, "first")
+    expect(page.locator("#list .title")).to_have_text("first")
+    page.reload()
+    bodies = script(page, "Fine.")
+    chat(page, "second")
+    assert contents(bodies[0]) == ["first", "second"]
+
+
+def test_a_reply_goes_on_while_another_conversation_is_open(page):
+    begin_slow_reply(page, "One")
+    button(page, "New chat").click()
+    expect(button(page, "Stop")).to_be_hidden()
+    page.evaluate("give(' two')")
+    button(page, "go on").click()
+    page.evaluate("give(' three'), end()")
+    shows(page, "go on", "One two three")
+
+
+def test_a_bad_file_and_a_long_message_are_refused_and_spoil_nothing(page):
+    bodies = script(page, "Fine.")
+    page.locator("#file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no image"})
+    expect(page.locator("#refusal")).to_contain_text(re.compile("a.png was not attached: .*not a whole PNG"))
+    chat(page, "first")
+    long = "word " * 9000
+    say(page, long)
+    expect(page.locator("#refusal")).to_contain_text("The message was not sent. The conversation would take")
+    expect(box(page)).to_have_value(long)
+    box(page).clear()
+    chat(page, "second")
+    assert contents(bodies[-1]) == ["first", "Fine.", "second"]
+    answer_dialog(page)
+    button(page.locator(".user").last, "Delete").click()
+    page.reload()
+    shows(page, "first", "Fine.")
+
+
+@pytest.mark.parametrize("is_plain_http", [False, True])
+def test_copy_works_in_mid_reply_and_a_table_scrolls(page, is_plain_http):
+    page.set_viewport_size(PHONE)
+    if is_plain_http:
+        page.evaluate("delete Navigator.prototype.clipboard")
+    code = f"print({is_plain_http}, {'a' * 120})"
+    table = "|" + "Population|" * 6 + "\n|" + "-|" * 6 + "\n|" + "1991|" * 6
+    begin_slow_reply(page, f"{table}\n\n```\n{code}\n")
+    copy = page.locator(".code button")
+    copy.hover()
+    page.mouse.down()
+    page.evaluate("give('more')")
+    expect(page.locator("pre")).to_contain_text("more")
+    page.mouse.up()
+    expect(copy).to_have_text("Copied")
+    box(page).press("ControlOrMeta+v")
+    expect(box(page)).to_have_value(f"{code}\nmore")
+    place = copy.bounding_box()
+    assert place["y"] + place["height"] <= page.locator("pre").bounding_box()["y"]
+    assert page.locator(".wide").evaluate("node => node.scrollWidth > node.clientWidth")
+    assert all(row.bounding_box()["height"] < 40 for row in page.locator(".wide tr").all())
+    assert page.evaluate("Math.max(document.documentElement.scrollWidth, messages.scrollWidth) <= innerWidth")
+
+
+def test_a_reply_says_how_it_ended_and_escape_frees_its_slot(page):
+    steer(page, ignore_eos=True, max_tokens=3)
+    chat(page, "a little")
+    expect(page.locator(".ending")).to_contain_text("reached its limit")
+    steer(page, grammar='root ::= "on " root')
     say(page, "go on")
     expect(page.locator("#slots")).to_contain_text("busy")
-    expect(page.locator(".assistant .body")).not_to_be_empty()
     page.keyboard.press("Escape")
-    wait_for_reply(page)
+    expect(page.locator(".ending").last).to_have_text("You stopped this reply.")
     expect(page.locator("#slots")).not_to_contain_text("busy")
 
 
-def test_image_is_sent_and_a_refusal_is_shown(page):
-    bodies = script(page, "A picture.")
-    page.locator("#file").set_input_files(IMAGE)
-    expect(page.get_by_alt_text("Remove this image")).to_be_visible()
-    say(page, "look")
+def test_a_server_that_goes_away_is_named_and_its_cache_is_not_shown(page):
+    begin_slow_reply(page, "Half a")
+    expect(page.locator("#slots")).to_be_visible()
+    page.route("**/*", lambda route: route.abort())
+    page.evaluate("fail()")
+    expect(page.locator(".assistant .fault")).to_contain_text("connection to the server was lost")
+    expect(page.locator("#notice")).to_contain_text("The server does not answer")
+    expect(page.locator("#slots")).to_be_hidden()
+    shows(page, "go on", "Half a")
+    page.unroute("**/*")
+    expect(page.locator("#notice")).to_be_hidden()
+    expect(page.locator("#slots")).to_be_visible()
+
+
+def test_a_double_click_sends_escape_closes_only_an_edit_and_tab_reaches_send(page):
+    page.evaluate(SLOW_MODEL)
+    box(page).fill("first")
+    button(page, "Send").dblclick()
+    button(page, "Edit").click()
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Edited message")).to_be_hidden()
+    page.evaluate("give('Whole.'), end()")
+    shows(page, "first", "Whole.")
+    expect(page.locator(".ending")).to_be_hidden()
+    box(page).fill("second")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    shows(page, "first", "Whole.", "second", "")
+
+
+def test_the_tree_shows_where_each_branch_of_the_conversation_is(page):
+    script(page, "Fine.")
+    chat(page, "a start that no other test has", "short")
+    button(page, "Edit").last.click()
+    page.get_by_label("Edited message").fill("a much longer ending " * 5)
+    page.keyboard.press("Enter")
     wait_for_reply(page)
-    assert bodies[0]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
-    page.locator("#file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no image"})
-    expect(page.get_by_alt_text("Remove this image")).to_be_visible()
-    say(page, "and this")
-    expect(page.locator(".fault").last).to_contain_text("not a whole PNG")
+    # The marks join up from token 0 to the number in the caption, each on the row of a branch that has those tokens.
+    ends = """() => {
+      const span = (rect) => rect.textContent.replaceAll(",", "").match(/\\d+/g).map(Number);
+      const middle = (rect) => rect.y.baseVal.value + rect.height.baseVal.value / 2;
+      const bars = [...tree.querySelectorAll("rect.device")];
+      let at = 0;
+      for (const mark of [...tree.querySelectorAll(".own")].reverse()) {
+        const [start, end] = span(mark);
+        if (start !== at || !bars.some((bar) => middle(bar) === middle(mark) && span(bar)[1] >= end)) return null;
+        at = end;
+      }
+      return place.textContent.includes(`has ${at} of`) && at;
+    }"""
+    prompt = int(page.locator(".assistant footer").last.text_content().split("· ")[1].split()[2])
+    page.wait_for_function(f"() => ({ends})() >= {prompt}")
+    button(page, "Previous branch").click()
+    page.wait_for_function(f"() => ({ends})() > 20 && ({ends})() < {prompt}")
 
 
-def test_cache_view_on_a_phone_shows_sizes_and_no_text(page):
-    page.set_viewport_size({"width": 360, "height": 700})
+def test_cache_view_on_a_phone_lists_files_asks_before_replacing_one_and_shows_no_text(page):
+    page.set_viewport_size(PHONE)
     steer(page, max_tokens=3, id_slot=1)
-    say(page, "a private matter")
-    wait_for_reply(page)
+    chat(page, "a private matter")
     page.get_by_role("link", name="Cache").press("Enter")
     expect(page.locator("#tree rect.device").first).to_be_attached()
-    expect(page.locator("#requests tr").first).to_contain_text("1")
     row = page.locator("#slots tr").nth(1)
-    for action in ["Save", "Erase", "Restore"]:
-        row.get_by_role("button", name=action).press("Enter")
+    for action in ["Save", "Erase"]:
+        button(row, action).press("Enter")
         expect(page.get_by_role("status")).to_contain_text(f"Slot 1: {action.lower()}d")
+    expect(page.get_by_label("Saved files")).to_contain_text("slot.bin")
+    asked = answer_dialog(page, accept=False)
+    button(row, "Save").click()
+    expect(page.get_by_role("status")).to_contain_text("left as it is")
+    assert "slot 1, which is empty" in asked[0]
+    button(row, "Restore").click()
+    expect(page.get_by_role("status")).to_contain_text(re.compile("Slot 1: restored [1-9]"))
     assert "private" not in page.request.get(f"{URL}/cache", headers={"Authorization": f"Bearer {KEY}"}).text()
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth && cache.scrollWidth <= innerWidth")
     paper = "getComputedStyle(document.body).backgroundColor"

@@ -87,13 +87,8 @@ impl EngineArgs {
         }
     }
 
-    /// Gets the model, chooses the device and loads. `options` are [`Self::options`], perhaps with changes.
-    pub fn start(&self, options: Options) -> Result<(PathBuf, LoadedModel)> {
-        let files = self.model.source.files()?;
-        self.start_among(&files, options, None).map(|loaded| (files.path, loaded))
-    }
-
-    /// The same for a model that has been found, beside those that are loaded already.
+    /// Chooses the device and loads a model that has been found, beside those that are loaded already. `options` are
+    /// [`Self::options`], perhaps with changes.
     pub fn start_among(
         &self,
         files: &LocalModel,

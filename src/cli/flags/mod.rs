@@ -10,7 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use serde_json::{Value, json};
 
-use self::table::{DEFAULTS, IGNORED, REFUSED, SWITCHES};
+use self::table::{DEFAULTS, IGNORED, REFUSED, SERVER_ONLY, SWITCHES};
 use super::read_text;
 use crate::error::{Context, Result, bail, ensure};
 use crate::server::Settings;
@@ -60,21 +60,25 @@ pub fn switch(text: &str) -> Result<bool> {
 
 /// The values of the flags that were given, by their first spelling.
 #[derive(Debug)]
-pub struct Flags(HashMap<&'static str, Vec<String>>);
+pub struct TableFlags<const IS_SERVER: bool>(HashMap<&'static str, Vec<String>>);
+
+pub type Flags = TableFlags<true>;
+/// Without those of [`SERVER_ONLY`].
+pub type ChatFlags = TableFlags<false>;
 
 fn unsupported() -> impl Iterator<Item = (Spec, Option<&'static str>)> {
     let refused = REFUSED.iter().flat_map(|(why, flags)| flags.iter().map(|flag| (Spec::new(flag), Some(*why))));
     IGNORED.iter().map(|flag| (Spec::new(flag), None)).chain(refused)
 }
 
-impl clap::Args for Flags {
+impl<const IS_SERVER: bool> clap::Args for TableFlags<IS_SERVER> {
     fn augment_args(mut command: Command) -> Command {
-        for (on, off, _, help) in SWITCHES {
+        for (on, off, _, help) in SWITCHES.into_iter().filter(|row| Self::takes(row.0)) {
             let (on, off) = (Spec::new(on), Spec::new(off));
             let help_of = |arg: Arg| arg.help_heading("Switches, each with a --no- form");
             command = command.arg(help_of(on.arg()).help(help).overrides_with(off.id())).arg(off.arg().hide(true));
         }
-        for (flag, _, help) in DEFAULTS {
+        for (flag, _, help) in DEFAULTS.into_iter().filter(|row| Self::takes(row.0)) {
             command = command.arg(Spec::new(flag).arg().help(help).help_heading("Defaults for requests"));
         }
         command.args(unsupported().map(|(spec, _)| spec.arg().hide(true)))
@@ -85,7 +89,7 @@ impl clap::Args for Flags {
     }
 }
 
-impl clap::FromArgMatches for Flags {
+impl<const IS_SERVER: bool> clap::FromArgMatches for TableFlags<IS_SERVER> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let switches =
             SWITCHES.iter().flat_map(|(on, off, ..)| [on, off]).chain(DEFAULTS.iter().map(|(flag, ..)| flag));
@@ -98,7 +102,9 @@ impl clap::FromArgMatches for Flags {
         let specs = switches.map(|flag| Spec::new(flag)).chain(unsupported().map(|(spec, _)| spec));
         let mut flags: HashMap<_, _> = specs.filter_map(given).collect();
         // A switch's variable has a form with NO_, whose presence turns it off unless the command line has a say.
-        for (on, off) in SWITCHES.iter().map(|row| (Spec::new(row.0), Spec::new(row.1))) {
+        for (on, off) in
+            SWITCHES.iter().filter(|row| Self::takes(row.0)).map(|row| (Spec::new(row.0), Spec::new(row.1)))
+        {
             let is_negated =
                 on.variable.is_some_and(|name| std::env::var_os(name.replace("_ARG_", "_ARG_NO_")).is_some());
             if is_negated && matches.value_source(on.id()) != Some(ValueSource::CommandLine) {
@@ -113,7 +119,11 @@ impl clap::FromArgMatches for Flags {
     }
 }
 
-impl Flags {
+impl<const IS_SERVER: bool> TableFlags<IS_SERVER> {
+    fn takes(flag: &'static str) -> bool {
+        IS_SERVER || !SERVER_ONLY.contains(&Spec::new(flag).id())
+    }
+
     fn last(&self, name: &str) -> Option<&str> {
         self.0.get(name)?.last().map(String::as_str)
     }

@@ -68,6 +68,20 @@ pub const DEFAULTS: [(&str, &str, &str); 44] = [
     ("--verbose --log-verbose -v", "verbose", "Add __verbose to OpenAI replies"),
 ];
 
+/// The switches and defaults that mean nothing to `segno run`.
+pub const SERVER_ONLY: &[&str] = &[
+    "slots",
+    "models-autoload",
+    "ui",
+    "metrics",
+    "props",
+    "spm-infill",
+    "prefill-assistant",
+    "cors-credentials",
+    "sse-ping-interval",
+    "verbose",
+];
+
 /// These tune llama.cpp's internals, or serve only a feature that is refused.
 #[rustfmt::skip]
 pub const IGNORED: &[&str] = &[

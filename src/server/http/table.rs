@@ -8,7 +8,7 @@ use super::failure::{Envelope, Failure};
 use super::json::Checked;
 use crate::error::{Error, ErrorKind, Result};
 use crate::server::catalog::{self, Inquiry};
-use crate::server::{anthropic, cache, embeddings, llama, ollama, openai, sglang};
+use crate::server::{anthropic, cache, embeddings, llama, ollama, openai, page, sglang};
 
 /// Each runs on a thread of its own, where it may block.
 pub type ModelHandler = fn(&Exchange) -> Result<Reply>;
@@ -36,7 +36,7 @@ pub fn route(method: &Method, path: &str, query: &Query, is_router: bool) -> Res
     let bare = unversioned(path);
     let unsupported =
         |remedy| Error::new(ErrorKind::Unsupported, format_args!("segno does not support {path}{remedy}"));
-    let only_reads = matches!(*method, Method::GET | Method::HEAD) || bare == "/cache";
+    let only_reads = matches!(*method, Method::GET | Method::HEAD) || matches!(bare, "/cache" | "/ui/tokens");
     let plain = |handler| Route { handler, parse: Checked::parse, changes_files: false, only_reads };
     let changing = |handler| Route { changes_files: true, ..plain(Handler::Catalog(handler)) };
     Ok(match (method.as_str(), bare) {
@@ -57,6 +57,7 @@ pub fn route(method: &Method, path: &str, query: &Query, is_router: bool) -> Res
 fn catalog_handler(method: &Method, bare: &str, query: &Query, is_router: bool) -> Option<CatalogHandler> {
     Some(match (method.as_str(), bare) {
         ("GET", "/models/sse") => catalog::routes::events,
+        ("POST", "/ui/markdown") => page::parse_markdown,
         ("POST", "/models/load") => catalog::routes::load,
         ("POST", "/models/unload") => catalog::routes::unload,
         ("GET" | "HEAD", "/models") if is_router => catalog::routes::list,
@@ -80,7 +81,8 @@ pub fn model_handler(method: &Method, path: &str) -> Option<ModelHandler> {
         ("GET" | "HEAD", _) if bare.starts_with("/models/") => llama::info::one_model,
         ("GET", "/lora-adapters") => llama::adapters::list,
         ("GET", "/metrics") => llama::metrics::metrics,
-        ("GET", "/cache") => cache::describe,
+        ("GET" | "POST", "/cache") => cache::describe,
+        ("POST", "/ui/tokens") => page::tokens,
         ("GET", "/slots") => llama::slots::list,
         ("POST", _) if bare.starts_with("/slots/") => llama::slots::act,
         ("POST", "/tokenize") => llama::tokens::tokenize,

@@ -49,7 +49,7 @@ fn message(field: &Field, turn: Turn, images: &Images) -> Result<Message> {
     })
 }
 
-fn conversation(exchange: &Exchange) -> Result<Conversation> {
+pub fn conversation(exchange: &Exchange) -> Result<Conversation> {
     let body = exchange.body();
     let fields = body.get("messages");
     fields.req::<&[Value]>()?;

@@ -1,176 +1,130 @@
-// The conversation. It lives in this tab alone, and outlasts a reload.
+// The conversation that is open, and what can be done in it.
 
-import { call, events } from "./api.js";
-import { button, byId, element, number } from "./dom.js";
-import { markdown } from "./markdown.js";
+import { Refusal } from "./api.js";
+import { complain, giveBack, moveDraft, showDraft, startComposer } from "./composer.js";
+import { Conversation, heads } from "./conversation.js";
+import { byId } from "./dom.js";
+import { following, questionView, replyView } from "./messages.js";
+import { write } from "./reply.js";
 
-/** Each has `role` and `text`, and perhaps `images`, `reasoning`, `timings`, `progress` and `fault`. */
-let messages = JSON.parse(sessionStorage.getItem("chat") ?? "[]");
-let attached = [];
-/** Aborts the reply that is being written. */
-let running = null;
+/** The id of the draft of a conversation that has no message yet. */
+const NEW_DRAFT = "new";
 
-function remember() {
-  try {
-    sessionStorage.setItem("chat", JSON.stringify(messages));
-  } catch {
-    // Images can exceed the browser's quota. An older conversation must not come back in this one's place.
-    sessionStorage.removeItem("chat");
-  }
-}
+export let conversation = null;
+/** Those whose replies are being written, by id. A reply goes on while another conversation is open. */
+const busy = new Map();
+/** The view of each message that is shown, by id. */
+let views = new Map();
 
-function forRequest({ role, text, images, reasoning }) {
-  const pictures = (images ?? []).map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role, content: pictures.length ? [...pictures, { type: "text", text }] : text, reasoning_content: reasoning };
-}
+const draftId = () => (conversation.isNew ? NEW_DRAFT : conversation.head.id);
 
-function summary({ timings, progress }) {
-  if (!timings?.predicted_n) {
-    if (!progress) return [];
-    const { processed, total } = progress;
-    return [element("progress", { value: processed, max: total, "aria-label": "Prompt" }), `${number(processed)} of ${number(total)} prompt tokens`];
-  }
-  const { predicted_n, predicted_per_second, cache_n, prompt_n } = timings;
-  return [`${number(predicted_n)} tokens at ${predicted_per_second.toFixed(1)} a second · ${number(cache_n)} of ${number(cache_n + prompt_n)} prompt tokens reused`];
-}
-
-/** A reply's node, with a function that brings it up to date and leaves the reasoning folded or not. */
-function replyView(message, index) {
-  const [thoughts, body, facts] = [element("div"), element("div", { class: "body" }), element("span", { class: "row" })];
-  const reasoning = element("details", {}, element("summary", {}, "Reasoning"), thoughts);
-  const [fault, again] = [element("p", { class: "fault", role: "alert" }), button("Regenerate", () => answer(index))];
-  const update = () => {
-    [thoughts.textContent, reasoning.hidden] = [message.reasoning, !message.reasoning];
-    [fault.textContent, fault.hidden] = [message.fault, !message.fault];
-    body.replaceChildren(...markdown(message.text));
-    facts.replaceChildren(...summary(message));
-  };
-  update();
-  const footer = element("footer", { class: "row quiet" }, again, facts);
-  return [element("article", { class: "assistant" }, reasoning, body, fault, footer), update];
-}
-
-function questionView(message, index) {
-  const edit = () => {
-    const editor = element("textarea", { "aria-label": "Edited message" }, message.text);
-    const save = () => {
-      message.text = editor.value;
-      answer(index + 1);
-    };
-    const cancel = () => {
-      const plain = questionView(message, index);
-      view.replaceWith(plain);
-      plain.querySelector("button").focus();
-    };
-    onEnter(editor, save);
-    editor.addEventListener("keydown", ({ key }) => key === "Escape" && cancel());
-    view.replaceChildren(editor, element("footer", { class: "row" }, button("Save and send", save), button("Cancel", cancel)));
-    editor.focus();
-  };
-  const images = (message.images ?? []).map((src) => element("img", { src, alt: "An attached image" }));
-  const footer = element("footer", { class: "row quiet" }, button("Edit", edit));
-  const view = element("article", { class: "user" }, element("div", { class: "body" }, images, message.text), footer);
-  return view;
+function showControls() {
+  const isRunning = Boolean(conversation.running);
+  byId("stop").hidden = !isRunning;
+  byId("send").ariaDisabled = isRunning;
+  byId("messages").ariaBusy = isRunning;
 }
 
 function showMessages() {
-  const view = (message, index) => (message.role === "user" ? questionView(message, index) : replyView(message, index)[0]);
-  byId("messages").replaceChildren(...messages.map(view));
+  const view = (message) => (message.role === "user" ? questionView : replyView)(conversation, message, actions);
+  views = new Map(conversation.branch().map((message) => [message.id, view(message)]));
+  byId("messages").replaceChildren(...[...views.values()].map(({ node }) => node));
+  showControls();
 }
 
-/** Keeps the end in view, unless the user has scrolled away from it. */
-function following(change, always = false) {
-  const log = byId("messages");
-  const atEnd = always || log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
+/** Brings every message up to date, and parses those that could not be while the server was away. */
+export function refresh() {
+  for (const { update } of views.values()) update();
 }
 
-function setRunning(controller) {
-  running = controller;
-  [byId("stop").hidden, byId("send").hidden] = [!running, !!running];
-  byId("messages").setAttribute("aria-busy", !!running);
-}
-
-/** Has the model answer the first `count` messages, in place of whatever followed them. */
-async function answer(count) {
-  running?.abort();
-  const [controller, reply] = [new AbortController(), { role: "assistant", text: "", reasoning: "" }];
-  setRunning(controller);
-  messages.length = count;
-  const history = messages.map(forRequest);
-  showMessages();
-  const [view, update] = replyView(reply, messages.push(reply) - 1);
-  following(() => byId("messages").append(view), true);
+async function answer(reply) {
+  const own = conversation;
+  const onChange = (progress) => {
+    if (own !== conversation) return;
+    following(() => views.get(reply.id)?.update(progress));
+    showControls();
+  };
+  busy.set(own.head.id, own);
+  following(showMessages, true);
   byId("text").focus();
-  remember();
-  let frame = 0;
-  try {
-    const request = { messages: history, stream: true, return_progress: true, timings_per_token: true };
-    for await (const event of events(await call("v1/chat/completions", request, controller.signal))) {
-      reply.text += event.choices[0]?.delta.content ?? "";
-      reply.reasoning += event.choices[0]?.delta.reasoning_content ?? "";
-      [reply.timings, reply.progress] = [event.timings ?? reply.timings, event.prompt_progress];
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => following(update));
-    }
-  } catch (error) {
-    if (!controller.signal.aborted) reply.fault = error.message;
-  }
-  following(update);
-  remember();
-  if (running === controller) setRunning(null);
+  const failure = await write(own, reply, onChange);
+  if (!own.running) busy.delete(own.head.id);
+  return failure;
 }
 
-function onEnter(editor, act) {
-  editor.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    act();
-  });
+const newReply = (parent) => conversation.add(parent, { role: "assistant", text: "", ending: "interrupted" });
+
+/** A message that the server refuses goes back to the box, so that it cannot spoil the later ones. */
+async function send({ text, images }) {
+  const own = conversation;
+  const question = own.add(own.head.current, { role: "user", text, images });
+  moveDraft(draftId());
+  const reply = newReply(question.id);
+  const failure = await answer(reply);
+  const isRefused = failure instanceof Refusal && failure.status >= 400 && failure.status < 500;
+  if (!isRefused || own !== conversation || own.head.current !== reply.id || reply.text) return;
+  remove(question);
+  giveBack(question);
+  complain(`The message was not sent. ${failure.message}`);
 }
 
-function setAttached(images) {
-  attached = images;
-  const thumbnail = (src, index) => button(element("img", { src, alt: "Remove this image" }), () => setAttached(attached.toSpliced(index, 1)));
-  byId("attachments").replaceChildren(...attached.map(thumbnail));
+function remove(message) {
+  conversation.remove(message);
+  moveDraft(draftId());
+  showMessages();
+  byId("text").focus();
 }
 
-async function attach(files) {
-  for (const file of files) {
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((resolve) => (reader.onloadend = resolve));
-    if (reader.result) setAttached([...attached, reader.result]);
-  }
+const actions = {
+  edit(question, text) {
+    answer(newReply(conversation.add(question.parent, { role: "user", text, images: question.images }).id));
+  },
+  regenerate(reply) {
+    const isBlank = !reply.text && !reply.reasoning && !conversation.children(reply.id).length;
+    if (isBlank) conversation.remove(reply);
+    answer(newReply(reply.parent));
+  },
+  goOn: answer,
+  choose(message, label) {
+    conversation.choose(message.id);
+    showMessages();
+    const enabled = [...views.get(message.id).node.querySelectorAll(".branches button:enabled")];
+    (enabled.find((step) => step.ariaLabel === label) ?? enabled[0]).focus();
+  },
+  remove(message) {
+    const count = conversation.descendants(message).length - 1;
+    if (confirm(`Delete this message and the ${count} after it?`)) remove(message);
+  },
+};
+
+/** The one object for a conversation that this tab is changing, or else what is stored. */
+export const find = async (id) => (id === conversation?.head.id ? conversation : (busy.get(id) ?? Conversation.load(id)));
+
+/** Without an argument, a new conversation with the settings that were last chosen. */
+export async function open(other) {
+  conversation = other ?? new Conversation(JSON.parse(localStorage.getItem("settings") ?? "{}"));
+  sessionStorage.setItem("open", conversation.head.id);
+  following(showMessages, true);
+  heads.dispatchEvent(new Event("change"));
+  await showDraft(draftId());
 }
 
-function send() {
-  const text = byId("text").value;
-  if (running || !(text.trim() || attached.length)) return;
-  messages.push({ role: "user", text, images: attached });
-  byId("text").value = "";
-  setAttached([]);
-  answer(messages.length);
+/** Opens a conversation at the user's wish, and brings the chat into view. */
+export function goTo(other) {
+  open(other);
+  location.hash = "#chat";
+  dispatchEvent(new HashChangeEvent("hashchange"));
+  byId("text").focus();
 }
 
 export function startChat() {
-  following(showMessages, true);
-  onEnter(byId("text"), send);
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    send();
-  };
-  byId("stop").onclick = () => running?.abort();
-  document.addEventListener("keydown", ({ key }) => key === "Escape" && running?.abort());
-  byId("clear").onclick = () => {
-    running?.abort();
-    messages = [];
-    remember();
-    showMessages();
+  startComposer(() => !conversation.running, send);
+  byId("stop").onclick = () => {
+    conversation.running?.abort();
     byId("text").focus();
   };
-  byId("attach").onclick = () => byId("file").click();
-  byId("file").onchange = ({ target }) => attach([...target.files]).then(() => (target.value = ""));
-  byId("text").onpaste = ({ clipboardData }) => void (byId("attach").hidden || attach([...clipboardData.files]));
+  document.addEventListener("keydown", ({ key, isComposing }) => {
+    if (key === "Escape" && !isComposing && !byId("settings").open) conversation.running?.abort();
+  });
+  byId("new").onclick = () => goTo();
 }
