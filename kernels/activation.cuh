@@ -15,5 +15,7 @@ INLINE float activated(u32 activation, float x) {
     if (activation == 3) return gelu_erf(x);
     if (activation == 4) return fmaxf(x, 0.0f) * x;
     if (activation == 5) return soft_cap(x, 1.0f);
+    if (activation == 6) return sigmoid(x);
+    if (activation == 7) return fmaxf(x, 0.0f) + fast_log2(1.0f + fast_exp(-fabsf(x))) / LOG2_E;
     return x;
 }

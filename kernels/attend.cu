@@ -27,14 +27,22 @@ constexpr u32 K_STRIDE = DIM / 8 + 1, V_STRIDE = COLUMNS / 8 + 1, STAGE_PIECES =
 // Brings WIDTH columns from `first` of one head's page into shared memory as f16. Cells outside `seen` may hold NaN,
 // which even a weight of zero would spread, so they become zeros.
 template <u32 WIDTH>
-INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first, int2 seen) {
+INLINE void fetch(uint4* to, const u8* page, u32 kind, u32 dim, u32 first, int2 seen) {
     constexpr u32 PIECES = WIDTH / 8;
     auto is_real = [&](u32 cell, u32 column) { return int(cell) >= seen.x && int(cell) <= seen.y && column < dim; };
-    if (!quantised) {
+    if (kind == CELL_F16) {
         _Pragma("unroll 4") for (u32 at = threadIdx.x; at < PAGE_CELLS * PIECES; at += blockDim.x) {
             u32 cell = at / PIECES, column = first + at % PIECES * 8;
             bool real = is_real(cell, column);
             copy_async(shared_address(to) + 16 * (at + cell), page + (real ? 2 * (cell * dim + column) : 0), real);
+        }
+        return;
+    }
+    if (kind == CELL_BF16) {
+        _Pragma("unroll 2") for (u32 at = threadIdx.x; at < PAGE_CELLS * PIECES; at += blockDim.x) {
+            u32 cell = at / PIECES, column = first + at % PIECES * 8;
+            const uint4* from = reinterpret_cast<const uint4*>(page + 2 * (cell * dim + column));
+            to[at + cell] = from_bf16(is_real(cell, column) ? __ldg(from) : uint4{});
         }
         return;
     }
@@ -45,12 +53,12 @@ INLINE void fetch(uint4* to, const u8* page, bool quantised, u32 dim, u32 first,
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
             u32 at = base + i * blockDim.x, cell = at / PIECES, column = first + at % PIECES * 8;
             if (!is_real(cell, column)) continue;
-            codes[i] = __ldg(reinterpret_cast<const uint2*>(page + cell * dim + column));
-            scales[i] = __ldg(reinterpret_cast<const u16*>(page + PAGE_CELLS * dim) + (cell * dim + column) / 32);
+            codes[i] = __ldg(reinterpret_cast<const uint2*>(page + code_place(kind, cell * dim + column)));
+            scales[i] = __ldg(reinterpret_cast<const u16*>(page + code_bytes(kind, PAGE_CELLS * dim)) + (cell * dim + column) / 32);
         }
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
             u32 at = base + i * blockDim.x;
-            if (at < PAGE_CELLS * PIECES) to[at + at / PIECES] = expand(codes[i], scales[i]);
+            if (at < PAGE_CELLS * PIECES) to[at + at / PIECES] = expand(kind, codes[i], scales[i], 8 * at);
         }
     }
 }
@@ -80,8 +88,8 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values, u32 reach) {
         uint4* stage = dynamic_shared + page % 2 * STAGE_PIECES;
         int2 seen = {int(low_cell - page * PAGE_CELLS), min(int(high_cell - page * PAGE_CELLS), int(PAGE_CELLS) - 1)};
         if (page < end) {
-            fetch<DIM>(stage, keys.head(id, kv_head), keys.quantised, a.dim, 0, seen);
-            fetch<COLUMNS>(stage + PAGE_CELLS * K_STRIDE, values.head(id, kv_head), values.quantised, a.dim, first_column, seen);
+            fetch<DIM>(stage, keys.head(id, kv_head), keys.kind, a.dim, 0, seen);
+            fetch<COLUMNS>(stage + PAGE_CELLS * K_STRIDE, values.head(id, kv_head), values.kind, a.dim, first_column, seen);
         }
         commit_copies();
     };

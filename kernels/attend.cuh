@@ -34,9 +34,18 @@ constexpr float LOWEST = -1e30f;
 // How far, in base 2, a score may pass the one that weights are relative to. They stay well within f16.
 constexpr float HEADROOM = 6.0f;
 
-// Eight Q8_0 codes and their f16 scale, as f16.
-INLINE uint4 expand(uint2 codes, u32 scale) {
-    uint2 low = bytes_to_halves(codes.x ^ 0x80808080, 128, scale * 0x10001, 0);
-    uint2 high = bytes_to_halves(codes.y ^ 0x80808080, 128, scale * 0x10001, 0);
+// Eight values as f16, from the bytes that hold their codes, their f16 scale, and the first one's column.
+INLINE uint4 expand(u32 kind, uint2 codes, u32 scale, u32 column) {
+    auto four = [&](u32 bytes) {
+        bool narrow = kind == CELL_Q4_0;
+        return bytes_to_halves(narrow ? bytes >> (column & 16) / 4 & 0x0F0F0F0F : bytes ^ 0x80808080, narrow ? 8 : 128, scale * 0x10001, 0);
+    };
+    uint2 low = four(codes.x), high = four(codes.y);
     return {low.x, low.y, high.x, high.y};
+}
+
+// Eight bf16 as f16, which the tensor cores take.
+INLINE uint4 from_bf16(uint4 eight) {
+    auto pair = [](u32 bits) { return to_halves(__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)); };
+    return {pair(eight.x), pair(eight.y), pair(eight.z), pair(eight.w)};
 }

@@ -30,8 +30,8 @@ struct Pieces {
 
     // This launch writes a cell, so the loads must be coherent.
     template <class Cell>
-    INLINE void load(const u8* page, bool quantised, u32 column, Cell cell) {
-        if (!quantised) {
+    INLINE void load(const u8* page, u32 kind, u32 column, Cell cell) {
+        if (!has_scales(kind)) {
             UNROLL for (u32 i = 0; i < CELLS * EACH; i++) {
                 uint4& to = pieces[i / EACH][i % EACH];
                 const u8* from = page + 2 * (cell(i / EACH) * DIM + column);
@@ -43,19 +43,24 @@ struct Pieces {
         UNROLL for (u32 i = 0; i < CELLS * EACH; i++) {
             uint4& to = pieces[i / EACH][i % EACH];
             u32 at = cell(i / EACH) * DIM + column;
-            const u8 *codes = page + at, *scales = page + (PAGE_CELLS * DIM + at / 32 * 2);
+            const u8 *codes = page + code_place(kind, at), *scales = page + (code_bytes(kind, PAGE_CELLS * DIM) + at / 32 * 2);
             asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];"
-                         : "=r"(to.x), "=r"(to.y) : "l"(codes + i % EACH * STRIDE) : "memory");
+                         : "=r"(to.x), "=r"(to.y) : "l"(codes + code_bytes(kind, i % EACH * STRIDE)) : "memory");
             asm volatile("ld.global.u16 %0, [%1];" : "=r"(to.z) : "l"(scales + i % EACH * STRIDE / 16) : "memory");
             to.w = 0;
         }
     }
 
-    INLINE void to_f16(bool quantised) {
-        if (!quantised) return;
+    // `column` is as for `load`.
+    INLINE void to_f16(u32 kind, u32 column) {
+        if (kind == CELL_F16) return;
+        if (kind == CELL_BF16) {
+            UNROLL for (u32 i = 0; i < CELLS * EACH; i++) pieces[i / EACH][i % EACH] = from_bf16(pieces[i / EACH][i % EACH]);
+            return;
+        }
         UNROLL for (u32 i = 0; i < CELLS * EACH; i++) {
             uint4& piece = pieces[i / EACH][i % EACH];
-            piece = expand({piece.x, piece.y}, piece.z);
+            piece = expand(kind, {piece.x, piece.y}, piece.z, column);
         }
     }
 };
@@ -117,11 +122,11 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
     Pieces<2, 32> k;
     Pieces<4, 64> v;
     auto load_keys = [&](u32 item, u32 page, u32 slice) {
-        k.load(r.keys.head(page, kv_head), r.keys.quantised, slice * SLICE + 8 * t,
+        k.load(r.keys.head(page, kv_head), r.keys.kind, slice * SLICE + 8 * t,
                [&](u32 i) { return cell_in_page(item, 8 * i + g); });
     };
     auto load_values = [&](u32 item, u32 page, u32 slice) {
-        v.load(r.values.head(page, kv_head), r.values.quantised, slice * SLICE + 8 * g,
+        v.load(r.values.head(page, kv_head), r.values.kind, slice * SLICE + 8 * g,
                [&](u32 i) { return cell_in_page(item, i / 2 * 8 + 2 * t + i % 2); });
     };
     u32 page = page_of(item);
@@ -150,7 +155,7 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         u32 next = item + WARPS, next_page = page_of(next);
         float scores[2][4] = {};
         UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-            k.to_f16(r.keys.quantised);
+            k.to_f16(r.keys.kind, 8 * t);
             UNROLL for (u32 i = 0; i < SLICE / 32; i++) {
                 uint4 eight = q[slice * SLICE / 8 + 4 * i];
                 UNROLL for (u32 n = 0; n < 2; n++) mma_f16(scores[n], {eight.x, eight.y}, {}, {k.pieces[n][i].x, k.pieces[n][i].y});
@@ -178,7 +183,7 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         uint2 weights = {to_halves(s[0], s[1]), to_halves(s[2], s[3])};
 
         UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-            v.to_f16(r.values.quantised);
+            v.to_f16(r.values.kind, 8 * g);
             UNROLL for (u32 n = 0; n < SLICE / 16; n++) {
                 auto word = [&](u32 cell) {
                     const uint4& piece = v.pieces[cell][n / 4];

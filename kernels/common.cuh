@@ -58,12 +58,21 @@ struct States {
     INLINE float* in(u32 page) const { return first + page * page_floats; }
 };
 
-// One layer's keys or values in every page of its group. A head's part of a page is [cell][dim] of f16, or
-// [cell][dim] of int8 followed by [cell][dim / 32] of f16 scales.
+// Numbered as `CacheType::DTYPES`.
+enum CellKind : u32 { CELL_F16, CELL_Q8_0, CELL_Q4_0, CELL_BF16 };
+
+INLINE bool has_scales(u32 kind) { return kind == CELL_Q8_0 || kind == CELL_Q4_0; }
+// The bytes that the codes of so many values take, a multiple of 32.
+INLINE u32 code_bytes(u32 kind, u32 values) { return kind == CELL_Q4_0 ? values / 2 : values; }
+// Where the code of value `at` is. A byte of Q4_0 has value i of its block of 32 and, above it, value i + 16.
+INLINE u32 code_place(u32 kind, u32 at) { return kind == CELL_Q4_0 ? at / 32 * 16 + at % 16 : at; }
+
+// One layer's keys or values in every page of its group. A head's part of a page is [cell][dim] of 16-bit floats, or
+// [cell][dim] of codes followed by [cell][dim / 32] of f16 scales.
 struct Cells {
     u8* first;
     u64 page_bytes;
-    u32 head_bytes, quantised;
+    u32 head_bytes, kind;
 
     INLINE u8* head(u32 page, u32 index) const { return first + page * page_bytes + index * head_bytes; }
 };
@@ -108,11 +117,11 @@ INLINE float inverse_rms(float squares, u32 count, float eps) {
 
 // Every GLU is g * sigmoid(linear * g + cubic * g^3) * (u + shift), after clamping. With `linear` 0 it is absent.
 struct Glu {
-    float linear, cubic, limit, shift;
+    float linear, cubic, gate_limit, up_limit, shift;
 
     INLINE float operator()(float gate, float up) const {
         // Comparisons, unlike fminf, keep a NaN.
-        float g = gate > limit ? limit : gate, u = fabsf(up) > limit ? copysignf(limit, up) : up;
+        float g = gate > gate_limit ? gate_limit : gate, u = fabsf(up) > up_limit ? copysignf(up_limit, up) : up;
         return g * sigmoid(g * (linear + cubic * g * g)) * (u + shift);
     }
 };

@@ -108,3 +108,12 @@ KERNEL(MAX_EXPERTS) bundle_choices(View route, u32* order, Bundle* bundles, u32 
     __syncthreads();
     ROLLED for (u32 choice = threadIdx.x; choice < choices; choice += blockDim.x) order[count_in(choice)] = choice;
 }
+
+// The same where every row has chosen every expert, as it has its heads. Block x takes head x.
+KERNEL(1024) bundle_heads(u32* order, Bundle* bundles, u32 rows, u32 size) {
+    u32 head = blockIdx.x, each = (rows + size - 1) / size;
+    ROLLED for (u32 row = threadIdx.x; row < rows; row += blockDim.x) {
+        order[head * rows + row] = row * gridDim.x + head;
+        if (row % size == 0) bundles[head * each + row / size] = {head, head * rows + row, min(size, rows - row)};
+    }
+}

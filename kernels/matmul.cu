@@ -26,6 +26,9 @@
 // module matmul_TQ1_0: TYPE=TQ1_0
 // module matmul_TQ2_0: TYPE=TQ2_0
 // module matmul_MXFP4: TYPE=MXFP4
+// module matmul_NVFP4: TYPE=NVFP4
+// module matmul_Q1_0: TYPE=Q1_0
+// module matmul_Q2_0: TYPE=Q2_0
 #include "gemm.cuh"
 #include "matvec.cuh"
 

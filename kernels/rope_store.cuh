@@ -12,7 +12,9 @@ struct Rope {
     const float* frequencies;
     u32 pairs, adjacent;
     float magnitude;
-    u32 unused;
+    // Q's temperature, if the period is not 0.
+    float slope;
+    u32 period, unused;
 };
 
 // The hardware's sine is good only near zero, so whole turns are taken off first, with 2 pi in two parts.
@@ -21,17 +23,33 @@ INLINE float within_a_turn(float angle) {
     return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831854820251465f, angle));
 }
 
+INLINE u32 to_bf16(float value) {
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
 INLINE void store(const Cells& cells, u32 place, u32 head, u32 dim, const float* values) {
     u8* start = cells.head(place / PAGE_CELLS, head);
-    u32 first = place % PAGE_CELLS * dim;
+    u32 first = place % PAGE_CELLS * dim, kind = cells.kind;
     ROLLED for (u32 i = lane_id(); i < dim; i += 32) {
-        if (!cells.quantised) {
-            reinterpret_cast<u16*>(start)[first + i] = to_halves(values[i], 0.0f);
+        float value = values[i];
+        if (!has_scales(kind)) {
+            reinterpret_cast<u16*>(start)[first + i] = kind == CELL_F16 ? to_halves(value, 0.0f) : to_bf16(value);
             continue;
         }
-        float scale = warp_max(fabsf(values[i])) / 127.0f;
-        start[first + i] = __float2int_rn(scale > 0.0f ? values[i] / scale : 0.0f);
-        if (lane_id() == 0) reinterpret_cast<u16*>(start + PAGE_CELLS * dim)[(first + i) / 32] = to_halves(scale, 0.0f);
+        float range = warp_max(fabsf(value)), scale = range / 127.0f;
+        if (kind == CELL_Q8_0) {
+            start[first + i] = __float2int_rn(scale > 0.0f ? value / scale : 0.0f);
+        } else {
+            // The first value of greatest magnitude maps to -8.
+            u32 extreme = __reduce_min_sync(ALL_LANES, fabsf(value) == range ? lane_id() : 31);
+            scale = copysignf(range, __shfl_sync(ALL_LANES, value, extreme)) * -0.125f;
+            u32 code = min(int(__fmul_rn(value, range > 0.0f ? 1.0f / scale : 0.0f) + 8.5f), 15);
+            u32 above = __shfl_xor_sync(ALL_LANES, code, 16);
+            if (lane_id() < 16) start[code_place(kind, first + i)] = code | above << 4;
+        }
+        u16* scales = reinterpret_cast<u16*>(start + code_bytes(kind, PAGE_CELLS * dim));
+        if (lane_id() == 0) scales[(first + i) / 32] = to_halves(scale, 0.0f);
     }
 }
 
@@ -60,6 +78,10 @@ struct Rotation {
         if (own.norm.weight) {
             float factor = inverse_rms(warp_sum(squares), dim, own.norm.eps);
             for (u32 i = lane; i < dim; i += 32) x[i] *= factor * __ldg(own.norm.weight + i);
+        }
+        if (of == Q && rope.period) {
+            float factor = 1.0f + rope.slope / LOG2_E * fast_log2(float(1 + __ldg(positions + row) / rope.period));
+            ROLLED for (u32 i = lane; i < dim; i += 32) x[i] *= factor;
         }
         __syncwarp();
         _Pragma("unroll 2") for (u32 pair = lane; pair < pairs; pair += 32) {

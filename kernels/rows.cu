@@ -103,6 +103,21 @@ KERNEL(256) multiply_runs(View out, View x, View factors, u32 run) {
     fill(out, [&](u32 row, u32 column) { return x.read(row, column) * factors.read(row, column / run); });
 }
 
+// Comparisons, unlike fminf, keep a NaN.
+KERNEL(256) clamp_values(View out, View x, float low, float high) {
+    fill(out, [&](u32 row, u32 column) {
+        float value = x.read(row, column);
+        return value < low ? low : value > high ? high : value;
+    });
+}
+
+KERNEL(256) pick_columns(View out, View left, View right, const float* columns) {
+    fill(out, [&](u32 row, u32 column) {
+        int from = int(__ldg(columns + column));
+        return from < 0 ? 0.0f : from < int(left.width) ? left.read(row, from) : right.read(row, from - left.width);
+    });
+}
+
 // Replaces the rows of media tokens.
 KERNEL(256) take_media(View out, View media, const u32* is_media) {
     if (is_media[blockIdx.x]) fill(out, [&](u32 row, u32 column) { return media.read(row, column); });

@@ -16,8 +16,8 @@ struct Matrix {
     // The lattice of the IQ1, IQ2 and IQ3 types.
     const u32* grid;
     // For each packed row, or absent.
-    const float* bias;
-    // What the nibbles of IQ4 and MXFP4 stand for.
+    const float *bias, *scales;
+    // What the nibbles of IQ4, MXFP4 and NVFP4 stand for.
     u32 values[4];
     // Groups of 8 rows in one expert's matrix, and slabs in one group.
     u32 groups, steps;
@@ -216,6 +216,26 @@ struct MXFP4 : Record<17> {
     static constexpr bool SIGNED = true;
     CODES { return looked_up(m, j); }
     SCALE { return __uint_as_float(one < 2 ? 0x200000 << one : (one - 1) << 23); }
+};
+
+// Each half has a float of four exponent bits and three more, which in these places are an f16 that is 2^8 times smaller.
+// The values are doubled here too.
+struct NVFP4 : Record<18> {
+    static constexpr bool SIGNED = true, TWO_SCALES = true;
+    CODES { return looked_up(m, j); }
+    SCALE { return 128.0f * from_half(bits(two, 8 * h, 7) << 7); }
+};
+
+struct Q1_0 : Record<6> {
+    static constexpr u32 ZERO = 1;
+    CODES { return plane<1, 1>(0, j); }
+    SCALE { return from_half(two); }
+};
+
+struct Q2_0 : Record<10> {
+    static constexpr u32 ZERO = 1;
+    CODES { return plane<2>(0, j); }
+    SCALE { return from_half(two); }
 };
 
 // A lattice point of -1, 0 and 1, shifted by an eighth, in eighths and plus 9.

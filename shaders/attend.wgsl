@@ -18,23 +18,28 @@ fn pooled(i: u32) -> u32 {
     return pool[i / 4][i % 4];
 }
 
-fn halves(low: u32, high: u32) -> vec4<f32> {
+fn halves(low: u32, high: u32, kind: u32) -> vec4<f32> {
+    if kind == BF16 { return bitcast<vec4<f32>>(vec4(low << 16, low & 0xffff0000, high << 16, high & 0xffff0000)); }
     return vec4(unpack2x16float(low), unpack2x16float(high));
 }
 
 // Values 4i to 4i + 3 of a cell.
-fn cached(cell: u32, i: u32, int8: bool) -> vec4<f32> {
-    if int8 { return vec4<f32>(unpack4xI8(pooled(cell + i))) * unpack2x16float(pooled(cell + DIM / 4 + i / 8)).x; }
+fn cached(cell: u32, i: u32, kind: u32) -> vec4<f32> {
+    if kind == Q8_0 { return vec4<f32>(unpack4xI8(pooled(cell + i))) * unpack2x16float(pooled(cell + DIM / 4 + i / 8)).x; }
+    if kind == Q4_0 {
+        let codes = (vec4(pooled(cell + i / 8 * 4 + i % 4)) >> (vec4(0u, 8u, 16u, 24u) + (i & 4))) & vec4(15u);
+        return (vec4<f32>(codes) - 8.0) * unpack2x16float(pooled(cell + DIM / 8 + i / 8)).x;
+    }
     let words = pool[cell / 4 + i / 2];
     let pair = select(words.xy, words.zw, i % 2 == 1);
-    return halves(pair.x, pair.y);
+    return halves(pair.x, pair.y, kind);
 }
 
-// Values 8i to 8i + 7 of a key, in one load if they are f16.
+// Values 8i to 8i + 7 of a key, in one load if they are floats.
 fn eight_of_key(cell: u32, i: u32) -> mat2x4<f32> {
-    if K_INT8 { return mat2x4(cached(cell, 2 * i, true), cached(cell, 2 * i + 1, true)); }
+    if K_KIND == Q8_0 || K_KIND == Q4_0 { return mat2x4(cached(cell, 2 * i, K_KIND), cached(cell, 2 * i + 1, K_KIND)); }
     let words = pool[cell / 4 + i];
-    return mat2x4(halves(words.x, words.y), halves(words.z, words.w));
+    return mat2x4(halves(words.x, words.y, K_KIND), halves(words.z, words.w, K_KIND));
 }
 
 fn four_columns(i: u32, side: u32) -> mat4x4<f32> {
@@ -140,7 +145,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
             let w = weights[c][side];
             all += w;
             for (var n = 0u; n < COLUMN_ROUNDS; n++) {
-                let v = cached(value_cells[c], min(32 * n + t.lane % 32, DIM / 4 - 1), V_INT8);
+                let v = cached(value_cells[c], min(32 * n + t.lane % 32, DIM / 4 - 1), V_KIND);
                 sums[n] += mat4x4(w * v.x, w * v.y, w * v.z, w * v.w);
             }
         }

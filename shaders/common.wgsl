@@ -111,11 +111,12 @@ fn soft_cap(x: f32, cap: f32) -> f32 {
     return cap * tanh(clamp(x / cap, -10.0, 10.0));
 }
 
-// `kind` is 0 for SiLU, 1 for GELU, and 2 for the clamped form.
+// `kind` is 0 for SiLU, 1 for GELU, 2 for the clamped form, and 3 for the limited one, whose gate `alpha` limits.
 fn glu(kind: u32, alpha: f32, limit: f32, gate: f32, up: f32) -> f32 {
     switch kind {
         case 0u: { return silu(gate) * up; }
         case 1u: { return gate * sigmoid(1.5957691 * (gate + 0.044715 * gate * gate * gate)) * up; }
+        case 3u: { return silu(min(gate, alpha)) * clamp(up, -limit, limit); }
         default: { return min(gate, limit) * sigmoid(alpha * min(gate, limit)) * (clamp(up, -limit, limit) + 1.0); }
     }
 }
@@ -136,6 +137,8 @@ fn activated(activation: u32, x: f32) -> f32 {
         case 3u: { return gelu_erf(x); }
         case 4u: { return max(x, 0.0) * x; }
         case 5u: { return soft_cap(x, 1.0); }
+        case 6u: { return sigmoid(x); }
+        case 7u: { return max(x, 0.0) + log(1.0 + exp(-min(abs(x), 80.0))); }
         default: { return x; }
     }
 }

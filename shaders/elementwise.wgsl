@@ -16,6 +16,12 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         case 5u: { y = activated(p.activation, arena[at(p.a, row) + i]); }
         case 6u: { y = arena[at(p.a, row) + i] + arena[at(p.b, row) + i]; }
         case 7u: { y = arena[at(p.a, row) + i] * arena[at(p.b, row) + i / (p.a_width / p.b_width)]; }
+        case 9u: { y = clamp(arena[at(p.a, row) + i], p.low, p.cap); }
+        case 10u: {
+            let column = vector(p.columns + i);
+            let j = u32(max(column, 0.0));
+            y = select(arena[select(at(p.b, row) + j - p.a_width, at(p.a, row) + j, j < p.a_width)], 0.0, column < 0.0);
+        }
         default: { y = arena[select(at(p.out, row), at(p.a, row), is_media(row)) + i]; }
     }
     arena[at(p.out, row) + i] = y;

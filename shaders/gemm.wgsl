@@ -10,29 +10,32 @@ var<workgroup> weight_tile: array<array<vec4<Stored>, TILE>, 8>;
 var<workgroup> input_tile: array<array<vec4<f32>, TILE>, 8>;
 var<workgroup> factors: array<f32, TILE>;
 
-fn slot_at(i: u32) -> u32 {
-    if p.route.x == NONE { return i; }
+// Slot `i` in the order of tiles. Without a route, each head has its own tiles.
+fn slot_at(i: u32, head: u32) -> u32 {
+    if p.route.x == NONE { return i * p.top_k + head; }
     return u32(arena[p.order + i]);
 }
 
 @compute @workgroup_size(2 * TILE)
 fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: vec3<u32>) {
-    var expert = 0u;
-    var first = TILE * id.x;
-    var count = min(TILE, slot_count() - first);
+    let head = id.x % p.top_k;
+    var expert = head;
+    var first = id.x / p.top_k * TILE;
+    var count = min(TILE, step[p.row_count] - first);
     if p.route.x != NONE {
         if id.x >= u32(arena[p.tiles]) { return; }
         let tile = vec3<u32>(arena4(p.tiles + 1 + 3 * id.x).xyz);
-        expert = tile.x - p.first_expert;
+        expert = tile.x;
         first = tile.y;
         count = tile.z;
-        if expert >= p.experts { return; }
     }
+    expert -= p.first_expert;
+    if expert >= p.experts { return; }
     let groups_a = (p.rows_a + TILE - 1) / TILE;
     let in_b = PAIR && !GLU && id.y >= groups_a;
     let row = select(TILE * (id.y - select(0u, groups_a, in_b)), TILE / 2 * id.y, GLU);
     let own_row = row + select(lane, lane % (TILE / 2), GLU);
-    let own_slot = slot_at(first + min(lane % TILE, count - 1));
+    let own_slot = slot_at(first + min(lane % TILE, count - 1), head);
 
     var sums: array<vec4<f32>, 8>;
     let r = lane % 16;
@@ -65,7 +68,7 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
         let i = 8 * j + lane / 16;
         if i >= count { continue; }
         let y = factors[i] * sums[j];
-        let slot = slot_at(first + i);
+        let slot = slot_at(first + i, head);
         if GLU {
             write_glu(slot, expert, row + r, y.x, y.z);
             write_glu(slot, expert, row + r + 16, y.y, y.w);

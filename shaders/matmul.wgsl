@@ -1,12 +1,9 @@
 // out = residual + scale * y, with y = weight * norm(x) + bias, or with GLU y = glu(that of a, that of b).
 // This is what matvec.wgsl and gemm.wgsl share. Without GLU, a and b are two runs of rows that may differ in type.
 //
-// A *slot* is a row of the output. For experts it is one choice of one token, and the weights hold `p.experts`
+// A *slot* is a row of the output. For experts it is one choice of one token, or without a route one of its heads,
+// and the weights hold `p.experts`
 // matrices from `p.first_expert` on. The norm's factor is applied to the finished sums, so x is read only once.
-
-fn slot_count() -> u32 {
-    return step[p.row_count] * p.top_k;
-}
 
 var<private> squares: f32;
 

@@ -33,11 +33,10 @@ fn four_rows_b(base: u32, first: u32, index: u32) -> vec4<f32> {
 @compute @workgroup_size(LANES)
 fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     let slot = id.x;
-    var expert = 0u;
-    if p.route.x != NONE {
-        expert = u32(arena[at(p.route, slot / p.top_k) + slot % p.top_k]) - p.first_expert;
-        if expert >= p.experts { return; }
-    }
+    var expert = slot % p.top_k;
+    if p.route.x != NONE { expert = u32(arena[at(p.route, slot / p.top_k) + expert]); }
+    expert -= p.first_expert;
+    if expert >= p.experts { return; }
     let base = expert * p.rows_a;
     let groups_a = (p.rows_a + 7) / 8;
     let in_b = PAIR && !GLU && id.y >= groups_a;

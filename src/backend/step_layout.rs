@@ -58,6 +58,8 @@ pub struct StepShape {
     groups: usize,
     pub narrow: Tiles,
     pub wide: Tiles,
+    /// The narrow and wide tiles of [`Step::of_outputs`], if the program attends on those rows.
+    output_tiles: [Tiles; 2],
     pub has_media: bool,
     pub readback: Readback,
 }
@@ -79,29 +81,62 @@ pub fn max_words(limits: &Limits) -> usize {
     fixed + TILE_WORDS * (spans + max_wide_tiles(limits)) + tables
 }
 
+/// The same for [`Step::of_outputs`], where a program needs it.
+pub fn max_output_words(program: &Program, limits: &Limits) -> usize {
+    let of_outputs = Limits { max_rows: limits.max_outputs, max_spans: limits.max_outputs, ..limits.clone() };
+    if program.has_attention_on_outputs() { max_words(&of_outputs) } else { 0 }
+}
+
+/// The narrow tiles and the wide ones.
+fn tiles_of(step: &Step) -> [Tiles; 2] {
+    let mut both = [Tiles::default(); 2];
+    for span in &step.spans {
+        let tiles = &mut both[usize::from(!is_narrow(span))];
+        let rows = span.rows.len();
+        tiles.count += rows.div_ceil(WIDE_ROWS);
+        tiles.rows = tiles.rows.max(rows.min(WIDE_ROWS));
+        tiles.pages = tiles.pages.max((span.start + rows).div_ceil(PAGE_CELLS).next_power_of_two());
+    }
+    both
+}
+
 impl StepShape {
     pub fn of(step: &Step, program: &Program) -> Self {
-        let [mut narrow, mut wide] = [Tiles::default(); 2];
-        for span in &step.spans {
-            let (tiles, rows) = (if is_narrow(span) { &mut narrow } else { &mut wide }, span.rows.len());
-            tiles.count += rows.div_ceil(WIDE_ROWS);
-            tiles.rows = tiles.rows.max(rows.min(WIDE_ROWS));
-            tiles.pages = tiles.pages.max((span.start + rows).div_ceil(PAGE_CELLS).next_power_of_two());
-        }
+        let [narrow, wide] = tiles_of(step);
         Self {
             rows: step.tokens.len(),
             groups: program.cache.groups.len(),
             narrow,
             wide,
+            output_tiles: if program.has_attention_on_outputs() {
+                tiles_of(&step.of_outputs())
+            } else {
+                Default::default()
+            },
             has_media: step.tokens.iter().any(|token| token.is_media()),
             readback: Readback::of(step, program.output_width()),
         }
     }
 
-    /// The first `rows` tokens of each of some sequences, with these outputs.
-    pub fn short(groups: usize, sequences: usize, rows: usize, readback: Readback) -> Self {
-        let (narrow, wide) = (Tiles { count: sequences, rows, pages: 1 }, Tiles::default());
-        Self { rows: sequences * rows, groups, narrow, wide, has_media: false, readback }
+    /// The first `rows` tokens of each of some sequences, all of them outputs.
+    pub fn short(program: &Program, sequences: usize, rows: usize, readback: Readback) -> Self {
+        let narrow = Tiles { count: sequences, rows, pages: 1 };
+        let wide = Tiles::default();
+        let output_tiles = if program.has_attention_on_outputs() { [narrow, wide] } else { Default::default() };
+        let groups = program.cache.groups.len();
+        Self { rows: sequences * rows, groups, narrow, wide, output_tiles, has_media: false, readback }
+    }
+
+    /// That of [`Step::of_outputs`].
+    pub fn of_outputs(&self) -> Self {
+        let [narrow, wide] = self.output_tiles;
+        Self { rows: self.readback.outputs, narrow, wide, readback: Readback::default(), ..*self }
+    }
+
+    /// For kernels whose launches do not depend on how long the decoding sequences are.
+    pub fn forget_depth(&mut self) {
+        self.narrow.pages = 1;
+        self.output_tiles[0].pages = self.output_tiles[0].pages.min(1);
     }
 
     /// Whether every span has one row.
@@ -166,7 +201,6 @@ impl StepShape {
         let first_tiles = self.first_tiles(step);
         words.clear();
         words.extend([self.rows, self.readback.outputs, self.readback.runs, spans_at].map(|word| word as u32));
-        // The row that is looked up for a media token is then replaced, so any that the table has will do.
         words.extend(step.tokens.iter().map(|token| if token.is_media() { 0 } else { token.0 }));
         for axis in 0..AXES {
             words.extend(step.positions.iter().map(|position| position[axis]));

@@ -63,6 +63,7 @@ fn lower(attend: &SelfAttend, op: &Op, program: &mut Program) {
         heads,
         q_norm: attend.q_norm.clone(),
         rope: attend.rope.clone(),
+        temperature: None,
         layer,
         store: Some(attend.keys.clone()),
     };

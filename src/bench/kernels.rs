@@ -252,7 +252,16 @@ fn small_ops(rows: usize) -> [Kernel; 9] {
     let rope = Kernel::new("rope_store 32/8x128", rows, [WIDTH, 1024, 1024], |r, [q, k, v]| {
         let rope = Rope { frequencies: r.vector(64, 0.0, 1.0), axes: None, magnitude: 1.0, pairing: Pairing::Halves };
         let (layer, store) = (r.ops.kv_layer(None, 8, 128), Some(Store { k, v, k_norm: None, v_norm: None }));
-        OpKind::RopeStore(RopeStore { q, q_stride: 128, heads: 32, q_norm: None, rope, layer, store })
+        OpKind::RopeStore(RopeStore {
+            q,
+            q_stride: 128,
+            heads: 32,
+            q_norm: None,
+            rope,
+            temperature: None,
+            layer,
+            store,
+        })
     });
     let conv = Kernel::new("conv 8192x4", rows, [8192], |r, [x]| {
         let (weight, bias) = (r.vector(4 * x.width, -1.0, 1.0), r.vector(x.width, -1.0, 1.0));

@@ -47,6 +47,7 @@ impl Work {
         let (bytes, operations) = match &op.kind {
             OpKind::Embed(op) => (rows * op.table.dtype.row_bytes(width), rows * width),
             OpKind::Matmul(_) => (weight_bytes, products),
+            OpKind::HeadMatmul(op) => (weight_bytes, op.heads() * products),
             OpKind::Experts(op) => {
                 // The share of the experts that some row picks, if rows pick at random.
                 let unpicked = (1.0 - op.top_k() as f64 / op.down.weight.matrices.len() as f64).powi(rows as i32);

@@ -102,6 +102,7 @@ impl Excerpt {
             (OpKind::Experts(op), ..) => {
                 format!("{} of {}, {}", op.top_k(), op.down.weight.matrices.len(), weights.join(" and "))
             }
+            (OpKind::HeadMatmul(op), ..) => format!("{} of {}", op.heads(), weights[0]),
             (OpKind::SelfAttend(op), ..) => format!("{}/{}x{}", op.heads(), op.kv_heads(), op.head_dim),
             (OpKind::Scan(op), ..) => format!("{}x{}x{}", op.heads, op.head_dim, op.state_dim),
             (OpKind::RopeStore(RopeStore { heads, .. }) | OpKind::Attend(Attend { heads, .. }), Some(layer), group) => {
@@ -176,6 +177,7 @@ pub fn randomise(op: &mut OpKind, r: &mut Random) {
                 repeat_rows(part, r);
             }
         }
+        OpKind::HeadMatmul(op) => stagger_experts(&mut op.stack, r),
         OpKind::RopeStore(op) => {
             let stored = op.store.iter_mut().flat_map(|store| [&mut store.k_norm, &mut store.v_norm]);
             for norm in stored.chain([&mut op.q_norm]) {

@@ -7,7 +7,7 @@ use crate::backend::sequences::Sequences;
 use crate::backend::{Backend, Device, Limits};
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::Model;
+use crate::models::{Model, choose_rope_factors};
 use crate::program::{CacheType, Step};
 
 /// How a prompt is divided into steps.
@@ -38,7 +38,16 @@ pub struct Recorded {
     pub tokens: Vec<Token>,
     pub positions: Vec<usize>,
     /// For each of `positions`, the log-probabilities of the token after it.
+    #[serde(default)]
     pub logprobs: Vec<Vec<f32>>,
+    /// In their place, only the likeliest tokens and theirs.
+    #[serde(default)]
+    top_ids: Vec<Vec<usize>>,
+    #[serde(default)]
+    top_logprobs: Vec<Vec<f32>>,
+    /// How many positions may be off, in a model where rounding can change which experts run.
+    #[serde(default)]
+    may_miss: usize,
     /// The bound on the error in each position's ten likeliest tokens.
     pub tolerance: f32,
 }
@@ -52,7 +61,9 @@ pub struct Trial {
 
 impl Trial {
     pub fn new(device: &dyn Device, path: &Path, length: usize, outputs: usize) -> Result<Self> {
-        let program = Model::new(&Gguf::open(path)?)?.program;
+        let mut gguf = Gguf::open(path)?;
+        choose_rope_factors(&mut gguf, length)?;
+        let program = Model::new(&gguf)?.program;
         let sequences = Sequences::new(&program.cache, 3, length, 1);
         let limits = Limits { poison: true, ..sequences.limits(length + 8, outputs + 1, CacheType::F16) };
         Ok(Self { backend: device.load(&program, &limits)?, sequences, vocabulary: program.output_width() })
@@ -96,22 +107,40 @@ impl Recorded {
         serde_json::from_slice(&text).context(|| format!("{} holds no recorded log-probabilities", path.display()))
     }
 
+    /// For each position, its ten likeliest tokens with their log-probabilities.
+    fn likeliest(&self) -> Vec<Vec<(usize, f32)>> {
+        let best = |logprobs: &Vec<f32>| {
+            let mut all: Vec<_> = logprobs.iter().copied().enumerate().collect();
+            all.sort_by(|a, b| b.1.total_cmp(&a.1));
+            all.truncate(10);
+            all
+        };
+        let listed = self.top_ids.iter().zip(&self.top_logprobs);
+        let listed = listed.map(|(ids, logprobs)| ids.iter().copied().zip(logprobs.iter().copied()).collect());
+        self.logprobs.iter().map(best).chain(listed).collect()
+    }
+
     /// The worst error as a share of the tolerance, or why the model fails.
     pub fn run(&self, trial: &mut Trial, feed: Feed) -> Result<f32> {
-        let in_range = self.tokens.iter().all(|token| (token.0 as usize) < trial.vocabulary);
+        let likeliest = self.likeliest();
+        let mut named = self.tokens.iter().map(|token| token.0 as usize).chain(self.top_ids.concat());
         let whole = self.logprobs.iter().all(|row| row.len() == trial.vocabulary);
-        ensure!(in_range && whole, "the record is of another model's vocabulary");
+        ensure!(whole && named.all(|token| token < trial.vocabulary), "the record is of another model's vocabulary");
         let found = trial.logprobs(&self.tokens, &self.positions, feed)?;
-        ensure!(found.len() == self.logprobs.len(), "{} outputs for {} positions", found.len(), self.logprobs.len());
+        ensure!(found.len() == likeliest.len(), "{} outputs for {} positions", found.len(), likeliest.len());
         let mut worst = 0.0_f32;
-        for ((found, expected), position) in found.iter().zip(&self.logprobs).zip(&self.positions) {
-            let mut likeliest: Vec<usize> = (0..expected.len()).collect();
-            likeliest.sort_by(|&a, &b| expected[b].total_cmp(&expected[a]));
-            for (found, expected) in likeliest.iter().take(10).map(|&token| (found[token], expected[token])) {
-                let share = (found - expected).abs() / self.tolerance;
-                ensure!(share <= 1.0, "position {position}: log-probability {found} where {expected} is expected");
-                worst = worst.max(share);
+        let mut missed = 0;
+        for ((found, likeliest), position) in found.iter().zip(likeliest).zip(&self.positions) {
+            let share = |&(token, expected): &(usize, f32)| (found[token] - expected).abs() / self.tolerance;
+            let Some(&furthest) = likeliest.iter().max_by(|a, b| share(a).total_cmp(&share(b))) else { continue };
+            if share(&furthest) <= 1.0 {
+                worst = worst.max(share(&furthest));
+                continue;
             }
+            missed += 1;
+            let (token, expected) = furthest;
+            let may_miss = missed <= self.may_miss && found[token].is_finite();
+            ensure!(may_miss, "position {position}: log-probability {} where {expected} is expected", found[token]);
         }
         Ok(worst)
     }

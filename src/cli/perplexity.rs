@@ -8,7 +8,7 @@ use super::say;
 use crate::backend::sequences::Sequences;
 use crate::check::model::log_softmax;
 use crate::error::{Context, Result, ensure};
-use crate::models::Model;
+use crate::models::{Model, choose_rope_factors};
 use crate::placement;
 use crate::program::Step;
 use crate::text::Tokenizer;
@@ -30,7 +30,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let text = super::read_text(&args.file)?;
-    let gguf = args.model.open(&args.model.path()?)?;
+    let mut gguf = args.model.open(&args.model.path()?)?;
+    choose_rope_factors(&mut gguf, args.ctx_size as usize)?;
     let Model { program, is_encoder, .. } = Model::new(&gguf)?;
     ensure!(!is_encoder, "this model is an encoder, which predicts no tokens");
     let tokenizer = Tokenizer::from_gguf(&gguf)?;

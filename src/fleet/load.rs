@@ -7,7 +7,7 @@ use super::replicas;
 use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, Source};
 use crate::error::{Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::{Extras, Model, Pooling};
+use crate::models::{Extras, Model, Pooling, choose_rope_factors};
 use crate::placement::{DeviceChoice, Devices, Offload, Options, budget};
 use crate::text::Tokenizer;
 
@@ -57,7 +57,10 @@ pub fn load(gguf: Gguf, plan: &LoadPlan) -> Result<LoadedModel> {
 }
 
 /// Nothing is unloaded for files that cannot be used.
-pub fn load_among(gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neighbours>) -> Result<LoadedModel> {
+pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neighbours>) -> Result<LoadedModel> {
+    if let Some(context) = plan.options.context {
+        choose_rope_factors(&mut gguf, context / if plan.options.unified { 1 } else { plan.options.slots.max(1) })?;
+    }
     let projector = plan.projector.as_deref().map(Gguf::open).transpose()?;
     ensure!(plan.adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
     let open_adapter = |(path, _): &(PathBuf, f32)| Ok((path.display().to_string(), Gguf::open(path)?));

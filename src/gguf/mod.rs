@@ -5,6 +5,7 @@ mod bus_error;
 mod bytes;
 mod cursor;
 mod mapped;
+mod ollama;
 mod parse;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,7 @@ pub use self::bytes::Bytes;
 pub use self::mapped::{FileVersion, MappedFile};
 pub use self::parse::architecture;
 use crate::error::{Context, Result, bail, ensure};
-use crate::quant::DType;
+use crate::quant::{self, DType};
 pub use value::{FromValue, Value};
 pub use writer::Writer;
 
@@ -34,6 +35,14 @@ pub struct Tensor {
     /// Innermost first, and never empty: a matrix is `[cols, rows]`.
     pub dims: Vec<usize>,
     pub data: Bytes,
+}
+
+impl Tensor {
+    pub fn floats(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.dims.iter().product()];
+        quant::decode(self.dtype, &self.data, &mut values);
+        values
+    }
 }
 
 /// Keys and values in file order.
@@ -75,18 +84,27 @@ pub struct Gguf {
 }
 
 impl Gguf {
-    /// Maps a file. Any part of a split model opens the whole.
+    /// Maps a file. Any part of a split model opens the whole, and Ollama's files get llama.cpp's names.
     pub fn open(path: &Path) -> Result<Self> {
         let mut model = Self::open_part(path)?;
         let parts = model.opt::<usize>("split.count")?.unwrap_or(1);
         if parts > 1 {
             model = Self::join(path, parts)?;
         }
-        for (index, tensor) in model.tensors.iter().enumerate() {
-            let unique = model.by_name.insert(tensor.name.clone(), index).is_none();
-            ensure!(unique, "{}: tensor {:?} appears twice: convert the model again", path.display(), tensor.name);
-        }
+        model
+            .translate_from_ollama()
+            .and_then(|()| model.index_tensors())
+            .map_err(|error| error.during(path.display()))?;
         Ok(model)
+    }
+
+    fn index_tensors(&mut self) -> Result<()> {
+        self.by_name.clear();
+        for (index, tensor) in self.tensors.iter().enumerate() {
+            let unique = self.by_name.insert(tensor.name.clone(), index).is_none();
+            ensure!(unique, "tensor {:?} appears twice: convert the model again", tensor.name);
+        }
+        Ok(())
     }
 
     fn open_part(path: &Path) -> Result<Self> {

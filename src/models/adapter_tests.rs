@@ -9,19 +9,13 @@ use crate::backend::reference::Reference;
 use crate::backend::sequences::Sequences;
 use crate::gguf::{Gguf, Tensor, Value, Writer};
 use crate::program::{CacheType, Program, Step};
-use crate::quant::{self, DType};
+use crate::quant::DType;
 use crate::testing::fixture;
 
 const ALPHA: f32 = 4.0;
 
 /// For each matrix, its `A` and its `B`.
 type Pairs = BTreeMap<String, [Tensor; 2]>;
-
-fn floats(tensor: &Tensor) -> Vec<f32> {
-    let mut values = vec![0.0; tensor.dims.iter().product()];
-    quant::decode(tensor.dtype, &tensor.data, &mut values);
-    values
-}
 
 fn tensor(name: String, dims: &[usize], values: &[f32]) -> Tensor {
     Tensor { name, dtype: DType::F32, dims: dims.into(), data: bytemuck::cast_slice(values).to_vec().into() }
@@ -75,12 +69,12 @@ fn adapter(architecture: &str, tensors: &[Tensor]) -> (String, Gguf) {
 
 fn merged(model: &Gguf, adapters: &[Pairs], scales: &[f32]) -> Gguf {
     let merge = |base: &Tensor| {
-        let mut values = floats(base);
+        let mut values = base.floats();
         for (pairs, scale) in adapters.iter().zip(scales) {
             let Some([a, b]) = pairs.get(&base.name) else { continue };
             let rank = b.dims[0];
             let cols = base.dims[0];
-            let [a, b] = [a, b].map(floats);
+            let [a, b] = [a, b].map(Tensor::floats);
             for (index, value) in values.iter_mut().enumerate() {
                 let (row, col) = (index / cols, index % cols);
                 let term = |r: usize| match &base.name[..] {

@@ -1,8 +1,9 @@
 //! BERT, with XLM-RoBERTa, and Nomic's, which has RoPE and SwiGLU: a LayerNorm after each block's residual.
 
 use super::blocks::attention::{self, Attention};
+use super::blocks::feed_forward::FeedForward;
 use super::blocks::net::{HIDDEN, Join, Net};
-use super::blocks::{feed_forward, rope};
+use super::blocks::rope;
 use crate::error::Result;
 use crate::program::*;
 
@@ -24,7 +25,7 @@ pub fn bert(net: &mut Net) -> Result<()> {
 pub fn nomic(net: &mut Net) -> Result<()> {
     let x = net.embed("token_embd", net.width, 1.0)?;
     let attention = |net: &Net| Attention::new(net, Pairing::Halves);
-    stack(net, x, attention, |net, x| feed_forward::dense(net, "", x, None, Glu::Silu, Join::to(x)))
+    stack(net, x, attention, |net, x| FeedForward::gated(Glu::Silu).dense(net, "", x, None, Join::to(x)))
 }
 
 fn add_lookup(net: &mut Net, left: View, table: Linear, axis: usize) -> View {

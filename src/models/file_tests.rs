@@ -1,6 +1,7 @@
 //! The reference models, rewritten as other converters write them, and with other RoPE settings.
 
 use std::fs;
+use std::path::Path;
 
 use serde::Deserialize;
 use tempfile::NamedTempFile;
@@ -9,7 +10,8 @@ use super::Model;
 use crate::backend::cpu::Cpu;
 use crate::check::model::{Feed, Recorded, Trial};
 use crate::gguf::{Gguf, Tensor, Value, Writer};
-use crate::testing::fixture;
+use crate::quant::DType;
+use crate::testing::{fixture, references};
 
 struct Variant {
     keys: Vec<(String, Value)>,
@@ -19,10 +21,18 @@ struct Variant {
 
 impl Variant {
     fn of(model: &str) -> Self {
-        let path = fixture(&format!("{model}.gguf"));
-        let gguf = Gguf::open(&path).unwrap();
+        Self::at(&fixture(&format!("{model}.gguf")))
+    }
+
+    /// One of those that `.ci/references` makes.
+    fn of_family(model: &str) -> Option<Self> {
+        Some(Self::at(&references("families")?.join(format!("{model}.gguf"))))
+    }
+
+    fn at(path: &Path) -> Self {
+        let gguf = Gguf::open(path).unwrap();
         let keys = gguf.metadata().map(|(key, value)| (key.into(), value.clone())).collect();
-        Self { keys, tensors: gguf.tensors().to_vec(), record: Recorded::beside(&path).unwrap() }
+        Self { keys, tensors: gguf.tensors().to_vec(), record: Recorded::beside(path).unwrap() }
     }
 
     fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
@@ -37,12 +47,47 @@ impl Variant {
         self
     }
 
-    /// Gives a llama file another architecture.
+    /// Gives the file another architecture.
     fn renamed(mut self, architecture: &str) -> Self {
+        let Value::String(own) = self.keys[0].1.clone() else { panic!("the architecture comes first") };
         for (key, _) in &mut self.keys {
-            *key = key.strip_prefix("llama.").map_or(key.clone(), |rest| format!("{architecture}.{rest}"));
+            *key = key.strip_prefix(&format!("{own}.")).map_or(key.clone(), |rest| format!("{architecture}.{rest}"));
         }
         self.set("general.architecture", architecture)
+    }
+
+    /// Replaces a part of the names of keys and tensors, of which there is at least one.
+    fn respelled(mut self, from: &str, to: &str) -> Self {
+        let names =
+            self.keys.iter_mut().map(|(key, _)| key).chain(self.tensors.iter_mut().map(|tensor| &mut tensor.name));
+        let names: Vec<_> = names.filter(|name| name.contains(from)).collect();
+        assert!(!names.is_empty(), "{from}");
+        for name in names {
+            *name = name.replace(from, to);
+        }
+        self
+    }
+
+    fn with_tensor(mut self, name: &str, dims: &[usize], values: &[f32]) -> Self {
+        let data = bytemuck::cast_slice(values).to_vec().into();
+        self.tensors.push(Tensor { name: name.into(), dtype: DType::F32, dims: dims.into(), data });
+        self
+    }
+
+    fn take(&mut self, name: &str) -> Tensor {
+        self.tensors.extract_if(.., |tensor| tensor.name == name).next().unwrap()
+    }
+
+    fn refusal(&self) -> String {
+        Model::new(&Gguf::open(self.write().path()).unwrap()).err().expect("the file is refused").to_string()
+    }
+
+    #[track_caller]
+    fn assert_matches_record(&self) {
+        let file = self.write();
+        let Recorded { tokens, positions, .. } = &self.record;
+        let mut trial = Trial::new(&Cpu::new(Some(1)).unwrap(), file.path(), tokens.len(), positions.len()).unwrap();
+        self.record.run(&mut trial, Feed::Whole).unwrap();
     }
 
     fn write(&self) -> NamedTempFile {
@@ -127,11 +172,60 @@ fn llama_experts_may_be_stacked_or_have_a_tensor_each() {
 }
 
 #[test]
-fn mistral3_is_llama_within_the_context_where_its_temperature_is_one() {
+fn mistral3_has_its_whole_context() {
     let variant = Variant::of("llama").renamed("mistral3").set("mistral3.attention.temperature_scale", 0.1f32);
     let variant = variant.set("mistral3.rope.scaling.original_context_length", 1024u32);
+    let variant = variant.set("mistral3.context_length", 49_152u32);
     variant.assert_same_as("llama");
-    assert_eq!(Model::new(&Gguf::open(variant.write().path()).unwrap()).unwrap().trained_context, 1024);
+    assert_eq!(Model::new(&Gguf::open(variant.write().path()).unwrap()).unwrap().trained_context, 49_152);
+}
+
+#[test]
+fn early_deepseek_files_have_one_matrix_for_keys_and_values() {
+    let Some(mut variant) = Variant::of_family("deepseek2-glm4.7-flash") else { return };
+    for layer in 0..3 {
+        let [keys, values] = ["k", "v"].map(|half| variant.take(&format!("blk.{layer}.attn_{half}_b.weight")));
+        let [unrotated, latent, _] = keys.dims[..] else { panic!() };
+        let mut both = Vec::new();
+        for (keys, values) in
+            keys.floats().chunks(unrotated * latent).zip(values.floats().chunks(latent * values.dims[1]))
+        {
+            both.extend((0..unrotated * latent).map(|at| keys[at % latent * unrotated + at / latent]));
+            both.extend(values);
+        }
+        variant = variant.with_tensor(&format!("blk.{layer}.attn_kv_b.weight"), &[latent, both.len() / latent], &both);
+    }
+    variant.without(&["key_length_mla", "value_length_mla", "expert_gating_func"]).assert_matches_record();
+}
+
+#[test]
+fn ollamas_files_match_transformers() {
+    let gemma3 = Variant::of("gemma3").without(&["rms_epsilon", "scaling.type", "scaling.factor"]);
+    let gemma3 = gemma3
+        .respelled("rope.freq_base_swa", "rope.local.freq_base")
+        .respelled("rope.freq_base", "rope.global.freq_base");
+    gemma3.set("gemma3.context_length", 131_072u32).assert_matches_record();
+    let qwen35 =
+        Variant::of("qwen35").respelled("ssm_dt.bias", "ssm_dt").respelled("dimension_sections", "mrope_section");
+    let qwen35 =
+        qwen35.set("qwen35.ssm.v_head_reordered", true).set("qwen35.attention.head_count_kv", vec![0u32, 0, 0, 2]);
+    qwen35.without(&["recurrent_layers"]).with_tensor("mtp.fc.weight", &[1], &[1.0]).assert_matches_record();
+    let gpt_oss =
+        Variant::of("gpt-oss").renamed("gptoss").without(&["scaling.type"]).respelled("sinks.weight", "sinks");
+    gpt_oss.respelled("attn_output", "attn_out").respelled("post_attention_norm", "ffn_norm").assert_matches_record();
+
+    let Some(gemma4) = Variant::of_family("gemma4-moe") else { return };
+    gemma4.respelled("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale").assert_matches_record();
+    let mistral3 = Variant::of_family("mistral3").unwrap().respelled("yarn_log_multiplier", "mscale_all_dim");
+    let mistral3 =
+        mistral3.respelled("attention.temperature_scale", "rope.scaling_beta").respelled("yarn_beta", "beta");
+    mistral3.set("mistral3.rope.scaling.mscale", 1.0f32).assert_matches_record();
+}
+
+#[test]
+fn ollamas_gemma4_is_tokenized_by_its_merges() {
+    let variant = Variant::of("gemma4").set("tokenizer.ggml.pre", "gemma4");
+    assert_eq!(Gguf::open(variant.write().path()).unwrap().req::<String>("tokenizer.ggml.model").unwrap(), "gemma4");
 }
 
 /// What llama.cpp f5e6915c2 gives after llama.json's tokens, on llama.gguf with other keys.
@@ -159,13 +253,31 @@ fn rope_settings_give_what_llama_cpp_gives() {
 }
 
 #[test]
-fn weights_that_need_an_unknown_step_are_refused() {
-    let folded = Variant::of("llama").set("prism.hadamard.version", 1u32);
-    let mut scaled = Variant::of("llama");
-    let norm = scaled.tensors.iter().find(|tensor| tensor.name == "output_norm.weight").unwrap().clone();
-    scaled.tensors.push(Tensor { name: "blk.1.ffn_up.scale".into(), ..norm });
-    for (variant, words) in [(folded, "Hadamard"), (scaled, "blk.1.ffn_up.weight has a separate scale")] {
-        let error = Model::new(&Gguf::open(variant.write().path()).unwrap()).err().unwrap();
-        assert!(error.to_string().contains(words), "{error}");
+fn what_the_model_would_not_use_is_refused_by_name() {
+    let llama = || Variant::of("llama");
+    for (variant, words) in [
+        (llama().set("prism.hadamard.version", 1u32), "Hadamard"),
+        (llama().with_tensor("blk.1.ffn_up.shift", &[1], &[1.0]), "tensor blk.1.ffn_up.shift has no place"),
+        (llama().with_tensor("output_norm.bias", &[256], &[1.0; 256]), "output_norm.bias"),
+        (llama().set("llama.block_count", 2u32), "tensor blk.2."),
+        (Variant::of("gpt-oss").respelled("blk.1.attn_output.bias", "blk.1.attn_o.bias"), "blk.1.attn_o.bias"),
+        (Variant::of("gpt-oss").respelled("blk.1.attn_k.bias", "v.attn_k.bias"), "blk.1.attn_{q,k,v}"),
+        (Variant::of("qwen3").respelled("blk.1.attn_k_norm", "v.attn_k_norm"), "blk.1.attn_k_norm.weight is missing"),
+        (llama().set("llama.attention.clamp_kqv", 8.0f32), "llama.attention.clamp_kqv is 8.0"),
+        (llama().set("llama.attention.sliding_window", 64u32), "llama.attention.sliding_window"),
+        (llama().set("llama.logit_scale", 0.5f32), "llama.logit_scale"),
+        (llama().set("llama.rope.scaling.alpha", 1000.0f32), "llama.rope.scaling.alpha"),
+    ] {
+        let message = variant.refusal();
+        assert!(message.contains(words), "{message}");
     }
+}
+
+#[test]
+fn what_cannot_matter_is_passed_over() {
+    let mut variant = Variant::of("llama").set("llama.attention.clamp_kqv", 0.0f32).set("llama.logit_scale", 1.0f32);
+    for name in ["v.blk.0.attn_q.weight", "mm.0.weight", "blk.0.attn_k.k_scale", "blk.1.ffn_up.input_scale"] {
+        variant = variant.with_tensor(name, &[1], &[0.5]);
+    }
+    variant.set("llama.vision.block_count", 1u32).set("llama.trained_by", "us").assert_same_as("llama");
 }

@@ -4,21 +4,26 @@
 use std::collections::HashMap;
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use super::blocks::attention::Attention;
+use super::blocks::attention::{self, Attention};
+use super::blocks::feed_forward::FeedForward;
 use super::blocks::net::{Join, Net, repeat};
-use super::blocks::{attention, feed_forward};
 use crate::error::{Context, Result};
 use crate::program::*;
 
 pub fn build(net: &mut Net) -> Result<()> {
+    let size = net.opt_size("embedding_length_per_layer_input")?;
+    // E2B and E4B, which have those embeddings, take an image as they take text.
+    net.images_see_ahead = net.takes_images && size.is_none();
+    let looked_up = size.map(|size| look_up_layer_inputs(net, size)).transpose()?;
     let x = net.embed("token_embd", net.width, (net.width as f32).sqrt())?;
-    let extra = net.opt_size("embedding_length_per_layer_input")?.map(|size| layer_inputs(net, x, size)).transpose()?;
+    let extra = looked_up.map(|looked_up| layer_inputs(net, x, looked_up)).transpose()?;
     let first_shared = net.layers.saturating_sub(net.opt_size("attention.shared_kv_layers")?.unwrap_or(0));
     let mut last_of_kind = HashMap::new();
     let x = net.stack(x, |net, layer, x| {
         let window = attention::window(net, layer, 6)?;
-        let plain = window.map_or_else(|| Attention::new(net, Pairing::Halves), |size| Attention::local(net, size))?;
-        let mut attention = Attention { scale: 1.0, normalised_v: true, ..plain };
+        let is_always_causal = window.is_none() || !net.images_see_ahead;
+        let plain = Attention::within(net, window, 10_000.0)?;
+        let mut attention = Attention { scale: 1.0, normalised_v: true, is_always_causal, ..plain };
         if layer < first_shared {
             last_of_kind.insert(window, net.ops.cache().layers.len());
         } else {
@@ -28,7 +33,8 @@ pub fn build(net: &mut Net) -> Result<()> {
         let y = attention.apply(net, x, Join::NONE)?;
         let x = net.norm("post_attention_norm", y, Some(x), 1.0)?;
 
-        let mut y = feed_forward::dense(net, "", x, Some(net.rms("ffn_norm", net.width)?), Glu::Gelu, Join::NONE)?;
+        let mut y =
+            FeedForward::gated(Glu::Gelu).dense(net, "", x, Some(net.rms("ffn_norm", net.width)?), Join::NONE)?;
         if net.has("ffn_gate_inp") {
             y = add_experts(net, x, y)?;
         }
@@ -46,10 +52,17 @@ pub fn build(net: &mut Net) -> Result<()> {
     net.head(x, 1.0)
 }
 
+/// The table is as large as the rest of the model. It comes first, so that the host has one turn in a step.
+fn look_up_layer_inputs(net: &mut Net, size: usize) -> Result<View> {
+    let op = net.lookup("per_layer_token_embd", size * net.layers, (size as f32).sqrt())?;
+    net.adapters.embed(&mut net.ops, Embed { stays_on_host: true, ..op })
+}
+
 /// Every layer's extra input, side by side: a second embedding plus a projection of the first.
-fn layer_inputs(net: &mut Net, x: View, size: usize) -> Result<View> {
-    let width = size * net.layers;
-    let residual = Some(net.embed("per_layer_token_embd", width, (size as f32).sqrt())?);
+fn layer_inputs(net: &mut Net, x: View, looked_up: View) -> Result<View> {
+    let width = looked_up.width;
+    let size = width / net.layers;
+    let residual = Some(looked_up);
     let parts = vec![net.linear("per_layer_model_proj", net.width, Some(width))?];
     let scale = (net.width as f32).sqrt().recip();
     let x = net.matmul(Matmul { x, norm: None, parts, glu: None, scale, residual: None });
@@ -62,7 +75,7 @@ fn add_experts(net: &mut Net, x: View, dense: View) -> Result<View> {
     let root = (net.width as f32).sqrt();
     let weight = net.vector("ffn_gate_inp.scale", net.width)?.iter().map(|scale| scale / root).collect();
     let normalised = net.norm("pre_ffw_norm_2", x, None, 1.0)?;
-    let route = feed_forward::route(net, x, Some(Rms { weight, eps: net.eps }))?;
-    let routed = feed_forward::experts(net, normalised, route, Glu::Gelu, Join::NONE)?;
+    let route = FeedForward::gated(Glu::Gelu).route(net, x, Some(Rms { weight, eps: net.eps }))?;
+    let routed = FeedForward::gated(Glu::Gelu).experts(net, normalised, route, Join::NONE)?;
     net.norm("post_ffw_norm_2", routed, Some(dense), 1.0)
 }

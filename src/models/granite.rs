@@ -1,4 +1,4 @@
-//! Granite's hybrids: Mamba-2 with a few attention layers, and scale factors in place of special initialisation.
+//! Granite: Llama with scale factors in place of special initialisation. In its hybrids most layers are Mamba-2.
 
 use super::blocks::attention::Attention;
 use super::blocks::net::{Join, Net};
@@ -11,11 +11,10 @@ pub fn build(net: &mut Net) -> Result<()> {
     let join = |x| Join { residual: Some(x), scale };
     let x = net.embed("token_embd", net.width, net.factor("embedding_scale")?.unwrap_or(1.0))?;
     let x = net.stack(x, |net, _, x| {
-        let x = if net.per_layer::<usize>("attention.head_count_kv")? == Some(0) {
+        let x = if recurrent::has_no_keys(net)? {
             recurrent::mamba2(net, x, join(x))?
         } else {
             let mut attention = Attention::new(net, Pairing::Adjacent)?;
-            attention.scale = net.factor("attention.scale")?.unwrap_or(attention.scale);
             // The format has no key for "no RoPE", so converters borrow this one.
             if net.opt("rope.scaling.finetuned")? == Some(false) {
                 attention.rope = rope::none();

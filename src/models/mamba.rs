@@ -5,16 +5,10 @@ use super::blocks::recurrent;
 use crate::error::Result;
 use crate::program::View;
 
-pub fn mamba(net: &mut Net) -> Result<()> {
-    build(net, recurrent::mamba)
+pub fn mamba(net: &mut Net, _: usize, x: View) -> Result<View> {
+    recurrent::mamba(net, x, Join::to(x))
 }
 
-pub fn mamba2(net: &mut Net) -> Result<()> {
-    build(net, recurrent::mamba2)
-}
-
-fn build(net: &mut Net, block: fn(&mut Net, View, Join) -> Result<View>) -> Result<()> {
-    let x = net.embed("token_embd", net.width, 1.0)?;
-    let x = net.stack(x, |net, _, x| block(net, x, Join::to(x)))?;
-    net.head(x, 1.0)
+pub fn mamba2(net: &mut Net, _: usize, x: View) -> Result<View> {
+    recurrent::mamba2(net, x, Join::to(x))
 }

@@ -4,25 +4,36 @@
 mod adapter_tests;
 mod bert;
 mod blocks;
+mod cohere2;
+mod deepseek2;
 mod embedding;
+mod falcon_h1;
 #[cfg(test)]
 mod file_tests;
 mod gemma3;
 mod gemma4;
+mod glm;
 mod gpt_oss;
 mod granite;
+mod laguna;
+mod lfm;
 mod llama;
 mod mamba;
 mod modern_bert;
+mod muse;
+mod nemotron_h;
+mod olmo2;
 mod qwen_hybrid;
+mod qwen_vl;
 mod siglip;
+mod step35;
 #[cfg(test)]
 mod tests;
 
 pub use bert::SEGMENT_AXIS;
 use blocks::lora::Adapters;
-use blocks::net::Net;
 pub use blocks::net::{FEATURES, HIDDEN, MEDIA};
+use blocks::net::{Layer, Net};
 pub use embedding::{Embedding, Pooling, normalise};
 pub use siglip::Projector;
 
@@ -41,6 +52,8 @@ pub struct Model {
     pub vocabulary: usize,
     /// It attends both ways, keeps nothing and has no logits.
     pub is_encoder: bool,
+    /// Whether an image's cells attend to each other both ways, and so have to be in one step.
+    pub images_see_ahead: bool,
     /// Present if the program has the output [`HIDDEN`].
     pub embedding: Option<Embedding>,
 }
@@ -58,30 +71,62 @@ pub struct Extras<'a> {
     pub adapters: &'a [(String, Gguf)],
 }
 
-type Family = fn(&mut Net) -> Result<()>;
+#[derive(Clone, Copy)]
+enum Family {
+    /// A plain embedding, layers like this, and a plain head. A draft head has one more such layer.
+    Layers(Layer),
+    Whole(fn(&mut Net) -> Result<()>),
+}
+
+use Family::{Layers, Whole};
 
 const FAMILIES: &[(&str, Family)] = &[
-    ("llama", llama::llama),
-    ("mistral3", llama::llama),
-    ("qwen2", llama::qwen),
-    ("qwen3", llama::qwen),
-    ("qwen3moe", llama::qwen),
-    ("gemma3", gemma3::build),
-    ("gemma4", gemma4::build),
-    ("gpt-oss", gpt_oss::build),
-    ("mamba", mamba::mamba),
-    ("mamba2", mamba::mamba2),
-    ("granitehybrid", granite::build),
-    ("qwen3next", qwen_hybrid::qwen3next),
-    ("qwen35", qwen_hybrid::qwen35),
-    ("qwen35moe", qwen_hybrid::qwen35),
+    ("llama", Layers(llama::llama)),
+    ("mistral3", Layers(llama::llama)),
+    ("smollm3", Layers(llama::smollm3)),
+    ("seed_oss", Layers(llama::seed_oss)),
+    ("phi3", Layers(llama::phi3)),
+    ("qwen2", Layers(llama::qwen)),
+    ("qwen2moe", Layers(llama::qwen2moe)),
+    ("qwen2vl", Whole(qwen_vl::qwen2vl)),
+    ("qwen3", Layers(llama::qwen)),
+    ("qwen3moe", Layers(llama::qwen)),
+    ("qwen3vl", Whole(qwen_vl::qwen3vl)),
+    ("qwen3vlmoe", Whole(qwen_vl::qwen3vl)),
+    ("qwen3next", Layers(qwen_hybrid::qwen3next)),
+    ("qwen35", Layers(qwen_hybrid::qwen35)),
+    ("qwen35moe", Layers(qwen_hybrid::qwen35)),
+    ("gemma2", Whole(gemma3::gemma2)),
+    ("gemma3", Whole(gemma3::gemma3)),
+    ("gemma4", Whole(gemma4::build)),
+    ("gpt-oss", Layers(gpt_oss::layer)),
+    ("granite", Whole(granite::build)),
+    ("granitemoe", Whole(granite::build)),
+    ("granitehybrid", Whole(granite::build)),
+    ("glm4", Layers(glm::glm4)),
+    ("glm4moe", Layers(glm::glm4moe)),
+    ("deepseek2", Layers(deepseek2::layer)),
+    ("minimax-m2", Layers(llama::qwen)),
+    ("laguna", Layers(laguna::layer)),
+    ("step35", Layers(step35::layer)),
+    ("olmo2", Layers(olmo2::layer)),
+    ("cohere2", Whole(cohere2::build)),
+    ("muse-glimmer", Whole(muse::build)),
+    ("lfm2", Whole(lfm::lfm2)),
+    ("lfm2moe", Whole(lfm::lfm2)),
+    ("lfm3", Layers(lfm::lfm3)),
+    ("mamba", Layers(mamba::mamba)),
+    ("mamba2", Layers(mamba::mamba2)),
+    ("falcon-h1", Layers(falcon_h1::layer)),
+    ("nemotron_h", Layers(nemotron_h::layer)),
+    ("nemotron_h_moe", Layers(nemotron_h::layer)),
 ];
 
 const ENCODERS: &[(&str, Family)] = &[
-    ("bert", bert::bert),
-    ("nomic-bert", bert::nomic),
-    ("modern-bert", modern_bert::build),
-    ("gemma-embedding", gemma3::build),
+    ("bert", Whole(bert::bert)),
+    ("nomic-bert", Whole(bert::nomic)),
+    ("modern-bert", Whole(modern_bert::build)),
+    ("gemma-embedding", Whole(gemma3::gemma3)),
 ];
 
 fn family(architecture: &str) -> Result<Family> {
@@ -94,6 +139,19 @@ fn family(architecture: &str) -> Result<Family> {
 
 pub fn check_architecture(architecture: &str) -> Result<()> {
     family(architecture).map(drop)
+}
+
+/// LongRoPE has one set of factors for its original context and one for any longer, which is the default. This notes
+/// the choice for sequences of so many tokens in the metadata, where the model and its fingerprint find it.
+pub fn choose_rope_factors(gguf: &mut Gguf, context: usize) -> Result<()> {
+    if gguf.tensor("rope_factors_short.weight").is_none() {
+        return Ok(());
+    }
+    let architecture: String = gguf.req("general.architecture")?;
+    if context <= gguf.req(&format!("{architecture}.rope.scaling.original_context_length"))? {
+        gguf.set_override(&format!("{architecture}.{}=bool:true", blocks::rope::SHORT_FACTORS))?;
+    }
+    Ok(())
 }
 
 impl Model {
@@ -119,22 +177,23 @@ impl Model {
         };
         net.shows_hidden = pooling.is_some();
         net.adapters = Adapters::new(extras.adapters, gguf)?;
-        family(&mut net)?;
+        match family {
+            Layers(layer) => net.decoder(*layer)?,
+            Whole(build) => build(&mut net)?,
+        }
         std::mem::take(&mut net.adapters).finish()?;
         let program = std::mem::take(&mut net.ops).finish();
         ensure!(!net.is_encoder || program.cache.groups.is_empty(), "this architecture cannot attend both ways");
         let embedding = pooling.map(|pooling| embedding::build(&mut net, pooling)).transpose()?;
-        let mut trained_context = net.size("context_length")?;
-        // Ministral scales its queries by a temperature, which no op has. It is 1 within the original context.
-        if net.factor("attention.temperature_scale")?.is_some() {
-            trained_context = net.opt_size("rope.scaling.original_context_length")?.unwrap_or(trained_context);
-        }
+        let trained_context = net.size("context_length")?;
+        net.check_model_is_read()?;
         Ok(Self {
             width: net.width,
             vocabulary: net.linear("token_embd", net.width, None)?.weight.rows,
             program,
             trained_context,
             is_encoder: net.is_encoder,
+            images_see_ahead: net.images_see_ahead,
             embedding,
             architecture,
         })

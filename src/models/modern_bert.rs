@@ -1,6 +1,6 @@
 //! ModernBERT: pre-norm blocks without biases, RoPE, and a global layer before each two with windows.
 
-use super::blocks::attention::Attention;
+use super::blocks::attention::{self, Attention};
 use super::blocks::net::{HIDDEN, Join, Net};
 use crate::error::{Result, ensure};
 use crate::program::*;
@@ -11,10 +11,7 @@ pub fn build(net: &mut Net) -> Result<()> {
     let x = net.embed("token_embd", net.width, 1.0)?;
     let x = net.layer_norm("token_embd_norm", x)?;
     let x = net.stack(x, |net, layer, x| {
-        let attention = match window(net, layer)? {
-            Some(window) => Attention::local(net, window)?,
-            None => Attention::new(net, Pairing::Halves)?,
-        };
+        let attention = Attention::within(net, attention::window_after_global(net, layer, 3)?, 10_000.0)?;
         // The embedding's norm serves the first layer.
         let normalised = if layer == 0 && !net.has("attn_norm") { x } else { net.layer_norm("attn_norm", x)? };
         let x = attention.apply_after(net, normalised, None, Join::to(x))?;
@@ -24,20 +21,10 @@ pub fn build(net: &mut Net) -> Result<()> {
         let both = net.linear("ffn_up", net.width, Some(2 * size))?;
         let [gate, up] = net.project(normalised, None, vec![both]).split([size; 2]);
         let factors = net.activate(gate, activation);
-        let hidden = net.ops.push(OpKind::Elementwise(Elementwise::Multiply { x: up, factors }));
+        let hidden = net.multiply(up, factors);
         net.join("ffn_down", hidden, Join::to(x))
     })?;
     let x = net.layer_norm("output_norm", x)?;
     net.ops.expose(HIDDEN, x);
     Ok(())
-}
-
-/// The file may list the window layers or give their period, of which the first layer is global.
-fn window(net: &Net, layer: usize) -> Result<Option<usize>> {
-    const KEY: &str = "attention.sliding_window_pattern";
-    let local = match net.opt::<usize>(KEY) {
-        Ok(given) => !layer.is_multiple_of(given.unwrap_or(3)),
-        Err(_) => net.per_layer(KEY)?.unwrap_or(true),
-    };
-    Ok(net.opt_size("attention.sliding_window")?.filter(|_| local))
 }

@@ -1,10 +1,56 @@
 use super::*;
 use crate::backend::select::DeviceId;
-use crate::testing::{assert_models_match, fixture};
+use crate::check::model::{Feed, Recorded, Trial, recorded_models};
+use crate::program::{CacheType, Op, OpKind, PAGE_CELLS, Rows};
+use crate::testing::{assert_models_match, fixture, references};
 
 #[test]
 fn every_model_matches_transformers_on_the_reference() {
     assert_models_match(&*DeviceId::Reference.open(None).unwrap());
+}
+
+#[test]
+fn every_spoiled_twin_fails() {
+    let cpu = DeviceId::Cpu.open(Some(1)).unwrap();
+    for folder in ["families", "real-sizes"].into_iter().filter_map(references) {
+        for path in recorded_models(&folder).unwrap() {
+            let record = Recorded::beside(&path).unwrap();
+            let twin = folder.join("faulty").join(path.file_name().unwrap());
+            let mut trial = Trial::new(&*cpu, &twin, record.tokens.len(), record.positions.len()).unwrap();
+            let error = record.run(&mut trial, Feed::Whole).expect_err(&twin.display().to_string());
+            assert!(error.to_string().contains("log-probability"), "{twin:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn every_architecture_has_a_model_to_test_and_a_row_in_the_manual() {
+    let Some(families) = references("families") else { return };
+    let paths = [families, fixture(""), fixture("encoders")].map(|folder| recorded_models(&folder).unwrap()).concat();
+    let architecture = |path| Gguf::open(path).unwrap().req::<String>("general.architecture").unwrap();
+    let tested: Vec<String> = paths.iter().map(|path| architecture(path.as_path())).collect();
+    let manual = include_str!("../../docs/models.md");
+    for (name, _) in FAMILIES.iter().chain(ENCODERS) {
+        assert!(tested.iter().any(|known| known == name), "no model is of {name}");
+        assert!(manual.lines().any(|line| line.starts_with('|') && line.contains(&format!("`{name}`"))), "{name}");
+    }
+}
+
+#[test]
+fn layers_that_share_keys_run_on_the_output_rows() {
+    let program = load("gemma4", &[]).unwrap().program;
+    let stores = |op: &&Op| matches!(&op.kind, OpKind::RopeStore(rope) if rope.store.is_some());
+    let last_own = program.ops.iter().rfind(stores).unwrap().layer;
+    let later: Vec<&Op> = program.ops.iter().filter(|op| op.layer > last_own).collect();
+    assert!(later.iter().any(|op| matches!(op.kind, OpKind::Attend(_))));
+    assert!(later.iter().all(|op| program.rows(op) == Rows::Outputs));
+}
+
+#[test]
+fn a_latent_cache_holds_one_vector_for_all_heads() {
+    let Some(folder) = references("real-sizes") else { return };
+    let cache = Model::new(&Gguf::open(&folder.join("deepseek-v3.gguf")).unwrap()).unwrap().program.cache;
+    assert_eq!(cache.page_bytes(0, CacheType::F16), PAGE_CELLS * 576 * 2);
 }
 
 fn load(name: &str, overrides: &[&str]) -> Result<Model> {
@@ -34,11 +80,16 @@ fn draft_heads_are_not_run() {
 #[test]
 fn no_size_in_the_metadata_causes_a_panic() {
     let mut refused = 0;
-    for name in ["llama", "gemma3", "gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "qwen35"] {
-        let gguf = Gguf::open(&fixture(&format!("{name}.gguf"))).unwrap();
-        for (key, _) in gguf.metadata().filter(|(key, _)| key.starts_with(name)) {
+    for path in
+        references("families").into_iter().chain([fixture("")]).flat_map(|folder| recorded_models(&folder).unwrap())
+    {
+        let gguf = Gguf::open(&path).unwrap();
+        let architecture: String = gguf.req("general.architecture").unwrap();
+        for (key, _) in gguf.metadata().filter(|(key, _)| key.starts_with(&architecture)) {
             for value in [-1_i64, 0, 1, 3, 48, i32::MAX.into(), 1 << 40] {
-                refused += usize::from(load(name, &[&format!("{key}=int:{value}")]).is_err());
+                let mut changed = gguf.clone();
+                changed.set_override(&format!("{key}=int:{value}")).unwrap();
+                refused += usize::from(Model::new(&changed).is_err());
             }
         }
     }

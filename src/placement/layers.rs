@@ -41,6 +41,10 @@ fn is_expert(op: &Op) -> bool {
     matches!(op.kind, OpKind::Route(_) | OpKind::Experts(_))
 }
 
+fn stays_on_host(op: &Op) -> bool {
+    matches!(&op.kind, OpKind::Embed(embed) if embed.stays_on_host)
+}
+
 fn layers(program: &Program) -> usize {
     program.ops.last().map_or(0, |op| op.layer + 1)
 }
@@ -104,7 +108,7 @@ impl Devices {
     fn stages(&self, program: &Program, Layout { gpu_layers, cpu_experts }: Layout) -> Vec<Stage> {
         let host = self.host();
         let first = layers(program) - gpu_layers;
-        let on_host = |op: &Op| op.layer < first || (is_expert(op) && op.layer < cpu_experts);
+        let on_host = |op: &Op| op.layer < first || stays_on_host(op) || (is_expert(op) && op.layer < cpu_experts);
         let mut shares = self.offload.shares.clone();
         let mut sizes = vec![1.0; gpu_layers];
         if shares.is_empty() {

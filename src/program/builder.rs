@@ -21,6 +21,8 @@ impl Builder {
             OpKind::Embed(op) => op.table.cols,
             OpKind::Input(input) => input.width,
             OpKind::Elementwise(Elementwise::Concat { left, right }) => left.width + right.width,
+            OpKind::Elementwise(Elementwise::Pick { columns, .. }) => columns.len(),
+            OpKind::HeadMatmul(op) => op.heads() * op.stack.weight.rows,
             OpKind::Matmul(op) if op.glu.is_some() => op.parts[0].weight.rows,
             OpKind::Matmul(op) => op.parts.iter().map(|part| part.weight.rows).sum(),
             OpKind::RopeStore(op) => op.heads * self.cache.layers[op.layer].head_dim,
@@ -37,6 +39,10 @@ impl Builder {
         self.buffers.push(Buffer { rows, width });
         self.ops.push(Op { kind, out, layer: self.layer });
         View { buffer: out, offset: 0, width }
+    }
+
+    pub fn elementwise(&mut self, op: Elementwise) -> View {
+        self.push(OpKind::Elementwise(op))
     }
 
     pub fn input(&mut self, name: &'static str, width: usize) -> View {
@@ -80,13 +86,18 @@ impl Builder {
         })
     }
 
-    /// Ends the program with its last op's output. Ops after the last one that looks across rows or is exposed are moved
-    /// to the output rows, since nobody needs their other rows.
+    /// Ends the program with its last op's output. Ops after the last one whose other rows somebody needs are moved to
+    /// the output rows. That includes causal attention to a layer that earlier ops have filled.
     pub fn finish(mut self) -> Program {
+        let stores_nothing = |op: &Op| matches!(&op.kind, OpKind::RopeStore(rope) if rope.store.is_none());
         let by_row = |op: &Op| {
             use OpKind::*;
-            let is_exposed = self.hidden.iter().any(|output| output.buffer == op.out);
-            !is_exposed && matches!(op.kind, Norm(_) | Matmul(_) | Route(_) | Experts(_) | Elementwise(_))
+            match &op.kind {
+                _ if self.hidden.iter().any(|output| output.buffer == op.out) => false,
+                Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_) => true,
+                Attend(attend) => attend.reach == Some(0) && stores_nothing(&self.ops[attend.q.buffer.0]),
+                _ => stores_nothing(op),
+            }
         };
         let split = self.ops.iter().rposition(|op| !by_row(op)).expect("a program starts with an embedding") + 1;
         let tail = self.ops.split_off(split);
@@ -103,7 +114,14 @@ impl Builder {
         if self.buffers[output.0].rows == Rows::All {
             output = self.gather(output);
         }
-        Program { ops: self.ops, buffers: self.buffers, cache: self.cache, output, hidden: self.hidden }
+        Program {
+            ops: self.ops,
+            buffers: self.buffers,
+            cache: self.cache,
+            output,
+            hidden: self.hidden,
+            gives_way: false,
+        }
     }
 
     fn gather(&mut self, buffer: BufferId) -> BufferId {

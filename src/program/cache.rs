@@ -48,7 +48,7 @@ pub struct KvLayer {
     /// Index into [`CacheSpec::groups`].
     pub group: usize,
     pub kv_heads: usize,
-    /// A multiple of 16, at most [`KvLayer::MAX_HEAD_DIM`]; with a Q8_0 cache, a multiple of 32.
+    /// A multiple of 16, at most [`KvLayer::MAX_HEAD_DIM`]; with a quantised cache, a multiple of 32.
     pub head_dim: usize,
     /// A cell is one vector for each head, stored as a key, that serves as the value too.
     pub latent: bool,
@@ -63,7 +63,7 @@ impl KvLayer {
     }
 }
 
-/// How cached keys and values are stored: each F16 or Q8_0.
+/// How cached keys and values are stored: each one of [`CacheType::DTYPES`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CacheType {
     pub k: DType,
@@ -71,7 +71,13 @@ pub struct CacheType {
 }
 
 impl CacheType {
+    /// The GPU kernels know each by its place here.
+    pub const DTYPES: [DType; 4] = [DType::F16, DType::Q8_0, DType::Q4_0, DType::BF16];
     pub const F16: Self = Self { k: DType::F16, v: DType::F16 };
+
+    pub fn number_of(dtype: DType) -> usize {
+        Self::DTYPES.iter().position(|&known| known == dtype).expect("only these types are offered for a cache")
+    }
 }
 
 /// A backend may lay out its pools as it likes, but reads and writes pages in one portable, little-endian form:

@@ -34,6 +34,8 @@ pub struct Program {
     pub output: BufferId,
     /// What else a step may ask for. Their rows are [`Rows::All`].
     pub hidden: Vec<HiddenOutput>,
+    /// Its steps are long and run on a thread of their own, so a device lets other programs' steps pass them.
+    pub gives_way: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -70,6 +72,15 @@ impl Program {
     /// The rows that `op` runs on. With no such rows in a step, it is skipped.
     pub fn rows(&self, op: &Op) -> Rows {
         self.buffer(op.out).rows
+    }
+
+    /// Whether an op rotates or attends on the output rows, and so sees the step as [`Step::of_outputs`].
+    pub fn attends_on_outputs(&self, op: &Op) -> bool {
+        self.rows(op) == Rows::Outputs && matches!(op.kind, OpKind::RopeStore(_) | OpKind::Attend(_))
+    }
+
+    pub fn has_attention_on_outputs(&self) -> bool {
+        self.ops.iter().rev().any(|op| self.attends_on_outputs(op))
     }
 
     /// Every weight once, though a tied embedding serves two ops.

@@ -17,6 +17,7 @@ pub enum OpKind {
     Input(Input),
     Norm(Norm),
     Matmul(Matmul),
+    HeadMatmul(HeadMatmul),
     RopeStore(RopeStore),
     Attend(Attend),
     SelfAttend(SelfAttend),
@@ -43,8 +44,10 @@ pub struct Embed {
     pub table: Weight,
     pub scale: f32,
     pub index: Lookup,
-    /// The row of a media token is this view's, unscaled. Without it, no step has such a token.
+    /// The row of a media token is this view's, unscaled. Without it, it is the table's first.
     pub media: Option<View>,
+    /// The table is too large to be worth a GPU's memory, so placement leaves it in its file on the host.
+    pub stays_on_host: bool,
 }
 
 /// What picks a row of a table.
@@ -57,7 +60,7 @@ pub enum Lookup {
 
 impl Embed {
     pub fn new(table: Weight, scale: f32) -> Self {
-        Self { table, scale, index: Lookup::Token, media: None }
+        Self { table, scale, index: Lookup::Token, media: None, stays_on_host: false }
     }
 }
 
@@ -106,6 +109,12 @@ pub struct Linear {
     pub bias: Option<Vector>,
 }
 
+impl Linear {
+    pub fn new(weight: Weight) -> Self {
+        Self { weight, bias: None }
+    }
+}
+
 /// A function of one value. The GPU kernels know each by its number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {
@@ -118,6 +127,9 @@ pub enum Activation {
     /// `max(x, 0)²`
     ReluSquared = 4,
     Tanh = 5,
+    Sigmoid = 6,
+    /// `ln(1 + exp(x))`
+    Softplus = 7,
 }
 
 /// How a gate and an up projection combine.
@@ -129,6 +141,8 @@ pub enum Glu {
     Gelu,
     /// `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`.
     Clamped { alpha: f32, limit: f32 },
+    /// `silu(min(gate, gate_limit)) * clamp(up, -up_limit, up_limit)`
+    Limited { gate_limit: f32, up_limit: f32 },
 }
 
 /// `out = residual + scale * y`, where `y` is the parts' results on `norm(x)` side by side, or with `glu` the
@@ -146,6 +160,26 @@ pub struct Matmul {
     pub glu: Option<Glu>,
     pub scale: f32,
     pub residual: Option<View>,
+}
+
+/// A product for each head, with its own matrix of the stack. `out` is `[heads][rows]`.
+#[derive(Debug, Clone)]
+pub struct HeadMatmul {
+    /// A whole buffer, in equal runs for the heads.
+    pub x: View,
+    /// Where in its run a head's input starts.
+    pub first: usize,
+    pub stack: Linear,
+}
+
+impl HeadMatmul {
+    pub fn heads(&self) -> usize {
+        self.stack.weight.matrices.len()
+    }
+
+    pub fn stride(&self) -> usize {
+        self.x.width / self.heads()
+    }
 }
 
 /// Which two elements of a head make pair `i` of `n`.
@@ -183,10 +217,24 @@ pub struct RopeStore {
     pub heads: usize,
     pub q_norm: Option<Rms>,
     pub rope: Rope,
+    pub temperature: Option<Temperature>,
     /// Index into `CacheSpec::layers`, which gives the head size and the number of KV heads.
     pub layer: usize,
     /// Absent when an earlier op has filled the layer.
     pub store: Option<Store>,
+}
+
+/// Multiplies Q by `1 + slope * ln(1 + floor(position / period))`.
+#[derive(Debug, Clone, Copy)]
+pub struct Temperature {
+    pub slope: f32,
+    pub period: u32,
+}
+
+impl Temperature {
+    pub fn at(self, position: u32) -> f32 {
+        1.0 + self.slope * ((position / self.period) as f32).ln_1p()
+    }
 }
 
 /// K (normalised, then rotated) and V (normalised), each `[kv_heads][head_dim]`. They may be the same view.
@@ -363,7 +411,7 @@ impl Route {
 
 pub const MAX_EXPERT_GROUPS: usize = 32;
 pub const MAX_EXPERTS: usize = 1024;
-pub const MAX_TOP_K: usize = 16;
+pub const MAX_TOP_K: usize = 32;
 
 /// `out = residual + scale * Σ weight_i * down_e(unit(up_e(x)))` over the experts `e` that `route` names.
 #[derive(Debug, Clone)]
@@ -438,6 +486,17 @@ pub enum Elementwise {
         x: View,
         factors: View,
     },
+    Clamp {
+        x: View,
+        low: f32,
+        high: f32,
+    },
+    /// Those `columns` of `left` and `right` side by side, in that order. A negative one stands for zero.
+    Pick {
+        left: View,
+        right: View,
+        columns: Vector,
+    },
 }
 
 impl OpKind {
@@ -447,6 +506,7 @@ impl OpKind {
             Self::Input(_) => "input",
             Self::Norm(_) => "norm",
             Self::Matmul(_) => "matmul",
+            Self::HeadMatmul(_) => "head_matmul",
             Self::RopeStore(_) => "rope_store",
             Self::Attend(_) => "attend",
             Self::SelfAttend(_) => "self_attend",
@@ -463,6 +523,7 @@ impl OpKind {
         match self {
             Self::Embed(op) => vec![&op.table],
             Self::Matmul(op) => op.parts.iter().map(|part| &part.weight).collect(),
+            Self::HeadMatmul(op) => vec![&op.stack.weight],
             Self::Experts(op) => op.gate().into_iter().chain([&op.up, &op.down]).map(|part| &part.weight).collect(),
             _ => Vec::new(),
         }
@@ -485,7 +546,7 @@ impl OpKind {
                 vec![Some(&mut op.q), k, v]
             }
             Self::Attend(op) => vec![Some(&mut op.q), op.gate.as_mut().map(|gate| &mut gate.0)],
-            Self::Conv(op) => vec![Some(&mut op.x)],
+            Self::Conv(Conv { x, .. }) | Self::HeadMatmul(HeadMatmul { x, .. }) => vec![Some(x)],
             Self::Scan(op) => {
                 let own = match &mut op.kind {
                     ScanKind::Mamba { gate: view, .. } | ScanKind::DeltaNet { beta: view, .. } => Some(view),
@@ -496,9 +557,15 @@ impl OpKind {
             Self::Route(op) => vec![Some(&mut op.logits)],
             Self::Experts(op) => vec![Some(&mut op.x), Some(&mut op.route), op.residual.as_mut()],
             Self::GatherRows(x)
-            | Self::Elementwise(Elementwise::SoftCap { x, .. } | Elementwise::Activate { x, .. }) => vec![Some(x)],
+            | Self::Elementwise(
+                Elementwise::SoftCap { x, .. } | Elementwise::Activate { x, .. } | Elementwise::Clamp { x, .. },
+            ) => vec![Some(x)],
             Self::Elementwise(Elementwise::Glu { gate, up, .. }) => vec![Some(gate), Some(up)],
-            Self::Elementwise(Elementwise::Concat { left, right } | Elementwise::Add { left, right }) => {
+            Self::Elementwise(
+                Elementwise::Concat { left, right }
+                | Elementwise::Add { left, right }
+                | Elementwise::Pick { left, right, .. },
+            ) => {
                 vec![Some(left), Some(right)]
             }
             Self::Elementwise(Elementwise::Multiply { x, factors }) => vec![Some(x), Some(factors)],

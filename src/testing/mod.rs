@@ -3,7 +3,7 @@
 pub mod card;
 pub mod faulty;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::backend::Device;
 use crate::backend::reference::Reference;
@@ -52,11 +52,31 @@ pub fn assert_cases_match(device: &dyn Device, names: &[&str]) {
     }
 }
 
-/// Every model against transformers, fed in every way. `SEGNO_TEST_MODELS` names a larger folder than tests/models.
+/// One of the folders that `.ci/references` makes.
+pub fn references(part: &str) -> Option<PathBuf> {
+    let usual = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/references");
+    let folder = std::env::var_os("SEGNO_TEST_REFERENCES").map_or_else(usual, PathBuf::from).join(part);
+    if !folder.is_dir() {
+        skip(format_args!("{} is missing: run .ci/references", folder.display()));
+    }
+    folder.is_dir().then_some(folder)
+}
+
+/// The models in tests/models against transformers, fed in every way.
 pub fn assert_models_match(device: &dyn Device) {
-    let folder = std::env::var_os("SEGNO_TEST_MODELS").map_or(fixture(""), PathBuf::from);
+    assert_folder_matches(device, &fixture(""));
+}
+
+/// The same for a folder of [`references`].
+pub fn assert_references_match(device: &dyn Device, part: &str) {
+    if let Some(folder) = references(part) {
+        assert_folder_matches(device, &folder);
+    }
+}
+
+fn assert_folder_matches(device: &dyn Device, folder: &Path) {
     let mut failures = Vec::new();
-    for path in recorded_models(&folder).unwrap() {
+    for path in recorded_models(folder).unwrap() {
         let record = Recorded::beside(&path).unwrap();
         let mut trial = Trial::new(device, &path, record.tokens.len(), record.positions.len()).unwrap();
         let failure = |feed| record.run(&mut trial, feed).err().map(|error| format!("{path:?}, {feed:?}: {error}"));

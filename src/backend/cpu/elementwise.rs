@@ -35,6 +35,11 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
                     update!(s, out, |i, _| s.load_some(&left[i..]) + s.load_some(&right[i..]));
                 }
                 Elementwise::Multiply { x, factors } => multiply(s, of(x), of(factors), out),
+                Elementwise::Clamp { x, low, high } => {
+                    let x = of(x);
+                    update!(s, out, |i, _| math::clamp(s, s.load_some(&x[i..]), low, high));
+                }
+                Elementwise::Pick { left, right, ref columns } => pick(of(left), of(right), columns, out),
                 Elementwise::SoftCap { x, cap } => {
                     let x = of(x);
                     update!(s, out, |i, _| math::soft_cap(s, s.load_some(&x[i..]), cap));
@@ -53,6 +58,17 @@ fn multiply<S: Simd>(s: S, x: &[f32], factors: &[f32], out: &mut [f32]) {
     let run = x.len() / factors.len();
     for ((out, x), &factor) in out.chunks_mut(run).zip(x.chunks(run)).zip(factors) {
         update!(s, out, |i, _| s.load_some(&x[i..]) * s.splat(factor));
+    }
+}
+
+#[inline(always)]
+fn pick(left: &[f32], right: &[f32], columns: &[f32], out: &mut [f32]) {
+    for (out, &column) in out.iter_mut().zip(columns) {
+        *out = match usize::try_from(column as i32) {
+            Ok(column) if column < left.len() => left[column],
+            Ok(column) => right[column - left.len()],
+            Err(_) => 0.0,
+        };
     }
 }
 

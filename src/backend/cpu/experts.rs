@@ -4,7 +4,7 @@ use super::matmul::{Batch, Product};
 use super::memory::{Input, Output, Scratch, Shared};
 use super::simd::Simd;
 use super::{Context, math};
-use crate::program::{ExpertUnit, Experts, MAX_EXPERT_GROUPS, MAX_TOP_K, Route, Router, SigmoidRouter};
+use crate::program::{ExpertUnit, Experts, HeadMatmul, MAX_EXPERT_GROUPS, MAX_TOP_K, Route, Router, SigmoidRouter};
 
 /// The `count` largest scores with their indices, best first, at the start of `best`, which has one place more.
 fn choose(scores: &[f32], count: usize, best: &mut [(usize, f32)]) {
@@ -139,4 +139,26 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: 
             }
         },
     );
+}
+
+/// Heads are experts that every row has chosen.
+pub fn by_head<S: Simd>(cx: Context<S>, op: &HeadMatmul, choices: &mut Choices, batch: &mut Batch, out: Output) {
+    let Choices { sources, results, .. } = choices;
+    let heads = op.heads();
+    let rows = cx.rows;
+    let width = op.stack.weight.rows;
+    batch.arrange(std::iter::repeat_n(rows, heads));
+    sources.clear();
+    sources.extend((0..heads).flat_map(|head| (0..rows).map(move |row| row * heads + head)));
+
+    let x = Input { values: &cx.input(op.x).values[op.first..], stride: op.stride(), width: op.stack.weight.cols };
+    let [by_head] = results.floats([heads * rows * width]);
+    let product = Product { x, sources: Some(sources), norm: None, glu: None, scale: 1.0, residual: None };
+    product.run(cx, [&op.stack].into_iter(), batch, Output { values: Shared::new(by_head), width });
+    let by_head = Input::dense(by_head, width);
+    cx.each_row(out, |row, out, _| {
+        for (head, out) in out.chunks_exact_mut(width).enumerate() {
+            out.copy_from_slice(by_head.row(head * rows + row));
+        }
+    });
 }

@@ -88,10 +88,14 @@ impl<S: Simd> Backend for Loaded<S> {
         }
         self.logits = row_at(program.output, 0)..row_at(program.output, step.outputs.len());
         let buffers = Buffers { program, plan, step, arena: Shared::new(arena) };
-        let summaries = self.threads.enter(|team| {
-            for op in &program.ops {
+        let of_outputs = program.has_attention_on_outputs().then(|| step.of_outputs());
+        let mut ops = program.ops.iter();
+        let mut take_turn = |team: &Team| {
+            for op in ops.by_ref() {
                 self.starts.iter_mut().for_each(|starts| starts.push(Instant::now()));
-                let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.count(program.rows(op)) };
+                let rows = step.count(program.rows(op));
+                let step = of_outputs.as_ref().filter(|_| program.attends_on_outputs(op)).unwrap_or(step);
+                let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows };
                 let out = buffers.whole(op.out).0;
                 match &op.kind {
                     _ if cx.rows == 0 => {}
@@ -101,23 +105,40 @@ impl<S: Simd> Backend for Loaded<S> {
                     OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
                     OpKind::Norm(op) => norm::run(cx, op, out),
                     OpKind::Matmul(op) => matmul::run(cx, op, batch, out),
+                    OpKind::HeadMatmul(op) => experts::by_head(cx, op, &mut self.choices, batch, out),
                     OpKind::RopeStore(op) => rope_store::run(cx, op, pools.layer(op.layer), &mut self.angles, out),
                     OpKind::Attend(op) => attend::run(cx, op, pools.layer(op.layer), &mut self.attention, out),
                     OpKind::Conv(op) => conv::run(cx, op, &self.conv_weights[op.state], pools.state(op.state), out),
                     OpKind::Scan(op) => scan::run(cx, op, pools.state(op.state), out),
                     OpKind::Route(op) => experts::route(cx, op, out),
                     OpKind::Experts(op) => experts::run(cx, op, &mut self.choices, batch, out),
-                    OpKind::GatherRows(x) => elementwise::gather_rows(cx, *x, out),
+                    OpKind::GatherRows(x) => {
+                        // Whatever is rotated from here on has the output rows' angles.
+                        self.angles.expire();
+                        elementwise::gather_rows(cx, *x, out);
+                    }
                     OpKind::Elementwise(op) => elementwise::run(cx, op, out),
+                }
+                if program.gives_way && team.has_had_its_share() {
+                    return None;
                 }
             }
             let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.outputs.len() };
-            summary::run(cx, View { buffer: program.output, offset: 0, width: program.output_width() })
-        });
+            Some(summary::run(cx, View { buffer: program.output, offset: 0, width: program.output_width() }))
+        };
+        let summaries = loop {
+            if let Some(summaries) = self.threads.enter(&mut take_turn) {
+                break summaries;
+            }
+        };
         let mut hidden: Vec<Arc<dyn RowBlock>> = Vec::new();
         for HiddenRows { name, rows } in &step.hidden {
             let buffer = program.hidden_output(name)?;
             hidden.push(Arc::new(arena[row_at(buffer, rows.start)..row_at(buffer, rows.end)].to_vec()));
+        }
+        if program.gives_way && step.outputs.is_empty() {
+            // Such steps are rare and large, so their memory goes back to the system.
+            self.arena = memory::reserve(self.arena.len(), "activations")?;
         }
         self.tickets.end(summaries, hidden)
     }

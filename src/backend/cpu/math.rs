@@ -56,6 +56,11 @@ pub fn soft_cap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
 }
 
 #[inline(always)]
+pub fn clamp<S: Simd>(s: S, x: S::F, low: f32, high: f32) -> S::F {
+    s.max(s.splat(low), s.min(s.splat(high), x))
+}
+
+#[inline(always)]
 pub fn glu<S: Simd>(s: S, kind: Glu, gate: S::F, up: S::F) -> S::F {
     let (y, x) = match kind {
         Glu::Silu => (gate * up, gate),
@@ -65,8 +70,12 @@ pub fn glu<S: Simd>(s: S, kind: Glu, gate: S::F, up: S::F) -> S::F {
             (gate * up, cubic * s.splat(2.0 * FRAC_2_PI.sqrt()))
         }
         Glu::Clamped { alpha, limit } => {
-            let (gate, up) = (s.min(s.splat(limit), gate), s.max(s.splat(-limit), s.min(s.splat(limit), up)));
-            (gate * (up + s.splat(1.0)), gate * s.splat(alpha))
+            let gate = s.min(s.splat(limit), gate);
+            (gate * (clamp(s, up, -limit, limit) + s.splat(1.0)), gate * s.splat(alpha))
+        }
+        Glu::Limited { gate_limit, up_limit } => {
+            let gate = s.min(s.splat(gate_limit), gate);
+            (gate * clamp(s, up, -up_limit, up_limit), gate)
         }
     };
     gated(s, y, x)
@@ -93,6 +102,8 @@ pub fn activate<S: Simd>(s: S, activation: Activation, values: &mut [f32]) {
         Activation::GeluErf => update!(s, values, |_, x| gelu_erf(s, x)),
         Activation::ReluSquared => update!(s, values, |_, x| s.max(s.splat(0.0), x) * x),
         Activation::Tanh => update!(s, values, |_, x| soft_cap(s, x, 1.0)),
+        Activation::Sigmoid => update!(s, values, |_, x| gated(s, s.splat(1.0), x)),
+        Activation::Softplus => update!(s, values, |_, x| softplus(s, x)),
     }
 }
 

@@ -27,6 +27,7 @@ pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
             return out.copy_from_slice(media.row(row));
         }
         let index = match op.index {
+            Lookup::Token if step.tokens[row].is_media() => 0,
             Lookup::Token => step.tokens[row].0 as usize,
             Lookup::Position(axis) => step.positions[row][axis] as usize,
         };

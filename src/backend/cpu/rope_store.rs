@@ -103,6 +103,7 @@ unsafe fn scatter(dtype: DType, key: &[u8], page: Shared<u8>, cell: usize) {
 
 pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut Angles, out: Output) {
     let (s, spans, q, angles) = (cx.s, &cx.step.spans, cx.input(op.q), angles.table(cx, &op.rope));
+    let positions = &cx.step.positions;
     let store = op.store.as_ref().map(|store| (store, cx.input(store.k), cx.input(store.v)));
     let KvLayer { kv_heads, head_dim, latent, .. } = layer.shape;
     let [key_bytes, value_bytes] = layer.dtypes.map(|dtype| dtype.row_bytes(head_dim));
@@ -113,6 +114,10 @@ pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut A
             for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
                 math::copy_normalised(s, &q.row(row)[head * op.q_stride..][..head_dim], op.q_norm.as_ref(), out);
                 rotate(out, op.rope.pairing, angles.row(row));
+            }
+            if let Some(temperature) = op.temperature {
+                let factor = s.splat(temperature.at(positions[row][0]));
+                update!(s, out, |_, q| q * factor);
             }
             let Some((store, k, v)) = store else { return };
             let span = &spans[spans.partition_point(|span| span.rows.end <= row)];

@@ -12,12 +12,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::memory::Scratch;
 use crate::error::{Error, Result};
 
 /// Spins before a waiting thread starts to offer its core to others: some tens of microseconds.
 const SPINS: u32 = 1000;
+/// How long a program that gives way keeps its turn at least.
+const LEAST_SHARE: Duration = Duration::from_millis(20);
 
 type Task<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
 
@@ -60,6 +63,8 @@ pub struct Threads {
     seats: Vec<Seat>,
     /// Two programs of one device take turns.
     turn: Mutex<()>,
+    /// Held by whoever waits for the turn, so that the one who has it cannot take the next too.
+    door: Mutex<()>,
 }
 
 impl Threads {
@@ -67,13 +72,26 @@ impl Threads {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(count - 1).thread_name(|i| format!("segno-cpu-{i}"));
         let pool = (count > 1).then(|| builder.build()).transpose();
         let pool = pool.map_err(|cause| Error::system(format!("cannot start {count} threads: {cause}: lower -t")))?;
-        Ok(Self { pool, seats: (0..count).map(|_| Seat::default()).collect(), turn: Mutex::new(()) })
+        Ok(Self {
+            pool,
+            seats: (0..count).map(|_| Seat::default()).collect(),
+            turn: Mutex::new(()),
+            door: Mutex::new(()),
+        })
     }
 
     /// Runs `lead` on this thread, with the others standing by for its tasks.
     pub fn enter<R>(&self, lead: impl FnOnce(&Team) -> R) -> R {
-        let (_turn, board, dismissed) = (self.turn.lock(), Board::default(), AtomicBool::new(false));
-        let lead = || lead(&Team { board: &board, seats: &self.seats, dismissed: &dismissed, unshared: PhantomData });
+        let asked = Instant::now();
+        let door = self.door.lock();
+        let _turn = self.turn.lock();
+        drop(door);
+        let share_ends = Instant::now() + asked.elapsed().max(LEAST_SHARE);
+        let board = Board::default();
+        let dismissed = AtomicBool::new(false);
+        let Self { seats, door, .. } = self;
+        let lead =
+            || lead(&Team { board: &board, seats, dismissed: &dismissed, door, share_ends, unshared: PhantomData });
         let Some(pool) = &self.pool else { return lead() };
         pool.in_place_scope(|scope| {
             scope.spawn_broadcast(|_, thread| {
@@ -138,11 +156,18 @@ pub struct Team<'a> {
     board: &'a Board,
     seats: &'a [Seat],
     dismissed: &'a AtomicBool,
+    door: &'a Mutex<()>,
+    share_ends: Instant,
     /// One op runs at a time, so the handle stays on its thread.
     unshared: PhantomData<*const ()>,
 }
 
 impl Team<'_> {
+    /// Whether another program waits, and this one has now run for as long as it waited itself.
+    pub fn has_had_its_share(&self) -> bool {
+        Instant::now() >= self.share_ends && self.door.try_lock().is_err()
+    }
+
     /// Calls `task` once with each index below `tasks`, and returns when all calls have.
     pub fn run(&self, tasks: usize, task: &Task) {
         let (board, threads) = (self.board, self.seats.len().min(tasks));

@@ -24,6 +24,16 @@ fn every_kernel_set_matches_the_reference() {
 }
 
 #[test]
+fn every_family_matches_transformers() {
+    crate::testing::assert_references_match(&Cpu::new(Some(2)).unwrap(), "families");
+}
+
+#[test]
+fn blocks_of_real_sizes_match_transformers() {
+    crate::testing::assert_references_match(&Cpu::new(Some(2)).unwrap(), "real-sizes");
+}
+
+#[test]
 fn every_kernel_set_runs_every_model() {
     devices(2).for_each(|device| assert_models_match(&device));
 }

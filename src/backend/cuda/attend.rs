@@ -83,10 +83,12 @@ impl Lowering<'_> {
             pairs: op.rope.frequencies.len() as u32,
             adjacent: (op.rope.pairing == Pairing::Adjacent).into(),
             magnitude: op.rope.magnitude,
+            slope: op.temperature.map_or(0.0, |temperature| temperature.slope),
+            period: op.temperature.map_or(0, |temperature| temperature.period),
             unused: 0,
         };
         let [keys, values] = layout.pools.cells(op.layer);
-        let [positions, places] = [shape.positions_at(0), shape.places_at(group)].map(|at| layout.word(at));
+        let [positions, places] = [shape.positions_at(0), shape.places_at(group)].map(|at| self.word(at));
         Ok(Rotation { q, k, v, rope, positions, places, keys, values })
     }
 
@@ -102,7 +104,7 @@ impl Lowering<'_> {
             gate: layout.view(op.gate.map(|gate| gate.0)),
             out: self.out,
             sinks: self.resources.vector(op.sinks.as_ref())?,
-            words: layout.word(0),
+            words: self.word(0),
             group: group as u32,
             window: window as u32,
             dim: head_dim as u32,
@@ -130,7 +132,7 @@ impl Lowering<'_> {
             OpKind::RopeStore(rope) if layout.fusable[self.index - 1] => self.rotation(rope)?,
             _ => {
                 let q = Heads { from: common.q, count: common.heads, stride: common.dim, ..Heads::default() };
-                let ([keys, values], any) = (layout.pools.cells(op.layer), layout.word(0));
+                let ([keys, values], any) = (layout.pools.cells(op.layer), self.word(0));
                 Rotation { q, keys, values, positions: any, places: any, ..Rotation::default() }
             }
         };
@@ -142,7 +144,7 @@ impl Lowering<'_> {
         let most_items = layout.limits.max_cells.min(common.window as usize).div_ceil(16) + 1;
         let splits = (full_card / (across * self.rows)).clamp(1, most_items.div_ceil(least_items));
         let attention = Attention {
-            tiles: layout.word(self.shape.narrow_at()),
+            tiles: self.word(self.shape.narrow_at()),
             partials: self.resources.scratch(Scratch::Partials, full_card * partial_bytes)?,
             splits: splits as u32,
             ..common
@@ -190,7 +192,7 @@ impl Lowering<'_> {
             let pages = tiles.pages.min(window.div_ceil(PAGE_CELLS) + 1);
             let splits = (pages / pages_each).min(full_card / (x * y)).max(1);
             let attention = Attention {
-                tiles: layout.word(at),
+                tiles: self.word(at),
                 partials,
                 tile_rows: tiles.rows as u32,
                 splits: splits as u32,

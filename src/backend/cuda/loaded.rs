@@ -40,7 +40,8 @@ struct Transfers {
 
 impl Transfers {
     fn new(stream: &Stream, program: &Program, limits: &Limits) -> Result<Self> {
-        let words = Pinned::new(&stream.context, step_layout::max_words(limits))?;
+        let words = step_layout::max_words(limits) + step_layout::max_output_words(program, limits);
+        let words = Pinned::new(&stream.context, words)?;
         let result = Pinned::new(&stream.context, readback::capacity(limits.max_outputs, program.output_width()))?;
         Ok(Self { words, result })
     }
@@ -61,7 +62,8 @@ impl Loaded {
         let mut resources = Resources::new(queue.clone());
         let fusable = attend::fusable(program);
         let plan = Plan::with_fusions(program, limits.max_rows, limits.max_outputs, |op| fusable[op]);
-        let words = step_layout::max_words(limits);
+        let outputs_at = step_layout::max_words(limits);
+        let words = outputs_at + step_layout::max_output_words(program, limits);
         let layout = Layout {
             program: program.clone(),
             limits: limits.clone(),
@@ -69,16 +71,16 @@ impl Loaded {
             arena: resources.scratch(Scratch::Arena, 4 * plan.floats)?,
             plan,
             words: Memory::new(context, 4 * (words + SUMMARY_WORDS * limits.max_outputs))?,
+            outputs_at,
             summaries_at: words,
             fusable,
             tuning,
         };
         // Between them, these two shapes ask for every module and all the memory that any step needs.
-        let groups = program.cache.groups.len();
         let one = Readback { outputs: 1, all_logits: true, ..Readback::default() };
         let runs = shortlist::most_runs(program.output_width());
         let two = Readback { outputs: 2, all_logits: false, runs, summaries: true };
-        let mut shapes = [StepShape::short(groups, 1, 1, one), StepShape::short(groups, 1, 2, two)];
+        let mut shapes = [StepShape::short(program, 1, 1, one), StepShape::short(program, 1, 2, two)];
         shapes[1].has_media = true;
         for shape in shapes {
             Lowering::run(&layout, &mut resources, shape)?;
@@ -121,13 +123,19 @@ impl Loaded {
         }
         let mut shape = StepShape::of(step, program);
         if shape.only_decodes() && attend::ignores_depth(&program.cache) {
-            shape.narrow.pages = 1;
+            shape.forget_depth();
         }
         shape.encode(step, &program.cache.groups, &mut self.words);
         let pinned = &mut self.transfers[turn].words;
         pinned.words()[..self.words.len()].copy_from_slice(&self.words);
+        let mut length = self.words.len();
+        if program.has_attention_on_outputs() {
+            shape.of_outputs().encode(&step.of_outputs(), &program.cache.groups, &mut self.words);
+            length = layout.outputs_at + self.words.len();
+            pinned.words()[layout.outputs_at..length].copy_from_slice(&self.words);
+        }
         // SAFETY: only a later step with this turn writes these words, after this one is waited for. `drop` waits too.
-        unsafe { queue.stream.upload_later(layout.word(0), pinned, self.words.len()) }?;
+        unsafe { queue.stream.upload_later(layout.word(0), pinned, length) }?;
         for chained in &step.chained {
             let best = layout.word(layout.summaries_at + SUMMARY_WORDS * chained.output);
             queue.stream.copy(layout.word(shape.tokens_at() + chained.row), best, 4)?;
@@ -174,7 +182,7 @@ impl Loaded {
         if !readback.all_logits {
             readback.clear(&mut self.sparse, program.output_width());
         }
-        let next = StepShape::short(program.cache.groups.len(), readback.outputs, 1, readback);
+        let next = StepShape::short(program, readback.outputs, 1, readback);
         let likely = (1..=limits.max_spans).contains(&readback.outputs) && attend::ignores_depth(&program.cache);
         if likely { self.capture((next, turn)) } else { Ok(()) }
     }

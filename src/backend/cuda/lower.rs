@@ -20,8 +20,10 @@ pub struct Layout {
     pub pools: Pools,
     pub plan: Plan,
     pub arena: u64,
-    /// The step's words, and from `summaries_at` its summaries, which the next step may read.
+    /// The step's words, from `outputs_at` those of [`Step::of_outputs`], and from `summaries_at` its summaries, which
+    /// the next step may read.
     pub words: Memory,
+    pub outputs_at: usize,
     pub summaries_at: usize,
     /// For each op, whether it is a rotation that only the attention after it reads.
     pub fusable: Vec<bool>,
@@ -66,7 +68,9 @@ pub struct Lowered {
 pub struct Lowering<'a> {
     pub layout: &'a Layout,
     pub resources: &'a mut Resources,
+    /// The step as the op sees it, and where its words start.
     pub shape: StepShape,
+    first_word: usize,
     /// The rows that the op has in this step, and the most that it can have in any.
     pub rows: usize,
     pub max_rows: usize,
@@ -85,15 +89,22 @@ impl Lowering<'_> {
     pub fn run(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
         let (program, mut lowered) = (&layout.program, Lowered::default());
         let (rows, max_rows, out) = (0, 0, params::View::default());
-        let mut this = Lowering { layout, resources, shape, rows, max_rows, out, index: 0, lowered: &mut lowered };
+        let mut this =
+            Lowering { layout, resources, shape, first_word: 0, rows, max_rows, out, index: 0, lowered: &mut lowered };
         for (index, op) in program.ops.iter().enumerate() {
             let kind = program.rows(op);
             this.max_rows = if kind == Rows::All { layout.limits.max_rows } else { layout.limits.max_outputs };
             (this.rows, this.out, this.index) = (shape.count(kind), layout.buffer(op.out), index);
             this.lowered.starts.push(this.lowered.launches.len());
+            if program.attends_on_outputs(op) {
+                this.shape = shape.of_outputs();
+                this.first_word = layout.outputs_at;
+            }
             if this.rows > 0 {
                 this.op(&op.kind)?;
             }
+            this.shape = shape;
+            this.first_word = 0;
         }
         // A profile counts the picking of logits with the last op.
         this.lowered.picked = this.shortlist(layout.buffer(program.output))?;
@@ -132,6 +143,7 @@ impl Lowering<'_> {
             OpKind::Input(_) => Ok(()),
             OpKind::Norm(op) => self.norm(op),
             OpKind::Matmul(op) => self.matmul(op),
+            OpKind::HeadMatmul(op) => self.head_matmul(op),
             OpKind::RopeStore(op) => self.rope_store(op),
             OpKind::Attend(op) => self.attend(op),
             OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
@@ -161,10 +173,22 @@ impl Lowering<'_> {
                 let run = (x.width / factors.width) as u32;
                 self.fill("multiply_runs", arguments![out, layout.view(x), layout.view(factors), run])
             }
+            &OpKind::Elementwise(Elementwise::Clamp { x, low, high }) => {
+                self.fill("clamp_values", arguments![out, layout.view(x), low, high])
+            }
+            OpKind::Elementwise(Elementwise::Pick { left, right, columns }) => {
+                let columns = self.resources.vector(columns)?;
+                self.fill("pick_columns", arguments![out, layout.view(*left), layout.view(*right), columns])
+            }
             &OpKind::Elementwise(Elementwise::SoftCap { x, cap }) => {
                 self.fill("cap_softly", arguments![out, layout.view(x), cap])
             }
         }
+    }
+
+    /// The address of one of the words of the step that `shape` describes.
+    pub fn word(&self, index: usize) -> u64 {
+        self.layout.word(self.first_word + index)
     }
 
     pub fn card(&self) -> &Card {

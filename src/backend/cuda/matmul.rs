@@ -8,7 +8,7 @@ use super::resources::Scratch;
 use super::stack::{BiasedWeight, Stack};
 use super::tuning::Knob;
 use crate::error::Result;
-use crate::program::{Embed, ExpertUnit, Experts, Glu, Linear, Lookup, Matmul, Route, Router};
+use crate::program::{Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Route, Router};
 use crate::quant::DType;
 
 const EXPERTS: Module = module!("experts");
@@ -51,6 +51,8 @@ struct Input {
 #[derive(Default)]
 struct Routing {
     route: params::View,
+    /// Whether every row uses every expert, in order.
+    is_by_head: bool,
     experts: usize,
     bundles: u64,
     order: u64,
@@ -131,13 +133,35 @@ impl Lowering<'_> {
         self.launch((EXPERTS, kernel), [self.rows, 1, 1], 32, 0, arguments)
     }
 
-    pub fn experts(&mut self, op: &Experts) -> Result<()> {
-        let (top_k, route) = (op.top_k(), self.layout.view(op.route));
-        let choices = self.max_rows * top_k;
-        let mut routing = Routing { route, experts: op.down.weight.matrices.len(), ..Routing::default() };
+    /// For at most so many choices in a step.
+    fn routing(&mut self, route: params::View, experts: usize, choices: usize) -> Result<Routing> {
+        let mut routing = Routing { route, experts, ..Routing::default() };
         let bundles = routing.max_bundles(choices, SKINNY_TOKENS);
         routing.bundles = self.resources.scratch(Scratch::Bundles, bundles * size_of::<Bundle>())?;
         routing.order = self.resources.scratch(Scratch::Order, 4 * choices)?;
+        Ok(routing)
+    }
+
+    /// Heads are experts that every row has chosen.
+    pub fn head_matmul(&mut self, op: &HeadMatmul) -> Result<()> {
+        let heads = op.heads();
+        let weight = &op.stack.weight;
+        let route = params::View { data: self.resources.indices(heads)?, stride: 0, width: 2 * heads as u32 };
+        let mut routing = Routing { is_by_head: true, ..self.routing(route, heads, self.max_rows * heads)? };
+        let x = params::View { stride: op.stride() as u32, ..self.layout.view(op.x.columns(op.first, weight.cols)) };
+        let out = plain(params::View::dense(self.out.data, weight.rows));
+        self.product(
+            Stack { parts: &[part(&op.stack)], paired: false },
+            &mut self.input(x, heads, 1),
+            &mut routing,
+            out,
+        )
+    }
+
+    pub fn experts(&mut self, op: &Experts) -> Result<()> {
+        let (top_k, route) = (op.top_k(), self.layout.view(op.route));
+        let choices = self.max_rows * top_k;
+        let mut routing = self.routing(route, op.down.weight.matrices.len(), choices)?;
         let mut by_choice =
             |kind, width| self.resources.scratch(kind, 4 * choices * width).map(|at| params::View::dense(at, width));
         let hidden = by_choice(Scratch::Hidden, op.up.weight.rows)?;
@@ -300,6 +324,12 @@ impl Lowering<'_> {
     fn bundle(&mut self, routing: &mut Routing, tokens: usize, size: usize) -> Result<usize> {
         if routing.experts == 0 {
             return Ok(tokens.div_ceil(size));
+        }
+        if routing.is_by_head {
+            let Routing { order, bundles, experts: heads, .. } = *routing;
+            let arguments = arguments![order, bundles, self.rows as u32, size as u32];
+            self.launch((EXPERTS, "bundle_heads"), [heads, 1, 1], threads_for(self.rows, 1024), 0, arguments)?;
+            return Ok(heads * self.rows.div_ceil(size));
         }
         let capacity = routing.max_bundles(tokens, size);
         if routing.bundled.replace(size) != Some(size) {

@@ -19,7 +19,7 @@ fn stacks(op: &OpKind) -> Vec<(Vec<&Weight>, bool)> {
     let weights = op.weights();
     let (stacked, gated) = match op {
         OpKind::Matmul(op) => (op.parts.len(), op.glu.is_some()),
-        OpKind::Experts(_) => (2, true),
+        OpKind::Experts(op) if op.gate().is_some() => (2, true),
         _ => (0, false),
     };
     let runs = weights[..stacked].chunk_by(|a, b| a.dtype == b.dtype);

@@ -40,6 +40,8 @@ const TUNING_VARIABLE: &str = "SEGNO_CUDA_TUNING";
 pub struct Cuda {
     info: DeviceInfo,
     queue: Arc<Queue>,
+    /// For the programs that give way. The card shares its time between the two streams.
+    side_queue: Arc<Queue>,
     shapes: LaunchShapes,
     is_fixed: bool,
 }
@@ -62,7 +64,8 @@ impl Cuda {
         let shapes = shapes.map_err(|error| error.during(TUNING_VARIABLE))?;
         let context = Arc::new(Context::new(index, changed)?);
         let queue = Arc::new(Queue::new(Stream::new(&context)?));
-        Ok(Self { info: describe(index, &context.card), queue, shapes, is_fixed: fixed.is_some() })
+        let side_queue = Arc::new(Queue::new(Stream::new(&context)?));
+        Ok(Self { info: describe(index, &context.card), queue, side_queue, shapes, is_fixed: fixed.is_some() })
     }
 }
 
@@ -89,7 +92,8 @@ impl Device for Cuda {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         super::uncached::load(program, limits, |program, limits| {
-            Ok(Box::new(loaded::Loaded::new(&self.queue, program, limits, self.shapes)?))
+            let queue = if program.gives_way { &self.side_queue } else { &self.queue };
+            Ok(Box::new(loaded::Loaded::new(queue, program, limits, self.shapes)?))
         })
     }
 

@@ -14,21 +14,21 @@ macro_rules! structs {
 structs! {
     View { data: u64, stride: u32, width: u32 }
     Rms { weight: u64, eps: f32, unused: u32 }
-    Glu { linear: f32, cubic: f32, limit: f32, shift: f32 }
+    Glu { linear: f32, cubic: f32, gate_limit: f32, up_limit: f32, shift: f32 }
     States { first: u64, page_floats: u64 }
-    Cells { first: u64, page_bytes: u64, head_bytes: u32, quantised: u32 }
+    Cells { first: u64, page_bytes: u64, head_bytes: u32, kind: u32 }
     Matrix {
-        slabs: u64, headers: u64, grid: u64, bias: u64, values: [i8; 16],
+        slabs: u64, headers: u64, grid: u64, bias: u64, scales: u64, values: [i8; 16],
         groups: u32, steps: u32, outputs: u32, paired: u32
     }
-    Output { out: View, residual: View, glu: Glu, scale: f32, unused: u32 }
+    Output { out: View, residual: View, glu: Glu, scale: f32 }
     Division { each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, first_block: u32 }
     Job { matrix: Matrix, output: Output, division: Division }
     Ahead { first: u64, bytes: u64 }
     Bundle { expert: u32, first: u32, count: u32 }
     Batch { x: u64, factors: u64, bundles: u64, order: u64, tokens: u32, share: u32 }
     Heads { from: View, norm: Rms, count: u32, stride: u32 }
-    Rope { frequencies: u64, pairs: u32, adjacent: u32, magnitude: f32, unused: u32 }
+    Rope { frequencies: u64, pairs: u32, adjacent: u32, magnitude: f32, slope: f32, period: u32, unused: u32 }
     Rotation { q: Heads, k: Heads, v: Heads, rope: Rope, positions: u64, places: u64, keys: Cells, values: Cells }
     Attention {
         q: View, gate: View, out: View, sinks: u64, tiles: u64, words: u64, partials: u64,
@@ -59,13 +59,16 @@ impl View {
 
 impl From<crate::program::Glu> for Glu {
     fn from(glu: crate::program::Glu) -> Self {
-        let silu = Self { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, shift: 0.0 };
+        let silu = Self { linear: 1.0, cubic: 0.0, gate_limit: f32::INFINITY, up_limit: f32::INFINITY, shift: 0.0 };
         // 1 + tanh(x) is 2 sigmoid(2x).
         let gelu = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
         match glu {
             crate::program::Glu::Silu => silu,
             crate::program::Glu::Gelu => Self { linear: gelu, cubic: 0.044715 * gelu, ..silu },
-            crate::program::Glu::Clamped { alpha, limit } => Self { linear: alpha, limit, shift: 1.0, ..silu },
+            crate::program::Glu::Clamped { alpha, limit } => {
+                Self { linear: alpha, gate_limit: limit, up_limit: limit, shift: 1.0, ..silu }
+            }
+            crate::program::Glu::Limited { gate_limit, up_limit } => Self { gate_limit, up_limit, ..silu },
         }
     }
 }

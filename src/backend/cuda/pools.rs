@@ -1,4 +1,4 @@
-//! The cache's pools. A page is in its portable form, except that each head's Q8_0 codes come before its scales, so
+//! The cache's pools. A page is in its portable form, except that each head's quantised codes come before its scales, so
 //! that they can be loaded in aligned pieces.
 
 use super::driver::{Memory, Stream};
@@ -6,9 +6,9 @@ use super::params::{Cells, States};
 use crate::backend::Limits;
 use crate::error::{Result, ensure};
 use crate::program::{CacheSpec, CacheType, PAGE_CELLS, PageId};
-use crate::quant::DType;
 
-const BLOCK_BYTES: usize = DType::Q8_0.block_bytes();
+/// A quantised block starts with an f16.
+const SCALE_BYTES: usize = 2;
 
 pub struct Pools {
     spec: CacheSpec,
@@ -38,7 +38,7 @@ impl Pools {
             first: memory.address + ranges[half].start as u64,
             page_bytes: *page_bytes as u64,
             head_bytes: (ranges[half].len() / own.kv_heads) as u32,
-            quantised: (own.dtypes(self.types)[half] == DType::Q8_0).into(),
+            kind: CacheType::number_of(own.dtypes(self.types)[half]) as u32,
         })
     }
 
@@ -67,12 +67,12 @@ impl Pools {
     pub fn read(&self, stream: &Stream, group: usize, pages: &[PageId], out: &mut [u8]) -> Result<()> {
         for (&page, out) in pages.iter().zip(out.chunks_exact_mut(self.pools[group].1)) {
             stream.download(out, self.address(group, page)?)?;
-            self.reorder(group, out, |head, blocks| {
-                let (codes, scales) = head.split_at(head.len() / BLOCK_BYTES * 32);
-                scales
-                    .chunks(2)
-                    .zip(codes.chunks(32))
-                    .for_each(|(scale, codes)| blocks.extend(scale.iter().chain(codes)));
+            self.reorder(group, out, |head, block_bytes, blocks| {
+                let code_bytes = block_bytes - SCALE_BYTES;
+                let (codes, scales) = head.split_at(head.len() / block_bytes * code_bytes);
+                for (scale, codes) in scales.chunks(SCALE_BYTES).zip(codes.chunks(code_bytes)) {
+                    blocks.extend(scale.iter().chain(codes));
+                }
             });
         }
         Ok(())
@@ -82,9 +82,9 @@ impl Pools {
         for (&page, data) in pages.iter().zip(data.chunks_exact(self.pools[group].1)) {
             let mut data = std::borrow::Cow::Borrowed(data);
             if self.types != CacheType::F16 {
-                self.reorder(group, data.to_mut(), |blocks, head| {
-                    for part in [2..BLOCK_BYTES, 0..2] {
-                        blocks.chunks(BLOCK_BYTES).for_each(|block| head.extend(&block[part.clone()]));
+                self.reorder(group, data.to_mut(), |blocks, block_bytes, head| {
+                    for part in [SCALE_BYTES..block_bytes, 0..SCALE_BYTES] {
+                        blocks.chunks(block_bytes).for_each(|block| head.extend(&block[part.clone()]));
                     }
                 });
             }
@@ -93,15 +93,15 @@ impl Pools {
         Ok(())
     }
 
-    /// Replaces each head's Q8_0 cells in a page with what `convert` makes of them.
-    fn reorder(&self, group: usize, page: &mut [u8], convert: impl Fn(&[u8], &mut Vec<u8>)) {
+    /// Replaces each head's quantised cells in a page with what `convert` makes of them and their blocks' size.
+    fn reorder(&self, group: usize, page: &mut [u8], convert: impl Fn(&[u8], usize, &mut Vec<u8>)) {
         let mut converted = Vec::new();
         for (index, layer) in self.spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
             let halves = self.spec.stored(index, self.types);
-            for (range, dtype) in halves.filter(|half| half.1 == DType::Q8_0) {
+            for (range, dtype) in halves.filter(|half| !half.1.is_float()) {
                 for head in page[range].chunks_exact_mut(PAGE_CELLS * dtype.row_bytes(layer.head_dim)) {
                     converted.clear();
-                    convert(head, &mut converted);
+                    convert(head, dtype.block_bytes(), &mut converted);
                     head.copy_from_slice(&converted);
                 }
             }

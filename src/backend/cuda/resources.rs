@@ -37,6 +37,7 @@ enum Key {
     Bias(Vec<String>, bool),
     Grid(DType),
     Counters(usize),
+    Indices(usize),
 }
 
 /// A device's one stream. Its programs take turns on it, a whole step each, so they can share their scratch memory.
@@ -114,6 +115,12 @@ impl Resources {
         self.get(Key::Counters(count), 4 * count, |stream, to| stream.fill(to, 4 * count, 0))
     }
 
+    /// The floats 0, 1, 2 and so on.
+    pub fn indices(&mut self, count: usize) -> Result<u64> {
+        let indices = || (0..count).map(|index| index as f32).collect::<Vec<_>>();
+        self.get(Key::Indices(count), 4 * count, |stream, to| stream.upload(to, bytemuck::cast_slice(&indices())))
+    }
+
     pub fn vector<'a>(&mut self, vector: impl Into<Option<&'a Vector>>) -> Result<u64> {
         let Some(vector) = vector.into() else { return Ok(0) };
         let bytes = bytemuck::cast_slice(vector);
@@ -158,6 +165,7 @@ impl Resources {
             headers: slabs + (groups * slab_bytes) as u64,
             grid: self.get(Key::Grid(dtype), grid.len(), |stream, to| stream.upload(to, grid))?,
             bias,
+            scales: 0,
             values: if dtype == DType::MXFP4 { codebook::MXFP4_VALUES } else { codebook::IQ4_VALUES },
             groups: stack.groups() as u32,
             steps: cols.div_ceil(SLAB_COLUMNS) as u32,

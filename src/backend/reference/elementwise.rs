@@ -11,6 +11,10 @@ pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
 pub fn soft_cap(x: f32, cap: f32) -> f32 {
     cap * (x / cap).tanh()
 }
@@ -35,6 +39,8 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
         Activation::GeluErf => 0.5 * x * (1.0 + erf(f64::from(x) / std::f64::consts::SQRT_2)) as f32,
         Activation::ReluSquared => x.max(0.0).powi(2),
         Activation::Tanh => x.tanh(),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Softplus => softplus(x),
     }
 }
 
@@ -43,6 +49,7 @@ pub fn glu(kind: Glu, gate: &[f32], up: &[f32]) -> Vec<f32> {
         Glu::Silu => silu(g) * u,
         Glu::Gelu => activate(Activation::Gelu, g) * u,
         Glu::Clamped { alpha, limit } => g.min(limit) * sigmoid(alpha * g.min(limit)) * (u.clamp(-limit, limit) + 1.0),
+        Glu::Limited { gate_limit, up_limit } => silu(g.min(gate_limit)) * u.clamp(-up_limit, up_limit),
     };
     gate.iter().zip(up).map(one).collect()
 }
@@ -59,6 +66,11 @@ pub fn run(op: &Elementwise, all: &Activations, row: usize) -> Vec<f32> {
         Elementwise::Multiply { x, factors } => {
             let runs = all.row(x, row).chunks(x.width / factors.width).zip(all.row(factors, row));
             runs.flat_map(|(run, factor)| run.iter().map(move |x| x * factor)).collect()
+        }
+        Elementwise::Clamp { x, low, high } => all.row(x, row).iter().map(|x| x.clamp(low, high)).collect(),
+        Elementwise::Pick { left, right, ref columns } => {
+            let both = [all.row(left, row), all.row(right, row)].concat();
+            columns.iter().map(|&column| if column < 0.0 { 0.0 } else { both[column as usize] }).collect()
         }
         Elementwise::SoftCap { x, cap } => all.row(x, row).iter().map(|&x| soft_cap(x, cap)).collect(),
     }

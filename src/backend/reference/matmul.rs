@@ -2,7 +2,7 @@
 
 use super::elementwise::glu;
 use super::{Activations, decode, dot, norm};
-use crate::program::{Embed, Linear, Lookup, Matmul, Step};
+use crate::program::{Embed, HeadMatmul, Linear, Lookup, Matmul, Step};
 use crate::quant::DType;
 
 pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32> {
@@ -11,6 +11,7 @@ pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32>
         return all.row(media, row).to_vec();
     }
     let index = match op.index {
+        Lookup::Token if token.is_media() => 0,
         Lookup::Token => token.0,
         Lookup::Position(axis) => step.positions[row][axis],
     };
@@ -48,4 +49,13 @@ pub fn run(op: &Matmul, all: &Activations, rows: usize) -> Vec<Vec<f32>> {
         None => parts.iter().flat_map(|part| &part[row]).copied().collect(),
     };
     (0..rows).map(|row| all.add(combine(row), op.scale, op.residual, row)).collect()
+}
+
+pub fn by_head(op: &HeadMatmul, all: &Activations, rows: usize) -> Vec<Vec<f32>> {
+    let of_head = |head: usize| {
+        let x = op.x.columns(head * op.stride() + op.first, op.stack.weight.cols);
+        linear(&op.stack, head, &(0..rows).map(|row| all.row(x, row).to_vec()).collect::<Vec<_>>())
+    };
+    let heads: Vec<_> = (0..op.heads()).map(of_head).collect();
+    (0..rows).map(|row| heads.iter().flat_map(|head| &head[row]).copied().collect()).collect()
 }

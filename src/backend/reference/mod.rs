@@ -168,8 +168,10 @@ impl Backend for Loaded {
             program,
             buffers: vec![Vec::new(); program.buffers.len()],
         };
+        let of_outputs = step.of_outputs();
         for op in &program.ops {
             let rows = 0..step.count(program.rows(op));
+            let step = if program.attends_on_outputs(op) { &of_outputs } else { step };
             let spans = step.spans.iter();
             let out: Vec<Vec<f32>> = match &op.kind {
                 OpKind::Embed(op) => rows.map(|row| matmul::embed(op, &x, step, row)).collect(),
@@ -177,6 +179,7 @@ impl Backend for Loaded {
                 OpKind::SelfAttend(op) => spans.flat_map(|span| attend::within(op, &x, step, span)).collect(),
                 OpKind::Norm(op) => rows.map(|row| norm::run(op, &x, row)).collect(),
                 OpKind::Matmul(op) => matmul::run(op, &x, rows.len()),
+                OpKind::HeadMatmul(op) => matmul::by_head(op, &x, rows.len()),
                 OpKind::RopeStore(op) => rope_store::run(op, &x, step, pools)?,
                 OpKind::Attend(op) => spans.flat_map(|span| attend::run(op, &x, span, pools)).collect(),
                 OpKind::Conv(op) => spans.flat_map(|span| conv::run(op, &x, span, pools)).collect(),

@@ -24,7 +24,9 @@ pub fn run(op: &RopeStore, all: &Activations, step: &Step, pools: &mut Pools) ->
         let position = step.positions[row];
         for head in 0..op.heads {
             let q = &all.row(op.q, row)[head * op.q_stride..][..head_dim];
-            out.push(rotate(&op.rope, norm::rms(op.q_norm.as_ref(), q), position));
+            let factor = op.temperature.map_or(1.0, |temperature| temperature.at(position[0]));
+            let rotated = rotate(&op.rope, norm::rms(op.q_norm.as_ref(), q), position);
+            out.push(rotated.into_iter().map(|value| factor * value).collect());
         }
         let Some(store) = &op.store else { continue };
         for head in 0..kv_heads {

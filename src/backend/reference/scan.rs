@@ -1,12 +1,8 @@
 //! The Mamba, Mamba-2 and gated DeltaNet recurrences, one row at a time.
 
-use super::elementwise::{sigmoid, silu};
+use super::elementwise::{sigmoid, silu, softplus};
 use super::{Activations, Pools, dot};
 use crate::program::{Scan, ScanKind, Span};
-
-fn softplus(x: f32) -> f32 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
-}
 
 fn unit(x: &[f32], eps: f32, scale: f32) -> Vec<f32> {
     let length = (dot(x, x) + eps).sqrt();

@@ -2,8 +2,7 @@
 
 use super::dispatch::{Compiler, Params, shader};
 use super::pools::Shard;
-use crate::program::{Attend, BufferId, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
-use crate::quant::DType;
+use crate::program::{Attend, BufferId, CacheType, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
 
 const MAX_SPLITS: usize = 64;
 /// A step of more rows fills the device without splitting.
@@ -33,8 +32,8 @@ impl Compiler<'_> {
             .int("first_kv_head", shard.heads.start)
             .int("kv_heads", shard.heads.len())
             .size("DIM", layer.head_dim)
-            .flag("K_INT8", keys == DType::Q8_0)
-            .flag("V_INT8", values == DType::Q8_0)
+            .size("K_KIND", CacheType::number_of(keys))
+            .size("V_KIND", CacheType::number_of(values))
             .flag("LATENT", layer.latent)
     }
 
@@ -55,6 +54,8 @@ impl Compiler<'_> {
                 .vector("axes", op.rope.axes.as_deref())
                 .int("pairs", op.rope.frequencies.len())
                 .int("adjacent", usize::from(op.rope.pairing == Pairing::Adjacent))
+                .float("slope", op.temperature.map_or(0.0, |temperature| temperature.slope))
+                .int("period", op.temperature.map_or(1, |temperature| temperature.period as usize))
                 .float("magnitude", op.rope.magnitude);
             let norms: [Option<&Rms>; 3] = [
                 op.q_norm.as_ref(),

@@ -68,6 +68,7 @@ impl Params {
             Some(Glu::Silu) | None => (0, 0.0, 0.0),
             Some(Glu::Gelu) => (1, 0.0, 0.0),
             Some(Glu::Clamped { alpha, limit }) => (2, alpha, limit),
+            Some(Glu::Limited { gate_limit, up_limit }) => (3, gate_limit, up_limit),
         };
         self.int("glu", kind).float("alpha", alpha).float("limit", limit)
     }
@@ -106,9 +107,15 @@ pub struct Dispatch {
     pub pipeline: wgpu::ComputePipeline,
     pub bindings: wgpu::BindGroup,
     pub grid: Grid,
+    /// Whether it sees the step as [`Step::of_outputs`].
+    pub is_on_outputs: bool,
 }
 
 impl Dispatch {
+    pub fn grid(&self, step: &Step, of_outputs: &Step) -> [usize; 3] {
+        (self.grid)(if self.is_on_outputs { of_outputs } else { step })
+    }
+
     pub fn record(&self, pass: &mut wgpu::ComputePass, [x, y, z]: [usize; 3]) {
         if x * y * z > 0 {
             pass.set_pipeline(&self.pipeline);
@@ -186,7 +193,12 @@ impl Compiler<'_> {
             shader!(self.gpu, "reduce"),
         ];
         let pipeline = self.gpu.pipeline(entry, [&shared, pieces].concat().join("\n"));
-        self.dispatches.push(Dispatch { pipeline, bindings: bound.bindings.clone(), grid: Box::new(grid) });
+        self.dispatches.push(Dispatch {
+            pipeline,
+            bindings: bound.bindings.clone(),
+            grid: Box::new(grid),
+            is_on_outputs: false,
+        });
     }
 
     /// Adds a kernel with a thread for each value of `out`.

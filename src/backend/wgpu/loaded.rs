@@ -55,6 +55,8 @@ pub struct Loaded {
     pools: Pools,
     _weights: Vec<Arc<Uploaded<Vec<WeightRun>>>>,
     step: wgpu::Buffer,
+    /// The words of [`Step::of_outputs`], if the program attends on those rows.
+    output_step: wgpu::Buffer,
     words: Vec<u32>,
     arena: wgpu::Buffer,
     /// Where in the arena the runs that are picked of the logits are.
@@ -85,6 +87,7 @@ impl Loaded {
             most >> 20
         );
         let step = gpu.buffer(4 * step_layout::max_words(limits));
+        let output_step = gpu.buffer(4 * step_layout::max_output_words(program, limits));
         let (arena, pools) = (gpu.buffer(arena_bytes), Pools::new(&gpu, program, limits)?);
         gpu.check()?;
 
@@ -102,7 +105,10 @@ impl Loaded {
             dispatches,
         };
         let mut starts = vec![0];
-        for &Op { ref kind, out, .. } in &program.ops {
+        for op @ &Op { ref kind, out, .. } in &program.ops {
+            let is_on_outputs = program.attends_on_outputs(op);
+            compiler.step = if is_on_outputs { &output_step } else { &step };
+            let first = compiler.dispatches.len();
             match kind {
                 OpKind::Embed(op) => compiler.embed(op, out)?,
                 // The host writes it where it is read.
@@ -110,6 +116,7 @@ impl Loaded {
                 OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
                 OpKind::Norm(op) => compiler.norm(op, out),
                 OpKind::Matmul(op) => compiler.matmul(op, out)?,
+                OpKind::HeadMatmul(op) => compiler.head_matmul(op, out)?,
                 OpKind::RopeStore(op) => compiler.rope_store(op, out),
                 OpKind::Attend(op) => compiler.attend(op, out),
                 OpKind::Conv(op) => compiler.conv(op, out),
@@ -119,8 +126,12 @@ impl Loaded {
                 OpKind::GatherRows(x) => compiler.gather_rows(*x, out),
                 OpKind::Elementwise(op) => compiler.elementwise(op, out),
             }
+            for dispatch in &mut compiler.dispatches[first..] {
+                dispatch.is_on_outputs = is_on_outputs;
+            }
             starts.push(compiler.dispatches.len());
         }
+        compiler.step = &step;
         let picked = compiler.shortlist();
         let summaries = gpu.buffer(4 * SUMMARY_WORDS * max_outputs);
         compiler.summarise(&summaries);
@@ -139,6 +150,7 @@ impl Loaded {
             pools,
             _weights: uploads,
             step,
+            output_step,
             words: Vec::new(),
             arena,
             picked,
@@ -161,6 +173,10 @@ impl Loaded {
         shape.encode(step, &self.program.cache.groups, &mut self.words);
         let queue = &self.gpu.queue;
         queue.write_buffer(&self.step, 0, bytemuck::cast_slice(&self.words));
+        if self.program.has_attention_on_outputs() {
+            shape.of_outputs().encode(&step.of_outputs(), &self.program.cache.groups, &mut self.words);
+            queue.write_buffer(&self.output_step, 0, bytemuck::cast_slice(&self.words));
+        }
         if self.poison {
             queue.write_buffer(&self.arena, 0, &vec![0xFF; self.arena.size() as usize]);
         }
@@ -184,6 +200,12 @@ impl Loaded {
             self.gpu.submit(Some(copies.finish()));
         }
         Ok(shape)
+    }
+
+    /// One for each dispatch.
+    fn grids(&self, step: &Step) -> Vec<[usize; 3]> {
+        let of_outputs = if self.program.has_attention_on_outputs() { step.of_outputs() } else { Step::default() };
+        self.dispatches.iter().map(|dispatch| dispatch.grid(step, &of_outputs)).collect()
     }
 
     /// A step's commands, in as many parts as should be submitted one by one.
@@ -247,7 +269,7 @@ impl Loaded {
 
     #[cfg(test)]
     pub fn dispatches_in(&self, step: &Step) -> usize {
-        self.dispatches.iter().filter(|dispatch| !(dispatch.grid)(step).contains(&0)).count()
+        self.grids(step).iter().filter(|grid| !grid.contains(&0)).count()
     }
 }
 
@@ -259,7 +281,7 @@ impl Backend for Loaded {
         }
         let readback = self.upload(step)?.readback;
         let commands = Commands {
-            grids: self.dispatches.iter().map(|dispatch| (dispatch.grid)(step)).collect(),
+            grids: self.grids(step),
             rows: step.tokens.len(),
             work: step.spans.iter().map(|span| span.rows.len() * (1 + span.start / CELLS_FOR_A_ROW)).sum(),
             readback,
@@ -270,6 +292,10 @@ impl Backend for Loaded {
         let mut submission = None;
         for part in ready.map_or_else(|| self.record(&commands), |(_, whole)| vec![whole]) {
             submission = self.gpu.submit(Some(part));
+            if self.program.gives_way {
+                // The one queue runs what it is given in order, so other steps can only come between two parts.
+                self.gpu.finish()?;
+            }
         }
         let hidden = self.keep(step)?;
         self.gpu.check()?;
@@ -310,9 +336,11 @@ impl Backend for Loaded {
         self.upload(step)?;
         // The ops before the first cut run too, since they make the others' inputs.
         let cuts: Vec<usize> = [0].iter().chain(cuts).map(|&op| self.starts[op]).collect();
+        let grids = self.grids(step);
         let times = timing::time(&self.gpu, cuts.len() - 1, |pass, index| {
-            let dispatches = &self.dispatches[cuts[index]..cuts[index + 1]];
-            dispatches.iter().for_each(|dispatch| dispatch.record(pass, (dispatch.grid)(step)));
+            for dispatch in cuts[index]..cuts[index + 1] {
+                self.dispatches[dispatch].record(pass, grids[dispatch]);
+            }
         });
         Ok(times?.split_off(1))
     }

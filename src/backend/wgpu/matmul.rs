@@ -6,7 +6,9 @@ use super::dispatch::{ArenaView, Compiler, LANES, Params, shader};
 use super::gpu::WeightRun;
 use super::weights::{self, rows_per_run};
 use crate::error::Result;
-use crate::program::{Activation, BufferId, Embed, ExpertUnit, Experts, Glu, Linear, Lookup, Matmul, Rms, Rows, Step};
+use crate::program::{
+    Activation, BufferId, Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Rms, Rows, Step,
+};
 use crate::quant::DType;
 
 /// Up to this many rows, reading the weights once for each beats decoding them into tiles.
@@ -28,7 +30,8 @@ struct Product<'a> {
 
 #[derive(Clone, Copy)]
 struct Routing {
-    route: ArenaView,
+    /// Without one, every row uses every expert, in order.
+    route: Option<ArenaView>,
     top_k: usize,
     experts: usize,
     /// How many slots read one row of the input.
@@ -39,6 +42,11 @@ struct Routing {
 
 /// A run with the bias of its rows.
 type Biased = (WeightRun, Option<Vec<f32>>);
+
+/// The matrices that a run of a stack holds, where each has so many rows.
+fn matrices_in(run: &WeightRun, rows: usize) -> Range<usize> {
+    run.rows.start / rows..run.rows.end / rows
+}
 
 fn most_tiles(slots: usize, experts: usize) -> usize {
     slots / TILE + experts.min(slots)
@@ -117,6 +125,33 @@ impl Compiler<'_> {
         Ok(())
     }
 
+    /// Heads are experts that every row has chosen.
+    pub fn head_matmul(&mut self, op: &HeadMatmul, out: BufferId) -> Result<()> {
+        let heads = op.heads();
+        let weight = &op.stack.weight;
+        let product = Product {
+            x: [self.place(op.x)[0] + op.first, op.stride()],
+            out: [self.plan.offset(out), weight.rows],
+            rows: self.program.buffer(out).rows,
+            norm: None,
+            glu: None,
+            scale: 1.0,
+            residual: None,
+            routing: Some(Routing {
+                route: None,
+                top_k: heads,
+                experts: heads,
+                slots_per_input: 1,
+                order: 0,
+                tiles: 0,
+            }),
+        };
+        for run in self.runs(&[&op.stack], rows_per_run(self.gpu, weight))? {
+            self.product(product, &run, None, weight.cols, 0, matrices_in(&run.0, weight.rows));
+        }
+        Ok(())
+    }
+
     pub fn experts(&mut self, op: &Experts, out: BufferId) -> Result<()> {
         let (rows, top_k, experts) = (self.program.buffer(out).rows, op.top_k(), op.up.weight.matrices.len());
         let mut next = self.scratch();
@@ -126,7 +161,7 @@ impl Compiler<'_> {
         });
         let (route, hidden, results) =
             (self.place(op.route), [hidden, op.up.weight.rows], [results, op.down.weight.rows]);
-        let routing = Routing { route, top_k, experts, slots_per_input: top_k, order, tiles };
+        let routing = Routing { route: Some(route), top_k, experts, slots_per_input: top_k, order, tiles };
 
         let params = Params::default().view("route", route).int("top_k", top_k).int("experts", experts);
         let bound = self.bind(params.int("order", order).int("tiles", tiles).row_count(rows));
@@ -134,7 +169,6 @@ impl Compiler<'_> {
             [usize::from(step.count(rows) > MATVEC_ROWS), 1, 1]
         });
 
-        let which = |run: &WeightRun, each: usize| run.rows.start / each..run.rows.end / each;
         let x = self.place(op.x);
         let up =
             Product { x, out: hidden, rows, norm: None, glu: None, scale: 1.0, residual: None, routing: Some(routing) };
@@ -151,18 +185,18 @@ impl Compiler<'_> {
         if let ExpertUnit::Gated(ref gate, glu) = op.unit {
             for (gate, second) in self.pairs(gate, &op.up)? {
                 let gated = Product { glu: Some(glu), ..up };
-                self.product(gated, &gate, Some(&second), op.x.width, 0, which(&gate.0, hidden[1]));
+                self.product(gated, &gate, Some(&second), op.x.width, 0, matrices_in(&gate.0, hidden[1]));
             }
         } else {
             for run in self.runs(&[&op.up], rows_per_run(self.gpu, &op.up.weight))? {
-                self.product(up, &run, None, op.x.width, 0, which(&run.0, hidden[1]));
+                self.product(up, &run, None, op.x.width, 0, matrices_in(&run.0, hidden[1]));
             }
             let grid = move |step: &Step| [hidden[1].div_ceil(LANES), step.count(rows), top_k];
             self.add(&self.bind(params.clone()), "activate", &[shader!(self.gpu, "experts")], grid);
         }
         let down = Product { x: hidden, out: results, routing: Some(Routing { slots_per_input: 1, ..routing }), ..up };
         for run in self.runs(&[&op.down], rows_per_run(self.gpu, &op.down.weight))? {
-            self.product(down, &run, None, hidden[1], 0, which(&run.0, results[1]));
+            self.product(down, &run, None, hidden[1], 0, matrices_in(&run.0, results[1]));
         }
         self.add_by_value(params, shader!(self.gpu, "experts"), out);
         Ok(())
@@ -185,7 +219,7 @@ impl Compiler<'_> {
             .view("x", product.x)
             .view("out", product.out)
             .view("residual", product.residual)
-            .view("route", routing.map(|routing| routing.route))
+            .view("route", routing.and_then(|routing| routing.route))
             .row_count(rows)
             .int("first_column", column)
             .int("rows_a", rows_a)
@@ -222,8 +256,10 @@ impl Compiler<'_> {
         }
         let narrow = self.gpu.variants.f16 && runs.iter().all(|run| ![DType::F32, DType::BF16].contains(&run.dtype));
         let stored = if narrow { "alias Stored = f16;" } else { "alias Stored = f32;" };
-        let tiles =
-            move |slots: usize| routing.map_or(slots.div_ceil(TILE), |routing| most_tiles(slots, routing.experts));
+        let tiles = move |slots: usize| match routing {
+            Some(Routing { route: Some(_), experts, .. }) => most_tiles(slots, experts),
+            _ => top_k * (slots / top_k).div_ceil(TILE),
+        };
         let grid = move |step: &Step| [tiles(step.count(rows) * top_k), groups(TILE), usize::from(!few(step))];
         self.add(&bound, "main", &[stored, &source, shader!(self.gpu, "matmul"), shader!(self.gpu, "gemm")], grid);
     }

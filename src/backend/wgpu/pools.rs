@@ -22,9 +22,10 @@ pub struct Shard {
 #[derive(Clone, Copy)]
 enum Form {
     Same,
-    /// Cells of so many Q8_0 blocks: the codes first, then a word for each scale.
-    Int8 {
+    /// Cells of so many quantised blocks: the codes first, then a word for each scale.
+    Blocks {
         blocks: usize,
+        code_bytes: usize,
     },
     /// Heads of `[line][state_dim]` floats, as `[state_dim / 4][line][4]`.
     Lines {
@@ -35,18 +36,25 @@ enum Form {
 
 impl Form {
     fn bytes(self, portable: usize) -> usize {
-        if let Self::Int8 { .. } = self { portable / 34 * 36 } else { portable }
+        if let Self::Blocks { code_bytes, .. } = self {
+            portable / (code_bytes + 2) * (code_bytes + 4)
+        } else {
+            portable
+        }
     }
 
     /// Calls `each(portable offset, device offset, length)` for the runs of bytes that stay together.
     fn runs(self, portable: usize, mut each: impl FnMut(usize, usize, usize)) {
         match self {
             Self::Same => each(0, 0, portable),
-            Self::Int8 { blocks } => (0..portable / 34).for_each(|block| {
-                let (cell, index) = (block / blocks * blocks * 36, block % blocks);
-                each(block * 34, cell + blocks * 32 + index * 4, 2);
-                each(block * 34 + 2, cell + index * 32, 32);
-            }),
+            Self::Blocks { blocks, code_bytes } => {
+                for (block, start) in (0..portable).step_by(code_bytes + 2).enumerate() {
+                    let cell = block / blocks * blocks * (code_bytes + 4);
+                    let index = block % blocks;
+                    each(start, cell + blocks * code_bytes + index * 4, 2);
+                    each(start + 2, cell + index * code_bytes, code_bytes);
+                }
+            }
             Self::Lines { lines, state_dim } => (0..portable / 16).for_each(|quad| {
                 let quads = state_dim / 4;
                 let (head, line, index) = (quad / quads / lines, quad / quads % lines, quad % quads);
@@ -106,8 +114,10 @@ impl Pools {
         };
         let mut shards = Vec::new();
         for (index, layer) in spec.layers.iter().enumerate() {
-            let form =
-                |dtype| if dtype == DType::Q8_0 { Form::Int8 { blocks: layer.head_dim / 32 } } else { Form::Same };
+            let form = |dtype: DType| match dtype.block_len() {
+                1 => Form::Same,
+                length => Form::Blocks { blocks: layer.head_dim / length, code_bytes: dtype.block_bytes() - 2 },
+            };
             let parts: Vec<_> = spec.stored(index, types).map(|(bytes, dtype)| (form(dtype), bytes)).collect();
             shards.push(divide(layer.group, layer.kv_heads, &parts)?);
         }

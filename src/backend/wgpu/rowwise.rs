@@ -91,6 +91,10 @@ impl Compiler<'_> {
             Elementwise::SoftCap { x, cap } => self.by_value(4, &[x], Settings { cap, ..none }, out),
             Elementwise::Activate { x, activation } => self.by_value(5, &[x], Settings { activation, ..none }, out),
             Elementwise::Add { left, right } => self.by_value(6, &[left, right], none, out),
+            Elementwise::Clamp { x, low, high } => self.by_value(9, &[x], Settings { low, cap: high, ..none }, out),
+            Elementwise::Pick { left, right, ref columns } => {
+                self.by_value(10, &[left, right], Settings { columns: Some(columns), ..none }, out)
+            }
             Elementwise::Multiply { x, factors } => self.by_value(7, &[x, factors], none, out),
         };
         self.add_by_value(params, shader!(self.gpu, "elementwise"), out);
@@ -104,7 +108,9 @@ impl Compiler<'_> {
             .int("a_width", inputs[0].width)
             .int("b_width", inputs.get(1).map_or(1, |view| view.width))
             .glu(settings.glu)
+            .float("low", settings.low)
             .float("cap", settings.cap)
+            .vector("columns", settings.columns)
             .int("activation", settings.activation as usize);
         for (index, name) in ["a", "b", "c"].into_iter().enumerate() {
             params = params.view(name, self.places(inputs.get(index).copied()));
@@ -115,12 +121,14 @@ impl Compiler<'_> {
 
 /// What one kind or another of shaders/elementwise.wgsl needs beside its views.
 #[derive(Clone, Copy)]
-struct Settings {
+struct Settings<'a> {
     glu: Option<Glu>,
+    columns: Option<&'a [f32]>,
+    low: f32,
     cap: f32,
     activation: Activation,
 }
 
-impl Settings {
-    const NONE: Self = Self { glu: None, cap: 0.0, activation: Activation::Identity };
+impl Settings<'_> {
+    const NONE: Self = Self { glu: None, columns: None, low: 0.0, cap: 0.0, activation: Activation::Identity };
 }

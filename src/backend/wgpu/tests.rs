@@ -35,6 +35,16 @@ fn quantised_models_err_at_most_twice_as_much_as_llama_cpp() {
 }
 
 #[test]
+fn every_family_matches_transformers() {
+    open(None, u64::MAX).inspect(|device| crate::testing::assert_references_match(device, "families"));
+}
+
+#[test]
+fn blocks_of_real_sizes_match_transformers() {
+    open(None, u64::MAX).inspect(|device| crate::testing::assert_references_match(device, "real-sizes"));
+}
+
+#[test]
 fn every_model_matches_transformers() {
     open(None, u64::MAX).inspect(|device| assert_models_match(device));
 }

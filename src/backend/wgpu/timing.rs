@@ -53,7 +53,12 @@ pub fn ceilings(gpu: &Gpu, bytes: usize) -> Result<Ceilings> {
         (gpu.upload(&vec![0.5_f32.to_bits(); rows * ROW_BYTES / 4]), gpu.buffer(rows * ROW_BYTES));
     let measure = |entry, grid| {
         let pipeline = gpu.pipeline(entry, shader!(gpu, "ceilings").into());
-        let dispatch = Dispatch { pipeline, bindings: gpu.bind_group(&buffers), grid: Box::new(move |_| grid) };
+        let dispatch = Dispatch {
+            pipeline,
+            bindings: gpu.bind_group(&buffers),
+            grid: Box::new(move |_| grid),
+            is_on_outputs: false,
+        };
         best_time(|| Ok(time(gpu, 1, |pass, _| dispatch.record(pass, grid))?[0]))
     };
     let copying = measure("copy", [256, rows, 1])?;

@@ -10,7 +10,7 @@ struct Heads {
     rotated: usize,
     pairing: Pairing,
     window: Option<usize>,
-    /// Norms, a soft cap, sinks and a gate.
+    /// Norms, a temperature, a soft cap, sinks and a gate.
     extras: bool,
     /// Whether the pairs take their positions from all the axes.
     axes: bool,
@@ -51,8 +51,9 @@ impl Heads {
         let [q_norm, k_norm, v_norm] = [(); 3].map(|()| extras.then(|| r.rms(dim)));
         let rope = self.rope();
         let store = Some(Store { k, v, k_norm, v_norm });
+        let temperature = extras.then_some(Temperature { slope: 0.05, period: 16 });
         let gate = extras.then(|| (q.columns(dim, q.width - dim), q_stride));
-        (RopeStore { q, q_stride, heads, q_norm, rope, layer, store }, gate)
+        (RopeStore { q, q_stride, heads, q_norm, rope, temperature, layer, store }, gate)
     }
 }
 
@@ -76,6 +77,18 @@ fn self_attend(shape: Heads, reach: Option<usize>, steps: &[&[usize]]) -> Case {
         let keys = Store { k, v, k_norm, v_norm: None };
         let scale = (dim as f32).sqrt().recip();
         OpKind::SelfAttend(SelfAttend { q, keys, q_norm, rope: shape.rope(), head_dim: dim, scale, reach })
+    })
+}
+
+/// A second attention to the same layer, which runs on the output rows alone.
+fn on_outputs(shape: Heads) -> Case {
+    let Heads { heads, kv_heads, dim, .. } = shape;
+    Case::new(format!("attend {heads}/{kv_heads}x{dim} on the output rows"), HALF, RAGGED, move |r| {
+        let (first, _) = shape.rope_store(r);
+        let layer = first.layer;
+        let q = r.ops.push(OpKind::RopeStore(first.clone()));
+        let q = r.ops.push(OpKind::RopeStore(RopeStore { q, store: None, ..first }));
+        OpKind::Attend(Attend { reach: Some(0), ..Attend::new(q, heads, layer, (dim as f32).sqrt().recip()) })
     })
 }
 
@@ -132,6 +145,8 @@ pub fn all() -> Vec<Case> {
         },
         attend("split, many heads", &[&[135], &[1, 1]], Heads::new(9, 1, 64)),
         peaked(),
+        on_outputs(Heads { window: Some(33), ..base }),
+        on_outputs(Heads::new(2, 1, 80)),
         far("three axes", Heads { axes: true, ..base }, true),
         attend("three axes", SHORT, Heads { axes: true, pairing: Pairing::Adjacent, ..base }),
         attend("latent", RAGGED, Heads { latent: true, rotated: 16, ..Heads::new(4, 1, 96) }),

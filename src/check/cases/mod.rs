@@ -22,6 +22,7 @@ pub(super) const HALF: f32 = 5e-3;
 pub(super) const INT8: f32 = 4e-2;
 
 const CLAMPED: Glu = Glu::Clamped { alpha: 1.702, limit: 1.25 };
+const LIMITED: Glu = Glu::Limited { gate_limit: 1.5, up_limit: 0.75 };
 
 /// Decode of one and of several sequences, and prefill.
 const ROWS: &[&[usize]] = &[&[1], &[1, 2], &[1, 1, 1, 5], &[14, 23]];
@@ -96,6 +97,7 @@ pub fn all() -> Vec<Case> {
     }
     let families = [
         products::fused_matmuls,
+        products::head_matmuls,
         rows::lookups,
         rows::norms,
         rows::elementwise,

@@ -31,9 +31,13 @@ pub fn fused_matmuls() -> Vec<Case> {
             OpKind::Matmul(Matmul { norm, residual, ..plain(r.inset(768), parts.into()) })
         }));
     }
-    for (glu, gate, up) in
-        [(Glu::Silu, Q8_0, Q8_0), (Glu::Gelu, F16, F16), (CLAMPED, F32, F32), (Glu::Silu, Q5_K, IQ4_XS)]
-    {
+    for (glu, gate, up) in [
+        (Glu::Silu, Q8_0, Q8_0),
+        (Glu::Gelu, F16, F16),
+        (CLAMPED, F32, F32),
+        (Glu::Silu, Q5_K, IQ4_XS),
+        (LIMITED, Q4_0, Q4_0),
+    ] {
         cases.push(Case::new(format!("matmul glu {gate} {up}"), tolerance(gate), ROWS, move |r| {
             let parts = [gate, up].map(|dtype| r.linear(dtype, 1, 83, 256, glu == CLAMPED)).into();
             let (norm, residual) = (Some(r.rms(256)), (gate != up).then(|| r.inset(83)));
@@ -119,4 +123,15 @@ pub fn plain_experts(dtype: DType) -> Case {
         let unit = ExpertUnit::Plain(Activation::ReluSquared);
         OpKind::Experts(Experts { x: r.input(64), route, unit, up, down, scale: 1.0, residual: None })
     })
+}
+
+pub fn head_matmuls() -> Vec<Case> {
+    let case = |(dtype, heads, rows, cols, spare): (DType, usize, usize, usize, usize)| {
+        let name = format!("head_matmul {dtype} {heads}x{rows}x{cols}");
+        Case::new(name, tolerance(dtype), &[&[1], &[1, 2], &[14], &[70]], move |r| {
+            let stack = r.linear(dtype, heads, rows, cols, false);
+            OpKind::HeadMatmul(HeadMatmul { x: r.input(heads * (cols + spare)), first: spare / 2, stack })
+        })
+    };
+    [(DType::F16, 5, 37, 50, 7), (DType::Q8_0, 3, 96, 64, 32), (DType::Q4_K, 2, 24, 512, 128)].map(case).into()
 }

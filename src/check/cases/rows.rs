@@ -66,12 +66,21 @@ pub fn elementwise() -> Vec<Case> {
         let build = move |r: &mut Random| Elementwise::Multiply { x: r.inset(75), factors: r.inset(factors) };
         case(&format!("multiply by {factors}"), Box::new(build))
     };
+    let pick = |r: &mut Random| {
+        let columns = (0..301).map(|_| f32::from(r.rng.i8(-1..84))).collect();
+        Elementwise::Pick { left: r.inset(75), right: r.inset(9), columns }
+    };
     vec![
         activate(Activation::Silu),
         activate(Activation::Gelu),
         activate(Activation::GeluErf),
         activate(Activation::ReluSquared),
         activate(Activation::Tanh),
+        activate(Activation::Sigmoid),
+        activate(Activation::Softplus),
+        case("clamp", Box::new(|r| Elementwise::Clamp { x: r.inset(75), low: -0.5, high: 1.25 })),
+        case("pick", Box::new(pick)),
+        glu("limited", LIMITED),
         multiply(1),
         multiply(3),
         multiply(75),

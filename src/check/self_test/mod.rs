@@ -67,8 +67,10 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
         }
         resize::fit(&mut excerpt, size, room);
         let mut shape = format!("{size:?} {}", excerpt.shape());
-        let kind = if matches!(excerpt.last(), Embed(_) | Norm(_) | Matmul(_) | Route(_) | Experts(_) | Elementwise(_))
-        {
+        let kind = if matches!(
+            excerpt.last(),
+            Embed(_) | Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_)
+        ) {
             Kind::Rowwise(RowwiseCase::of(excerpt, size))
         } else {
             let cache_type = if excerpt.cache.layers.is_empty() { CacheType::F16 } else { cache_type };

@@ -66,6 +66,11 @@ const FAULTS: &[(&str, Plant)] = &[
         weight.matrices[0] = bytes.into();
         weight.rows > 1
     }),
+    ("other heads' matrices", |op| {
+        let OpKind::HeadMatmul(op) = op else { return false };
+        op.stack.weight.matrices.reverse();
+        true
+    }),
     ("no gate", |op| match op {
         OpKind::Norm(op) => op.gate.take().is_some(),
         OpKind::Attend(op) => op.gate.take().is_some(),
@@ -102,6 +107,8 @@ const FAULTS: &[(&str, Plant)] = &[
             | Elementwise::GatedAdd { base: a, x: b, .. }
             | Elementwise::Concat { left: a, right: b } => std::mem::swap(a, b),
             Elementwise::Activate { activation, .. } => *activation = Activation::Identity,
+            Elementwise::Clamp { high, .. } => *high /= 2.0,
+            Elementwise::Pick { columns, .. } => *columns = columns.iter().rev().copied().collect(),
             Elementwise::Add { left, right } => *left = *right,
             Elementwise::Multiply { x, factors } => *factors = x.columns(0, factors.width),
         }

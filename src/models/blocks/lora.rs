@@ -32,12 +32,6 @@ pub struct Adapters {
 const OTHER_MODEL: &str = "use an adapter that was made for this model";
 const EMBEDDING: &str = "token_embd.weight";
 
-fn floats(tensor: &Tensor) -> Vec<f32> {
-    let mut values = vec![0.0; tensor.dims.iter().product()];
-    quant::decode(tensor.dtype, &tensor.data, &mut values);
-    values
-}
-
 /// Columns and rows. A file may leave out a last size of 1.
 fn shape(tensor: &Tensor) -> [usize; 2] {
     [tensor.dims[0], tensor.dims[1..].iter().product()]
@@ -78,8 +72,8 @@ fn read(adapter: &Gguf, model: &Gguf) -> Result<BTreeMap<String, LowRank>> {
             base.dims
         );
         let factor = alpha.map_or(1.0, |alpha| alpha / rank as f32);
-        let up = floats(up).into_iter().map(|value| factor * value).collect();
-        terms.insert(name.to_owned(), LowRank { rank, down: floats(down), up });
+        let up = up.floats().into_iter().map(|value| factor * value).collect();
+        terms.insert(name.to_owned(), LowRank { rank, down: down.floats(), up });
     }
     ensure!(!terms.is_empty(), "it has no tensors");
     Ok(terms)
@@ -89,7 +83,7 @@ fn linear(name: String, cols: usize, values: &[f32]) -> Linear {
     let mut bytes = Vec::new();
     quant::encode(DType::F16, values, &mut bytes).expect("any floats can be encoded as F16");
     let weight = Weight { name, dtype: DType::F16, rows: values.len() / cols, cols, matrices: vec![bytes.into()] };
-    Linear { weight, bias: None }
+    Linear::new(weight)
 }
 
 /// Writes a matrix `width` wide into a wider one, from this row and column.
@@ -118,8 +112,9 @@ impl Adapters {
 
     /// The weight `name` is these runs of the rows of `from`.
     pub fn select_rows(&mut self, from: &str, runs: &[Range<usize>], name: &str) {
+        self.applied.insert(from.to_owned());
         for terms in &mut self.terms {
-            let Some(term) = terms.remove(from) else { continue };
+            let Some(term) = terms.get(from).cloned() else { continue };
             let up =
                 runs.iter().flat_map(|run| &term.up[run.start * term.rank..run.end * term.rank]).copied().collect();
             terms.insert(name.to_owned(), LowRank { up, ..term });

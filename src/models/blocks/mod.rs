@@ -2,6 +2,8 @@
 
 pub mod attention;
 pub mod feed_forward;
+pub mod latent;
+mod ledger;
 pub mod lora;
 pub mod net;
 pub mod recurrent;

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use super::ledger::Ledger;
 use super::lora::Adapters;
 use crate::error::{Context, Result, bail, ensure};
 use crate::gguf::{FromValue, Gguf, Tensor};
 use crate::program::*;
-use crate::quant;
+use crate::quant::{self, DType};
 
 /// The input from which a model takes the rows of its media tokens.
 pub const MEDIA: &str = "media";
@@ -29,12 +30,20 @@ pub struct Net<'a> {
     layer_prefix: &'static str,
     /// Whether a row's embedding may come from an image.
     pub takes_images: bool,
+    /// Whether an image's cells attend to the later ones of the same image, on some layer.
+    pub images_see_ahead: bool,
+    /// The input [`MEDIA`], once the tokens are embedded.
+    pub media: Option<View>,
     /// Whether attention goes both ways and keeps nothing. Such a model has no logits.
     pub is_encoder: bool,
     /// Whether the program has the output [`HIDDEN`].
     pub shows_hidden: bool,
     pub adapters: Adapters,
+    ledger: Ledger,
 }
+
+/// One of a family's layers: from its number and the residual stream to the stream after it.
+pub type Layer = fn(&mut Net, usize, View) -> Result<View>;
 
 /// A block's last product joins the residual stream as `residual + scale * y`.
 #[derive(Clone, Copy)]
@@ -72,9 +81,12 @@ impl<'a> Net<'a> {
             layer: None,
             layer_prefix,
             takes_images: false,
+            images_see_ahead: false,
+            media: None,
             is_encoder: false,
             shows_hidden: false,
             adapters: Adapters::default(),
+            ledger: Ledger::default(),
         };
         net.width = net.size("embedding_length")?;
         net.eps = match net.opt("attention.layer_norm_rms_epsilon")?.or(net.opt("attention.layer_norm_epsilon")?) {
@@ -96,13 +108,44 @@ impl<'a> Net<'a> {
         mut layer: impl FnMut(&mut Self, usize, View) -> Result<View>,
     ) -> Result<View> {
         for index in 0..self.layers {
-            self.layer = Some(index);
             self.ops.layer = index;
-            x = layer(self, index, x)?;
+            x = self.in_layer(index, |net| layer(net, index, x))?;
         }
-        self.layer = None;
         self.ops.layer = self.layers;
         Ok(x)
+    }
+
+    /// Looks keys and tensors up in one layer, which may be a draft head's.
+    pub fn in_layer<T>(&mut self, index: usize, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outer = self.layer.replace(index);
+        let built = build(self);
+        self.layer = outer;
+        built
+    }
+
+    /// A model that is an embedding, its layers and the logits, with no scale on any.
+    pub fn decoder(&mut self, layer: Layer) -> Result<()> {
+        let x = self.embed("token_embd", self.width, 1.0)?;
+        let x = self.stack(x, layer)?;
+        self.head(x, 1.0)
+    }
+
+    /// Fails if the file has a tensor or a setting that the model has not looked at, and that may matter.
+    pub fn check_model_is_read(&self) -> Result<()> {
+        self.ledger.check_keys(self.gguf, self.architecture)?;
+        let heads = self.layers..self.size("block_count")?;
+        self.ledger.check_tensors(self.gguf, |name| super::ledger::is_beside_model(name, &heads))
+    }
+
+    pub fn check_tower_is_read(&self) -> Result<()> {
+        self.ledger.check_tensors(self.gguf, super::ledger::is_beside_tower)
+    }
+
+    /// Accounts for tensors that converters write though the model does not use them.
+    pub fn ignore(&self, names: &[&str]) {
+        for name in names {
+            self.take(name);
+        }
     }
 
     fn key(&self, key: &str) -> String {
@@ -110,10 +153,12 @@ impl<'a> Net<'a> {
     }
 
     pub fn opt<T: FromValue>(&self, key: &str) -> Result<Option<T>> {
+        self.ledger.note(self.key(key));
         self.gguf.opt(&self.key(key))
     }
 
     pub fn req<T: FromValue>(&self, key: &str) -> Result<T> {
+        self.ledger.note(self.key(key));
         self.gguf.req(&self.key(key))
     }
 
@@ -146,12 +191,18 @@ impl<'a> Net<'a> {
         self.gguf.tensor(&self.full_name(name))
     }
 
+    /// As `find`, for a tensor that is then used.
+    fn take(&self, name: &str) -> Option<&'a Tensor> {
+        self.ledger.note(self.full_name(name));
+        self.find(name)
+    }
+
     pub fn full_name(&self, name: &str) -> String {
         self.layer.map_or_else(|| name.to_owned(), |layer| format!("{}.{layer}.{name}", self.layer_prefix))
     }
 
     pub fn tensor(&self, name: &str) -> Result<&'a Tensor> {
-        self.find(name).context(|| format!("tensor {} is missing: convert the model again", self.full_name(name)))
+        self.take(name).context(|| format!("tensor {} is missing: convert the model again", self.full_name(name)))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -164,20 +215,24 @@ impl<'a> Net<'a> {
     }
 
     pub fn opt_vector(&self, name: &str, length: usize) -> Result<Option<Vector>> {
-        self.find(name).map(|tensor| floats(tensor, length)).transpose()
+        self.take(name).map(|tensor| floats(tensor, length)).transpose()
     }
 
     /// A tensor that all layers share.
-    pub fn shared_vector(&self, name: &str, length: usize) -> Result<Option<Vector>> {
-        self.gguf.tensor(name).map(|tensor| floats(tensor, length)).transpose()
+    pub fn shared_tensor(&self, name: &str) -> Option<&'a Tensor> {
+        self.ledger.note(name.to_owned());
+        self.gguf.tensor(name)
+    }
+
+    /// The number of values in `NAME.weight`, or zero without it.
+    pub fn length_of(&self, name: &str) -> usize {
+        self.find(&format!("{name}.weight")).map_or(0, |tensor| tensor.dims.iter().product())
     }
 
     pub fn rms(&self, name: &str, width: usize) -> Result<Rms> {
-        Ok(Rms { weight: self.vector(&format!("{name}.weight"), width)?, eps: self.eps })
-    }
-
-    pub fn opt_rms(&self, name: &str, width: usize) -> Result<Option<Rms>> {
-        self.has(name).then(|| self.rms(name, width)).transpose()
+        // One of Falcon-H1's norms has no suffix.
+        let name = if self.find(name).is_some() { name.to_owned() } else { format!("{name}.weight") };
+        Ok(Rms { weight: self.vector(&name, width)?, eps: self.eps })
     }
 
     /// A norm without weights.
@@ -192,14 +247,6 @@ impl<'a> Net<'a> {
 
     pub fn stacked(&self, name: &str, cols: usize, rows: Option<usize>, experts: usize) -> Result<Linear> {
         let tensor = self.tensor(&format!("{name}.weight"))?;
-        // Gemma 4 applies these two scales. Any other would be lost.
-        let is_scaled =
-            self.find(&format!("{name}.scale")).is_some() && !matches!(name, "ffn_down_exps" | "ffn_gate_inp");
-        ensure!(
-            !is_scaled,
-            "tensor {} has a separate scale, which is not supported: use another quantisation",
-            tensor.name
-        );
         let dim = |axis: usize| tensor.dims.get(axis).copied().unwrap_or(1);
         let rows = rows.unwrap_or(dim(1).max(1));
         let found = [0, 1, 2, 3].map(dim);
@@ -217,19 +264,48 @@ impl<'a> Net<'a> {
         Ok(Linear { weight, bias: self.opt_vector(&format!("{name}.bias"), experts * rows)? })
     }
 
-    pub fn embed(&mut self, name: &str, width: usize, scale: f32) -> Result<View> {
+    /// The look-up of a table that has a row for each token.
+    pub fn lookup(&self, name: &str, width: usize, scale: f32) -> Result<Embed> {
         let table = self.linear(name, width, None)?.weight;
         let tokens = self.linear("token_embd", self.width, None)?.weight.rows;
         ensure!(table.rows == tokens, "tensor {} has {} rows for {tokens} tokens", table.name, table.rows);
-        let mut op = Embed::new(table, scale);
+        Ok(Embed::new(table, scale))
+    }
+
+    pub fn embed(&mut self, name: &str, width: usize, scale: f32) -> Result<View> {
+        let mut op = self.lookup(name, width, scale)?;
         if self.takes_images {
-            ensure!(
-                name == "token_embd",
-                "images are not supported on a model with a second embedding: give --no-mmproj"
-            );
-            op.media = Some(self.ops.input(MEDIA, width));
+            // An image may bring further rows, which the first layers add.
+            let further = self.opt_size("n_deepstack_layers")?.unwrap_or(0).min(self.layers);
+            self.media = Some(self.ops.input(MEDIA, (1 + further) * width));
+            op.media = self.media.map(|media| media.columns(0, width));
         }
         self.adapters.embed(&mut self.ops, op)
+    }
+
+    /// These runs of a matrix's rows as a weight of their own, which its adapters follow.
+    pub fn rows_of(&mut self, from: &Linear, runs: &[Range<usize>]) -> Linear {
+        let selected = select_rows(from, runs);
+        self.adapters.select_rows(&from.weight.name, runs, &selected.weight.name);
+        selected
+    }
+
+    /// The first and the second half of each matrix's rows.
+    pub fn halves(&mut self, both: &Linear) -> Result<[Linear; 2]> {
+        let rows = both.weight.rows;
+        ensure!(rows % 2 == 0, "tensor {} has an odd number of rows", both.weight.name);
+        Ok([0..rows / 2, rows / 2..rows].map(|half| self.rows_of(both, &[half])))
+    }
+
+    /// A weight that the file does not hold in this form: a stack of so many matrices.
+    pub fn derived(&self, name: &str, dtype: DType, [cols, stacked]: [usize; 2], values: &[f32]) -> Result<Linear> {
+        let encode = |matrix: &[f32]| {
+            let mut bytes = Vec::new();
+            quant::encode(dtype, matrix, &mut bytes).map(|()| bytes.into())
+        };
+        let each = values.len() / stacked;
+        let matrices = values.chunks(each).map(encode).collect::<Result<_>>()?;
+        Ok(Linear::new(Weight { name: self.full_name(name), dtype, rows: each / cols, cols, matrices }))
     }
 
     /// Every product of a model comes through here, so that adapters can add to it.
@@ -265,6 +341,10 @@ impl<'a> Net<'a> {
         self.ops.push(OpKind::Elementwise(Elementwise::Activate { x, activation }))
     }
 
+    pub fn multiply(&mut self, x: View, factors: View) -> View {
+        self.ops.elementwise(Elementwise::Multiply { x, factors })
+    }
+
     /// The activation that a key names as transformers does.
     pub fn activation(&self, key: &str) -> Result<Option<Activation>> {
         let Some(name) = self.opt::<String>(key)? else { return Ok(None) };
@@ -279,14 +359,19 @@ impl<'a> Net<'a> {
         }))
     }
 
-    /// The final norm and the logits. Without an output matrix, the embedding serves.
-    pub fn head(&mut self, mut x: View, scale: f32) -> Result<()> {
-        let mut norm = Some(self.rms("output_norm", self.width)?);
-        if let Some(rms) = norm.take_if(|_| self.shows_hidden) {
-            x = self.ops.push(OpKind::Norm(Norm::new(x, rms)));
+    /// The final norm and the logits.
+    pub fn head(&mut self, x: View, scale: f32) -> Result<()> {
+        self.logits(x, Some(self.rms("output_norm", self.width)?), scale)
+    }
+
+    /// The logits of `norm(x)`. Without an output matrix, the embedding serves.
+    pub fn logits(&mut self, mut x: View, mut norm: Option<Rms>, scale: f32) -> Result<()> {
+        if self.shows_hidden {
+            x = norm.take().map_or(x, |rms| self.ops.push(OpKind::Norm(Norm::new(x, rms))));
             self.ops.expose(HIDDEN, x);
         }
         if self.is_encoder {
+            self.ignore(&["output.weight"]);
             return Ok(());
         }
         let tied = self.linear("token_embd", self.width, None)?;
@@ -303,9 +388,7 @@ pub fn floats(tensor: &Tensor, length: usize) -> Result<Vector> {
     let found: usize = tensor.dims.iter().product();
     let name = &tensor.name;
     ensure!(found == length, "tensor {name} has {found} values where the metadata implies {length}: convert it again");
-    let mut values = vec![0.0; length];
-    quant::decode(tensor.dtype, &tensor.data, &mut values);
-    Ok(values.into())
+    Ok(tensor.floats().into())
 }
 
 /// The given runs of each matrix's rows, as a weight of its own. One run is a view; several are copied.

@@ -1,6 +1,6 @@
-//! The recurrent blocks: Mamba, Mamba-2 and gated DeltaNet.
+//! The recurrent blocks: Mamba, Mamba-2, gated DeltaNet and the gated short convolution.
 
-use super::net::{Join, Net, repeat, select_rows};
+use super::net::{Join, Net, repeat};
 use crate::error::{Result, ensure};
 use crate::program::*;
 
@@ -32,13 +32,31 @@ impl Sizes {
     }
 }
 
-fn conv(net: &mut Net, x: View) -> Result<View> {
-    let taps = net.size("ssm.conv_kernel")?;
+/// Whether this layer has no attention, which most hybrids' files mark by giving it no KV heads.
+pub fn has_no_keys(net: &Net) -> Result<bool> {
+    Ok(net.per_layer::<usize>("attention.head_count_kv")? == Some(0))
+}
+
+fn convolve(net: &mut Net, name: &str, x: View, taps: usize, activation: Activation) -> Result<View> {
     ensure!((2..=MAX_TAPS).contains(&taps), "a convolution of {taps} taps is outside the limits of 2 to {MAX_TAPS}");
-    let weight = net.vector("ssm_conv1d.weight", x.width * taps)?;
-    let bias = net.opt_vector("ssm_conv1d.bias", x.width)?.unwrap_or_else(|| vec![0.0; x.width].into());
+    let weight = net.vector(&format!("{name}.weight"), x.width * taps)?;
+    let bias = net.opt_vector(&format!("{name}.bias"), x.width)?.unwrap_or_else(|| vec![0.0; x.width].into());
     let state = net.ops.state((taps - 1) * x.width);
-    Ok(net.ops.push(OpKind::Conv(Conv { x, taps, weight, bias, activation: Activation::Silu, state })))
+    Ok(net.ops.push(OpKind::Conv(Conv { x, taps, weight, bias, activation, state })))
+}
+
+fn conv(net: &mut Net, x: View) -> Result<View> {
+    convolve(net, "ssm_conv1d", x, net.size("ssm.conv_kernel")?, Activation::Silu)
+}
+
+/// LFM's block: a convolution between two gates.
+pub fn short_conv(net: &mut Net, x: View, join: Join) -> Result<View> {
+    let input = net.linear("shortconv.in_proj", net.width, Some(3 * net.width))?;
+    let [before, after, x] = net.project(x, Some(net.rms("attn_norm", net.width)?), vec![input]).split([net.width; 3]);
+    let x = net.multiply(x, before);
+    let x = convolve(net, "shortconv.conv", x, net.size("shortconv.l_cache")?, Activation::Identity)?;
+    let y = net.multiply(x, after);
+    net.join("shortconv.out_proj", y, join)
 }
 
 fn scan(net: &mut Net, kind: ScanKind, [x, b, c, dt]: [View; 4], state_dim: usize, tiled_groups: bool) -> Result<View> {
@@ -81,6 +99,11 @@ pub fn mamba2(net: &mut Net, x: View, join: Join) -> Result<View> {
     let [gate, xbc, dt] = projected.split([inner, inner + 2 * bc, heads]);
     let [x, b, c] = conv(net, xbc)?.split([inner, bc, bc]);
     let x = scan(net, ScanKind::Mamba2 { skip: net.vector("ssm_d", heads)? }, [x, b, c, dt], state_dim, false)?;
+    // Only the smallest Falcon-H1 models have no norm here.
+    if net.architecture == "falcon-h1" && !net.has("ssm_norm") {
+        let y = net.ops.elementwise(Elementwise::Glu { glu: Glu::Silu, gate, up: x });
+        return net.join("ssm_out", y, join);
+    }
     let rms = net.rms("ssm_norm", inner)?;
     let gate = Some((Gating::Before, gate));
     let y = net.ops.push(OpKind::Norm(Norm { group: inner / groups, gate, ..Norm::new(x, rms) }));
@@ -125,7 +148,5 @@ fn ungroup(net: &mut Net, name: &str, rows: usize, fields: &[usize]) -> Result<L
         let first: usize = fields[..index].iter().sum();
         runs.extend((first..from.weight.rows).step_by(group).map(|start| start..start + size));
     }
-    let ungrouped = select_rows(&from, &runs);
-    net.adapters.select_rows(&from.weight.name, &runs, &ungrouped.weight.name);
-    Ok(ungrouped)
+    Ok(net.rows_of(&from, &runs))
 }

@@ -35,6 +35,16 @@ fn every_kernel_matches_the_reference() {
 }
 
 #[test]
+fn every_family_matches_transformers() {
+    crate::testing::assert_references_match(&simulated(), "families");
+}
+
+#[test]
+fn blocks_of_real_sizes_match_transformers() {
+    crate::testing::assert_references_match(&simulated(), "real-sizes");
+}
+
+#[test]
 fn every_model_matches_transformers() {
     assert_models_match(&simulated());
 }
