@@ -10,7 +10,7 @@ use crate::error::{Result, bail, ensure};
 use crate::gguf::Gguf;
 use crate::hub::Companion;
 use crate::hub::stores::LocalModel;
-use crate::models::Projector;
+use crate::models::{Projector, TokenLimits};
 use crate::program::CacheType;
 use crate::quant::DType;
 
@@ -82,6 +82,12 @@ pub struct CompanionArgs {
     /// Use no projector
     #[arg(long, alias = "no-mmproj-auto", overrides_with = "mmproj_auto")]
     no_mmproj: bool,
+    /// The fewest tokens that an image is scaled to, where its size decides them [default: the model's]
+    #[arg(long, env = "LLAMA_ARG_IMAGE_MIN_TOKENS", value_name = "N", allow_negative_numbers = true)]
+    image_min_tokens: Option<i32>,
+    /// The most tokens that an image is scaled to [default: 4096 for Qwen, 280 for Gemma 4]
+    #[arg(long, env = "LLAMA_ARG_IMAGE_MAX_TOKENS", value_name = "N", allow_negative_numbers = true)]
+    image_max_tokens: Option<i32>,
 }
 
 impl CompanionArgs {
@@ -115,16 +121,25 @@ impl CompanionArgs {
         Ok(path)
     }
 
+    /// As in llama-server, 0 and -1 leave the model's.
+    pub fn image_tokens(&self) -> TokenLimits {
+        let stated = |tokens: Option<i32>| usize::try_from(tokens?).ok().filter(|&tokens| tokens > 0);
+        TokenLimits { least: stated(self.image_min_tokens), most: stated(self.image_max_tokens) }
+    }
+
     /// The draft head that comes with a model, unless drafts are off or come from another model.
     pub fn head_path(&self, args: &ModelArgs, files: &LocalModel) -> Result<Option<PathBuf>> {
         let has_model = self.spec_draft_model.is_some() || self.spec_draft_hf.is_some();
         if has_model || self.spec_type == [Kind::None] { Ok(None) } else { companion(Companion::Mtp, args, files) }
     }
 
-    /// The projector that comes with a model is taken only if its kind is known.
+    /// A model that has its tower inside is its own projector. One that comes with a model is taken only if its kind is known.
     pub fn projector_path(&self, args: &ModelArgs, files: &LocalModel, model: &Gguf) -> Result<Option<PathBuf>> {
         match &self.mmproj {
             _ if self.no_mmproj => Ok(None),
+            None if self.mmproj_auto != Some(false) && model.embedded_tower()?.is_some() => {
+                Ok(Some(model.files()[0].path.clone()))
+            }
             None if self.mmproj_auto != Some(false) && Projector::exists_for(model) => {
                 companion(Companion::Projector, args, files)
             }

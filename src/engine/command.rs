@@ -12,6 +12,7 @@ use super::runner::{ModelRole, ParkedRunner};
 use super::status::{Counters, Status};
 use crate::Token;
 use crate::cache::{BlobId, Namespace, SlotId, Snapshot, StoredPage};
+use crate::media::Image;
 use crate::sched::{Job, RequestId, SequenceId};
 use crate::storage::Page;
 use crate::storage::tiers::PerTier;
@@ -33,6 +34,8 @@ pub enum Command {
     Fetched(ModelRole, BlobId, Option<Page>),
     /// A grammar has looked at a token of this sequence, which may be waiting for that.
     Checked(SequenceId),
+    /// An image's embeddings, or why there are none.
+    Encoded(Image, crate::Result<Vec<f32>>),
     /// The first command, if any: what an earlier engine's runners left, and its totals.
     Wake(Vec<ParkedRunner>, Counters),
     /// The size of each runner's tiers.

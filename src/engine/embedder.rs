@@ -22,7 +22,7 @@ const HEAD_ROWS: usize = 64;
 /// One input of one batch.
 #[derive(Debug, Clone, Copy)]
 pub struct InputId {
-    batch: RequestId,
+    pub batch: RequestId,
     index: usize,
 }
 

@@ -12,7 +12,7 @@ use super::request::{Event, Finish, Request, Shift, Timings};
 use super::status::{Counters, Served, Status, log_end, why_stopped};
 use crate::Token;
 use crate::error::{Error, Result};
-use crate::media::Image;
+use crate::media::PromptImages;
 use crate::sample::{Draw, Sampled, Sampler, TextStream};
 use crate::sched::{Admission, RequestId, SequenceId};
 use crate::text::Tokenizer;
@@ -23,7 +23,7 @@ pub struct Generation {
     completions: Vec<Completion>,
     prompt_tokens: usize,
     /// Kept to the end, since a preempted sequence may have to compute them again.
-    images: Vec<Image>,
+    pub images: PromptImages,
     pub readout: Option<Readout>,
     pub adapters: AdapterScales,
     max_tokens: usize,
@@ -99,6 +99,7 @@ impl Generation {
         };
         let completions = samplers.into_iter().map(completion).collect();
         let prompt_tokens = prompt.len();
+        let images = PromptImages::new(&prompt, &images);
         let max_tokens = max_tokens.unwrap_or(usize::MAX);
         Self {
             id: None,
@@ -145,11 +146,6 @@ impl Generation {
         samplers.try_fold(0, |most, sampler| Some(sampler.logits_needed(later)?.max(most)))
     }
 
-    pub fn images(&self) -> &[Image] {
-        &self.images
-    }
-
-    /// Each completion that is generating, with its draft_length and the most drafted tokens that it could use.
     pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, DraftLength, usize)> {
         let generating = self
             .completions

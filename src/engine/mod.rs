@@ -8,6 +8,7 @@ mod draft;
 mod embed;
 mod embedder;
 mod generation;
+mod images;
 mod park;
 mod prefill;
 mod readout;

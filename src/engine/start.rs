@@ -7,6 +7,7 @@ use super::adapters::AdapterSet;
 use super::command::{Command, Submitter};
 use super::draft::{DraftOptions, Drafter, MAX_DRAFT, check_vocabularies};
 use super::embedder::{Embedder, StepSize};
+use super::images::ImageQueue;
 use super::park::Footprint;
 use super::runner::{ModelRole, ModelRunner};
 use super::worker::{Worker, check_files};
@@ -14,7 +15,7 @@ use crate::backend::Device;
 use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::media::Encoder;
-use crate::models::{Embedding, Model};
+use crate::models::{Embedding, Model, TokenLimits};
 use crate::placement::budget::Budget;
 use crate::placement::{Devices, Options, budget};
 use crate::storage::identity::Identity;
@@ -34,6 +35,7 @@ pub struct Companions<'a> {
     pub drafts: DraftOptions,
     /// An image projector. The main model is then one that takes images.
     pub projector: Option<&'a Gguf>,
+    pub image_tokens: TokenLimits,
     /// Those that the main model was built with.
     pub adapters: Arc<AdapterSet>,
 }
@@ -41,7 +43,7 @@ pub struct Companions<'a> {
 impl Engine {
     pub fn start(
         target: Source,
-        &Companions { draft, ref drafts, projector, ref adapters }: &Companions,
+        &Companions { draft, ref drafts, projector, image_tokens, ref adapters }: &Companions,
         tokenizer: Arc<Tokenizer>,
         devices: &Devices,
         options: &Options,
@@ -56,9 +58,10 @@ impl Engine {
                 .and_then(|own| check_vocabularies(&tokenizer, &own))
                 .map_err(about_draft)?;
         }
-        let encoder = projector.map(|file| Encoder::load(file, target.model, &tokenizer, devices.main()));
+        let encoder = projector.map(|file| Encoder::load(file, image_tokens, target.model, &tokenizer, devices.main()));
         let (encoder, images) = encoder.transpose().map_err(|error| error.during("cannot use the projector"))?.unzip();
-        let image_rows = images.as_ref().map_or(0, |reader| reader.tokens);
+        let images_see_ahead = target.model.images_see_ahead;
+        let image_rows = images.as_ref().filter(|_| images_see_ahead).map_or(0, |reader| reader.most_tokens());
         let longest = drafts.longest(draft.is_some());
         ensure!(longest <= MAX_DRAFT, "--spec-draft-n-max is {longest}: the limit is {MAX_DRAFT}");
         let work = budget::Workload {
@@ -96,7 +99,8 @@ impl Engine {
             draft.zip(draft_budget).map(|(draft, budget)| load(ModelRole::Draft, draft, devices.main(), budget));
         let (draft, draft_identity) = draft.transpose().map_err(about_draft)?.unzip();
         // Last, since it is placed by what memory is left.
-        let (runner, identity) = load(ModelRole::Target, target, devices, budget)?;
+        let (mut runner, identity) = load(ModelRole::Target, target, devices, budget)?;
+        runner.sched.awaits_images = true;
 
         check_files(&files)?;
         let versions = files.iter().map(|file| file.version()).collect();
@@ -114,7 +118,11 @@ impl Engine {
             boundary_spacing,
             next_request: Arc::default(),
         };
-        let mut worker = Worker::new(runner, drafter, encoder, embedder, files, submitter.clone(), context);
+        let queue = encoder.map(|encoder| ImageQueue::start(encoder, commands.clone())).transpose()?;
+        let mut worker = Worker::new(runner, drafter, queue, embedder, files, submitter.clone(), context);
+        for runner in worker.runners() {
+            runner.sched.images_see_ahead = images_see_ahead;
+        }
         let footprint = Footprint::new(worker.runners(), devices.main().is_host(), options);
         let shared_cache = worker.shared_cache.clone();
         let log = tracing::Span::current();

@@ -9,7 +9,7 @@ use super::*;
 use crate::backend::select::DeviceId;
 use crate::check::model::Recorded;
 use crate::gguf::Gguf;
-use crate::models::Model;
+use crate::models::{Extras, Model};
 use crate::placement::{self, DeviceChoice, Devices, Offload, Options};
 use crate::program::CacheType;
 use crate::quant::DType;
@@ -314,6 +314,58 @@ fn failed_step_loses_only_its_own_request() {
     assert!(events.iter().any(|event| matches!(event, Event::Failed(error) if error.to_string() == "out of memory")));
     let after = engine.ask(&text(1, 40));
     assert_eq!((after.computed, after.tokens()), (1, before.tokens()));
+}
+
+#[test]
+fn failed_step_of_an_encoder_loses_only_its_own_inputs() {
+    let steps_left = AtomicIsize::new(0);
+    let card = Card::boxed("cpu", 0, move |_| match steps_left.fetch_sub(1, Ordering::Relaxed) {
+        0 => Err(Error::system("out of memory")),
+        _ => Ok(()),
+    });
+    let devices = |_: &Model| Devices::new(vec![card], || unreachable!(), Offload::default()).unwrap();
+    let engine = start_with(&fixture("encoders/bert.gguf"), &Options::default(), devices);
+    let embed = || {
+        let (sink, result) = mpsc::channel();
+        let input = EmbeddingInput { tokens: vec![Token(5); 4], second_start: None };
+        let _open = engine.embed("input", vec![input], Default::default(), move |vectors| drop(sink.send(vectors)));
+        result.recv().unwrap()
+    };
+    assert_eq!(embed().unwrap_err().to_string(), "out of memory");
+    assert_eq!(embed().unwrap().len(), 1);
+}
+
+#[test]
+fn others_go_on_while_an_image_is_encoded_and_when_that_fails() {
+    let (entered, has_entered) = mpsc::channel();
+    let (verdicts, verdict) = mpsc::channel::<Result<()>>();
+    let verdict = Mutex::new(verdict);
+    // The projector's programs have no cache.
+    let card = Card::boxed("cpu", 0, move |attention_layers| match attention_layers {
+        0 => entered.send(()).map_or(Ok(()), |()| verdict.lock().unwrap().recv().unwrap_or(Ok(()))),
+        _ => Ok(()),
+    });
+    let devices = Devices::new(vec![card], || unreachable!(), Offload::default()).unwrap();
+    let [gguf, projector] = ["gemma3.gguf", "gemma3-mmproj.gguf"].map(|name| Gguf::open(&fixture(name)).unwrap());
+    let model = Model::with(&gguf, &Extras { images: true, ..Extras::default() }).unwrap();
+    let companions = Companions { projector: Some(&projector), ..Companions::default() };
+    let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf).unwrap());
+    let options = Options { slots: 2, ..options() };
+    let engine =
+        Engine::start(Source { gguf: &gguf, model: &model }, &companions, tokenizer, &devices, &options).unwrap();
+    let image = engine.read_image(&fs::read(fixture("image-a.png")).unwrap()).unwrap();
+    let request = || Request { images: vec![image.clone()], slot: Some(1), ..engine.request(image.tokens(), 2) };
+
+    let (sink, events) = mpsc::channel();
+    let _open = engine.submit(request(), move |event| drop(sink.send(event))).unwrap();
+    has_entered.recv().unwrap();
+    assert_eq!(engine.ask(&text(1, 40)).tokens().len(), 6);
+    verdicts.send(Err(Error::system("out of memory"))).unwrap();
+    assert!(
+        events.iter().any(|event| matches!(event, Event::Failed(error) if error.to_string().contains("out of memory")))
+    );
+    drop(verdicts);
+    assert_eq!(engine.begin(request())().tokens().len(), 2);
 }
 
 #[test]

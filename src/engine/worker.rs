@@ -8,19 +8,20 @@ use std::time::{Duration, Instant};
 
 use super::command::{Command, SlotCommand, Snapshots, Submitter};
 use super::draft::Drafter;
-use super::embedder::Embedder;
+use super::embedder::{Embedder, InputId};
 use super::generation::{Generation, Next, Reading};
+use super::images::ImageQueue;
 use super::prefill::PrefillBudget;
 use super::readout::{Delivery, Readout, Share};
 use super::request::{Finish, Request};
 use super::runner::{ModelRole, ModelRunner};
 use super::shared_cache::SharedCache;
 use super::status::{Counters, SlotStatus, Status, stopping};
+use crate::Token;
 use crate::backend::Results;
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
 use crate::gguf::MappedFile;
-use crate::media::Encoder;
 use crate::program::{Step, Want};
 use crate::sample::{Params, Sampler};
 use crate::sched::{Outcome, RequestId, Scheduler, SequenceId};
@@ -35,7 +36,7 @@ pub struct Worker {
     target: ModelRunner,
     pub shared_cache: Arc<SharedCache>,
     drafter: Drafter,
-    encoder: Option<Encoder>,
+    images: Option<ImageQueue>,
     embedder: Option<Embedder>,
     submitter: Submitter,
     /// All that the models' weights are read from.
@@ -57,7 +58,7 @@ impl Worker {
     pub fn new(
         target: ModelRunner,
         drafter: Drafter,
-        encoder: Option<Encoder>,
+        images: Option<ImageQueue>,
         embedder: Option<Embedder>,
         files: Vec<Arc<MappedFile>>,
         submitter: Submitter,
@@ -68,7 +69,7 @@ impl Worker {
             target,
             shared_cache: Arc::new(SharedCache::new()),
             drafter,
-            encoder,
+            images,
             embedder,
             files,
             tokenizer: submitter.tokenizer.clone(),
@@ -130,7 +131,8 @@ impl Worker {
             let step = self.target.plan()?;
             self.note_admissions();
             self.show_status();
-            let busy = has_encoded || step.is_some() || self.target.sched.is_transferring();
+            let has_supplied = self.supply_images();
+            let busy = has_encoded || has_supplied || step.is_some() || self.target.sched.is_transferring();
             if let Some(step) = step {
                 self.step(step)?;
                 self.run_deferred()?;
@@ -183,6 +185,14 @@ impl Worker {
                 }
             }
             Command::Checked(id) => self.resume(id),
+            Command::Encoded(image, result) => {
+                check_files(&self.files)?;
+                let images = self.images.as_mut().expect("only its queue encodes an image");
+                for (id, error) in images.receive(&image, result, &self.target.sched, &self.requests) {
+                    self.abort(id, Some(error));
+                }
+                self.supply_images();
+            }
             Command::Wake(parked, counters) => {
                 self.counters = counters;
                 for (runner, parked) in self.runners().zip(parked) {
@@ -197,6 +207,11 @@ impl Worker {
             Command::Stop => self.running = false,
         }
         Ok(())
+    }
+
+    /// Returns whether a sequence that has waited for an image can go on.
+    fn supply_images(&mut self) -> bool {
+        self.images.as_mut().is_some_and(|images| images.supply(&mut self.target.sched, &self.requests))
     }
 
     /// Lets a sequence go on that has waited for its grammar.
@@ -293,13 +308,11 @@ impl Worker {
         step.set_adapters(self.target.sched.in_flight().map(|id| &self.requests[&id.request].adapters.scales[..]));
         let shares = self.ask_for_outputs(&mut step);
         let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
-        let image =
-            |media: &[_]| self.requests.values().flat_map(Generation::images).find(|image| image.media() == media);
+        if let Some(images) = &mut self.images {
+            images.fill(&mut step, sched, &self.requests);
+        }
         let start = Instant::now();
-        let result = self.shared_cache.lend(&mut sched.cache, || {
-            self.encoder.as_mut().map_or(Ok(()), |encoder| encoder.fill(&mut step, image))?;
-            tiers.backend.compute(&step)
-        });
+        let result = self.shared_cache.lend(&mut sched.cache, || tiers.backend.compute(&step));
         check_files(&self.files)?;
         let read = |results: &Results| {
             for (id, share) in shares {
@@ -374,9 +387,13 @@ impl Worker {
         if let Some((step, inputs)) = embedder.plan() {
             let start = Instant::now();
             let backend = &mut self.target.tiers.backend;
-            let hidden = self.shared_cache.lend(&mut self.target.sched.cache, || backend.compute(&step))?.hidden;
-            let states = hidden[0].to_host()?;
+            let compute = || Ok(backend.compute(&step)?.hidden[0].to_host()?.into_owned());
+            let result: Result<Vec<f32>> = self.shared_cache.lend(&mut self.target.sched.cache, compute);
             check_files(&self.files)?;
+            let states = match result {
+                Ok(states) => states,
+                Err(error) => return self.fail_encoder_step(&inputs, error).map(|()| true),
+            };
             self.counters.steps += 1;
             self.counters.sequences_in_steps += inputs.len() as u64;
             self.counters.prompt_tokens += step.tokens.len() as u64;
@@ -417,6 +434,18 @@ impl Worker {
         Ok(())
     }
 
+    /// As [`Self::fail_step`]. An encoder has no pages, so the device is asked for a step of one token.
+    fn fail_encoder_step(&mut self, inputs: &[InputId], error: Error) -> Result<()> {
+        let mut probe = Step::default();
+        probe.push(&[Token(0)], 0, Vec::new(), None, 0);
+        self.target.tiers.backend.compute(&probe).map_err(|_| error.clone())?;
+        tracing::error!("{error}");
+        for input in inputs {
+            self.abort(input.batch, Some(Error::system(&error)));
+        }
+        Ok(())
+    }
+
     fn finish(&mut self, id: SequenceId, finish: Finish) {
         self.target.sched.finish(id);
         let open = "a finishing request is open";
@@ -437,7 +466,7 @@ impl Worker {
         }));
         status.queued = sched.queued() + self.embedder.as_ref().map_or(0, Embedder::waiting);
         status.usage = sched.cache.usage();
-        let encoded_images = self.encoder.as_ref().map_or(0, |encoder| encoder.encoded);
+        let encoded_images = self.images.as_ref().map_or(0, |images| images.encoded);
         status.counters = Counters { preemptions: sched.preemptions, encoded_images, ..self.counters };
     }
 }

@@ -7,7 +7,7 @@ use super::replicas;
 use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, Source};
 use crate::error::{Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::{Extras, Model, Pooling, choose_rope_factors};
+use crate::models::{Extras, Model, Pooling, TokenLimits, choose_rope_factors};
 use crate::placement::{DeviceChoice, Devices, Offload, Options, budget};
 use crate::text::Tokenizer;
 
@@ -15,6 +15,7 @@ use crate::text::Tokenizer;
 #[derive(Debug, Clone, Default)]
 pub struct LoadPlan {
     pub projector: Option<PathBuf>,
+    pub image_tokens: TokenLimits,
     pub draft: Option<PathBuf>,
     /// The draft head that the model's repository or folder has as a file of its own.
     pub head: Option<PathBuf>,
@@ -87,6 +88,7 @@ pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neigh
         draft: draft.as_ref().map(|(model, gguf)| Source { gguf, model }),
         drafts: plan.drafts.clone(),
         projector: projector.as_ref(),
+        image_tokens: plan.image_tokens,
         adapters: Arc::new(AdapterSet::new(adapters.iter().map(|(_, file)| file).zip(&plan.adapters))?),
     };
     let start =
@@ -104,7 +106,10 @@ pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neigh
             longest_draft: plan.drafts.longest(draft.is_some()),
         };
         // The projector is loaded first, on the main device.
-        let projector_bytes = projector.as_ref().map_or(0, Gguf::file_bytes);
+        let projector_bytes = match &projector {
+            Some(file) => file.embedded_tower()?.as_ref().unwrap_or(file).tensor_bytes(),
+            None => 0,
+        };
         neighbours.make_room(&|margin| {
             let has_room = |devices: &Devices, options: &Options| {
                 budget::has_room(&work, devices, options, margin + projector_bytes)

@@ -86,7 +86,10 @@ fn gguf(data: &[u8]) {
 }
 
 fn load(file: &Gguf) {
-    let _ = (Model::new(file).and_then(|model| prefill_and_decode(&model.program)), Projector::new(file));
+    let _ = (
+        Model::new(file).and_then(|model| prefill_and_decode(&model.program)),
+        Projector::new(file, Default::default()),
+    );
 }
 
 /// A model that was accepted has shapes that the kernels can take.

@@ -20,7 +20,7 @@ pub struct MappedFile {
     pub(super) map: Mmap,
     file: File,
     stamp: Stamp,
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 /// A write changes the time before it changes a byte. Renaming, replacing or deleting the file changes neither, and

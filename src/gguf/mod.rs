@@ -192,6 +192,10 @@ impl Gguf {
         self.files.iter().map(|file| file.map.len() as u64).sum()
     }
 
+    pub fn tensor_bytes(&self) -> u64 {
+        self.tensors.iter().map(|tensor| tensor.data.len() as u64).sum()
+    }
+
     /// One for each part.
     pub fn files(&self) -> &[Arc<MappedFile>] {
         &self.files

@@ -1,10 +1,9 @@
-//! Images: from a file's bytes to the pixels that an encoder takes.
+//! Images: from a file's bytes to RGB pixels.
 
 use std::io::Cursor;
 
 use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 
-use super::resize;
 use crate::error::{Context, Result, ensure};
 
 /// The most pixels in an image. It is checked before anything is decoded.
@@ -38,9 +37,9 @@ pub fn pixels(bytes: &[u8]) -> Result<u64> {
     Ok(open(bytes)?.1)
 }
 
-/// Decodes a PNG, JPEG, WebP or GIF, turns it upright, and stretches it to `size` by `size` RGB pixels. What is
-/// transparent is laid on white, and of an animation the first frame counts.
-pub fn decode(bytes: &[u8], size: usize) -> Result<Vec<u8>> {
+/// Decodes a PNG, JPEG, WebP or GIF, and turns it upright. What is transparent is laid on white, and of an animation the
+/// first frame counts.
+pub fn decode(bytes: &[u8]) -> Result<RgbImage> {
     let (mut decoder, _) = open(bytes)?;
     let orientation = decoder.orientation();
     let mut image = in_8_bits(DynamicImage::from_decoder(decoder).context(|| FAILURE)?);
@@ -48,8 +47,7 @@ pub fn decode(bytes: &[u8], size: usize) -> Result<Vec<u8>> {
     if let Ok(orientation) = orientation {
         image.apply_orientation(orientation);
     }
-    let image = on_white(image);
-    Ok(resize::bilinear(&image, [image.width() as usize, image.height() as usize], [size, size]))
+    Ok(on_white(image))
 }
 
 /// The colours under transparent pixels are ones that nobody has seen.

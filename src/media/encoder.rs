@@ -1,152 +1,117 @@
-//! Images in prompts. An image stands in a prompt as a run of media tokens made from a hash of its pixels, so the
-//! cache treats it like text, and it is encoded only when a step has to compute it.
+//! Runs a projector's programs on an image.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-
-use sha2::{Digest, Sha256};
-
-use crate::Token;
+use super::{Image, ImageReader};
 use crate::backend::Device;
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::{MEDIA, Model, Projector};
+use crate::models::{Model, Projector, TokenLimits};
 use crate::placement::Stateless;
-use crate::program::{InputRows, RowBlock, Step};
+use crate::program::{AXES, OpKind, Position};
 use crate::storage::identity;
 use crate::text::Tokenizer;
 
-/// The embeddings of this many images stay on the device, for when the text before an image changes.
-const REMEMBERED: usize = 16;
-
-#[derive(Clone)]
-pub struct Image {
-    pixels: Arc<[u8]>,
-    tokens: Arc<[Token]>,
-}
-
-impl Image {
-    /// What stands for the image in a prompt: its media tokens between their delimiters.
-    pub fn tokens(&self) -> &[Token] {
-        &self.tokens
-    }
-
-    /// What it takes in memory.
-    pub fn bytes(&self) -> usize {
-        self.pixels.len()
-    }
-
-    pub fn media(&self) -> &[Token] {
-        &self.tokens[1..self.tokens.len() - 1]
-    }
-}
-
-/// The part that works on any thread.
-pub struct ImageReader {
-    size: usize,
-    pub tokens: usize,
-    delimiters: [Token; 2],
-    /// Another projector makes other cells of the same pixels.
-    fingerprint: u128,
-}
-
-impl ImageReader {
-    pub fn read(&self, bytes: &[u8]) -> Result<Image> {
-        let pixels = crate::media::decode(bytes, self.size)?;
-        let digest = Sha256::new().chain_update(self.fingerprint.to_le_bytes()).chain_update(&pixels).finalize();
-        let words = digest.as_chunks().0.iter().map(|&word| Token::media(u32::from_le_bytes(word)));
-        let [start, end] = self.delimiters;
-        let tokens = [start].into_iter().chain(words.cycle().take(self.tokens)).chain([end]).collect();
-        Ok(Image { pixels: pixels.into(), tokens })
-    }
-}
+/// Rows that need not be in one step, windows or tokens, go about this many at a time.
+const STEP_ROWS: usize = 1024;
 
 pub struct Encoder {
     projector: Projector,
-    encoder: Stateless,
+    tower: Vec<Stateless>,
     projection: Stateless,
-    recent: VecDeque<(Vec<Token>, Arc<dyn RowBlock>)>,
-    /// How many images have been encoded.
-    pub encoded: u64,
 }
 
 impl Encoder {
-    pub fn load(file: &Gguf, model: &Model, tokenizer: &Tokenizer, device: &dyn Device) -> Result<(Self, ImageReader)> {
-        let projector = Projector::new(file)?;
+    pub fn load(
+        file: &Gguf,
+        limits: TokenLimits,
+        model: &Model,
+        tokenizer: &Tokenizer,
+        device: &dyn Device,
+    ) -> Result<(Self, ImageReader)> {
+        let projector = Projector::new(file, limits)?;
         let own = projector.projection.output_width();
-        let wanted = model.width;
+        let wanted = model.media_width;
         ensure!(own == wanted, "it makes embeddings of width {own}, and the model takes {wanted}: use the model's own");
-        let [start, end] = Projector::DELIMITERS.map(|text| {
+        let [start, end] = projector.delimiters.map(|text| {
             tokenizer.special(text).context(|| format!("the model has no {text} token: use its own projector"))
         });
-        let size = projector.image_size;
-        let tokens = projector.tokens();
-        let reader =
-            ImageReader { size, tokens, delimiters: [start?, end?], fingerprint: identity::fingerprint(file, "clip") };
+        let has_axes = |kind: &OpKind| matches!(kind, OpKind::RopeStore(op) if op.rope.axes.is_some());
+        let reader = ImageReader {
+            geometry: projector.geometry.clone(),
+            delimiters: [start?, end?],
+            is_on_grid: model.program.ops.iter().any(|op| has_axes(&op.kind)),
+            fingerprint: identity::fingerprint(file.embedded_tower()?.as_ref().unwrap_or(file), "clip"),
+        };
         Ok((Self::new(projector, device)?, reader))
     }
 
-    fn new(projector: Projector, device: &dyn Device) -> Result<Self> {
-        let encoder = Stateless::load(device, &projector.encoder, projector.patches())?;
-        let projection = Stateless::load(device, &projector.projection, projector.tokens())?;
-        Ok(Self { projector, encoder, projection, recent: VecDeque::new(), encoded: 0 })
-    }
-
-    fn embeddings(&mut self, image: &Image) -> Result<Arc<dyn RowBlock>> {
-        let known = self.recent.iter().position(|(media, _)| media == image.media());
-        let entry = match known.and_then(|index| self.recent.remove(index)) {
-            Some(entry) => entry,
-            None => {
-                let features = self.encoder.run(self.projector.cut(&image.pixels))?;
-                self.encoded += 1;
-                (image.media().to_vec(), self.projection.run(self.projector.pool(&features.to_host()?))?)
-            }
-        };
-        self.recent.truncate(REMEMBERED - 1);
-        self.recent.push_front(entry);
-        Ok(self.recent[0].1.clone())
-    }
-
-    /// Gives a step the rows of its media tokens. `image` finds the one with these media tokens.
-    pub fn fill<'a>(&mut self, step: &mut Step, image: impl Fn(&[Token]) -> Option<&'a Image>) -> Result<()> {
-        for span in step.spans.iter().filter(|span| span.bidirectional) {
-            let image = image(&step.tokens[span.rows.clone()]).expect("a request brings the images of its prompt");
-            step.inputs.push(InputRows { name: MEDIA, first_row: span.rows.start, rows: self.embeddings(image)? });
+    pub(super) fn new(projector: Projector, device: &dyn Device) -> Result<Self> {
+        let geometry = &projector.geometry;
+        let each = geometry.merge.pow(2);
+        let patches = geometry.most_tokens() * each;
+        let window = geometry.window.map_or(patches, |side| side.saturating_mul(side).saturating_mul(each));
+        let mut tower = Vec::new();
+        for stage in &projector.tower {
+            let rows = if stage.is_windowed { patches.min(STEP_ROWS.max(window)) } else { patches };
+            let spans = if stage.is_windowed { rows / each } else { 1 };
+            let loaded = Stateless::load_for_spans(device, &stage.program, rows, spans);
+            let tokens = geometry.most_tokens();
+            tower.push(
+                loaded.map_err(|error| {
+                    error.during(format_args!("for images of {tokens} tokens (--image-max-tokens)"))
+                })?,
+            );
         }
-        Ok(())
+        let projection = Stateless::load(device, &projector.projection, geometry.most_tokens().min(STEP_ROWS))?;
+        Ok(Self { projector, tower, projection })
+    }
+
+    /// A row for each of the image's media tokens.
+    pub fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
+        let Self { projector, tower, projection } = self;
+        let windows = projector.geometry.windows(image.grid);
+        let tokens = windows.concat();
+        let (mut states, positions) = projector.patches(&image.pixels, image.grid, &tokens);
+        let window_rows: Vec<usize> =
+            windows.iter().map(|window| window.len() * projector.geometry.merge.pow(2)).collect();
+        for (stage, loaded) in projector.tower.iter().zip(tower) {
+            let spans = if stage.is_windowed { &window_rows[..] } else { &[positions.len()] };
+            states = run_in_steps(loaded, &states, &positions, spans)?;
+        }
+
+        let mut in_reading_order: Vec<_> = tokens.iter().zip(states.chunks(states.len() / tokens.len())).collect();
+        in_reading_order.sort_by_key(|&(token, _)| token);
+        let mut embeddings = Vec::new();
+        for run in in_reading_order.chunks(projection.max_rows) {
+            let mut merged = Vec::new();
+            for (_, states) in run {
+                projector.merge(states, &mut merged);
+            }
+            embeddings.extend(run_in_steps(projection, &merged, &vec![[0; AXES]; run.len()], &[run.len()])?);
+        }
+        Ok(embeddings)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::backend::select::DeviceId;
-    use crate::testing::fixture;
-
-    /// The real encoder's heads of 72 must be padded, and the test file's need not be, so here they are made to.
-    #[test]
-    fn padded_heads_give_the_embeddings_of_transformers() {
-        let record: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(fixture("gemma3-vision.json")).unwrap()).unwrap();
-        let expected: Vec<Vec<f32>> =
-            serde_json::from_value(record["image_embeddings"]["image-b.png"].clone()).unwrap();
-        let file = Gguf::open(&fixture("gemma3-mmproj.gguf")).unwrap();
-        let device = DeviceId::Cpu.open(Some(1)).unwrap();
-        let projector = Projector::with_heads_padded_to(&file, 80).unwrap();
-        let is_padded =
-            |op: &crate::program::Op| matches!(&op.kind, crate::program::OpKind::SelfAttend(op) if op.head_dim == 80);
-        assert!(projector.encoder.ops.iter().any(is_padded));
-        let pixels =
-            crate::media::decode(&std::fs::read(fixture("image-b.png")).unwrap(), projector.image_size).unwrap();
-        let image = Image { pixels: pixels.into(), tokens: [Token(0); 3].into() };
-        let mut encoder = Encoder::new(projector, &*device).unwrap();
-        let embeddings = encoder.embeddings(&image).unwrap().to_host().unwrap().into_owned();
-        let errors = embeddings.iter().zip(expected.concat()).map(|(found, expected)| (found - expected).abs());
-        let errors: Vec<_> = errors.collect();
-        assert!(
-            errors.len() == 36 * 128 && errors.iter().all(|&error| error < 0.01),
-            "{:?}",
-            errors.iter().copied().reduce(f32::max)
-        );
+/// `spans` are the numbers of consecutive rows that attend to each other. A step has as many as fit.
+fn run_in_steps(
+    loaded: &mut Stateless,
+    features: &[f32],
+    positions: &[Position],
+    mut spans: &[usize],
+) -> Result<Vec<f32>> {
+    let mut results = Vec::new();
+    let mut first = 0;
+    while !spans.is_empty() {
+        let mut count = 1;
+        let mut rows = spans[0];
+        while spans.get(count).is_some_and(|next| rows + next <= loaded.max_rows) {
+            rows += spans[count];
+            count += 1;
+        }
+        let own = features[first * loaded.width..][..rows * loaded.width].to_vec();
+        results.extend_from_slice(&loaded.run_spans(own, &positions[first..first + rows], &spans[..count])?.to_host()?);
+        first += rows;
+        spans = &spans[count..];
     }
+    Ok(results)
 }

@@ -25,17 +25,17 @@ mod nemotron_h;
 mod olmo2;
 mod qwen_hybrid;
 mod qwen_vl;
-mod siglip;
 mod step35;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 pub use bert::SEGMENT_AXIS;
 use blocks::lora::Adapters;
 pub use blocks::net::{FEATURES, HIDDEN, MEDIA};
 use blocks::net::{Layer, Net};
 pub use embedding::{Embedding, Pooling, normalise};
-pub use siglip::Projector;
+pub use vision::{Geometry, Projector, Sizing, TokenLimits};
 
 use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
@@ -52,6 +52,8 @@ pub struct Model {
     pub vocabulary: usize,
     /// It attends both ways, keeps nothing and has no logits.
     pub is_encoder: bool,
+    /// The length of a row of the input [`MEDIA`].
+    pub media_width: usize,
     /// Whether an image's cells attend to each other both ways, and so have to be in one step.
     pub images_see_ahead: bool,
     /// Present if the program has the output [`HIDDEN`].
@@ -193,6 +195,7 @@ impl Model {
             program,
             trained_context,
             is_encoder: net.is_encoder,
+            media_width: net.media.map_or(net.width, |media| media.width),
             images_see_ahead: net.images_see_ahead,
             embedding,
             architecture,

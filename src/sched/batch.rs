@@ -1,5 +1,7 @@
 //! Fills a step with rows, and takes note of what it computed.
 
+use std::ops::Range;
+
 use super::draft::MOST_REPLAYED;
 use super::{Life, RequestId, Scheduler, Sequence, SequenceId};
 use crate::Token;
@@ -44,7 +46,8 @@ pub struct Mix {
 impl Sequence {
     /// Whether its next token is one short step away. A rejected draft leaves a recurrent model a few to compute again.
     fn is_decoding(&self) -> bool {
-        self.pending() == 1 || (self.is_replying && (1..=MOST_REPLAYED).contains(&self.pending()))
+        let is_short = self.pending() == 1 || (self.is_replying && (1..=MOST_REPLAYED).contains(&self.pending()));
+        is_short && self.image_rows() == 0
     }
 
     /// The checkpoints after `from`, up to `to`, in order.
@@ -72,6 +75,22 @@ impl Sequence {
 }
 
 impl Scheduler {
+    /// The cell that a sequence would compute next, if it is an image's that has yet to be supplied.
+    fn awaited_cell(&self, sequence: &Sequence) -> Option<usize> {
+        let cell = sequence.tokens.len() - sequence.pending();
+        (self.awaits_images && sequence.image_rows() > 0 && !sequence.supplied.contains(&cell)).then_some(cell)
+    }
+
+    /// The sequences that wait for an image, oldest first, each with one of its cells.
+    pub fn awaiting_images(&self) -> Vec<(SequenceId, usize)> {
+        self.active.iter().filter_map(|sequence| Some((sequence.id, self.awaited_cell(sequence)?))).collect()
+    }
+
+    pub fn supply_image(&mut self, id: SequenceId, cells: Range<usize>) {
+        let index = self.position(id);
+        self.active[index].supplied = cells;
+    }
+
     /// The next step, if any sequence can run. The cache's actions come before it.
     pub fn plan(&mut self) -> Option<Step> {
         self.assign_slots();
@@ -98,28 +117,35 @@ impl Scheduler {
             let (tables, state) = self.cache.extend(trial.as_mut().unwrap_or(hold), rows + drafted);
             let outputs = usize::from(rows == pending) + drafted;
             step.push(&[&tokens[start..start + rows], drafts].concat(), start, tables, state, outputs);
-            step.spans.last_mut().expect("it was just added").bidirectional = tokens[start].is_media();
+            step.spans.last_mut().expect("it was just added").bidirectional =
+                self.images_see_ahead && tokens[start].is_media();
             self.in_flight.push((*id, rows));
         }
         (!self.in_flight.is_empty()).then_some(step)
     }
 
-    /// Each active sequence's rows. Every decoding one has its row, and images come next, whole or not at all. Half of
+    /// Each active sequence's rows. Every decoding one has its row, and images that see ahead come next, whole or not at all. Half of
     /// the rest goes to the shortest prompts, so that a long one holds nobody up, and then the oldest come first.
     fn share_rows(&self) -> Vec<usize> {
         let mut rows: Vec<_> = self.active.iter().map(|sequence| usize::from(sequence.is_decoding())).collect();
         let decoding: usize = rows.iter().sum();
         let mut spare = self.config.step_rows - decoding;
-        for (index, image) in self.active.iter().map(Sequence::image_rows).enumerate() {
-            if (1..=spare).contains(&image) {
+        for (index, sequence) in self.active.iter().enumerate() {
+            let image = sequence.image_rows();
+            if self.images_see_ahead && self.awaited_cell(sequence).is_none() && (1..=spare).contains(&image) {
                 rows[index] = image;
                 spare -= image;
             }
         }
         let chunk = |sequence: &Sequence| {
-            let text = sequence.uncomputed().iter().take(self.config.step_rows).take_while(|token| !token.is_media());
+            let is_image = sequence.image_rows() > 0;
+            let alike = sequence
+                .uncomputed()
+                .iter()
+                .take(self.config.step_rows)
+                .take_while(|token| token.is_media() == is_image);
             let start = sequence.tokens.len() - sequence.pending();
-            let most = text.count();
+            let most = alike.count();
             if most <= 1 || self.cache.recurrent_group().is_none() {
                 return most;
             }
@@ -137,9 +163,12 @@ impl Scheduler {
             // Shorter chunks keep the others' tokens coming during a long prefill.
             spare = spare.min(self.prefill_rows);
         }
-        let prefills_text =
-            |sequence: &Sequence| sequence.pending() > 1 && !sequence.is_decoding() && sequence.image_rows() == 0;
-        let oldest_first: Vec<_> = (0..rows.len()).filter(|&index| prefills_text(&self.active[index])).collect();
+        let is_divisible = |sequence: &Sequence| {
+            sequence.image_rows() == 0 || (!self.images_see_ahead && self.awaited_cell(sequence).is_none())
+        };
+        let prefills =
+            |sequence: &Sequence| sequence.pending() > 1 && !sequence.is_decoding() && is_divisible(sequence);
+        let oldest_first: Vec<_> = (0..rows.len()).filter(|&index| prefills(&self.active[index])).collect();
         let mut shortest_first = oldest_first.clone();
         shortest_first.sort_by_key(|&index| self.active[index].pending());
         for (order, kept) in [(shortest_first, spare.div_ceil(2)), (oldest_first, 0)] {

@@ -26,7 +26,7 @@ use crate::cache::{Cache, Hold, Load, Namespace, SlotId, Tier};
 #[derive(Debug, Clone)]
 pub struct Config {
     pub slots: usize,
-    /// The most rows in a step; at least `slots` and one image.
+    /// The most rows in a step; at least `slots` and, if images see ahead, one image.
     pub step_rows: usize,
     /// The most drafted tokens in a step.
     pub draft_rows: usize,
@@ -111,6 +111,8 @@ struct Sequence {
     trial: Option<Hold>,
     /// How often `tokens` has lost a run, which a follower cannot tell from their number.
     shifts: usize,
+    /// The cells of the image whose embeddings are at hand.
+    supplied: Range<usize>,
 }
 
 impl Sequence {
@@ -131,6 +133,7 @@ impl Sequence {
             drafts: Vec::new(),
             trial: None,
             shifts: Default::default(),
+            supplied: 0..0,
         }
     }
 }
@@ -160,6 +163,10 @@ pub struct Scheduler {
     pub preemptions: u64,
     /// The most rows of prompts in a step that also has a decoding sequence. Zero holds them back.
     pub prefill_rows: usize,
+    /// Whether an image's cells attend to each other, and so are computed in one step. Otherwise they are cut as text is.
+    pub images_see_ahead: bool,
+    /// Whether a sequence stops before each image until [`Self::supply_image`].
+    pub awaits_images: bool,
 }
 
 impl Scheduler {
@@ -167,6 +174,8 @@ impl Scheduler {
         let slots = (0..config.slots).map(|_| Slot::default()).collect();
         Self {
             prefill_rows: (config.step_rows / 4).max(64),
+            images_see_ahead: true,
+            awaits_images: false,
             config,
             cache,
             queue: VecDeque::new(),

@@ -35,3 +35,4 @@ mod slots;
 mod support;
 mod terminal;
 mod tool_calls;
+mod vision;

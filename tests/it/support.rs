@@ -284,9 +284,24 @@ pub fn record(name: &str) -> Value {
 /// A model of tests/models on these devices, where two simulated cards are at hand. `None` if a wgpu adapter is needed
 /// and there is none.
 pub fn start_on(devices: &str, model: &str, flags: &[&str]) -> Option<Server> {
+    start_file_on(devices, &fixture(&format!("{model}.gguf")), flags)
+}
+
+/// One of the folders that `.ci/references` makes.
+pub fn references(part: &str) -> Option<PathBuf> {
+    let usual = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("target/references");
+    let folder = std::env::var_os("SEGNO_TEST_REFERENCES").map_or_else(usual, PathBuf::from).join(part);
+    if !folder.is_dir() {
+        skip(format_args!("{} is missing: run .ci/references", folder.display()));
+    }
+    folder.is_dir().then_some(folder)
+}
+
+/// As [`start_on`], for any file.
+pub fn start_file_on(devices: &str, path: &str, flags: &[&str]) -> Option<Server> {
     let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let search = std::env::join_paths([ptxsim()].into_iter().chain(std::env::split_paths(&search))).unwrap();
-    let mut command = segno(&["-m", &fixture(&format!("{model}.gguf")), "--device", devices, "-t", "1"]);
+    let mut command = segno(&["-m", path, "--device", devices, "-t", "1"]);
     match Server::spawn(command.args(flags).env("LD_LIBRARY_PATH", search).env("PTXSIM_DEVICES", "2")) {
         Err(log) if devices.contains("wgpu") && !log.contains("device: ") => skip(log),
         server => return Some(server.unwrap()),

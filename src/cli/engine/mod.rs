@@ -98,6 +98,7 @@ impl EngineArgs {
         let gguf = self.model.open(&files.path)?;
         let mut plan = LoadPlan {
             projector: self.companions.projector_path(&self.model, files, &gguf)?,
+            image_tokens: self.companions.image_tokens(),
             draft: self.companions.draft_path(&self.model)?,
             head: self.companions.head_path(&self.model, files)?,
             drafts: self.companions.drafts(),

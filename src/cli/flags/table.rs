@@ -111,8 +111,7 @@ pub const IGNORED: &[&str] = &[
     "--no-agent -no-ag",
 
     "--mmproj-offload LLAMA_ARG_MMPROJ_OFFLOAD",
-    "--no-mmproj-offload", "--mmproj-device -mmdev =V", "--image-min-tokens =N LLAMA_ARG_IMAGE_MIN_TOKENS",
-    "--image-max-tokens =N LLAMA_ARG_IMAGE_MAX_TOKENS", "--mtmd-batch-max-tokens =N LLAMA_ARG_MTMD_BATCH_MAX_TOKENS",
+    "--no-mmproj-offload", "--mmproj-device -mmdev =V", "--mtmd-batch-max-tokens =N LLAMA_ARG_MTMD_BATCH_MAX_TOKENS",
     "--media-allow-private-urls LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS",
 
 

@@ -87,12 +87,20 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The model's own template. If it has none, Mistral's for a vocabulary of theirs, and ChatML for any other.
+    /// The model's own template. If it has none, the format that its control tokens suggest, or else ChatML.
     pub fn from_gguf(gguf: &Gguf, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
         let tool_use = gguf.opt::<String>("tokenizer.chat_template.tool_use")?;
         let source = gguf.opt::<String>("tokenizer.chat_template")?.or_else(|| tool_use.clone());
         let source = source.filter(|source| !source.trim().is_empty());
-        Self::compile(source.as_deref().unwrap_or_else(|| named::for_vocabulary(tokenizer)), tool_use, tokenizer)
+        let guess = || {
+            let name = named::for_vocabulary(tokenizer);
+            tracing::warn!(
+                "the model has no chat template, so chats use the plain {name} format: \
+                 give its own with --chat-template-file"
+            );
+            name
+        };
+        Self::compile(source.as_deref().unwrap_or_else(guess), tool_use, tokenizer)
     }
 
     /// `source` is Jinja, or the name of a well-known format such as `chatml`.

@@ -4,7 +4,7 @@ use crate::Token;
 use crate::text::{TokenKind, Tokenizer};
 
 /// A name; the text before a system, user and assistant message; and the text after any.
-const FORMATS: [(&str, [&str; 3], &str); 8] = [
+const FORMATS: [(&str, [&str; 3], &str); 10] = [
     ("chatml", ["<|im_start|>system\n", "<|im_start|>user\n", "<|im_start|>assistant\n"], "<|im_end|>\n"),
     (
         "command-r",
@@ -16,6 +16,8 @@ const FORMATS: [(&str, [&str; 3], &str); 8] = [
         "<|END_OF_TURN_TOKEN|>",
     ),
     ("gemma", ["", "<start_of_turn>user\n", "<start_of_turn>model\n"], "<end_of_turn>\n"),
+    ("gemma4", ["<|turn>system\n", "<|turn>user\n", "<|turn>model\n"], "<turn|>\n"),
+    ("glm4", ["<|system|>\n", "<|user|>\n", "<|assistant|>\n"], ""),
     (
         "granite",
         [
@@ -41,6 +43,45 @@ const FORMATS: [(&str, [&str; 3], &str); 8] = [
         "<|im_end|>",
     ),
     ("zephyr", ["<|system|>\n", "<|user|>\n", "<|assistant|>\n"], "<|endoftext|>\n"),
+];
+
+/// The formats whose turns do not all have one shape, as Jinja.
+const WRITTEN_OUT: [(&str, &str); 2] = [
+    (
+        "deepseek3",
+        "{% for message in messages %}{% set text = message.content or '' %}\
+         {% if message.role == 'system' %}{{ text + '\n\n' }}\
+         {% elif message.role == 'user' %}{{ '<｜User｜>' + text }}\
+         {% elif message.role == 'assistant' %}{{ '<｜Assistant｜>' + text + '<｜end▁of▁sentence｜>' }}{% endif %}\
+         {% endfor %}{% if add_generation_prompt %}{{ '<｜Assistant｜>' }}{% endif %}",
+    ),
+    (
+        "gpt-oss",
+        "{{ '<|start|>system<|message|>Reasoning: ' + (reasoning_effort or 'medium') }}\
+         {{ '\n\n# Valid channels: analysis, commentary, final. Channel must be included for every message.<|end|>' }}\
+         {% for message in messages %}{% set text = message.content or '' %}\
+         {% if message.role == 'system' %}{{ '<|start|>developer<|message|># Instructions\n\n' + text + '<|end|>' }}\
+         {% elif message.role == 'user' %}{{ '<|start|>user<|message|>' + text + '<|end|>' }}\
+         {% elif message.role == 'assistant' %}{% set is_last = loop.last and not add_generation_prompt %}\
+         {% if is_last and message.reasoning_content %}\
+         {{ '<|start|>assistant<|channel|>analysis<|message|>' + message.reasoning_content + '<|end|>' }}{% endif %}\
+         {{ '<|start|>assistant<|channel|>final<|message|>' + text + ('<|return|>' if is_last else '<|end|>') }}\
+         {% endif %}{% endfor %}{% if add_generation_prompt %}{{ '<|start|>assistant' }}{% endif %}",
+    ),
+];
+
+/// A token that only one format uses, and that format.
+const TELLTALES: [(&str, &str); 10] = [
+    ("<|turn>", "gemma4"),
+    ("<start_of_turn>", "gemma"),
+    ("<|start_header_id|>", "llama3"),
+    ("<|channel|>", "gpt-oss"),
+    ("<|start_of_role|>", "granite"),
+    ("<|START_OF_TURN_TOKEN|>", "command-r"),
+    ("<｜Assistant｜>", "deepseek3"),
+    ("<|observation|>", "glm4"),
+    ("<|im_sep|>", "phi4"),
+    ("<|end|>", "phi3"),
 ];
 
 /// A format in which `[INST]` opens a turn of the user's.
@@ -117,12 +158,16 @@ impl Instruct {
 }
 
 pub fn names() -> String {
-    FORMATS.map(|(name, ..)| name).into_iter().chain(INSTRUCT.map(|format| format.name)).collect::<Vec<_>>().join(", ")
+    let plain = FORMATS.map(|(name, ..)| name).into_iter().chain(WRITTEN_OUT.map(|(name, _)| name));
+    plain.chain(INSTRUCT.map(|format| format.name)).collect::<Vec<_>>().join(", ")
 }
 
 /// The format for a model that comes without one, by the control tokens that it has.
 pub fn for_vocabulary(tokenizer: &Tokenizer) -> &'static str {
     let has = |spelling| tokenizer.special(spelling).is_some();
+    if let Some((_, name)) = TELLTALES.iter().find(|(token, _)| has(token)) {
+        return name;
+    }
     // Tekken, unlike SentencePiece, has no tokens for single bytes.
     let is_tekken = !(0..tokenizer.vocab_size() as u32).any(|id| tokenizer.kind(Token(id)) == TokenKind::Byte);
     match (has("[INST]"), has("[SYSTEM_PROMPT]"), is_tekken) {
@@ -136,6 +181,9 @@ pub fn for_vocabulary(tokenizer: &Tokenizer) -> &'static str {
 
 /// Jinja that leaves out a message whose role the format lacks.
 pub fn source(name: &str) -> Option<String> {
+    if let Some((_, source)) = WRITTEN_OUT.iter().find(|format| format.0 == name) {
+        return Some((*source).into());
+    }
     if let Some(format) = INSTRUCT.iter().find(|format| format.name == name) {
         return Some(format.source());
     }

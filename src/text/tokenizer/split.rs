@@ -45,6 +45,16 @@ const MINICPM5: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}+",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
+const KIMI: &str = concat!(
+    r"[\p{Han}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
+/// Cuts a number that ends a word into threes from the right. It looks ahead too, so it is a step of its own.
+const THOUSANDS: &str = r"\d{1,3}(?=(?:\d{3})*\b)";
 const BLOOM: &str = r" ?[^(\s|.,!?…。，、।۔،)]+";
 const DIGIT: &str = r"\p{N}";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
@@ -108,6 +118,9 @@ const RULES: &[Rule] = &[
         &[GPT2],
     ),
     rule(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"]),
+    rule(&["kimi-k2"], &[KIMI]),
+    rule(&["laguna"], &[r"[^\n]+|[\n]+", QWEN2]),
+    rule(&["tiny_aya", "cohere2moe"], &[THOUSANDS, GPT4O]),
     rule(&["seed-coder"], &[SEED]),
     Rule { whole_words: true, ..rule(&["minicpm5"], &[THREE_DIGITS, MINICPM5]) },
     rule(&["bloom", "poro-chat", "gpt3-finnish"], &[BLOOM]),
@@ -136,15 +149,29 @@ pub fn rule_for_patterns(patterns: &[Option<&str>], whole_words: bool) -> Option
 }
 
 pub struct Splitter {
-    /// In each, pattern 0 matches a word and pattern 1, if there is one, a run of blanks.
-    passes: Vec<Regex>,
+    passes: Vec<Pass>,
+}
+
+struct Pass {
+    /// Pattern 0 matches a word and pattern 1, if there is one, a run of blanks.
+    regex: Regex,
+    /// Whether a word is a number, to be cut further as [`THOUSANDS`] says.
+    finds_numbers: bool,
 }
 
 impl Splitter {
     pub fn new(rule: &Rule) -> Result<Self> {
         let compile = |pattern: &&str| {
-            let alternatives = pattern.strip_suffix(BLANKS).map_or_else(|| vec![*pattern], |words| vec![words, r"\s+"]);
-            Regex::new_many(&alternatives).context(|| "cannot compile the pre-tokenizer")
+            let finds_numbers = *pattern == THOUSANDS;
+            let alternatives = match pattern.strip_suffix(BLANKS) {
+                _ if finds_numbers => vec![r"\d+\b"],
+                Some(words) => vec![words, r"\s+"],
+                None => vec![*pattern],
+            };
+            Ok(Pass {
+                regex: Regex::new_many(&alternatives).context(|| "cannot compile the pre-tokenizer")?,
+                finds_numbers,
+            })
         };
         Ok(Self { passes: rule.patterns.iter().map(compile).collect::<Result<_>>()? })
     }
@@ -154,13 +181,13 @@ impl Splitter {
     }
 }
 
-fn cut<'a>(passes: &[Regex], text: &'a str, emit: &mut impl FnMut(&'a str)) {
+fn cut<'a>(passes: &[Pass], text: &'a str, emit: &mut impl FnMut(&'a str)) {
     if text.is_empty() {
         return;
     }
     let Some((pass, later)) = passes.split_first() else { return emit(text) };
     let mut at = 0;
-    while let Some(found) = pass.search(&Input::new(text).range(at..)) {
+    while let Some(found) = pass.regex.search(&Input::new(text).range(at..)) {
         let mut word = &text[found.range()];
         if found.pattern().as_usize() == 1 && found.end() < text.len() {
             // The last blank of a run belongs to the word that follows, unless it is the only one.
@@ -168,8 +195,16 @@ fn cut<'a>(passes: &[Regex], text: &'a str, emit: &mut impl FnMut(&'a str)) {
             word = if last > 0 { &word[..last] } else { word };
         }
         cut(later, &text[at..found.start()], emit);
-        cut(later, word, emit);
         at = found.start() + word.len();
+        if pass.finds_numbers {
+            let mut digits = (word.chars().count() + 2) % 3 + 1;
+            while let Some((end, _)) = word.char_indices().nth(digits) {
+                cut(later, &word[..end], emit);
+                word = &word[end..];
+                digits = 3;
+            }
+        }
+        cut(later, word, emit);
     }
     cut(later, &text[at..], emit);
 }
@@ -197,6 +232,9 @@ mod tests {
             ("gpt-4o", "I'LL¦ pay¦ ¦ ¦123¦45¦ for¦\n\n¦ ¦ camel¦Case¦/x¦?\n¦ cafe\u{301}¦ ÉCOLE¦ 你好a¦  "),
             ("tekken", "I¦'LL¦ pay¦ ¦ ¦1¦2¦3¦4¦5¦ for¦\n\n¦ ¦ camel¦Case¦/x¦?\n¦ cafe\u{301}¦ ÉCOLE¦ 你好a¦  "),
             ("deepseek-v3", "I¦'LL¦ pay¦  ¦123¦45¦ for¦\n\n¦ ¦ camelCase¦/x¦?\n¦ cafe\u{301}¦ ÉCOLE¦ ¦你好¦a¦  "),
+            ("kimi-k2", "I'LL¦ pay¦ ¦ ¦123¦45¦ for¦\n\n¦ ¦ camel¦Case¦/x¦?\n¦ cafe\u{301}¦ ÉCOLE¦ ¦你好¦a¦  "),
+            ("laguna", "I¦'LL¦ pay¦ ¦ ¦1¦2¦3¦4¦5¦ for¦\n\n¦ ¦ camelCase¦/x¦?¦\n¦ cafe¦\u{301}¦ ÉCOLE¦ 你好a¦  "),
+            ("tiny_aya", "I'LL¦ pay¦  ¦12¦345¦ for¦\n\n¦ ¦ camel¦Case¦/x¦?\n¦ cafe\u{301}¦ ÉCOLE¦ 你好a¦  "),
         ] {
             assert_eq!(words(rule, text), expected, "{rule}");
         }

@@ -1,5 +1,7 @@
 //! GGUF files with a real model's shapes and quant mix but random weights, for benchmarks without a network.
 
+mod families;
+
 use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
@@ -22,6 +24,12 @@ pub enum Preset {
     Qwen35_9b,
     #[value(name = "qwen3-30b-a3b")]
     Qwen3_30bA3b,
+    #[value(name = "lfm2-1.2b")]
+    Lfm2_1b,
+    #[value(name = "nemotron-nano-9b")]
+    NemotronNano9b,
+    #[value(name = "glm-4.7-flash")]
+    Glm47Flash,
 }
 
 #[derive(Clone, Copy)]
@@ -38,10 +46,6 @@ pub struct Shape {
     tied: bool,
 }
 
-/// Qwen3.5's DeltaNet layers: heads of K, heads of V, and their size.
-const DELTA_NET: (usize, usize, usize) = (16, 32, 128);
-/// Qwen3's experts, and how many a token uses.
-const EXPERTS: (usize, usize) = (128, 8);
 /// The unknown token, the start and the end of text, and the bytes.
 const FIXED_TOKENS: usize = 3 + 256;
 /// Weights are cut from this many random values of each type. The factor is a prime, so that rows seldom repeat.
@@ -57,6 +61,9 @@ impl Preset {
             Self::Gemma3_4b => ("gemma3", [34, 262_144, 2560, 10_240, 8, 4, 256], true),
             Self::Qwen35_9b => ("qwen35", [32, 248_320, 4096, 12_288, 16, 4, 256], false),
             Self::Qwen3_30bA3b => ("qwen3moe", [48, 151_936, 2048, 768, 32, 4, 128], false),
+            Self::Lfm2_1b => ("lfm2", [16, 65_536, 2048, 8192, 32, 8, 64], true),
+            Self::NemotronNano9b => ("nemotron_h", [56, 131_072, 4480, 15_680, 40, 8, 128], false),
+            Self::Glm47Flash => ("deepseek2", [47, 154_880, 2048, 1536, 20, 1, 576], false),
         };
         let [layers, vocabulary, width, hidden, heads, kv_heads, head_dim] = sizes;
         Shape { architecture, layers, vocabulary, width, hidden, heads, kv_heads, head_dim, tied }
@@ -95,6 +102,14 @@ impl Mix {
     }
 }
 
+/// The types of one layer's matrices.
+#[derive(Clone, Copy)]
+struct Types {
+    base: DType,
+    /// Of V and the down projection.
+    sensitive: DType,
+}
+
 enum Fill {
     Random(DType),
     Constant(f32),
@@ -108,7 +123,15 @@ struct Tensors {
 }
 
 impl Tensors {
+    /// Rows that are no whole number of blocks get the type that llama-quantize falls back to.
     fn matrix(&mut self, name: &str, dtype: DType, dims: &[usize]) {
+        let dtype = match dtype {
+            _ if dims[0].is_multiple_of(dtype.block_len()) => dtype,
+            DType::Q4_K => DType::Q5_0,
+            DType::Q5_K => DType::Q5_1,
+            DType::Q6_K => DType::Q8_0,
+            _ => DType::IQ4_NL,
+        };
         self.list.push((format!("{}{name}.weight", self.prefix), Fill::Random(dtype), dims.into()));
     }
 
@@ -123,63 +146,18 @@ impl Tensors {
 
 impl Shape {
     fn tensors(&self, mix: Mix) -> Tensors {
-        let (mut t, dims) = (Tensors::default(), [self.width, self.vocabulary]);
+        let mut t = Tensors::default();
+        let dims = [self.width, self.vocabulary];
         t.matrix("token_embd", if self.tied { mix.output() } else { mix.base }, &dims);
-        t.norms(&["output_norm"], self.width);
+        t.norms(&[if self.architecture == "lfm2" { "token_embd_norm" } else { "output_norm" }], self.width);
         if !self.tied {
             t.matrix("output", mix.output(), &dims);
         }
         for layer in 0..self.layers {
             t.prefix = format!("blk.{layer}.");
-            let types = (mix.base, mix.sensitive(layer, self.layers));
-            let norms: &[&str] = match self.architecture {
-                "gemma3" => &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"],
-                "qwen35" => &["attn_norm", "post_attention_norm"],
-                _ => &["attn_norm", "ffn_norm"],
-            };
-            t.norms(norms, self.width);
-            match self.architecture {
-                "qwen35" if layer % 4 != 3 => self.delta_net(&mut t, mix.base),
-                _ => self.attention(&mut t, types),
-            }
-            self.feed_forward(&mut t, types);
+            self.layer(&mut t, layer, Types { base: mix.base, sensitive: mix.sensitive(layer, self.layers) });
         }
         t
-    }
-
-    fn attention(&self, t: &mut Tensors, (base, sensitive): (DType, DType)) {
-        let (q, kv) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        t.matrix("attn_q", base, &[self.width, if self.architecture == "qwen35" { 2 * q } else { q }]);
-        t.matrix("attn_k", base, &[self.width, kv]);
-        t.matrix("attn_v", sensitive, &[self.width, kv]);
-        t.matrix("attn_output", base, &[q, self.width]);
-        if self.architecture != "llama" {
-            t.norms(&["attn_q_norm", "attn_k_norm"], self.head_dim);
-        }
-    }
-
-    fn delta_net(&self, t: &mut Tensors, base: DType) {
-        let (k_heads, heads, size) = DELTA_NET;
-        let (inner, channels) = (heads * size, (2 * k_heads + heads) * size);
-        for (name, rows) in [("attn_qkv", channels), ("attn_gate", inner), ("ssm_alpha", heads), ("ssm_beta", heads)] {
-            t.matrix(name, base, &[self.width, rows]);
-        }
-        t.matrix("ssm_out", base, &[inner, self.width]);
-        t.constant("ssm_conv1d.weight", 0.25, &[4, channels]);
-        t.constant("ssm_a", -0.1, &[heads]);
-        t.constant("ssm_dt.bias", 0.0, &[heads]);
-        t.norms(&["ssm_norm"], size);
-    }
-
-    fn feed_forward(&self, t: &mut Tensors, (base, sensitive): (DType, DType)) {
-        let (suffix, stack) = if self.architecture == "qwen3moe" { ("_exps", &[EXPERTS.0][..]) } else { ("", &[][..]) };
-        if !stack.is_empty() {
-            t.matrix("ffn_gate_inp", DType::F32, &[self.width, EXPERTS.0]);
-        }
-        let (up, down) = ([self.width, self.hidden], [self.hidden, self.width]);
-        for (name, dtype, dims) in [("gate", base, up), ("up", base, up), ("down", sensitive, down)] {
-            t.matrix(&format!("ffn_{name}{suffix}"), dtype, &[&dims, stack].concat());
-        }
     }
 
     fn describe(&self, writer: &mut Writer) {
@@ -198,28 +176,12 @@ impl Shape {
             ("attention.key_length", self.head_dim),
             ("attention.value_length", self.head_dim),
         ];
-        let own: &[(&str, usize)] = match self.architecture {
-            "gemma3" => &[("attention.sliding_window", 1024)],
-            "qwen3moe" => &[
-                ("expert_count", EXPERTS.0),
-                ("expert_used_count", EXPERTS.1),
-                ("expert_feed_forward_length", self.hidden),
-            ],
-            "qwen35" => {
-                writer.set(&key("rope.dimension_sections"), vec![11, 11, 10, 0_i32]);
-                &[
-                    ("rope.dimension_count", 64),
-                    ("full_attention_interval", 4),
-                    ("ssm.conv_kernel", 4),
-                    ("ssm.group_count", DELTA_NET.0),
-                    ("ssm.time_step_rank", DELTA_NET.1),
-                    ("ssm.state_size", DELTA_NET.2),
-                    ("ssm.inner_size", DELTA_NET.1 * DELTA_NET.2),
-                ]
-            }
-            _ => &[],
-        };
-        common.iter().chain(own).for_each(|&(name, value)| writer.set(&key(name), value as u32));
+        for (name, value) in common.into_iter().chain(self.own_sizes()) {
+            writer.set(&key(name), value as u32);
+        }
+        for (name, value) in self.own_settings() {
+            writer.set(&key(name), value);
+        }
         self.describe_tokenizer(writer);
     }
 
@@ -286,7 +248,9 @@ mod tests {
 
     #[test]
     fn presets_have_their_models_parameter_counts() {
-        for (preset, billions) in Preset::value_variants().iter().zip([1.24, 6.74, 8.03, 3.88, 8.95, 30.53]) {
+        for (preset, billions) in
+            Preset::value_variants().iter().zip([1.24, 6.74, 8.03, 3.88, 8.95, 30.53, 1.17, 8.89, 29.94])
+        {
             let tensors = preset.shape().tensors("f16".parse().unwrap()).list;
             let count: usize = tensors.iter().map(|tensor| tensor.2.iter().product::<usize>()).sum();
             assert!((count as f64 / 1e9 - billions).abs() < 0.01, "{preset:?} has {count}");
