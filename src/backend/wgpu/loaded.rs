@@ -338,8 +338,9 @@ impl Backend for Loaded {
         let cuts: Vec<usize> = [0].iter().chain(cuts).map(|&op| self.starts[op]).collect();
         let grids = self.grids(step);
         let times = timing::time(&self.gpu, cuts.len() - 1, |pass, index| {
-            for dispatch in cuts[index]..cuts[index + 1] {
-                self.dispatches[dispatch].record(pass, grids[dispatch]);
+            let between = cuts[index]..cuts[index + 1];
+            for (dispatch, &grid) in self.dispatches[between.clone()].iter().zip(&grids[between]) {
+                dispatch.record(pass, grid);
             }
         });
         Ok(times?.split_off(1))

@@ -293,7 +293,7 @@ impl<'a> Net<'a> {
     /// The first and the second half of each matrix's rows.
     pub fn halves(&mut self, both: &Linear) -> Result<[Linear; 2]> {
         let rows = both.weight.rows;
-        ensure!(rows % 2 == 0, "tensor {} has an odd number of rows", both.weight.name);
+        ensure!(rows.is_multiple_of(2), "tensor {} has an odd number of rows", both.weight.name);
         Ok([0..rows / 2, rows / 2..rows].map(|half| self.rows_of(both, &[half])))
     }
 

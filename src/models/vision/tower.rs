@@ -150,7 +150,7 @@ impl TowerAttention {
     pub fn new(net: &Net) -> Result<Self> {
         let heads = net.size("attention.head_count")?;
         let head_dim = net.width / heads;
-        let fits = heads * head_dim == net.width && head_dim % 4 == 0 && head_dim <= KvLayer::MAX_HEAD_DIM;
+        let fits = heads * head_dim == net.width && head_dim.is_multiple_of(4) && head_dim <= KvLayer::MAX_HEAD_DIM;
         ensure!(fits, "{heads} heads do not suit a width of {}", net.width);
         let scale = (head_dim as f32).sqrt().recip();
         let rope = crate::models::blocks::rope::none();
