@@ -1,4 +1,4 @@
-// out = residual + scale * y, with y = weight * norm(x) + bias, or with GLU y = glu(that of a, that of b).
+// out = residual + scale * y, with y = scales * weight * norm(x) + bias, or with GLU y = glu(that of a, that of b).
 // This is what matvec.wgsl and gemm.wgsl share. Without GLU, a and b are two runs of rows that may differ in type.
 //
 // A *slot* is a row of the output. For experts it is one choice of one token, or without a route one of its heads,
@@ -20,9 +20,11 @@ fn norm_factor(all_squares: f32) -> f32 {
     return select(inverseSqrt(all_squares / f32(p.cols) + p.eps), 1.0, p.norm == NONE);
 }
 
-fn biased(sum: f32, bias: u32, row: u32) -> f32 {
-    if bias == NONE { return sum; }
-    return sum + vector(bias + row);
+fn finished(sum: f32, scales: u32, bias: u32, row: u32) -> f32 {
+    var y = sum;
+    if scales != NONE { y *= vector(scales + row); }
+    if bias != NONE { y += vector(bias + row); }
+    return y;
 }
 
 fn write(slot: u32, column: u32, y: f32) {
@@ -33,13 +35,16 @@ fn write(slot: u32, column: u32, y: f32) {
 
 fn write_glu(slot: u32, expert: u32, row: u32, gate: f32, up: f32) {
     let i = expert * p.rows_a + row;
-    if row < p.rows_a { write(slot, row, glu(p.glu, p.alpha, p.limit, biased(gate, p.bias_a, i), biased(up, p.bias_b, i))); }
+    if row < p.rows_a {
+        let y = vec2(finished(gate, p.scales_a, p.bias_a, i), finished(up, p.scales_b, p.bias_b, i));
+        write(slot, row, glu(p.glu, p.alpha, p.limit, y.x, y.y));
+    }
 }
 
 fn write_plain(slot: u32, expert: u32, in_b: bool, row: u32, sum: f32) {
     if in_b {
-        if row < p.rows_b { write(slot, p.rows_a + row, biased(sum, p.bias_b, row)); }
+        if row < p.rows_b { write(slot, p.rows_a + row, finished(sum, p.scales_b, p.bias_b, row)); }
     } else if row < p.rows_a {
-        write(slot, row, biased(sum, p.bias_a, expert * p.rows_a + row));
+        write(slot, row, finished(sum, p.scales_a, p.bias_a, expert * p.rows_a + row));
     }
 }

@@ -85,7 +85,7 @@ impl Kernel {
             let x = random.ops.push(OpKind::GatherRows(all));
             let rows = bytes.div_ceil(4 * WIDTH);
             let weight = random.named(DType::F32, rows, WIDTH, vec![vec![0x3C; 4 * rows * WIDTH].into()]);
-            random.ops.push(OpKind::Matmul(plain(x, vec![Linear { weight, bias: None }])));
+            random.ops.push(OpKind::Matmul(plain(x, vec![Linear::new(weight)])));
         }
         let outputs: Vec<View> = ops.into_iter().map(|op| random.ops.push(op)).collect();
         let first = outputs[0].buffer.0;

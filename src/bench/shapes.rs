@@ -76,7 +76,7 @@ pub fn parse(shape: &str, batches: &Batches) -> Result<Vec<Kernel>> {
         }
         ["attend", size] | ["attend", size, _] => {
             let cache = words.get(2).map_or(Ok(DType::F16), |name| dtype(name))?;
-            ensure!([DType::F16, DType::Q8_0].contains(&cache), "the cache types are F16 and Q8_0");
+            ensure!(CacheType::DTYPES.contains(&cache), "the cache types are F16, BF16, Q8_0 and Q4_0");
             let [heads, kv_heads, dim] = sizes(&[size])?;
             ensure!(
                 heads <= 1024 && heads.is_multiple_of(kv_heads),

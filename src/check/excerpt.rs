@@ -222,8 +222,10 @@ fn repeat_rows(linear: &mut Linear, r: &mut Random) {
     let mut bytes = random_rows(dtype, rows.min(PERIOD), cols, r).repeat(rows.div_ceil(PERIOD));
     bytes.truncate(rows * dtype.row_bytes(cols));
     linear.weight = r.named(dtype, rows, cols, vec![bytes.into()]);
-    if let Some(bias) = &mut linear.bias {
-        *bias = r.vector(PERIOD, -1.0, 1.0).iter().copied().cycle().take(rows).collect();
+    for (vector, least) in [(&mut linear.bias, -1.0), (&mut linear.scales, 0.5)] {
+        if let Some(vector) = vector {
+            *vector = r.vector(PERIOD, least, 1.0).iter().copied().cycle().take(rows).collect();
+        }
     }
 }
 
@@ -235,7 +237,9 @@ fn stagger_experts(stack: &mut Linear, r: &mut Random) {
     let row_bytes = dtype.row_bytes(cols);
     let matrices = (0..experts).map(|first| bytes.slice(first * row_bytes..(first + rows) * row_bytes)).collect();
     stack.weight = r.named(dtype, rows, cols, matrices);
-    if let Some(bias) = &mut stack.bias {
-        *bias = r.vector(experts * rows, -1.0, 1.0);
+    for (vector, least) in [(&mut stack.bias, -1.0), (&mut stack.scales, 0.5)] {
+        if let Some(vector) = vector {
+            *vector = r.vector(experts * rows, least, 1.0);
+        }
     }
 }

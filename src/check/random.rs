@@ -39,7 +39,9 @@ impl Random {
         let rms = (cols as f32).sqrt().recip();
         let matrices = (0..experts).map(|_| quant::random(dtype, rows * cols, rms, &mut self.rng).into()).collect();
         let bias = bias.then(|| self.vector(experts * rows, -1.0, 1.0));
-        Linear { weight: self.named(dtype, rows, cols, matrices), bias }
+        // NVFP4's blocks have too small a range to do without scales.
+        let scales = (dtype == DType::NVFP4).then(|| self.vector(experts * rows, 0.5, 1.5));
+        Linear { weight: self.named(dtype, rows, cols, matrices), scales, bias }
     }
 
     /// An input whose row for each token is given by `value(rng, column)`.

@@ -64,11 +64,11 @@ pub struct CompanionArgs {
     /// For benchmarks: accept drafts by chance, at least 1, 2, ... tokens of them with these probabilities
     #[arg(long, env = "LLAMA_ARG_SPEC_SYNTH_RATES", value_delimiter = ',', value_name = "P,...")]
     spec_synth_rates: Option<Vec<f64>>,
-    /// How the draft model's keys are stored: f16 or q8_0
+    /// How the draft model's keys are stored: f16, bf16, q8_0 or q4_0
     #[arg(long, visible_alias = "ctkd", alias = "cache-type-k-draft", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K")]
     #[arg(default_value = "f16", value_parser = cache_type, value_name = "TYPE")]
     spec_draft_type_k: DType,
-    /// How the draft model's values are stored: f16 or q8_0
+    /// How the draft model's values are stored: f16, bf16, q8_0 or q4_0
     #[arg(long, visible_alias = "ctvd", alias = "cache-type-v-draft", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V")]
     #[arg(default_value = "f16", value_parser = cache_type, value_name = "TYPE")]
     spec_draft_type_v: DType,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use super::rope::RopeArgs;
 use super::source::SourceArgs;
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Result};
 use crate::gguf::Gguf;
 use crate::hub::Hub;
 use crate::placement;
@@ -48,10 +48,10 @@ pub struct ModelArgs {
     /// The most tokens in one step
     #[arg(long, visible_alias = "ub", env = "LLAMA_ARG_UBATCH", default_value = "512", value_name = "N")]
     ubatch_size: NonZeroUsize,
-    /// How cached keys are stored: f16 or q8_0
+    /// How cached keys are stored: f16, bf16, q8_0 or q4_0
     #[arg(long, visible_alias = "ctk", env = "LLAMA_ARG_CACHE_TYPE_K", default_value = "f16", value_parser = cache_type)]
     cache_type_k: DType,
-    /// How cached values are stored: f16 or q8_0
+    /// How cached values are stored: f16, bf16, q8_0 or q4_0
     #[arg(long, visible_alias = "ctv", env = "LLAMA_ARG_CACHE_TYPE_V", default_value = "f16", value_parser = cache_type)]
     cache_type_v: DType,
     #[command(flatten)]
@@ -74,11 +74,8 @@ fn shares(text: &str) -> Result<Shares> {
 }
 
 pub fn cache_type(name: &str) -> Result<DType> {
-    match name.to_ascii_lowercase().as_str() {
-        "f16" => Ok(DType::F16),
-        "q8_0" => Ok(DType::Q8_0),
-        _ => bail!("the cache types are f16 and q8_0"),
-    }
+    let found = CacheType::DTYPES.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name));
+    found.context(|| "the cache types are f16, bf16, q8_0 and q4_0")
 }
 
 impl ModelArgs {

@@ -95,8 +95,6 @@ impl Entry {
                 24..=27 => " (integer)",
                 28 => " (F64)",
                 31..=33 => " (a withdrawn Q4_0 layout)",
-                40 => " (NVFP4)",
-                41 => " (Q1_0)",
                 _ => "",
             };
             format!("tensor {name:?} has the unsupported type {id}{known}: use another quantisation, such as Q4_K_M")

@@ -86,7 +86,7 @@ pub fn build(net: &mut Net, pooling: Pooling) -> Result<Embedding> {
     let features = net.ops.input(FEATURES, net.width);
     let is_modern = net.architecture == "modern-bert";
     let mut x = features;
-    let segments = if net.has("token_types") { net.linear("token_types", net.width, None)?.weight.rows } else { 1 };
+    let segments = if net.has("token_types") { net.weight("token_types", net.width, None, 1)?.rows } else { 1 };
     let mut embedding = Embedding { pooling, head: None, width: 0, score: None, segments };
     if pooling == Pooling::Rank {
         ensure!(net.has("cls") || net.has("cls.output"), "the model has no classifier to rank with: use a reranker");

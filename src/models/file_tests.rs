@@ -199,6 +199,30 @@ fn early_deepseek_files_have_one_matrix_for_keys_and_values() {
 }
 
 #[test]
+fn separate_scales_multiply_their_matrices() {
+    // Dense, biased and with experts, and fused and reordered.
+    for model in ["llama", "gpt-oss", "qwen3next"] {
+        let mut variant = Variant::of(model);
+        let is_multiplied = |tensor: &&Tensor| {
+            let is_matrix = tensor.dims.len() > 1 && tensor.dims[1] > 1 && tensor.name.ends_with(".weight");
+            is_matrix && !["token_embd", "gate_inp", "conv1d"].iter().any(|word| tensor.name.contains(word))
+        };
+        let matrices: Vec<Tensor> = variant.tensors.iter().filter(is_multiplied).cloned().collect();
+        for (index, tensor) in matrices.iter().enumerate() {
+            let size = tensor.dims[0] * tensor.dims[1];
+            let mut values = variant.take(&tensor.name).floats();
+            let scales: Vec<f32> = (0..values.len() / size).map(|expert| 2.0 + ((index + expert) % 5) as f32).collect();
+            for (matrix, scale) in values.chunks_mut(size).zip(&scales) {
+                matrix.iter_mut().for_each(|value| *value /= scale);
+            }
+            variant = variant.with_tensor(&tensor.name, &tensor.dims, &values);
+            variant = variant.with_tensor(&tensor.name.replace(".weight", ".scale"), &[scales.len()], &scales);
+        }
+        variant.assert_matches_record();
+    }
+}
+
+#[test]
 fn ollamas_files_match_transformers() {
     let gemma3 = Variant::of("gemma3").without(&["rms_epsilon", "scaling.type", "scaling.factor"]);
     let gemma3 = gemma3
@@ -259,6 +283,7 @@ fn what_the_model_would_not_use_is_refused_by_name() {
         (llama().set("prism.hadamard.version", 1u32), "Hadamard"),
         (llama().with_tensor("blk.1.ffn_up.shift", &[1], &[1.0]), "tensor blk.1.ffn_up.shift has no place"),
         (llama().with_tensor("output_norm.bias", &[256], &[1.0; 256]), "output_norm.bias"),
+        (llama().with_tensor("token_embd.scale", &[1], &[2.0]), "token_embd.scale"),
         (llama().set("llama.block_count", 2u32), "tensor blk.2."),
         (Variant::of("gpt-oss").respelled("blk.1.attn_output.bias", "blk.1.attn_o.bias"), "blk.1.attn_o.bias"),
         (Variant::of("gpt-oss").respelled("blk.1.attn_k.bias", "v.attn_k.bias"), "blk.1.attn_{q,k,v}"),

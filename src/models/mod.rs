@@ -191,7 +191,7 @@ impl Model {
         net.check_model_is_read()?;
         Ok(Self {
             width: net.width,
-            vocabulary: net.linear("token_embd", net.width, None)?.weight.rows,
+            vocabulary: net.weight("token_embd", net.width, None, 1)?.rows,
             program,
             trained_context,
             is_encoder: net.is_encoder,

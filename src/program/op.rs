@@ -102,16 +102,17 @@ pub enum Gating {
     After,
 }
 
-/// `weight · x + bias`. For a stack of experts the bias is `[expert][row]`.
+/// `scales * (weight · x) + bias`. Both have a value for each row, or in a stack of experts are `[expert][row]`.
 #[derive(Debug, Clone)]
 pub struct Linear {
     pub weight: Weight,
+    pub scales: Option<Vector>,
     pub bias: Option<Vector>,
 }
 
 impl Linear {
     pub fn new(weight: Weight) -> Self {
-        Self { weight, bias: None }
+        Self { weight, scales: None, bias: None }
     }
 }
 

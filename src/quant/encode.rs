@@ -17,18 +17,13 @@ pub fn encode(dtype: DType, values: &[f32], out: &mut Vec<u8>) -> Result<()> {
         DType::BF16 => out.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
         DType::Q8_0 => {
             for block in blocks {
-                let inverse = push_scale(extreme(block).abs() / 127.0, out);
+                let scale = extreme(block).abs() / 127.0;
+                let inverse = inverse(scale);
+                out.extend(f16::from_f32(scale).to_le_bytes());
                 out.extend(block.map(|value| (value * inverse).round() as i8 as u8));
             }
         }
-        DType::Q4_0 => {
-            for block in blocks {
-                // The extreme maps to -8, the one code with no opposite.
-                let inverse = push_scale(extreme(block) / -8.0, out);
-                let codes = block.map(|value| ((value * inverse + 8.5) as u8).min(15));
-                out.extend((0..16).map(|i| codes[i] | codes[i + 16] << 4));
-            }
-        }
+        DType::Q4_0 => out.extend(blocks.iter().flat_map(q4_0_block)),
         _ => bail!("segno reads {dtype} but cannot write it: convert to F16, then use llama-quantize"),
     }
     Ok(())
@@ -39,10 +34,16 @@ fn extreme(block: &[f32]) -> f32 {
     block.iter().fold(0.0, |best: f32, &value| if value.abs() > best.abs() { value } else { best })
 }
 
-/// Appends a block's scale and returns what to multiply its values by.
-fn push_scale(scale: f32, out: &mut Vec<u8>) -> f32 {
-    out.extend(f16::from_f32(scale).to_le_bytes());
+fn inverse(scale: f32) -> f32 {
     if scale == 0.0 { 0.0 } else { scale.recip() }
+}
+
+pub fn q4_0_block(values: &[f32; 32]) -> [u8; DType::Q4_0.block_bytes()] {
+    // The extreme maps to -8, the one code with no opposite.
+    let scale = extreme(values) / -8.0;
+    let codes = values.map(|value| ((value * inverse(scale) + 8.5) as u8).min(15));
+    let scale = f16::from_f32(scale).to_le_bytes();
+    std::array::from_fn(|at| if at < 2 { scale[at] } else { codes[at - 2] | codes[at + 14] << 4 })
 }
 
 /// `len` random values of about the given RMS and a mean near zero. Every bit of a block is random but for the
@@ -80,6 +81,11 @@ fn random_blocks(dtype: DType, len: usize, scale: f32, rng: &mut fastrand::Rng) 
             DType::Q3_K | DType::Q6_K | DType::TQ1_0 | DType::TQ2_0 => (dtype.block_bytes() - 2, None),
             DType::MXFP4 => {
                 block[0] = (d.abs().log2().round() + 128.0) as u8;
+                continue;
+            }
+            DType::NVFP4 => {
+                let e4m3 = |scale: f32| ((f16::from_f32(scale / 256.0).to_bits() + 64) >> 7).min(0x7e) as u8;
+                block[..4].fill_with(|| e4m3(scale * (0.5 + rng.f32())));
                 continue;
             }
             DType::IQ1_M => {

@@ -10,8 +10,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-pub use encode::{encode, random};
-pub use unpack::{GROUP, Unpacked};
+pub use encode::{encode, q4_0_block, random};
+pub use unpack::{GROUP, Unpacked, e4m3_magnitude};
 
 macro_rules! dtypes {
     ($($name:ident = $id:literal, $len:literal in $bytes:literal;)+) => {
@@ -65,6 +65,9 @@ dtypes! {
     TQ1_0 = 34, 256 in 54;
     TQ2_0 = 35, 256 in 66;
     MXFP4 = 39, 32 in 17;
+    NVFP4 = 40, 64 in 36;
+    Q1_0 = 41, 128 in 18;
+    Q2_0 = 42, 64 in 18;
 }
 
 impl DType {

@@ -83,6 +83,15 @@ impl Unpacked {
             DType::Q5_1 => self.five_bits(half(b, 0), -half(b, 2), &b[4..], 0),
             DType::IQ4_NL => self.small(half(b, 0), 0.0, &b[2..], |q| codebook::IQ4_VALUES[q as usize]),
             DType::MXFP4 => self.small(half_e8m0(b[0]), 0.0, &b[1..], |q| codebook::MXFP4_VALUES[q as usize]),
+            DType::NVFP4 => self.nvfp4(b),
+            DType::Q1_0 => {
+                self.scales[..8].fill(half(b, 0));
+                plane::<1, 1>(&mut self.codes, &b[2..], |code, q| *code = 2 * q - 1);
+            }
+            DType::Q2_0 => {
+                self.scales[..4].fill(half(b, 0));
+                plane::<2, 1>(&mut self.codes, &b[2..], |code, q| *code = q - 1);
+            }
             DType::Q8_0 => {
                 self.scales[..2].fill(half(b, 0));
                 self.codes[..32].copy_from_slice(bytemuck::cast_slice(&b[2..]));
@@ -125,6 +134,16 @@ impl Unpacked {
         self.small(scale, min, &b[4..], |q| q - zero);
         let high = dword(b, 0);
         self.codes[..32].iter_mut().enumerate().for_each(|(i, code)| *code += ((high >> i) as i8 & 1) << 4);
+    }
+
+    /// E4M3 scales 4, then 8 bytes of nibbles for each.
+    #[inline(always)]
+    fn nvfp4(&mut self, b: &[u8]) {
+        for (scale, &byte) in self.scales.iter_mut().zip(&b[..4]) {
+            // In an f16's places, the exponent and mantissa are 2⁸ too small. The table's values are doubled.
+            *scale = 128.0 * f16::from_bits(u16::from(e4m3_magnitude(byte)) << 7).to_f32();
+        }
+        plane::<4, 8>(&mut self.codes, &b[4..], |code, q| *code = codebook::MXFP4_VALUES[q as usize]);
     }
 
     /// Scale and min nibbles 16, codes 64, d 2, dmin 2.
@@ -281,6 +300,12 @@ impl Unpacked {
 pub fn half_e8m0(exponent: u8) -> f32 {
     let exponent = u32::from(exponent);
     f32::from_bits(if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 })
+}
+
+/// An E4M3 scale without its sign, and with zero for NaN.
+#[inline(always)]
+pub fn e4m3_magnitude(byte: u8) -> u8 {
+    (byte & 0x7f) % 0x7f
 }
 
 /// The eight 6-bit scales and mins of Q4_K and Q5_K. The first four of each have a byte to themselves, whose top

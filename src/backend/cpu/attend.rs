@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::formats::PIECE;
+use super::cells::{decode_keys, decode_latents, decode_values};
 use super::gemm::Gemm;
 use super::memory::{Input, Output, Scratch, Shared};
 use super::pools::{KEYS, Layer, VALUES};
@@ -212,7 +212,7 @@ impl<S: Simd> Attention<'_, S> {
                 if layer.dtypes[KEYS] == DType::F16 {
                     gemm.run::<S, f16>(s, q, (bytemuck::cast_slice(keys), PAGE_CELLS), scores);
                 } else {
-                    decode_keys(s, keys, next, decoded);
+                    decode_keys(s, layer.dtypes[KEYS], keys, next, decoded);
                     Gemm { next: None, ..gemm }.run(s, q, (decoded, PAGE_CELLS), scores);
                 }
             }
@@ -243,7 +243,7 @@ impl<S: Simd> Attention<'_, S> {
                     if layer.shape.latent {
                         decode_latents(s, layer.dtypes[KEYS], values, by_dimension, decoded);
                     } else {
-                        decode_values(s, values, next, decoded);
+                        decode_values(s, layer.dtypes[VALUES], values, next, decoded);
                     }
                     Gemm { next: None, ..gemm }.run(s, weights, (&decoded[used.start * head_dim..], head_dim), sums);
                 }
@@ -309,45 +309,5 @@ impl<S: Simd> Attention<'_, S> {
                 update!(s, out, |i, y| math::gated(s, y, s.load(&gate.row(row)[head * stride + i..])));
             }
         }
-    }
-}
-
-const Q8_BYTES: usize = DType::Q8_0.block_bytes();
-
-/// A head's page of Q8_0 keys as `[head_dim][cell]`. The page `next` is prefetched meanwhile.
-#[inline(always)]
-fn decode_keys<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
-    let blocks = page.chunks_exact(Q8_BYTES * PAGE_CELLS).zip(out.chunks_exact_mut(PIECE * PAGE_CELLS));
-    for (index, (block, out)) in blocks.enumerate() {
-        let (scales, bytes) = block.split_at(2 * PAGE_CELLS);
-        for (dim, (bytes, out)) in bytes.chunks_exact(PAGE_CELLS).zip(out.chunks_exact_mut(PAGE_CELLS)).enumerate() {
-            prefetch::<2>(next.as_ptr().wrapping_add((index * PIECE + dim) * Q8_BYTES));
-            update!(s, out, |i, _| s.to_float(s.load_i8(&bytes[i..])) * s.load_f16(&scales[2 * i..]));
-        }
-    }
-}
-
-/// A latent layer's page, which is laid out as keys are, as `[cell][head_dim]`.
-#[inline(always)]
-fn decode_latents<S: Simd>(s: S, dtype: DType, page: &[u8], by_dimension: &mut [f32], out: &mut [f32]) {
-    if dtype == DType::F16 {
-        update!(s, by_dimension, |i, _| s.load_f16(&page[2 * i..]));
-    } else {
-        decode_keys(s, page, page, by_dimension);
-    }
-    for (cell, out) in out.chunks_exact_mut(by_dimension.len() / PAGE_CELLS).enumerate() {
-        for (out, cells) in out.iter_mut().zip(by_dimension.chunks_exact(PAGE_CELLS)) {
-            *out = cells[cell];
-        }
-    }
-}
-
-/// A head's page of Q8_0 values as `[cell][head_dim]`. The page `next` is prefetched meanwhile.
-#[inline(always)]
-fn decode_values<S: Simd>(s: S, page: &[u8], next: &[u8], out: &mut [f32]) {
-    for (index, (block, out)) in page.chunks_exact(Q8_BYTES).zip(out.chunks_exact_mut(PIECE)).enumerate() {
-        prefetch::<2>(next.as_ptr().wrapping_add(index * Q8_BYTES));
-        let scale = s.load_f16(bytemuck::bytes_of(&[[block[0], block[1]]; MAX_LANES]));
-        update!(s, out, |i, _| s.to_float(s.load_i8(&block[2 + i..])) * scale);
     }
 }

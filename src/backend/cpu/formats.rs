@@ -96,6 +96,16 @@ impl<'a, S: Simd> Block<'a, S> {
         Piece { codes, scales: [scales[0], scales[GROUPS - 1]], mins: [self.s.splat(0.0); 2] }
     }
 
+    /// Half of an E4M3 magnitude, and zero for NaN.
+    #[inline(always)]
+    fn half_e4m3(self, bits: S::I) -> S::F {
+        let s = self.s;
+        let bits = bits ^ (((bits + s.int(1)) >> 7) * s.int(127));
+        let normal = s.with_bits((bits << 20) + s.int(119 << 23));
+        // With an exponent of zero, the second term is the lesser.
+        s.min(normal, normal + normal - s.splat(1.0 / 128.0))
+    }
+
     /// Q4_K's and Q5_K's 6-bit scale and min.
     #[inline(always)]
     fn k_piece(self, codes: [S::I; 8], j: usize) -> Piece<S> {
@@ -270,6 +280,21 @@ formats! {
         // The least exponent, 2⁻¹²⁷, becomes zero.
         let scale = b.s.with_bits((b.s.load_i8(b.field(0, 1)) & b.s.int(255)) << 23) * b.s.splat(0.5);
         b.piece(b.looked_up(MXFP4_CODES, b.nibbles(1)), [scale])
+    };
+    NVFP4(zero 16, top 28, groups 2) |b, j| {
+        let nibbles = eight!(k => b.plane(4 + 16 * j + k / 4 * 8 + k % 2 * 4, k / 2 % 2 * 4, 4));
+        b.piece(b.looked_up(MXFP4_CODES, nibbles), each!(g in [0 1] => b.half_e4m3(b.bits(0, 16 * j + 8 * g, 7))))
+    };
+    Q1_0(zero 1, top 2, groups 1) |b, j| {
+        b.piece(eight!(k => b.s.add_where(b.s.int(0), 2, b.dword(2 + 4 * j), k)), [b.half(0)])
+    };
+    Q2_0(zero 1, top 3, groups 1) |b, j| {
+        let codes = eight!(k => {
+            let byte = b.bits(2 + 8 * j, 8 * k, 8);
+            let apart = byte | byte << 12;
+            (apart | apart << 6) & b.s.int(0x0303_0303)
+        });
+        b.piece(codes, [b.half(0)])
     };
 
     Q2_K(zero 0, top 3, groups 2) |b, j| Piece {

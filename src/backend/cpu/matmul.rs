@@ -89,7 +89,7 @@ pub struct Product<'a> {
 struct PackedLinear<'a> {
     pack: &'a Pack,
     packed: Packed,
-    bias: Option<&'a [f32]>,
+    linear: &'a Linear,
     form: Form,
 }
 
@@ -146,7 +146,7 @@ impl Product<'_> {
         let (s, weights) = (cx.s, cx.weights);
         let mut linears = linears.map(|linear| {
             let (pack, packed) = weights.find(&linear.weight).expect("every multiplied weight is packed");
-            PackedLinear { pack, packed, bias: linear.bias.as_deref(), form: Form::of(packed.dtype) }
+            PackedLinear { pack, packed, linear, form: Form::of(packed.dtype) }
         });
         let mut parts = [linears.next().expect("a product has a part"); PARTS];
         let count = 1 + linears.enumerate().map(|(i, part)| parts[i + 1] = part).count();
@@ -251,7 +251,7 @@ impl Product<'_> {
 }
 
 impl PackedLinear<'_> {
-    /// `sums = panel · x + bias`
+    /// `sums = scales * (panel · x) + bias`
     #[inline(always)]
     fn multiply<S: Simd>(&self, s: S, panel: usize, tile: Tile, x: Input, sums: &mut [f32]) {
         let Packed { dtype, rows, .. } = self.packed;
@@ -261,10 +261,15 @@ impl PackedLinear<'_> {
             Form::Bytes(_) => product::multiply(s, dtype, weights, bytemuck::cast_slice(values), sums),
             Form::Floats | Form::Bf16 => floats::multiply(s, dtype, weights, Input { values, ..x }, sums),
         }
-        if let Some(bias) = self.bias {
-            let bias = &bias[tile.expert * rows..][..rows][panel * S::PANEL_ROWS..];
+        let first = tile.expert * rows + panel * S::PANEL_ROWS;
+        if let Some(scales) = &self.linear.scales {
             for sums in sums.chunks_exact_mut(S::PANEL_ROWS) {
-                sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+                sums.iter_mut().zip(&scales[first..]).for_each(|(sum, scale)| *sum *= scale);
+            }
+        }
+        if let Some(bias) = &self.linear.bias {
+            for sums in sums.chunks_exact_mut(S::PANEL_ROWS) {
+                sums.iter_mut().zip(&bias[first..]).for_each(|(sum, bias)| *sum += bias);
             }
         }
     }

@@ -8,6 +8,7 @@ mod simd;
 
 mod attend;
 mod ceilings;
+mod cells;
 mod conv;
 mod elementwise;
 mod experts;

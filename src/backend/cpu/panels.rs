@@ -30,9 +30,10 @@ fn block_bytes(dtype: DType) -> usize {
 fn fields(dtype: DType) -> impl Iterator<Item = (usize, usize)> + Clone {
     use DType::*;
     let (head, tail): (&[usize], &[usize]) = match dtype {
-        F32 | BF16 | IQ1_M => (&[], &[]),
+        F32 | BF16 | IQ1_M | NVFP4 => (&[], &[]),
         MXFP4 => (&[1], &[]),
         F16 | Q4_0 | Q5_0 | Q8_0 | IQ4_NL | IQ1_S | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => (&[2], &[]),
+        Q1_0 | Q2_0 => (&[2], &[]),
         Q4_1 | Q5_1 | Q4_K | Q5_K | IQ4_XS => (&[2, 2], &[]),
         Q3_K | Q6_K | TQ1_0 | TQ2_0 => (&[], &[2]),
         Q2_K => (&[], &[2, 2]),

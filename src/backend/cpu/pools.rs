@@ -1,6 +1,6 @@
 //! The cache's pages. They have the portable layout, except that each head's keys are transposed, so that a vector
-//! holds one dimension of many cells: `[head_dim][cell]` for F16, and for each block of Q8_0 the cells' scales,
-//! then `[32][cell]` bytes. A scan's state is transposed in tiles.
+//! holds one dimension of many cells: `[head_dim][cell]` for floats, and for each quantised block the cells'
+//! scales, then `[byte][cell]`. A scan's state is transposed in tiles.
 
 use memmap2::MmapMut;
 

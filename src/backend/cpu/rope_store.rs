@@ -1,12 +1,11 @@
 //! Q and K norms, rotation, and the cache write, a task for each row.
 
-use half::f16;
-
+use super::cells::encode;
 use super::formats::PIECE;
 use super::memory::{Input, Output, Scratch, Shared};
 use super::pools::{KEYS, Layer, VALUES};
 use super::simd::Simd;
-use super::{Context, math, rounding};
+use super::{Context, math};
 use crate::program::{KvLayer, PAGE_CELLS, Pairing, Rope, RopeStore};
 use crate::quant::DType;
 
@@ -66,21 +65,6 @@ fn rotate(x: &mut [f32], pairing: Pairing, angles: &[f32]) {
     }
 }
 
-/// Encodes one head as F16 or Q8_0.
-#[inline(always)]
-fn encode<S: Simd>(s: S, dtype: DType, values: &[f32], out: &mut [u8]) {
-    if dtype == DType::F16 {
-        for (values, out) in values.chunks_exact(S::LANES).zip(out.chunks_exact_mut(2 * S::LANES)) {
-            s.store_f16(out, s.load(values));
-        }
-    } else {
-        for (values, out) in values.as_chunks::<PIECE>().0.iter().zip(out.chunks_exact_mut(dtype.block_bytes())) {
-            let (scale, _) = rounding::round_to_bytes(s, values, false, &mut out[2..]);
-            out[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-        }
-    }
-}
-
 /// Spreads an encoded key over its cell's column of a page.
 ///
 /// # Safety
@@ -91,7 +75,7 @@ unsafe fn scatter(dtype: DType, key: &[u8], page: Shared<u8>, cell: usize) {
         // SAFETY: these bytes belong to the cell.
         unsafe { page.write(at * PAGE_CELLS + cell * size, size) }.copy_from_slice(&key[at..at + size]);
     };
-    if dtype == DType::F16 {
+    if dtype.is_float() {
         (0..key.len() / 2).for_each(|i| put(2 * i, 2));
     } else {
         super::pools::key_fields(dtype, key.len() / dtype.block_bytes() * PIECE).for_each(|(at, size)| match size {

@@ -87,7 +87,7 @@ fn the_bits_hold_on_real_weights() {
 fn product(device: &dyn Device, table: &Weight, weight: &Weight) -> Vec<f32> {
     let mut builder = Builder::default();
     let x = builder.push(OpKind::Embed(Embed::new(table.clone(), 1.0)));
-    let parts = vec![Linear { weight: weight.clone(), bias: None }];
+    let parts = vec![Linear::new(weight.clone())];
     builder.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual: None }));
     let (program, rows) = (builder.finish(), table.rows);
     let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, rows, 0), Step::default());

@@ -5,7 +5,7 @@ use super::lower::{Lowering, ROWS, threads_for};
 use super::params::{self, Batch, Bundle, Division, Job, Matrix, Output, arguments};
 use super::repack::{Format, SLAB_COLUMNS};
 use super::resources::Scratch;
-use super::stack::{BiasedWeight, Stack};
+use super::stack::Stack;
 use super::tuning::Knob;
 use crate::error::Result;
 use crate::program::{Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Route, Router};
@@ -27,11 +27,7 @@ fn module_of(dtype: DType) -> Module {
         ($($name:ident)+) => { match dtype { $(DType::$name => module!("matmul_", stringify!($name))),+ } };
     }
     by_name!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S
-        IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4)
-}
-
-fn part(linear: &Linear) -> BiasedWeight<'_> {
-    (&linear.weight, linear.bias.as_ref())
+        IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4 NVFP4 Q1_0 Q2_0)
 }
 
 /// Rows of activations on their way into one or more matrices.
@@ -77,7 +73,7 @@ impl Routing {
 
 impl Lowering<'_> {
     pub fn embed(&mut self, op: &Embed) -> Result<()> {
-        let table = self.resources.matrix(Stack { parts: &[(&op.table, None)], paired: false })?;
+        let table = self.resources.matrix(Stack { parts: &[&Linear::new(op.table.clone())], paired: false })?;
         let indices = match op.index {
             Lookup::Token => self.shape.tokens_at(),
             Lookup::Position(axis) => self.shape.positions_at(axis),
@@ -93,15 +89,15 @@ impl Lowering<'_> {
     pub fn matmul(&mut self, op: &Matmul) -> Result<()> {
         let mut input = Input { norm: self.rms(op.norm.as_ref())?, ..self.input(self.layout.view(op.x), 1, 1) };
         let output = Output { residual: self.layout.view(op.residual), scale: op.scale, ..plain(self.out) };
-        let parts: Vec<BiasedWeight> = op.parts.iter().map(part).collect();
+        let parts: Vec<&Linear> = op.parts.iter().collect();
         if let Some(glu) = op.glu {
             return self.gated(&parts, glu, &mut input, &mut Routing::default(), output);
         }
         let (mut column, mut products) = (0, Vec::new());
-        for parts in parts.chunk_by(|a, b| a.0.dtype == b.0.dtype) {
+        for parts in parts.chunk_by(|a, b| a.weight.dtype == b.weight.dtype) {
             let output = Output { out: output.out.skip(column), residual: output.residual.skip(column), ..output };
             products.push((Stack { parts, paired: false }, output));
-            column += parts.iter().map(|part| part.0.rows).sum::<usize>();
+            column += parts.iter().map(|part| part.weight.rows).sum::<usize>();
         }
         if let [first, second] = products[..]
             && (first.0.dtype(), second.0.dtype()) == (DType::Q4_K, DType::Q6_K)
@@ -150,12 +146,7 @@ impl Lowering<'_> {
         let mut routing = Routing { is_by_head: true, ..self.routing(route, heads, self.max_rows * heads)? };
         let x = params::View { stride: op.stride() as u32, ..self.layout.view(op.x.columns(op.first, weight.cols)) };
         let out = plain(params::View::dense(self.out.data, weight.rows));
-        self.product(
-            Stack { parts: &[part(&op.stack)], paired: false },
-            &mut self.input(x, heads, 1),
-            &mut routing,
-            out,
-        )
+        self.product(Stack { parts: &[&op.stack], paired: false }, &mut self.input(x, heads, 1), &mut routing, out)
     }
 
     pub fn experts(&mut self, op: &Experts) -> Result<()> {
@@ -170,15 +161,15 @@ impl Lowering<'_> {
         let mut input = self.input(self.layout.view(op.x), 1, top_k);
         match op.unit {
             ExpertUnit::Gated(ref gate, glu) => {
-                self.gated(&[part(gate), part(&op.up)], glu, &mut input, &mut routing, plain(hidden))?;
+                self.gated(&[gate, &op.up], glu, &mut input, &mut routing, plain(hidden))?;
             }
             ExpertUnit::Plain(activation) => {
-                self.product(Stack { parts: &[part(&op.up)], paired: false }, &mut input, &mut routing, plain(hidden))?;
+                self.product(Stack { parts: &[&op.up], paired: false }, &mut input, &mut routing, plain(hidden))?;
                 let arguments = arguments![hidden, hidden, activation as u32];
                 self.fill_rows("activate", self.rows * top_k, op.up.weight.rows, arguments)?;
             }
         }
-        let down = Stack { parts: &[part(&op.down)], paired: false };
+        let down = Stack { parts: &[&op.down], paired: false };
         self.product(down, &mut self.input(hidden, top_k, 1), &mut routing, plain(results))?;
         self.fill("mix_experts", arguments![self.out, results, route, self.layout.view(op.residual), op.scale])
     }
@@ -191,13 +182,13 @@ impl Lowering<'_> {
 
     fn gated(
         &mut self,
-        parts: &[BiasedWeight],
+        parts: &[&Linear],
         glu: Glu,
         input: &mut Input,
         routing: &mut Routing,
         output: Output,
     ) -> Result<()> {
-        let paired = parts[0].0.dtype == parts[1].0.dtype;
+        let paired = parts[0].weight.dtype == parts[1].weight.dtype;
         if !paired {
             self.product(Stack { parts: &parts[..1], paired }, input, routing, plain(output.out))?;
         }

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::repack::Format;
-use super::stack::{BiasedWeight, Stack};
-use crate::program::{OpKind, Program, Weight};
+use super::stack::Stack;
+use crate::program::{Linear, OpKind, Program, Weight};
 
 /// The driver maps memory in pages of this size. Allocations of up to half a page share pages.
 const PAGE_BYTES: u64 = 2 << 20;
@@ -33,7 +33,8 @@ pub fn weight_bytes(program: &Program) -> u64 {
     for (weights, paired) in program.ops.iter().flat_map(|op| stacks(&op.kind)) {
         let names: Vec<&str> = weights.iter().map(|weight| weight.name.as_str()).collect();
         if seen.insert((names, paired)) {
-            let parts: Vec<BiasedWeight> = weights.iter().map(|&weight| (weight, None)).collect();
+            let linears: Vec<Linear> = weights.iter().map(|&weight| Linear::new(weight.clone())).collect();
+            let parts: Vec<&Linear> = linears.iter().collect();
             let groups = weights[0].matrices.len() * Stack { parts: &parts, paired }.groups();
             let (slab_bytes, header_bytes) = Format::of(weights[0].dtype).group_bytes(weights[0].cols);
             total += allocation_bytes((groups * (slab_bytes + header_bytes)) as u64);

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::quant::{DType, Unpacked};
+use crate::quant::{DType, Unpacked, e4m3_magnitude};
 
 /// Weights in a unit, which one lane decodes.
 const UNIT: usize = 32;
@@ -24,6 +24,9 @@ impl Format {
         use DType::*;
         let (record, header) = match dtype {
             F32 | F16 | BF16 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => (dtype.row_bytes(UNIT), (0, 0)),
+            NVFP4 => (18, (0, 0)),
+            Q1_0 => (6, (0, 0)),
+            Q2_0 => (10, (0, 0)),
             Q2_K => (10, (80, 4)),
             Q3_K => (14, (108, 2)),
             Q4_K => (18, (0, 4)),
@@ -107,6 +110,12 @@ impl Format {
             IQ4_NL => record.nibbles_in_order(&b[2..]).put(&b[..2]),
             IQ4_XS => record.nibbles_in_order(own(8, 16)).put(&[scale(0)]),
             MXFP4 => record.nibbles_in_order(&b[1..]).put(&b[..1]),
+            NVFP4 => {
+                let nibble = |i: usize| (own(4, 16)[i / 16 * 8 + i % 8] >> (i / 8 % 2 * 4)) & 15;
+                record.nibbles(nibble).put(&[0, 1].map(|half| e4m3_magnitude(b[2 * u + half])))
+            }
+            Q1_0 => record.plane::<1>(codes(1), 1).put(&b[..2]),
+            Q2_0 => record.plane::<2>(codes(1), 0).put(&b[..2]),
             IQ1_S => record.put(own(2, 4)).put(own(34, 2)),
             IQ1_M => {
                 let scales = u16::from_le_bytes([b[48 + u / 2 * 2], b[49 + u / 2 * 2]]) >> (u % 2 * 6);
@@ -154,7 +163,10 @@ impl Record {
 
     /// A file has weight i in byte i and weight i + 16 above it. In order, the nibbles can select bytes of a table.
     fn nibbles_in_order(&mut self, bytes: &[u8]) -> &mut Self {
-        let nibble = |i: usize| (bytes[i % 16] >> (i / 16 * 4)) & 15;
+        self.nibbles(|i| (bytes[i % 16] >> (i / 16 * 4)) & 15)
+    }
+
+    fn nibbles(&mut self, nibble: impl Fn(usize) -> u8) -> &mut Self {
         self.put(&std::array::from_fn::<u8, 16, _>(|i| nibble(2 * i) | nibble(2 * i + 1) << 4))
     }
 

@@ -10,7 +10,7 @@ use super::repack::{Format, GROUP_ROWS, SLAB_COLUMNS};
 use super::stack::{self, Stack};
 use crate::backend::shared_weights::{SharedWeights, Uploaded};
 use crate::error::Result;
-use crate::program::{Vector, Weight};
+use crate::program::{Linear, Vector, Weight};
 use crate::quant::{DType, codebook};
 
 /// Memory whose contents last for one step at most.
@@ -34,6 +34,7 @@ pub enum Scratch {
 enum Key {
     /// By address, which the program that holds the vector keeps from being reused.
     Vector(usize),
+    Scales(Vec<String>, bool),
     Bias(Vec<String>, bool),
     Grid(DType),
     Counters(usize),
@@ -133,7 +134,7 @@ impl Resources {
             return Ok(known.copy.address);
         }
         let stream = &self.queue.stream;
-        let weights: Vec<&Weight> = stack.parts.iter().map(|part| part.0).collect();
+        let weights: Vec<&Weight> = stack.parts.iter().map(|part| &part.weight).collect();
         let uploaded = self.queue.weights.get(&weights, stack.paired.into(), || {
             let memory = Memory::new(&stream.context, bytes)?;
             stack::upload(stream, memory.address, stack)?;
@@ -142,31 +143,42 @@ impl Resources {
         Ok(self.slabs.entry(key).or_insert(uploaded).copy.address)
     }
 
+    /// The parts' values for each packed row, and `neutral` where they have none. It is null if no part has any.
+    fn by_row(&mut self, key: Key, stack: Stack, of: fn(&Linear) -> &Option<Vector>, neutral: f32) -> Result<u64> {
+        let rows = stack.groups() * GROUP_ROWS;
+        let is_needed = stack.parts.iter().any(|part| of(part).is_some());
+        let count = if is_needed { stack.parts[0].weight.matrices.len() * rows } else { 0 };
+        let value = |at: usize| {
+            let (part, row) = stack.source(at % rows)?;
+            Some(of(part).as_ref()?[at / rows * part.weight.rows + row])
+        };
+        self.get(key, 4 * count, |stream, to| {
+            let values: Vec<f32> = (0..count).map(|at| value(at).unwrap_or(neutral)).collect();
+            stream.upload(to, bytemuck::cast_slice(&values))
+        })
+    }
+
     pub fn matrix(&mut self, stack: Stack) -> Result<Matrix> {
-        let &Weight { dtype, cols, ref matrices, .. } = stack.parts[0].0;
-        let names: Vec<String> = stack.parts.iter().map(|part| part.0.name.clone()).collect();
+        let Weight { dtype, cols, ref matrices, .. } = stack.parts[0].weight;
+        let names: Vec<String> = stack.parts.iter().map(|part| part.weight.name.clone()).collect();
         let (groups, (slab_bytes, header_bytes)) =
             (matrices.len() * stack.groups(), Format::of(dtype).group_bytes(cols));
         let slabs = self.slabs(&names, stack, groups * (slab_bytes + header_bytes))?;
 
-        let biased_rows = if stack.parts.iter().any(|part| part.1.is_some()) { groups * GROUP_ROWS } else { 0 };
-        let bias = self.get(Key::Bias(names, stack.paired), 4 * biased_rows, |stream, to| {
-            let rows = stack.groups() * GROUP_ROWS;
-            let bias =
-                |at: usize| stack.source(at % rows).and_then(|((w, bias), row)| Some(bias?[at / rows * w.rows + row]));
-            stream.upload(
-                to,
-                bytemuck::cast_slice(&(0..biased_rows).map(|at| bias(at).unwrap_or(0.0)).collect::<Vec<f32>>()),
-            )
-        })?;
+        let scales = self.by_row(Key::Scales(names.clone(), stack.paired), stack, |part| &part.scales, 1.0)?;
+        let bias = self.by_row(Key::Bias(names, stack.paired), stack, |part| &part.bias, 0.0)?;
         let grid = bytemuck::cast_slice(codebook::grid(dtype));
         Ok(Matrix {
             slabs,
             headers: slabs + (groups * slab_bytes) as u64,
             grid: self.get(Key::Grid(dtype), grid.len(), |stream, to| stream.upload(to, grid))?,
             bias,
-            scales: 0,
-            values: if dtype == DType::MXFP4 { codebook::MXFP4_VALUES } else { codebook::IQ4_VALUES },
+            scales,
+            values: if matches!(dtype, DType::MXFP4 | DType::NVFP4) {
+                codebook::MXFP4_VALUES
+            } else {
+                codebook::IQ4_VALUES
+            },
             groups: stack.groups() as u32,
             steps: cols.div_ceil(SLAB_COLUMNS) as u32,
             outputs: stack.outputs() as u32,

@@ -5,29 +5,26 @@ use rayon::prelude::*;
 use super::driver::Stream;
 use super::repack::{Format, GROUP_ROWS};
 use crate::error::Result;
-use crate::program::{Vector, Weight};
+use crate::program::Linear;
 use crate::quant::DType;
 
 /// How much of a matrix is repacked on the host at a time.
 const UPLOAD_BYTES: usize = 16 << 20;
 
-/// A weight with its bias.
-pub type BiasedWeight<'a> = (&'a Weight, Option<&'a Vector>);
-
 /// Parts of one type as one matrix: one below the other, or if `paired`, 8 rows of each by turns.
 #[derive(Clone, Copy)]
 pub struct Stack<'a> {
-    pub parts: &'a [BiasedWeight<'a>],
+    pub parts: &'a [&'a Linear],
     pub paired: bool,
 }
 
 impl Stack<'_> {
     pub fn dtype(&self) -> DType {
-        self.parts[0].0.dtype
+        self.parts[0].weight.dtype
     }
 
     pub fn outputs(&self) -> usize {
-        self.parts.iter().map(|part| part.0.rows).sum::<usize>() >> usize::from(self.paired)
+        self.parts.iter().map(|part| part.weight.rows).sum::<usize>() >> usize::from(self.paired)
     }
 
     pub fn groups(&self) -> usize {
@@ -35,22 +32,22 @@ impl Stack<'_> {
     }
 
     /// The part and the row that a packed row holds, unless it is padding.
-    pub fn source(&self, mut row: usize) -> Option<(BiasedWeight<'_>, usize)> {
+    pub fn source(&self, mut row: usize) -> Option<(&Linear, usize)> {
         if self.paired {
             let own = row / (2 * GROUP_ROWS) * GROUP_ROWS + row % GROUP_ROWS;
             return (own < self.outputs()).then(|| (self.parts[row / GROUP_ROWS % 2], own));
         }
         self.parts.iter().find_map(|&part| {
             let own = row;
-            row = row.wrapping_sub(part.0.rows);
-            (own < part.0.rows).then_some((part, own))
+            row = row.wrapping_sub(part.weight.rows);
+            (own < part.weight.rows).then_some((part, own))
         })
     }
 }
 
 /// Repacks every expert's groups, and writes all their slabs, then all their headers.
 pub fn upload(stream: &Stream, to: u64, stack: Stack) -> Result<()> {
-    let first = stack.parts[0].0;
+    let first = &stack.parts[0].weight;
     let (format, each) = (Format::of(first.dtype), stack.groups());
     let (groups, (slab_bytes, header_bytes)) = (first.matrices.len() * each, format.group_bytes(first.cols));
     let at_once = UPLOAD_BYTES.div_ceil(slab_bytes);
@@ -61,14 +58,14 @@ pub fn upload(stream: &Stream, to: u64, stack: Stack) -> Result<()> {
         let places = slabs.par_chunks_mut(slab_bytes).zip(headers.par_chunks_mut(header_bytes.max(1)));
         places.zip(start..start + count).for_each(|((slabs, headers), group)| {
             for index in 0..GROUP_ROWS {
-                if let Some(((weight, _), row)) = stack.source(group % each * GROUP_ROWS + index) {
-                    format.pack_row(weight.row(group / each, row), index, slabs, headers);
+                if let Some((part, row)) = stack.source(group % each * GROUP_ROWS + index) {
+                    format.pack_row(part.weight.row(group / each, row), index, slabs, headers);
                 }
             }
         });
         stream.upload(to + (start * slab_bytes) as u64, &slabs)?;
         stream.upload(to + (groups * slab_bytes + start * header_bytes) as u64, &headers[..count * header_bytes])?;
     }
-    stack.parts.iter().flat_map(|part| &part.0.matrices).for_each(|bytes| bytes.release());
+    stack.parts.iter().flat_map(|part| &part.weight.matrices).for_each(|bytes| bytes.release());
     Ok(())
 }

@@ -18,7 +18,7 @@ pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32>
     decode(op.table.dtype, op.table.row(0, index as usize), op.table.cols).iter().map(|x| op.scale * x).collect()
 }
 
-/// One expert's matrix and bias applied to each of `inputs`.
+/// One expert's matrix, scales and bias applied to each of `inputs`.
 pub fn linear(part: &Linear, all: &Activations, expert: usize, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
     let weight = &part.weight;
     let mut inputs = inputs.to_vec();
@@ -30,9 +30,10 @@ pub fn linear(part: &Linear, all: &Activations, expert: usize, inputs: &[Vec<f32
     let mut outputs = vec![Vec::new(); inputs.len()];
     for row in 0..weight.rows {
         let values = decode(weight.dtype, weight.row(expert, row), weight.cols);
+        let scale = part.scales.as_ref().map_or(1.0, |scales| scales[expert * weight.rows + row]);
         let bias = part.bias.as_ref().map_or(0.0, |bias| bias[expert * weight.rows + row]);
         for (out, x) in outputs.iter_mut().zip(&inputs) {
-            out.push(dot(&values, x) + bias);
+            out.push(scale * dot(&values, x) + bias);
         }
     }
     outputs
@@ -54,7 +55,7 @@ pub fn run(op: &Matmul, all: &Activations, rows: usize) -> Vec<Vec<f32>> {
 pub fn by_head(op: &HeadMatmul, all: &Activations, rows: usize) -> Vec<Vec<f32>> {
     let of_head = |head: usize| {
         let x = op.x.columns(head * op.stride() + op.first, op.stack.weight.cols);
-        linear(&op.stack, head, &(0..rows).map(|row| all.row(x, row).to_vec()).collect::<Vec<_>>())
+        linear(&op.stack, all, head, &(0..rows).map(|row| all.row(x, row).to_vec()).collect::<Vec<_>>())
     };
     let heads: Vec<_> = (0..op.heads()).map(of_head).collect();
     (0..rows).map(|row| heads.iter().flat_map(|head| &head[row]).copied().collect()).collect()

@@ -7,7 +7,7 @@ use super::gpu::WeightRun;
 use super::weights::{self, rows_per_run};
 use crate::error::Result;
 use crate::program::{
-    Activation, BufferId, Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Rms, Rows, Step,
+    Activation, BufferId, Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Rms, Rows, Step, Vector,
 };
 use crate::quant::DType;
 
@@ -40,8 +40,12 @@ struct Routing {
     tiles: usize,
 }
 
-/// A run with the bias of its rows.
-type Biased = (WeightRun, Option<Vec<f32>>);
+/// Some rows of a [`Linear`].
+struct LinearRun {
+    run: WeightRun,
+    scales: Option<Vec<f32>>,
+    bias: Option<Vec<f32>>,
+}
 
 /// The matrices that a run of a stack holds, where each has so many rows.
 fn matrices_in(run: &WeightRun, rows: usize) -> Range<usize> {
@@ -88,16 +92,23 @@ impl Compiler<'_> {
     }
 
     /// Parts of one type, in runs of `each` rows.
-    fn runs(&mut self, parts: &[&Linear], each: usize) -> Result<Vec<Biased>> {
-        let zeros = |part: &Linear| vec![0.0; part.weight.rows * part.weight.matrices.len()];
-        let all = || parts.iter().flat_map(|part| part.bias.as_deref().map_or_else(|| zeros(part), <[f32]>::to_vec));
-        let bias: Option<Vec<f32>> = parts.iter().any(|part| part.bias.is_some()).then(|| all().collect());
+    fn runs(&mut self, parts: &[&Linear], each: usize) -> Result<Vec<LinearRun>> {
+        let by_row = |of: fn(&Linear) -> &Option<Vector>, neutral: f32| {
+            let none = |part: &Linear| vec![neutral; part.weight.rows * part.weight.matrices.len()];
+            let all = parts.iter().flat_map(|part| of(part).as_deref().map_or_else(|| none(part), <[f32]>::to_vec));
+            parts.iter().any(|part| of(part).is_some()).then(|| all.collect::<Vec<f32>>())
+        };
+        let vectors = [by_row(|part| &part.scales, 1.0), by_row(|part| &part.bias, 0.0)];
         let runs = self.upload(&parts.iter().map(|part| &part.weight).collect::<Vec<_>>(), each)?;
-        Ok(runs.into_iter().map(|run| (run.clone(), bias.as_ref().map(|bias| bias[run.rows].to_vec()))).collect())
+        let with_vectors = |run: WeightRun| {
+            let [scales, bias] = vectors.each_ref().map(|all| Some(all.as_ref()?[run.rows.clone()].to_vec()));
+            LinearRun { run, scales, bias }
+        };
+        Ok(runs.into_iter().map(with_vectors).collect())
     }
 
     /// Gate and up, cut at the same rows.
-    fn pairs(&mut self, gate: &Linear, up: &Linear) -> Result<Vec<(Biased, Biased)>> {
+    fn pairs(&mut self, gate: &Linear, up: &Linear) -> Result<Vec<(LinearRun, LinearRun)>> {
         let each = rows_per_run(self.gpu, &gate.weight).min(rows_per_run(self.gpu, &up.weight));
         Ok(self.runs(&[gate], each)?.into_iter().zip(self.runs(&[up], each)?).collect())
     }
@@ -109,7 +120,7 @@ impl Compiler<'_> {
         let product = Product { x: self.place(x), out, rows, norm, glu, scale, residual, routing: None };
         if glu.is_some() {
             for (gate, up) in self.pairs(&op.parts[0], &op.parts[1])? {
-                self.product(product, &gate, Some(&up), x.width, gate.0.rows.start, 0..1);
+                self.product(product, &gate, Some(&up), x.width, gate.run.rows.start, 0..1);
             }
             return Ok(());
         }
@@ -120,7 +131,7 @@ impl Compiler<'_> {
         let mut column = 0;
         for pair in runs.chunks(2) {
             self.product(product, &pair[0], pair.get(1), x.width, column, 0..1);
-            column += pair.iter().map(|(run, _)| run.rows.len()).sum::<usize>();
+            column += pair.iter().map(|part| part.run.rows.len()).sum::<usize>();
         }
         Ok(())
     }
@@ -147,7 +158,7 @@ impl Compiler<'_> {
             }),
         };
         for run in self.runs(&[&op.stack], rows_per_run(self.gpu, weight))? {
-            self.product(product, &run, None, weight.cols, 0, matrices_in(&run.0, weight.rows));
+            self.product(product, &run, None, weight.cols, 0, matrices_in(&run.run, weight.rows));
         }
         Ok(())
     }
@@ -185,18 +196,18 @@ impl Compiler<'_> {
         if let ExpertUnit::Gated(ref gate, glu) = op.unit {
             for (gate, second) in self.pairs(gate, &op.up)? {
                 let gated = Product { glu: Some(glu), ..up };
-                self.product(gated, &gate, Some(&second), op.x.width, 0, matrices_in(&gate.0, hidden[1]));
+                self.product(gated, &gate, Some(&second), op.x.width, 0, matrices_in(&gate.run, hidden[1]));
             }
         } else {
             for run in self.runs(&[&op.up], rows_per_run(self.gpu, &op.up.weight))? {
-                self.product(up, &run, None, op.x.width, 0, matrices_in(&run.0, hidden[1]));
+                self.product(up, &run, None, op.x.width, 0, matrices_in(&run.run, hidden[1]));
             }
             let grid = move |step: &Step| [hidden[1].div_ceil(LANES), step.count(rows), top_k];
             self.add(&self.bind(params.clone()), "activate", &[shader!(self.gpu, "experts")], grid);
         }
         let down = Product { x: hidden, out: results, routing: Some(Routing { slots_per_input: 1, ..routing }), ..up };
         for run in self.runs(&[&op.down], rows_per_run(self.gpu, &op.down.weight))? {
-            self.product(down, &run, None, hidden[1], 0, matrices_in(&run.0, results[1]));
+            self.product(down, &run, None, hidden[1], 0, matrices_in(&run.run, results[1]));
         }
         self.add_by_value(params, shader!(self.gpu, "experts"), out);
         Ok(())
@@ -206,14 +217,14 @@ impl Compiler<'_> {
     fn product(
         &mut self,
         product: Product,
-        a: &Biased,
-        b: Option<&Biased>,
+        a: &LinearRun,
+        b: Option<&LinearRun>,
         cols: usize,
         column: usize,
         experts: Range<usize>,
     ) {
         let Product { rows, norm, glu, routing, .. } = product;
-        let [rows_a, rows_b] = [Some(a), b].map(|run| run.map_or(0, |(run, _)| run.rows.len() / experts.len()));
+        let [rows_a, rows_b] = [Some(a), b].map(|run| run.map_or(0, |part| part.run.rows.len() / experts.len()));
         let top_k = routing.map_or(1, |routing| routing.top_k);
         let params = Params::default()
             .view("x", product.x)
@@ -232,14 +243,16 @@ impl Compiler<'_> {
             .int("experts", experts.len())
             .vector("norm", norm.map(|norm| &*norm.weight))
             .float("eps", norm.map_or(1.0, |norm| norm.eps))
-            .vector("bias_a", a.1.as_deref())
-            .vector("bias_b", b.and_then(|(_, bias)| bias.as_deref()))
+            .vector("scales_a", a.scales.as_deref())
+            .vector("scales_b", b.and_then(|b| b.scales.as_deref()))
+            .vector("bias_a", a.bias.as_deref())
+            .vector("bias_b", b.and_then(|b| b.bias.as_deref()))
             .float("scale", product.scale)
             .glu(glu)
             .flag("GLU", glu.is_some())
             .flag("PAIR", b.is_some())
             .flag("RAGGED", !cols.is_multiple_of(32));
-        let runs = [&a.0, &b.unwrap_or(a).0];
+        let runs = [&a.run, &b.unwrap_or(a).run];
         let (params, source) = weights::read(self.gpu, params, runs, cols);
         let bound = self.bind(params);
         let groups = move |each: usize| match glu {

@@ -30,7 +30,7 @@ fn row_bytes(dtype: DType, cols: usize) -> usize {
 fn table(dtype: DType) -> Vec<i8> {
     match dtype {
         DType::IQ4_NL | DType::IQ4_XS => codebook::IQ4_VALUES.to_vec(),
-        DType::MXFP4 => codebook::MXFP4_VALUES.to_vec(),
+        DType::MXFP4 | DType::NVFP4 => codebook::MXFP4_VALUES.to_vec(),
         DType::IQ1_S | DType::IQ1_M => [1, -1]
             .iter()
             .flat_map(|shift| codebook::IQ1_GRID.as_flattened().iter().map(move |q| 8 * q + shift))
@@ -120,5 +120,5 @@ fn decoder(gpu: &Gpu, dtype: DType) -> &str {
             }
         };
     }
-    files!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0)
+    files!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0 NVFP4 Q1_0 Q2_0)
 }

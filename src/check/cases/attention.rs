@@ -162,5 +162,17 @@ pub fn all() -> Vec<Case> {
         quantised(DType::Q8_0, DType::Q8_0),
         quantised(DType::Q8_0, DType::F16),
         quantised(DType::F16, DType::Q8_0),
+        quantised(DType::Q4_0, DType::BF16),
+        quantised(DType::BF16, DType::Q4_0),
+        Case {
+            cache_type: CacheType { k: DType::Q4_0, v: DType::Q4_0 },
+            tolerance: INT8,
+            ..attend("cache Q4_0, split", &[&[150], &[1, 1]], Heads::new(2, 1, 128))
+        },
+        Case {
+            cache_type: CacheType { k: DType::Q4_0, v: DType::F16 },
+            tolerance: INT8,
+            ..attend("latent, cache Q4_0", SHORT, Heads { latent: true, rotated: 32, ..Heads::new(2, 1, 96) })
+        },
     ]
 }

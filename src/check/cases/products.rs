@@ -15,7 +15,7 @@ pub fn matmul(dtype: DType) -> Case {
 pub fn fused_matmuls() -> Vec<Case> {
     use DType::*;
     let mut cases = Vec::new();
-    for types in [[F16, F16, F32, BF16], [Q4_K, Q6_K, Q8_0, F32], [Q4_0; 4]] {
+    for types in [[F16, F16, F32, BF16], [Q4_K, Q6_K, Q8_0, F32], [Q4_0; 4], [NVFP4, NVFP4, Q2_0, NVFP4]] {
         let name = format!("matmul norm, four parts from {}, bias, residual", types[0]);
         cases.push(Case::new(name, tolerance(types[0]), ROWS, move |r| {
             let parts = types.iter().zip([64, 35, 16, 1]).map(|(&dtype, rows)| r.linear(dtype, 1, rows, 512, true));
@@ -33,6 +33,7 @@ pub fn fused_matmuls() -> Vec<Case> {
     }
     for (glu, gate, up) in [
         (Glu::Silu, Q8_0, Q8_0),
+        (Glu::Silu, NVFP4, NVFP4),
         (Glu::Gelu, F16, F16),
         (CLAMPED, F32, F32),
         (Glu::Silu, Q5_K, IQ4_XS),
@@ -98,7 +99,7 @@ pub fn experts(dtype: DType, count: usize, top_k: usize) -> Case {
         };
         let logits = r.input(count);
         let route = r.ops.push(OpKind::Route(Route::softmax(logits, top_k)));
-        let biased = matches!(dtype, DType::MXFP4 | DType::F32);
+        let biased = matches!(dtype, DType::MXFP4 | DType::NVFP4 | DType::F32);
         let [gate, up] = [(); 2].map(|()| r.linear(dtype, count, hidden, width, biased));
         let down = r.linear(dtype, count, 45, hidden, biased);
         let (glu, residual) = (if biased { CLAMPED } else { Glu::Silu }, biased.then(|| r.inset(45)));

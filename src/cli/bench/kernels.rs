@@ -51,7 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1", requires = "own")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
     sequences: Vec<u32>,
-    /// The type of the model's cache: f16 or q8_0
+    /// The type of the model's cache: f16, bf16, q8_0 or q4_0
     #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = cache_type, requires = "model")]
     cache_type: DType,
     /// Time only the kernels whose names contain this; may be given several times

@@ -93,8 +93,8 @@ impl FeedForward {
             "the model uses {top_k} of {count} experts: the limits are {MAX_TOP_K} of {MAX_EXPERTS}"
         );
         let router = self.router(net, count, top_k)?;
-        let logits = net.project(x, norm, vec![net.linear("ffn_gate_inp", net.width, Some(count))?]);
-        let expert_scale = net.opt_vector("ffn_down_exps.scale", count)?;
+        let logits = net.project(x, norm, vec![net.unscaled("ffn_gate_inp", net.width, Some(count), 1)?]);
+        let expert_scale = net.opt_vector("ffn_down_exps.scale", count)?.filter(|_| scales_by_route(net));
         Ok(net.ops.push(OpKind::Route(Route { logits, top_k, expert_scale, router })))
     }
 
@@ -141,10 +141,16 @@ impl FeedForward {
                 (ExpertUnit::Gated(stack(net, "ffn_gate", x.width, Some(up.weight.rows), count)?, glu), up)
             }
         };
-        let down = stack(net, "ffn_down", up.weight.rows, Some(x.width), count)?;
+        let mut down = stack(net, "ffn_down", up.weight.rows, Some(x.width), count)?;
+        down.scales.take_if(|_| scales_by_route(net));
         let scale = scale * net.factor("expert_weights_scale")?.unwrap_or(1.0);
         Ok(net.ops.push(OpKind::Experts(Experts { x, route, unit, up, down, scale, residual })))
     }
+}
+
+/// Whether the route's weights can take in each expert's last scale, which must not reach a bias.
+fn scales_by_route(net: &Net) -> bool {
+    !net.has_bias("ffn_down_exps")
 }
 
 /// In a pruned model, a layer may have fewer than the file states.
@@ -157,9 +163,9 @@ fn stack(net: &Net, name: &str, cols: usize, rows: Option<usize>, count: usize) 
     if !net.has(&format!("{name}.0")) {
         return net.stacked(&format!("{name}_exps"), cols, rows, count);
     }
-    let mut weight = net.linear(&format!("{name}.0"), cols, rows)?.weight;
+    let mut weight = net.weight(&format!("{name}.0"), cols, rows, 1)?;
     for expert in 1..count {
-        let next = net.linear(&format!("{name}.{expert}"), cols, Some(weight.rows))?.weight;
+        let next = net.weight(&format!("{name}.{expert}"), cols, Some(weight.rows), 1)?;
         ensure!(next.dtype == weight.dtype, "tensors {} and {} differ in type", weight.name, next.name);
         weight.matrices.extend(next.matrices);
     }

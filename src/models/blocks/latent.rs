@@ -88,9 +88,9 @@ impl LatentAttention {
             return Ok([keys, net.stacked("attn_v_b", latent, None, heads)?]);
         }
         // Early files have only one matrix, with each head's keys above its values.
-        let mut both = net.linear("attn_kv_b", latent, None)?;
+        let mut both = Linear::new(net.weight("attn_kv_b", latent, None, 1)?);
         let each = both.weight.rows / heads;
-        let is_plain = both.bias.is_none() && each > unrotated && each * heads == both.weight.rows;
+        let is_plain = each > unrotated && each * heads == both.weight.rows;
         ensure!(is_plain, "tensor {} does not hold keys and values for {heads} heads", both.weight.name);
         let bytes = each * both.weight.dtype.row_bytes(latent);
         both.weight.matrices =

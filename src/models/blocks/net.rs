@@ -209,6 +209,10 @@ impl<'a> Net<'a> {
         self.find(&format!("{name}.weight")).is_some()
     }
 
+    pub fn has_bias(&self, name: &str) -> bool {
+        self.find(&format!("{name}.bias")).is_some()
+    }
+
     /// The tensor of this full name as `length` floats, whatever its shape.
     pub fn vector(&self, name: &str, length: usize) -> Result<Vector> {
         floats(self.tensor(name)?, length)
@@ -240,12 +244,27 @@ impl<'a> Net<'a> {
         Rms { weight: vec![1.0; width].into(), eps: self.eps }
     }
 
-    /// `NAME.weight`, and `NAME.bias` if there is one. Without `rows`, the file decides how many there are.
+    /// `NAME.weight`, with `NAME.scale` and `NAME.bias` if there are any. Without `rows`, the file decides how many there are.
     pub fn linear(&self, name: &str, cols: usize, rows: Option<usize>) -> Result<Linear> {
         self.stacked(name, cols, rows, 1)
     }
 
     pub fn stacked(&self, name: &str, cols: usize, rows: Option<usize>, experts: usize) -> Result<Linear> {
+        let linear = self.unscaled(name, cols, rows, experts)?;
+        let for_each_row = |scales: Vector| scales.iter().flat_map(|&scale| vec![scale; linear.weight.rows]).collect();
+        let scales = self.opt_vector(&format!("{name}.scale"), experts)?.map(for_each_row);
+        Ok(Linear { scales, ..linear })
+    }
+
+    /// Like [`Net::stacked`], for a tensor whose `NAME.scale` is something else.
+    pub fn unscaled(&self, name: &str, cols: usize, rows: Option<usize>, experts: usize) -> Result<Linear> {
+        let weight = self.weight(name, cols, rows, experts)?;
+        let bias = self.opt_vector(&format!("{name}.bias"), experts * weight.rows)?;
+        Ok(Linear { weight, scales: None, bias })
+    }
+
+    /// `NAME.weight` alone.
+    pub fn weight(&self, name: &str, cols: usize, rows: Option<usize>, experts: usize) -> Result<Weight> {
         let tensor = self.tensor(&format!("{name}.weight"))?;
         let dim = |axis: usize| tensor.dims.get(axis).copied().unwrap_or(1);
         let rows = rows.unwrap_or(dim(1).max(1));
@@ -260,14 +279,13 @@ impl<'a> Net<'a> {
         );
         let size = rows * tensor.dtype.row_bytes(cols);
         let matrices = (0..experts).map(|expert| tensor.data.slice(expert * size..(expert + 1) * size)).collect();
-        let weight = Weight { name: tensor.name.clone(), dtype: tensor.dtype, rows, cols, matrices };
-        Ok(Linear { weight, bias: self.opt_vector(&format!("{name}.bias"), experts * rows)? })
+        Ok(Weight { name: tensor.name.clone(), dtype: tensor.dtype, rows, cols, matrices })
     }
 
     /// The look-up of a table that has a row for each token.
     pub fn lookup(&self, name: &str, width: usize, scale: f32) -> Result<Embed> {
-        let table = self.linear(name, width, None)?.weight;
-        let tokens = self.linear("token_embd", self.width, None)?.weight.rows;
+        let table = self.weight(name, width, None, 1)?;
+        let tokens = self.weight("token_embd", self.width, None, 1)?.rows;
         ensure!(table.rows == tokens, "tensor {} has {} rows for {tokens} tokens", table.name, table.rows);
         Ok(Embed::new(table, scale))
     }
@@ -374,7 +392,7 @@ impl<'a> Net<'a> {
             self.ignore(&["output.weight"]);
             return Ok(());
         }
-        let tied = self.linear("token_embd", self.width, None)?;
+        let tied = Linear::new(self.weight("token_embd", self.width, None, 1)?);
         let part = if self.has("output") { self.linear("output", self.width, Some(tied.weight.rows))? } else { tied };
         let x = self.matmul(Matmul { x, norm, parts: vec![part], glu: None, scale, residual: None });
         if let Some(cap) = self.factor("final_logit_softcapping")? {
@@ -399,12 +417,12 @@ pub fn select_rows(from: &Linear, runs: &[Range<usize>]) -> Linear {
         [run] => matrix.slice(bytes(run)),
         _ => runs.iter().flat_map(|run| &matrix[bytes(run)]).copied().collect::<Vec<u8>>().into(),
     });
-    let pick = |bias: &Vector| {
-        bias.chunks(rows).flat_map(|bias| runs.iter().flat_map(|run| &bias[run.clone()])).copied().collect()
+    let pick = |vector: &Vector| {
+        vector.chunks(rows).flat_map(|values| runs.iter().flat_map(|run| &values[run.clone()])).copied().collect()
     };
     let name = format!("{}[{}..]", from.weight.name, runs[0].start);
     let weight = Weight { name, dtype, rows: runs.iter().map(Range::len).sum(), cols, matrices: matrices.collect() };
-    Linear { weight, bias: from.bias.as_ref().map(pick) }
+    Linear { weight, scales: from.scales.as_ref().map(pick), bias: from.bias.as_ref().map(pick) }
 }
 
 /// Widens a norm's weights for one head to `heads` of them.

@@ -16,7 +16,7 @@ pub fn build(net: &mut Net, limits: TokenLimits) -> Result<Projector> {
     let mut geometry = Geometry::new(net, pool, Sizing::Filled(limits.or(TOKENS[0], TOKENS[1])?))?;
     // The tower takes 2x - 1.
     geometry.levels = geometry.levels.map(|(mean, deviation)| (mean + deviation / 2.0, deviation / 2.0));
-    let tables = net.stacked("v.position_embd", net.width, None, 2)?.weight;
+    let tables = net.weight("v.position_embd", net.width, None, 2)?;
     ensure!(tables.rows >= pool, "tensor {} has too few positions", tables.name);
     geometry.longest_side = tables.rows;
 

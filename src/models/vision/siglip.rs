@@ -18,7 +18,7 @@ pub fn build(net: &mut Net, _: TokenLimits) -> Result<Projector> {
     let geometry = Geometry::new(net, pool, Sizing::Square(image_size / token_side))?;
 
     let x = tower::embed_patches(net, &geometry, false)?;
-    let table = net.linear("v.position_embd", net.width, Some(geometry.most_tokens() * pool * pool))?.weight;
+    let table = net.weight("v.position_embd", net.width, Some(geometry.most_tokens() * pool * pool), 1)?;
     let x = tower::add_positions(net, x, table, PLACE_AXIS);
     let x = net.stack(x, |net, _, x| tower::plain_layer(net, x, TowerAttention::new(net)?))?;
     let x = net.layer_norm("v.post_ln", x)?;
