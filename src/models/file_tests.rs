@@ -284,7 +284,7 @@ fn what_the_model_would_not_use_is_refused_by_name() {
         (llama().with_tensor("blk.1.ffn_up.shift", &[1], &[1.0]), "tensor blk.1.ffn_up.shift has no place"),
         (llama().with_tensor("output_norm.bias", &[256], &[1.0; 256]), "output_norm.bias"),
         (llama().with_tensor("token_embd.scale", &[1], &[2.0]), "token_embd.scale"),
-        (llama().set("llama.block_count", 2u32), "tensor blk.2."),
+        (llama().set("llama.block_count", 1u32), "tensor blk.1."),
         (Variant::of("gpt-oss").respelled("blk.1.attn_output.bias", "blk.1.attn_o.bias"), "blk.1.attn_o.bias"),
         (Variant::of("gpt-oss").respelled("blk.1.attn_k.bias", "v.attn_k.bias"), "blk.1.attn_{q,k,v}"),
         (Variant::of("qwen3").respelled("blk.1.attn_k_norm", "v.attn_k_norm"), "blk.1.attn_k_norm.weight is missing"),

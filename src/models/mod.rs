@@ -46,8 +46,6 @@ pub struct Model {
     pub program: Program,
     /// The context length that the model was trained for.
     pub trained_context: usize,
-    /// The length of an embedding.
-    pub width: usize,
     /// The tokens that it has embeddings for.
     pub vocabulary: usize,
     /// It attends both ways, keeps nothing and has no logits.
@@ -190,7 +188,6 @@ impl Model {
         let trained_context = net.size("context_length")?;
         net.check_model_is_read()?;
         Ok(Self {
-            width: net.width,
             vocabulary: net.weight("token_embd", net.width, None, 1)?.rows,
             program,
             trained_context,
