@@ -104,7 +104,7 @@ impl Metadata {
 }
 
 /// What llama.cpp's converter calls an architecture.
-fn usual_architecture(name: &str) -> &str {
+pub(super) fn usual_architecture(name: &str) -> &str {
     ARCHITECTURES.iter().find(|(theirs, _)| *theirs == name).map_or(name, |(_, usual)| usual)
 }
 

@@ -35,7 +35,8 @@ pub fn architecture(beginning: &[u8]) -> Option<String> {
         let key = String::read(cursor).ok()?;
         let value = Value::read(cursor).ok()?;
         if key == "general.architecture" {
-            return super::FromValue::from_value(&value);
+            let stated: String = super::FromValue::from_value(&value)?;
+            return Some(super::ollama::usual_architecture(&stated).into());
         }
     }
 }

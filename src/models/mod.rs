@@ -178,7 +178,7 @@ impl Model {
         net.shows_hidden = pooling.is_some();
         net.adapters = Adapters::new(extras.adapters, gguf)?;
         match family {
-            Layers(layer) => net.decoder(*layer)?,
+            Layers(layer) => net.decoder(layer)?,
             Whole(build) => build(&mut net)?,
         }
         std::mem::take(&mut net.adapters).finish()?;
