@@ -191,7 +191,7 @@ fn compare(found: &[f32], expected: &[f32], width: usize, tolerance: f32) -> Res
     let typical = (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt();
     let mut worst = 0.0_f32;
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
-        let share = (found - expected).abs() / (tolerance * (typical + expected.abs()));
+        let share = (found - expected).abs() / (tolerance * (typical + expected.abs())).max(f32::MIN_POSITIVE);
         ensure!(
             share <= 1.0,
             "output {}, column {}: {found} where {expected} is expected",
