@@ -128,9 +128,12 @@ impl CompanionArgs {
     }
 
     /// The draft head that comes with a model, unless drafts are off or come from another model.
-    pub fn head_path(&self, args: &ModelArgs, files: &LocalModel) -> Result<Option<PathBuf>> {
-        let has_model = self.spec_draft_model.is_some() || self.spec_draft_hf.is_some();
-        if has_model || self.spec_type == [Kind::None] { Ok(None) } else { companion(Companion::Mtp, args, files) }
+    pub fn head_path(&self, args: &ModelArgs, files: &LocalModel) -> Option<PathBuf> {
+        if self.spec_draft_model.is_some() || self.spec_draft_hf.is_some() || self.spec_type == [Kind::None] {
+            return None;
+        }
+        let head = companion(Companion::Mtp, args, files);
+        head.inspect_err(|error| tracing::warn!("going on without the draft head: {error}")).ok()?
     }
 
     /// A model that has its tower inside is its own projector. One that comes with a model is taken only if its kind is known.

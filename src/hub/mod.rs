@@ -132,7 +132,10 @@ impl Hub {
         };
         match select::companion(kind, &revision.paths(), spec.quant) {
             Some(path) => repository.fetch(&client, &revision, path).map(Some),
-            None => repository.note_lack(kind).map(|()| None),
+            None => {
+                repository.note_lack(kind);
+                Ok(None)
+            }
         }
     }
 

@@ -148,9 +148,9 @@ impl<'a> Repository<'a> {
         self.lack_marker(kind).exists()
     }
 
-    pub fn note_lack(&self, kind: Companion) -> Result<()> {
-        let noted = fs::create_dir_all(&self.own).and_then(|()| File::create(self.lack_marker(kind)));
-        noted.map(drop).map_err(|cause| unwritable(&self.own, "SEGNO_CACHE", cause))
+    /// Where the cache cannot be written, the hub is asked again.
+    pub fn note_lack(&self, kind: Companion) {
+        let _ = fs::create_dir_all(&self.own).and_then(|()| File::create(self.lack_marker(kind)));
     }
 
     pub fn forget_lacks(&self) {

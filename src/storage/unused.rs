@@ -53,7 +53,11 @@ fn lock(folder: &Path) -> Option<File> {
 fn pages(folder: &Path) -> Vec<(String, u64)> {
     let describe = |entry: fs::DirEntry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len()));
     let files = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(describe);
-    files.filter(|(name, _)| name.ends_with(".page")).collect()
+    let is_page = |name: &str| {
+        let blob = name.strip_suffix(".page").and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        blob.is_some_and(|blob| page_name(BlobId(blob)) == name)
+    };
+    files.filter(|(name, _)| is_page(name)).collect()
 }
 
 fn collect(path: &Path, depth: usize, folders: &mut Vec<Folder>) {

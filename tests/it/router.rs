@@ -2,9 +2,12 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -374,6 +377,61 @@ fn every_store_is_read_in_place_and_only_the_cache_is_written() {
     server.send("DELETE", "/models?model=o/r:F16", &[], b"").ok();
     assert_eq!(ids(&server, "/models"), names[2..]);
     assert_eq!(bytes_below(&home.path(".cache"), "gguf"), 0);
+}
+
+/// A mirror whose every repository has llama.gguf as `m-F16.gguf`. It sends a file slowly for as long as `is_slow`.
+fn mirror(is_slow: Arc<AtomicBool>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let file = fs::read(fixture("llama.gguf")).unwrap();
+    let listing = json!([{"type": "file", "path": "m-F16.gguf", "size": file.len()}]).to_string();
+    let serve = move |mut stream: TcpStream| {
+        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let body = if head[0].contains("/api/") { listing.as_bytes() } else { &file };
+        write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len())?;
+        for (index, chunk) in body.chunks(256).enumerate() {
+            if index > 512 && is_slow.load(SeqCst) {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            stream.write_all(chunk)?;
+        }
+        std::io::Result::Ok(())
+    };
+    std::thread::spawn(move || {
+        std::thread::scope(|scope| {
+            for stream in listener.incoming().flatten() {
+                scope.spawn(|| serve(stream));
+            }
+        });
+    });
+    url
+}
+
+#[test]
+fn a_download_can_be_paused_cancelled_and_finished() {
+    let home = Home::new(&[]);
+    let is_slow = Arc::new(AtomicBool::new(true));
+    let endpoint = mirror(is_slow.clone());
+    let server = Server::spawn(home.segno(&["--device", "cpu", "-c", "256"]).env("HF_ENDPOINT", &endpoint)).unwrap();
+    let model = json!({"model": "o/r:F16"});
+    let state = || server.get("/models").ok()["data"][0]["status"]["value"].clone();
+    let partial_bytes = || bytes_below(&home.path(".cache"), "incomplete");
+    server.ok("/models", &model);
+    wait_until("it has begun", || partial_bytes() > 0);
+    assert_eq!(state(), "downloading");
+    server.refuses("/models", &model, "already downloading");
+    server.ok("/models/unload", &model);
+    wait_until("it is paused", || state() == "incomplete");
+    server.send("DELETE", "/models?model=o/r:F16", &[], b"").ok();
+    assert_eq!((state(), partial_bytes()), (Value::Null, 0));
+
+    is_slow.store(false, SeqCst);
+    server.ok("/models", &model);
+    wait_until("it is there", || state() == "unloaded");
+    computed(&server, &request("o/r", 1, 4));
+    assert!(home.segno(&["pull", "o/other"]).env("HF_ENDPOINT", &endpoint).output().unwrap().status.success());
+    computed(&server, &request("o/other:f16", 1, 4));
 }
 
 #[test]

@@ -100,7 +100,7 @@ impl EngineArgs {
             projector: self.companions.projector_path(&self.model, files, &gguf)?,
             image_tokens: self.companions.image_tokens(),
             draft: self.companions.draft_path(&self.model)?,
-            head: self.companions.head_path(&self.model, files)?,
+            head: self.companions.head_path(&self.model, files),
             drafts: self.companions.drafts(),
             embeddings: self.embedding.embeddings,
             pooling: self.embedding.pooling(),

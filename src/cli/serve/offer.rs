@@ -34,6 +34,7 @@ pub fn offer(args: Args) -> Result<Offer> {
         idle_limit: args.idle_limit(),
         responses: Arc::default(),
     };
+    sources.warn_of_idle_keys()?;
     Ok(Offer {
         registry: registry::Config {
             is_router: true,
@@ -107,6 +108,20 @@ impl Sources {
             all.models.extend(models);
         }
         Ok(all)
+    }
+
+    /// Only at the start, since the presets are read again and again.
+    fn warn_of_idle_keys(&self) -> Result<()> {
+        for Preset { name, flags, .. } in self.read_presets()?.models {
+            let ignored = parse(&flags).and_then(|args| args.flags.ignored()).unwrap_or_default();
+            if !ignored.is_empty() {
+                tracing::warn!("these flags of [{name}] have no effect in segno: {}", ignored.join(", "));
+            }
+            for flag in flags.names().filter(|flag| is_server_flag(flag)) {
+                tracing::warn!("{flag} has no effect in [{name}]: it is the server's, so move it to [*]");
+            }
+        }
+        Ok(())
     }
 
     fn flags(&self, global: &Preset, own: &FlagList) -> FlagList {

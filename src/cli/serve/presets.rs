@@ -57,6 +57,10 @@ impl FlagList {
         Self(self.0.iter().filter(|(name, _)| is_kept(name)).cloned().collect())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| name.as_str())
+    }
+
     pub fn value(&self, name: &str) -> Option<&str> {
         self.0.iter().rev().find(|(own, _)| own == name)?.1.as_deref()
     }
@@ -153,9 +157,6 @@ impl Preset {
                 let is_local = name != "hf-file" && kinds.any(|kind| kind.contains("FILE") || kind.contains("DIR"));
                 if author == Author::Repository && (is_local || is_server_flag(name) || name == "hf-token") {
                     bail!("{key} is not allowed in a repository's presets");
-                }
-                if is_server_flag(name) && !self.name.is_empty() {
-                    tracing::warn!("{key} has no effect in [{}]: it is the server's, so move it to [*]", self.name);
                 }
                 let setting = match takes_value(flag) {
                     true => (name.into(), Some(value.into())),

@@ -97,3 +97,25 @@ fn expression(words: &[&str]) -> Option<String> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_of_one_turn_is_repeated_and_cut_at_the_last_reply() {
+        let source = "{{ if .System }}S: {{ .System }}\n{{ end }}{{- if .Prompt }}U: {{ .Prompt }}\n{{ end -}}\n\
+            A: {{ .Response }}</s>";
+        let turns = [("system", "a"), ("user", "b"), ("assistant", "c"), ("user", "d")];
+        let messages = turns.map(|(role, content)| minijinja::context! {role, content});
+        let variables = minijinja::context! {messages => Vec::from(messages), add_generation_prompt => true};
+        let rendered = minijinja::Environment::new().render_str(&translate(source).unwrap(), variables).unwrap();
+        assert_eq!(rendered, "S: a\nU: b\nA: c</s>U: d\nA: ");
+    }
+
+    #[test]
+    fn any_other_is_known_by_its_tokens_or_refused() {
+        assert_eq!(translate("{{ range .Messages }}<|im_start|>{{ .Role }}{{ end }}").unwrap(), "chatml");
+        assert!(translate("{{ range .Messages }}{{ .Content }}{{ end }}").is_err());
+    }
+}

@@ -110,8 +110,13 @@ impl Catalog {
     pub fn find(&self, name: &str) -> Result<Model> {
         match self.registry.find(name) {
             Ok(model) if model.is_running() => Ok(model),
-            _ => {
+            Ok(_) => {
                 self.refresh();
+                self.registry.find(name)
+            }
+            // It may have been pulled a moment ago.
+            Err(_) => {
+                let _ = self.rescan(false);
                 self.registry.find(name)
             }
         }
