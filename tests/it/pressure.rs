@@ -120,7 +120,7 @@ fn log_that_nobody_reads_drops_lines_and_counts_them() {
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
         let url = lines.find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap();
         let client = Client::new(url);
-        // Each prompt is a line, and a pipe holds about 600.
+        // Each prompt is two lines, and a pipe holds about 600.
         for _ in 0..10 {
             client.ok("/completion", &json!({"prompt": vec![[300]; 256], "n_predict": 0}));
         }
@@ -129,7 +129,7 @@ fn log_that_nobody_reads_drops_lines_and_counts_them() {
             let mut written = 0;
             let note = lines.by_ref().inspect(|_| written += 1).find(|line| line.contains("were dropped")).unwrap();
             let dropped: usize = note.split_whitespace().nth(1).unwrap().parse().unwrap();
-            assert_eq!(written - 1 + dropped, 2560);
+            assert_eq!(written - 1 + dropped, 2 * 2560);
         }
         // SAFETY: `kill` takes no pointers, and the id is still the child's, which has not been waited for.
         unsafe { libc::kill(child.id() as libc::pid_t, libc::SIGTERM) };
