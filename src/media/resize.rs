@@ -1,5 +1,5 @@
-//! Resizing with the same result as Pillow's, which the encoders were trained on: a filter that widens when the image
-//! shrinks, along the rows and then down the columns, each rounded to 8 bits.
+//! Resizing with the same result as Pillow 13's: a filter that widens when the image shrinks, along the rows and down
+//! the columns, each rounded to 8 bits.
 
 const FRACTION_BITS: u32 = 22;
 
@@ -67,8 +67,8 @@ fn along(filter: Filter, values: &[u8], from: usize, to: usize, inner: usize) ->
 
 /// Sizes are `[width, height]` of RGB pixels.
 pub fn resize(filter: Filter, pixels: &[u8], from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
-    // A very tall image would first grow to far more than its own size, so it is made shorter first.
-    if from[1] > 100 * from[0] && from[1] > to[1] {
+    // An image that loses far more rows than columns is made shorter first.
+    if from[1] > to[1] && from[1] + 2 * to[0] > to[1] + 2 * from[0] {
         return along(filter, &along(filter, pixels, from[1], to[1], 3 * from[0]), from[0], to[0], 3);
     }
     along(filter, &along(filter, pixels, from[0], to[0], 3), from[1], to[1], 3 * to[0])

@@ -58,6 +58,7 @@ fn resizing_gives_the_same_bytes_as_transformers() {
         (641, 479, 336, 0xDE82D0A8),
         (336, 335, 336, 0xB156E87B),
         (1999, 333, 896, 0x798679A8),
+        (333, 400, 336, 0x3C54F72C),
         (3, 1001, 336, 0xE7EE803B),
     ] {
         assert_eq!(crc32fast::hash(&decode(&pattern(width, height), size).unwrap()), expected, "{width}x{height}");
