@@ -5,21 +5,32 @@ use super::pools::Shard;
 use crate::program::{Attend, BufferId, CacheType, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
 
 const MAX_SPLITS: usize = 64;
+/// The most floats in a row's partial results. Heads that need more fill the device with fewer splits.
+const MAX_PARTIALS: usize = 3 << 18;
 /// A step of more rows fills the device without splitting.
 const SPLIT_ROWS: usize = 16;
 const LEAST_SPLIT_CELLS: usize = 128;
 /// The queries of a workgroup.
 const QUERIES: usize = 8;
 
+/// The floats of one split's result for a row.
+fn partial_floats(op: &Attend) -> usize {
+    op.q.width + 2 * op.heads
+}
+
+fn max_splits(op: &Attend) -> usize {
+    (MAX_PARTIALS / partial_floats(op)).clamp(1, MAX_SPLITS)
+}
+
 /// Into how many parts a span's cells are divided.
-fn splits(step: &Step, span: &Span, group: Group) -> usize {
+fn splits(step: &Step, span: &Span, group: Group, most: usize) -> usize {
     let cells = span.start + span.rows.len() - group.first_visible(span.start);
-    if step.tokens.len() > SPLIT_ROWS { 1 } else { cells.div_ceil(LEAST_SPLIT_CELLS).min(MAX_SPLITS) }
+    if step.tokens.len() > SPLIT_ROWS { 1 } else { cells.div_ceil(LEAST_SPLIT_CELLS).min(most) }
 }
 
 /// The floats of partial results that an op needs.
 pub fn scratch(op: &Attend, max_rows: usize) -> usize {
-    max_rows.min(SPLIT_ROWS) * MAX_SPLITS * (op.q.width + 2 * op.heads)
+    max_rows.min(SPLIT_ROWS) * max_splits(op) * partial_floats(op)
 }
 
 impl Compiler<'_> {
@@ -77,7 +88,9 @@ impl Compiler<'_> {
         let layer = self.program.cache.layers[op.layer];
         let (group, ratio, (gate, gate_stride)) =
             (self.program.cache.groups[layer.group], op.heads / layer.kv_heads, op.gate.unzip());
-        let most_splits = move |step: &Step| step.spans.iter().map(|span| splits(step, span, group)).max().unwrap_or(0);
+        let limit = max_splits(op);
+        let most_splits =
+            move |step: &Step| step.spans.iter().map(|span| splits(step, span, group, limit)).max().unwrap_or(0);
         for shard in self.pools.layer(op.layer) {
             let params = self
                 .cells(out, layer, shard)
@@ -92,7 +105,7 @@ impl Compiler<'_> {
                 .vector("sinks", op.sinks.as_deref())
                 .float("scale", op.scale)
                 .float("cap", op.soft_cap.unwrap_or(0.0))
-                .size("MAX_SPLITS", MAX_SPLITS)
+                .size("MAX_SPLITS", limit)
                 .size("SPLIT_ROWS", SPLIT_ROWS)
                 .size("LEAST_SPLIT_CELLS", LEAST_SPLIT_CELLS);
             let (bound, source, kv_heads) =
