@@ -22,6 +22,13 @@ constexpr u32 SLICES = DIM / SLICE;
 // Rows of Q in 16-byte pieces, and of partial results in floats. The gaps keep a quarter of a warp in different banks.
 constexpr u32 Q_STRIDE = DIM / 8 + 4, PARTIAL_STRIDE = DIM + 4;
 
+// The lane, asked for anew, so that what follows from it takes no registers throughout the main loop.
+INLINE u32 lane_anew() {
+    u32 lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 // A lane's part of an item: for each of CELLS cells, 8 of every STRIDE columns.
 template <u32 CELLS, u32 STRIDE>
 struct Pieces {
@@ -155,7 +162,7 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         u32 next = item + WARPS, next_page = page_of(next);
         float scores[2][4] = {};
         UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-            k.to_f16(r.keys.kind, 8 * t);
+            k.to_f16(r.keys.kind, lane_anew() % 4 * 8);
             UNROLL for (u32 i = 0; i < SLICE / 32; i++) {
                 uint4 eight = q[slice * SLICE / 8 + 4 * i];
                 UNROLL for (u32 n = 0; n < 2; n++) mma_f16(scores[n], {eight.x, eight.y}, {}, {k.pieces[n][i].x, k.pieces[n][i].y});
@@ -183,7 +190,7 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         uint2 weights = {to_halves(s[0], s[1]), to_halves(s[2], s[3])};
 
         UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-            v.to_f16(r.values.kind, 8 * g);
+            v.to_f16(r.values.kind, lane_anew() / 4 * 8);
             UNROLL for (u32 n = 0; n < SLICE / 16; n++) {
                 auto word = [&](u32 cell) {
                     const uint4& piece = v.pieces[cell][n / 4];

@@ -31,24 +31,28 @@ INLINE u32 to_bf16(float value) {
 INLINE void store(const Cells& cells, u32 place, u32 head, u32 dim, const float* values) {
     u8* start = cells.head(place / PAGE_CELLS, head);
     u32 first = place % PAGE_CELLS * dim, kind = cells.kind;
+    u16* scales = reinterpret_cast<u16*>(start + code_bytes(kind, PAGE_CELLS * dim));
+    if (kind == CELL_Q4_0) {
+        // A lane makes one byte. The first value of its block that has the greatest magnitude maps to -8.
+        ROLLED for (u32 byte = lane_id(); byte < dim / 2; byte += 32) {
+            const float* block = values + byte / 16 * 32;
+            float extreme = 0.0f;
+            ROLLED for (u32 i = 0; i < 32; i++) extreme = fabsf(block[i]) > fabsf(extreme) ? block[i] : extreme;
+            float scale = -0.125f * extreme, inverse = scale != 0.0f ? 1.0f / scale : 0.0f;
+            auto code = [&](u32 i) { return min(int(__fmul_rn(block[i], inverse) + 8.5f), 15); };
+            start[first / 2 + byte] = code(byte % 16) | code(byte % 16 + 16) << 4;
+            if (byte % 16 == 0) scales[first / 32 + byte / 16] = to_halves(scale, 0.0f);
+        }
+        return;
+    }
     ROLLED for (u32 i = lane_id(); i < dim; i += 32) {
         float value = values[i];
         if (!has_scales(kind)) {
             reinterpret_cast<u16*>(start)[first + i] = kind == CELL_F16 ? to_halves(value, 0.0f) : to_bf16(value);
             continue;
         }
-        float range = warp_max(fabsf(value)), scale = range / 127.0f;
-        if (kind == CELL_Q8_0) {
-            start[first + i] = __float2int_rn(scale > 0.0f ? value / scale : 0.0f);
-        } else {
-            // The first value of greatest magnitude maps to -8.
-            u32 extreme = __reduce_min_sync(ALL_LANES, fabsf(value) == range ? lane_id() : 31);
-            scale = copysignf(range, __shfl_sync(ALL_LANES, value, extreme)) * -0.125f;
-            u32 code = min(int(__fmul_rn(value, range > 0.0f ? 1.0f / scale : 0.0f) + 8.5f), 15);
-            u32 above = __shfl_xor_sync(ALL_LANES, code, 16);
-            if (lane_id() < 16) start[code_place(kind, first + i)] = code | above << 4;
-        }
-        u16* scales = reinterpret_cast<u16*>(start + code_bytes(kind, PAGE_CELLS * dim));
+        float scale = warp_max(fabsf(value)) / 127.0f;
+        start[first + i] = __float2int_rn(scale > 0.0f ? value / scale : 0.0f);
         if (lane_id() == 0) scales[(first + i) / 32] = to_halves(scale, 0.0f);
     }
 }
