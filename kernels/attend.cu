@@ -3,8 +3,8 @@
 // A query is one head of one row. The queries of a tile that share a KV head are numbered by row, then head, and a warp
 // takes 16 of them, so K and V are read once for all of them. A block has one warp for a short span and four for a long
 // one, and walks the pages that its queries see, one at a time through a two-stage cp.async pipeline. With several splits,
-// each takes a run of those pages, and `merge` joins their partial results in order. Steps that only decode go to
-// attend_decode.cu instead.
+// each takes a run of those pages, and `merge` joins their partial results in order. How many splits a tile uses
+// follows from its own cells. Tiles of one row go to attend_decode.cu instead, where it has their head size.
 //
 // Long spans are bound by shared memory. Heads are padded with zeros to DIM. A block produces
 // COLUMNS of the output; where that is less than DIM, several blocks share a head, for want of registers.
@@ -19,6 +19,12 @@
 // Partial results are [tile][row][head][split].
 INLINE float* partial_of(const Attention& a, u32 tile, u32 row, u32 head, u32 split) {
     return a.partials + u64(((tile * a.tile_rows + row) * a.heads + head) * a.splits + split) * (a.dim + 2);
+}
+
+// A split has at least `least_pages`.
+INLINE u32 splits_of(const Attention& a, const Tile& tile, u32 least_pages) {
+    u32 pages = (tile.first_cell + tile.rows - 1) / PAGE_CELLS + 1 - a.first_visible(tile.first_cell) / PAGE_CELLS;
+    return max(min(pages / least_pages, a.splits), 1);
 }
 
 // Rows of K and V in shared memory, in 16-byte pieces. An odd length keeps ldmatrix's eight rows in different banks.
@@ -65,15 +71,15 @@ INLINE void fetch(uint4* to, const u8* page, u32 kind, u32 dim, u32 first, int2 
 
 // Block x is (tile, run of queries), y is (KV head, run of columns) and z is the split. In a bidirectional span, a row
 // sees at most `reach` cells after its own.
-KERNEL(128) attend(Attention a, Cells keys, Cells values, u32 reach) {
+KERNEL(128) attend(Attention a, Cells keys, Cells values, u32 reach, u32 least_pages) {
     u32 lane = lane_id(), g = lane / 4, t = lane % 4;
     // Later rows see more cells, so they start first.
     u32 queries = blockDim.x / 2, runs = (a.tile_rows * a.ratio + queries - 1) / queries, x = gridDim.x - 1 - blockIdx.x;
     u32 tile_index = x / runs, first_query = x % runs * queries;
     u32 kv_head = blockIdx.y / (DIM / COLUMNS), first_column = blockIdx.y % (DIM / COLUMNS) * COLUMNS;
     Tile tile = a.tiles[tile_index];
-    u32 end_query = min(first_query + queries, tile.rows * a.ratio);
-    if (first_query >= end_query || first_column >= a.dim) return;
+    u32 end_query = min(first_query + queries, tile.rows * a.ratio), splits = splits_of(a, tile, least_pages);
+    if (first_query >= end_query || first_column >= a.dim || blockIdx.z >= splits) return;
 
     auto last_visible = [&](u32 cell) { return max(cell, min(tile.common_cell, cell + reach)); };
     u32 low_cell = a.first_visible(tile.first_cell + first_query / a.ratio);
@@ -81,7 +87,7 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values, u32 reach) {
     u32 common_first = a.first_visible(tile.first_cell + (end_query - 1) / a.ratio);
     u32 common_end = last_visible(tile.first_cell + first_query / a.ratio) + 1;
     u32 pages = high_cell / PAGE_CELLS + 1 - low_cell / PAGE_CELLS;
-    auto start_of = [&](u32 split) { return low_cell / PAGE_CELLS + split * pages / a.splits; };
+    auto start_of = [&](u32 split) { return low_cell / PAGE_CELLS + split * pages / splits; };
     u32 begin = start_of(blockIdx.z), end = start_of(blockIdx.z + 1), table = __ldg(a.words + tile.tables + a.group);
     auto page_id = [&](u32 page) { return page < end ? __ldg(a.words + (table + page)) : 0; };
     auto fetch_page = [&](u32 page, u32 id) {
@@ -194,21 +200,22 @@ KERNEL(128) attend(Attention a, Cells keys, Cells values, u32 reach) {
 }
 
 // Block x is (tile, row), y is the head and z is a run of 32 columns. Its warps take the splits in turns.
-KERNEL(256) merge(Attention a) {
+KERNEL(256) merge(Attention a, u32 least_pages) {
     __shared__ float by_warp[8][32];
     u32 tile_index = blockIdx.x / a.tile_rows, row = blockIdx.x % a.tile_rows, head = blockIdx.y;
     u32 lane = lane_id(), warps = blockDim.x / 32, column = min(32 * blockIdx.z + lane, a.dim - 1), stride = a.dim + 2;
     if (row >= a.tiles[tile_index].rows) return;
     const float* partials = partial_of(a, tile_index, row, head, 0);
+    u32 splits = splits_of(a, a.tiles[tile_index], least_pages);
 
     float most = LOWEST, total = 0.0f, sum = 0.0f;
-    for (u32 split = lane; split < a.splits; split += 32) most = fmaxf(most, __ldg(partials + split * stride + a.dim));
+    for (u32 split = lane; split < splits; split += 32) most = fmaxf(most, __ldg(partials + split * stride + a.dim));
     most = warp_max(most);
     auto weighted = [&](u32 split, u32 at) {
         return fast_exp2(__ldg(partials + split * stride + a.dim) - most) * __ldg(partials + split * stride + at);
     };
-    for (u32 split = lane; split < a.splits; split += 32) total += weighted(split, a.dim + 1);
-    for (u32 split = warp_id(); split < a.splits; split += warps) sum += weighted(split, column);
+    for (u32 split = lane; split < splits; split += 32) total += weighted(split, a.dim + 1);
+    for (u32 split = warp_id(); split < splits; split += warps) sum += weighted(split, column);
     by_warp[warp_id()][lane] = sum;
     total = warp_sum(total);
     __syncthreads();

@@ -1,9 +1,10 @@
-// RoPE, the cache write, attention and the merge of its splits in one launch, for steps whose spans have one row each.
-// Heads are exactly DIM wide; attend.cu serves the other sizes.
+// RoPE, the cache write, attention and the merge of its splits in one launch, for tiles of one row each. Heads are
+// exactly DIM wide; attend.cu serves the other sizes.
 //
 // Block x is (KV head, run of 8 of its queries), y is the row and z a split of the cells. How many splits are used
 // follows from the row's own length, so the launch is the same at any depth. The last split to finish merges them all,
-// in a fixed order. A cell has one writer: where a KV head has several runs, the host fills it by rope_store.cu first.
+// in a fixed order. A cell has one writer: where a KV head has several runs, or a span several rows, the host fills it
+// by rope_store.cu first.
 //
 // Speed is bound by reading the cache. A warp takes items of 16 cells, straight from global memory into tensor-core
 // fragments, and asks for the next item's keys and values as soon as it has used the last. Scores are Q K^T, with a
@@ -109,15 +110,17 @@ INLINE Partial read_published(const float* row, u32 at) {
 }
 
 // A split has at least `least_items`. `arrivals` counts each (x, y)'s finished splits, and is back at zero afterwards.
+// In a bidirectional span, a row sees at most `reach` cells after its own.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs, Ahead ahead) {
+attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs, u32 reach, Ahead ahead) {
     __shared__ uint4 queries[QUERIES * Q_STRIDE];
     __shared__ u32 arrived, kept[3];
     u32 lane = lane_id(), g = lane / 4, t = lane % 4, row = blockIdx.y, split = blockIdx.z;
     u32 kv_head = blockIdx.x / runs, skipped = (blockIdx.x - kv_head * runs) * QUERIES;
     u32 first_head = kv_head * a.ratio + skipped, count = min(QUERIES, a.ratio - skipped);
-    u32 high_cell = __ldg(&a.tiles[row].first_cell), table = __ldg(a.words + __ldg(&a.tiles[row].tables) + a.group);
-    u32 low_cell = a.first_visible(high_cell), newest = high_cell / ITEM_CELLS, items = newest + 1 - low_cell / ITEM_CELLS;
+    u32 own_cell = __ldg(&a.tiles[row].first_cell), table = __ldg(a.words + __ldg(&a.tiles[row].tables) + a.group);
+    u32 high_cell = max(own_cell, min(__ldg(&a.tiles[row].common_cell), own_cell + reach));
+    u32 low_cell = a.first_visible(own_cell), newest = high_cell / ITEM_CELLS, items = newest + 1 - low_cell / ITEM_CELLS;
     u32 splits = min(a.splits, (items + least_items - 1) / least_items);
     if (split >= splits) return ahead.fetch();
     auto start_of = [&](u32 split) { return low_cell / ITEM_CELLS + split * items / splits; };

@@ -1,10 +1,13 @@
-// One row of activations times a matrix, with the norm before it and the GLU or residual after it. With `route`,
-// block row y serves choice y of all the rows' experts, and reads row y / share of x.
+// Up to 8 rows of activations times a matrix, with the norm before it and the GLU or residual after it. Block row y
+// serves `rows` of them. With `route`, it serves choice y of all the rows' experts, and reads row y / share of x.
 //
 // Speed is bound by reading the weights. Each multiprocessor has 1024 threads, in one block or two, and blocks have an
-// equal share of the row groups. Each block rounds the whole row to int8 for itself, in shared memory, while its first
+// equal share of the row groups. Each block rounds its rows to int8 for itself, in shared memory, while its first
 // weights are on their way; that is cheaper than a launch. A warp then takes items of DEPTH slabs, all loaded before
-// any is used, and leaves each item's 8 sums in shared memory, where they are added in a fixed order.
+// any is used, and leaves each item's 8 sums for each row in shared memory, where they are added in a fixed order.
+//
+// Every row passes through the same instructions, and no sum's order depends on the launch's shape, so a row has the
+// same bits whatever other rows there are.
 #pragma once
 #include "product.cuh"
 
@@ -16,6 +19,21 @@ struct Division {
     u32 chunks, inverse_chunks;
     // Blocks before `first_block` serve another matrix.
     u32 share, first_block;
+    // The rows of activations that a block takes, and those of the launch. Zeros stand in for those beyond.
+    u32 rows, all_rows;
+};
+
+// Deals out the pieces of some rows to a block's warps, in turns.
+struct Turns {
+    u32 rows, pieces, row = 0, piece = 0;
+
+    INLINE Turns(u32 rows, u32 pieces) : rows(rows), pieces(pieces) { skip(warp_id()); }
+    INLINE bool remain() const { return row < rows; }
+    INLINE void next() { skip(blockDim.x / 32); }
+
+    INLINE void skip(u32 count) {
+        ROLLED for (piece += count; piece >= pieces && remain(); row++) piece -= pieces;
+    }
 };
 
 struct Job {
@@ -80,27 +98,42 @@ struct Matvec {
         return sum;
     }
 
+    // Keeps the compiler from decoding a unit once for all rows, for which there are not the registers.
+    static INLINE void keep_packed(Unit& unit) {
+        UNROLL for (u32& word : unit.words) asm volatile("" : "+r"(word));
+        if constexpr (Unit::BYTES & 2) asm volatile("" : "+r"(unit.two));
+        if constexpr (Unit::BYTES & 1) asm volatile("" : "+r"(unit.one));
+    }
+
     static INLINE void run(const Job& job, const View& x, const Rms& norm, const View& route, const Ahead& ahead) {
         const auto& [m, o, d] = job;
-        __shared__ float squares_by_warp[32];
-        u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y, expert = 0, chunks = d.chunks;
-        const float* row = x.row(token);
+        u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y * d.rows, expert = 0, chunks = d.chunks;
+        u32 input = token;
         if (route.data) {
             u32 top_k = route.width / 2;
             expert = int(route.read(token / top_k, token % top_k));
-            row = x.row(token / d.share);
+            input = token / d.share;
         }
         u32 block = blockIdx.x - d.first_block, first = block * d.each + min(block, d.longer) << m.paired;
         u32 groups = d.each + (block < d.longer) << m.paired;
-        // The sums are [chunk][group][8].
-        float* sums = reinterpret_cast<float*>(dynamic_shared + m.steps * 4 * PIECES);
+        // After the activations come their sums of squares, [row][slab], and then the sums, [chunk][group][row][8].
+        u32 row_pieces = m.steps * 4 * PIECES;
+        float* squares = reinterpret_cast<float*>(dynamic_shared + d.rows * row_pieces);
+        float* sums = squares + d.rows * m.steps;
 
         u32 group = warp_id() * d.inverse_chunks >> 16, chunk = warp_id() - group * chunks;
         u32 group_stride = warps * d.inverse_chunks >> 16, chunk_stride = warps - group_stride * chunks;
-        typename Unit::Source source(m, lane);
         Unit units[DEPTH];
+        // The main loop has no registers to spare for the expert and the first group.
+        __shared__ u32 kept[2];
+        if (threadIdx.x == 0) kept[0] = expert, kept[1] = first;
+        u32 first_slab = m.slab(expert, first, 0);
         auto load = [&] {
-            u32 slab = m.slab(expert, first + group, chunk * DEPTH);
+            // The lane's addresses are made again for each item, since the loop over rows needs their registers.
+            u32 own_lane = lane;
+            asm volatile("" : "+r"(own_lane));
+            typename Unit::Source source(m, own_lane);
+            u32 slab = first_slab + m.slab(0, group, chunk * DEPTH);
             UNROLL for (u32 i = 0; i < DEPTH; i++) {
                 if (group >= groups || chunk * DEPTH + i >= m.steps) break;
                 units[i].load(source, slab, i);
@@ -108,50 +141,75 @@ struct Matvec {
         };
 
         // The first activations are asked for ahead of the weights, so that they do not queue behind them.
-        float squares = 0.0f;
-        u32 at = 4 * threadIdx.x;
-        Four four(row, x.width, norm, at);
+        Turns slabs(d.rows, m.steps);
+        auto read = [&] {
+            bool real = slabs.remain() && token + slabs.row < d.all_rows;
+            return Four(x.row(input + slabs.row), real ? x.width : 0, norm, slabs.piece * SLAB_COLUMNS + 4 * lane);
+        };
+        Four four = read();
         load();
-        while (at < m.steps * SLAB_COLUMNS) {
-            float4 values = four.weighted(squares);
-            uint4* unit = dynamic_shared + at / 32 * PIECES;
-            at += 4 * blockDim.x;
-            if (at < m.steps * SLAB_COLUMNS) four = Four(row, x.width, norm, at);
-            stage(values, unit);
+        while (slabs.remain()) {
+            float own_squares = 0.0f;
+            float4 values = four.weighted(own_squares);
+            u32 slab = slabs.row * m.steps + slabs.piece;
+            slabs.next();
+            if (slabs.remain()) four = read();
+            stage(values, dynamic_shared + (slab * 4 + lane / 8) * PIECES);
+            if (!norm.weight) continue;
+            own_squares = warp_sum(own_squares);
+            if (lane == 0) squares[slab] = own_squares;
         }
-        if (norm.weight) squares = warp_sum(squares);
-        squares = across_warps(squares, squares_by_warp);
+        __syncthreads();
 
         while (group < groups) {
             const uint4* staged = dynamic_shared + (chunk * DEPTH * 4 + lane % 4) * PIECES;
-            float sum = 0.0f;
-            UNROLL for (u32 i = 0; i < DEPTH; i++) {
-                if (chunk * DEPTH + i >= m.steps) break;
-                units[i].header = units[i & ~1].header;
-                sum = dot(units[i], m, staged + i * 4 * PIECES, sum);
+            float *place = sums + (chunk * groups + group) * d.rows * 8 + lane / 4, sum;
+            auto leave = [&] {
+                sum = warp_sum<4>(sum);
+                if (lane % 4 == 0) *place = sum;
+            };
+            ROLLED for (u32 left = d.rows;; staged += row_pieces, place += 8) {
+                sum = 0.0f;
+                UNROLL for (u32 i = 0; i < DEPTH; i++) {
+                    if (chunk * DEPTH + i >= m.steps) break;
+                    Unit unit = units[i];
+                    unit.header = units[i & ~1].header;
+                    keep_packed(unit);
+                    sum = dot(unit, m, staged + i * 4 * PIECES, sum);
+                }
+                if (--left == 0) break;
+                leave();
             }
-            float* place = sums + (chunk * groups + group) * 8 + lane / 4;
             group += group_stride, chunk += chunk_stride;
             if (chunk >= chunks) group++, chunk -= chunks;
             load();
-            sum = warp_sum<4>(sum);
-            if (lane % 4 == 0) *place = sum;
+            leave();
         }
         ahead.fetch();
         __syncthreads();
 
+        expert = kept[0], first = kept[1];
         u32 begin = first * 8 >> m.paired, end = min((first + groups) * 8 >> m.paired, m.outputs);
-        if (begin + 32 * warp_id() >= end) return;
-        float factor = norm.weight ? inverse_rms(warp_sum(squares), x.width, norm.eps) : 1.0f;
-        ROLLED for (u32 index = begin + threadIdx.x; index < end; index += blockDim.x) {
-            Column column(m, expert, index);
-            Prior prior = column.prior(m, o, token);
-            float sum = 0.0f, up_sum = 0.0f;
-            ROLLED for (u32 at = column.row - first * 8; at < chunks * groups * 8; at += groups * 8) {
-                sum += sums[at];
-                up_sum += sums[at + 8 * m.paired];
+        u32 rows = min(d.rows, d.all_rows - token);
+        ROLLED for (Turns runs(rows, (max(end, begin) - begin + 31) / 32); runs.remain(); runs.next()) {
+            float factor = 1.0f;
+            if (norm.weight) {
+                float all_squares = 0.0f;
+                ROLLED for (u32 slab = lane; slab < m.steps; slab += 32) all_squares += squares[runs.row * m.steps + slab];
+                factor = inverse_rms(warp_sum(all_squares), x.width, norm.eps);
             }
-            column.write(m, o, token, prior, factor * sum, factor * up_sum);
+            u32 index = begin + 32 * runs.piece + lane;
+            if (index >= end) continue;
+            Column column(m, expert, index);
+            Prior prior = column.prior(m, o, token + runs.row);
+            u32 group_sums = d.rows * 8;
+            const float* own = sums + (column.row / 8 - first) * group_sums + runs.row * 8 + column.row % 8;
+            float sum = 0.0f, up_sum = 0.0f;
+            ROLLED for (u32 left = chunks; left > 0; left--, own += groups * group_sums) {
+                sum += own[0];
+                up_sum += own[group_sums * m.paired];
+            }
+            column.write(m, o, token + runs.row, prior, factor * sum, factor * up_sum);
         }
     }
 };

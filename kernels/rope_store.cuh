@@ -93,8 +93,9 @@ struct Rotation {
             if (axes) position = float(__ldg(positions + int(__ldg(axes + pair)) * rows + row));
             float angle = within_a_turn(__fmul_rn(position, __ldg(rope.frequencies + pair)));
             float sine = rope.magnitude * fast_sin(angle), cosine = rope.magnitude * fast_cos(angle), a = x[i], b = x[j];
-            x[i] = a * cosine - b * sine;
-            x[j] = a * sine + b * cosine;
+            // Two kernels must give the same bits here, so the assembler has no choice of which product to fuse.
+            x[i] = fmaf(a, cosine, -__fmul_rn(b, sine));
+            x[j] = fmaf(a, sine, __fmul_rn(b, cosine));
         }
         __syncwarp();
         Cells cells = keys;

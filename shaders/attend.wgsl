@@ -4,6 +4,8 @@
 // the cells that they see; the grid is (queries / 8, spans * KV heads, splits). For each 64 cells, a thread first
 // scores one cell against all eight queries, and then adds up four columns of V for four of them. With several splits,
 // each leaves its sums, maximum and total in `partials`, and `merge` joins them.
+//
+// In a step of FEW_ROWS or fewer, each row counts as a span, so that it gets the bits that it would have alone.
 
 @group(0) @binding(6) var<storage, read_write> pool: array<vec4<u32>>;
 
@@ -54,6 +56,17 @@ fn visible_end(span: Span, cell: u32) -> u32 {
     return max(cell, min(span.common_cell, cell + p.reach)) + 1;
 }
 
+// The span that a row attends as part of.
+fn span_for(row: u32) -> Span {
+    var span = span_of(row);
+    if step[0] <= FEW_ROWS {
+        span.start += row - span.first_row;
+        span.first_row = row;
+        span.rows = 1;
+    }
+    return span;
+}
+
 // As `splits` in src/backend/wgpu/attend.rs.
 fn splits_of(span: Span) -> u32 {
     let cells = span.start + span.rows - first_visible(span.start);
@@ -90,7 +103,9 @@ fn shares_of(scores: vec4<f32>, most: vec4<f32>) -> vec4<f32> {
 
 @compute @workgroup_size(LANES)
 fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
-    let span = span_number(id.y / p.kv_heads);
+    var first_row = id.y / p.kv_heads;
+    if step[0] > FEW_ROWS { first_row = span_number(first_row).first_row; }
+    let span = span_for(first_row);
     let kv_head = id.y % p.kv_heads;
     let first_head = (p.first_kv_head + kv_head) * p.ratio;
     let last_query = span.rows * p.ratio - 1;
@@ -181,7 +196,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
 @compute @workgroup_size(LANES)
 fn merge(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: vec3<u32>) {
     let head = p.first_kv_head * p.ratio + id.x;
-    let splits = splits_of(span_of(id.y));
+    let splits = splits_of(span_for(id.y));
     if splits == 1 { return; }
     var most = LOWEST;
     for (var split = 0u; split < splits; split++) { most = max(most, arena[partial_at(id.y, head, split) + DIM]); }

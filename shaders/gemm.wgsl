@@ -9,6 +9,8 @@ const TILE = 64u;
 var<workgroup> weight_tile: array<array<vec4<Stored>, TILE>, 8>;
 var<workgroup> input_tile: array<array<vec4<f32>, TILE>, 8>;
 var<workgroup> factors: array<f32, TILE>;
+// The tile's expert, first slot and count. What is read from the arena may not decide whether a barrier is reached.
+var<workgroup> listed: vec3<u32>;
 
 // Slot `i` in the order of tiles. Without a route, each head has its own tiles.
 fn slot_at(i: u32, head: u32) -> u32 {
@@ -23,8 +25,12 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
     var first = id.x / p.top_k * TILE;
     var count = min(TILE, step[p.row_count] - first);
     if p.route.x != NONE {
-        if id.x >= u32(arena[p.tiles]) { return; }
-        let tile = vec3<u32>(arena4(p.tiles + 1 + 3 * id.x).xyz);
+        if lane == 0 {
+            listed = vec3(0u);
+            if id.x < u32(arena[p.tiles]) { listed = vec3<u32>(arena4(p.tiles + 1 + 3 * id.x).xyz); }
+        }
+        let tile = workgroupUniformLoad(&listed);
+        if tile.z == 0 { return; }
         expert = tile.x;
         first = tile.y;
         count = tile.z;

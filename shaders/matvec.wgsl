@@ -5,6 +5,8 @@
 // A thread's chunk of activations is 128 bytes, so loading it directly would touch another cache line in every lane.
 // They pass through here instead, with a gap after each chunk that keeps neighbouring threads in different banks.
 var<workgroup> staged: array<vec4<f32>, 9 * LANES>;
+// What is read from the arena may not decide whether a barrier is reached, so the slot's expert passes through here.
+var<workgroup> chosen: u32;
 
 // Takes chunk `first + lane` of the slot's activations.
 fn stage(slot: u32, first: u32, lane: u32) {
@@ -34,7 +36,10 @@ fn four_rows_b(base: u32, first: u32, index: u32) -> vec4<f32> {
 fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     let slot = id.x;
     var expert = slot % p.top_k;
-    if p.route.x != NONE { expert = u32(arena[at(p.route, slot / p.top_k) + expert]); }
+    if p.route.x != NONE {
+        if t.lane == 0 { chosen = u32(arena[at(p.route, slot / p.top_k) + expert]); }
+        expert = workgroupUniformLoad(&chosen);
+    }
     expert -= p.first_expert;
     if expert >= p.experts { return; }
     let base = expert * p.rows_a;

@@ -1,8 +1,8 @@
 // The recurrences. A *line* is one of a head's head_dim rows of N state values; a page of `pool` is
 // [head][N / 4][line][4], so that the threads of neighbouring lines read neighbouring words.
 //
-// `main` runs Mamba-2 and, with DELTA, gated DeltaNet, CHUNK rows at a time; decode uses a CHUNK of 1. With g the
-// running sum of log-decay in the chunk, S the state before it, and k and q what writes and reads:
+// `main` runs Mamba-2 and, with DELTA, gated DeltaNet, CHUNK rows at a time; decode and steps of few rows use a CHUNK
+// of 1. With g the running sum of log-decay in the chunk, S the state before it, and k and q what writes and reads:
 //
 //     u[t]   = step[t] x[t]                                                        for Mamba-2
 //     u[t]   = beta[t] (x[t] - e^g[t] S k[t] - sum over j < t of e^(g[t] - g[j]) (k[t].k[j]) u[j])    for DeltaNet

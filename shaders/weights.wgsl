@@ -13,7 +13,7 @@ alias Values = array<vec4<f32>, 8>;
 const NIBBLES = vec4(0x0f0f0f0fu);
 
 fn codes(word: u32) -> vec4<f32> {
-    return vec4<f32>(vec4(bitcast<i32>(word)) << vec4(24u, 16u, 8u, 0u) >> vec4(24u));
+    return vec4<f32>((vec4(bitcast<i32>(word)) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
 }
 
 fn expand(c: Chunk) -> Values {

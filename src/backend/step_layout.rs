@@ -6,7 +6,7 @@
 //! | rows, 6 times | The token; the position on each axis; whether it is a media token; where its span's first tile is |
 //! | outputs, twice | Its row; the token that it scores |
 //! | rows, for each group | The row's place in the pool |
-//! | 9 for each tile | The narrow tiles, then the wide ones |
+//! | 9 for each tile | The narrow tiles, the wide ones, and in a step of few rows one for each row |
 //! | spans | Where the span's first tile is |
 //! | spans times groups | Where the span's page table would list page 0 |
 //! | The rest | The page tables |
@@ -39,6 +39,8 @@ struct Tile {
 /// A span of at most this many rows is one narrow tile, for the decode kernels. A longer one is cut into wide tiles.
 pub const NARROW_ROWS: usize = 8;
 pub const WIDE_ROWS: usize = 64;
+/// In a step of at most this many rows, each row gets the very bits that it would have alone.
+pub const FEW_ROWS: usize = NARROW_ROWS;
 const TILE_WORDS: usize = size_of::<Tile>() / 4;
 const NO_STATE: u32 = u32::MAX;
 
@@ -78,7 +80,7 @@ pub fn max_words(limits: &Limits) -> usize {
     let (groups, spans) = (limits.pages.len(), limits.max_spans);
     let tables = spans * (1 + groups * (1 + limits.max_cells.div_ceil(PAGE_CELLS)));
     let fixed = HEADER_WORDS + (ROW_WORDS + groups) * limits.max_rows + 2 * limits.max_outputs;
-    fixed + TILE_WORDS * (spans + max_wide_tiles(limits)) + tables
+    fixed + TILE_WORDS * (spans + max_wide_tiles(limits) + FEW_ROWS) + tables
 }
 
 /// The same for [`Step::of_outputs`], where a program needs it.
@@ -139,6 +141,10 @@ impl StepShape {
         self.output_tiles[0].pages = self.output_tiles[0].pages.min(1);
     }
 
+    pub fn has_few_rows(&self) -> bool {
+        self.rows <= FEW_ROWS
+    }
+
     /// Whether every span has one row.
     pub fn only_decodes(&self) -> bool {
         self.rows == self.narrow.count
@@ -181,6 +187,16 @@ impl StepShape {
         self.narrow_at() + TILE_WORDS * self.narrow.count
     }
 
+    /// Tiles of one row each, in the rows' order, where the step has few rows or only decodes.
+    pub fn row_tiles_at(&self) -> usize {
+        if self.only_decodes() { self.narrow_at() } else { self.wide_at() }
+    }
+
+    /// Whether the narrow tiles cannot serve as the rows' own. Such a step has no wide ones.
+    fn lists_row_tiles(&self) -> bool {
+        self.has_few_rows() && !self.only_decodes()
+    }
+
     /// For each span, where its first tile is.
     fn first_tiles(&self, step: &Step) -> Vec<u32> {
         let mut next_narrow = self.narrow_at();
@@ -196,7 +212,8 @@ impl StepShape {
 
     /// Replaces `words` with those of a step of this shape.
     pub fn encode(&self, step: &Step, groups: &[Group], words: &mut Vec<u32>) {
-        let spans_at = self.wide_at() + TILE_WORDS * self.wide.count;
+        let row_tiles = if self.lists_row_tiles() { self.rows } else { 0 };
+        let spans_at = self.wide_at() + TILE_WORDS * (self.wide.count + row_tiles);
         let tables_at = spans_at + step.spans.len();
         let first_tiles = self.first_tiles(step);
         words.clear();
@@ -219,12 +236,12 @@ impl StepShape {
                 );
             }
         }
-        for narrow in [true, false] {
+        let mut push_tiles = |narrow: bool, most_rows: usize| {
             for (index, span) in step.spans.iter().enumerate().filter(|(_, span)| is_narrow(span) == narrow) {
-                for before in (0..span.rows.len()).step_by(WIDE_ROWS) {
+                for before in (0..span.rows.len()).step_by(most_rows) {
                     let tile = Tile {
                         first_row: (span.rows.start + before) as u32,
-                        rows: WIDE_ROWS.min(span.rows.len() - before) as u32,
+                        rows: most_rows.min(span.rows.len() - before) as u32,
                         first_cell: (span.start + before) as u32,
                         common_cell: span.visible_end(0) as u32 - 1,
                         rows_before: before as u32,
@@ -236,6 +253,11 @@ impl StepShape {
                     words.extend(bytemuck::cast::<Tile, [u32; TILE_WORDS]>(tile));
                 }
             }
+        };
+        push_tiles(true, NARROW_ROWS);
+        push_tiles(false, WIDE_ROWS);
+        if self.lists_row_tiles() {
+            push_tiles(true, 1);
         }
         words.extend(first_tiles);
         let tables = step.spans.iter().flat_map(|span| &span.tables);

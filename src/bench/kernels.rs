@@ -173,7 +173,7 @@ pub fn all() -> Vec<Kernel> {
         kernels.extend(popular.map(|dtype| matmul(dtype, rows, [HIDDEN, WIDTH], false)));
     }
     kernels.push(matmul(Q4_K, 64, [HIDDEN, WIDTH], false));
-    for rows in [1, 8, 64, 512] {
+    for rows in [1, 8, 16, 64, 512] {
         let shapes = [([WIDTH, WIDTH], false), ([WIDTH, HIDDEN], false), ([HIDDEN, WIDTH], true)];
         kernels.extend(shapes.map(|(shape, gated)| matmul(Q4_K, rows, shape, gated)));
         kernels.push(experts(Q4_K, rows, [8, 128], [768, 2048]));

@@ -2,6 +2,7 @@
 
 pub mod card;
 pub mod faulty;
+pub mod few_rows;
 
 use std::path::{Path, PathBuf};
 

@@ -5,6 +5,7 @@ use super::lower::Lowering;
 use super::params::{self, Attention, Heads, Rotation, arguments};
 use super::resources::Scratch;
 use super::tuning::Knob;
+use crate::backend::step_layout::{FEW_ROWS, StepShape, Tiles};
 use crate::error::Result;
 use crate::program::*;
 
@@ -26,9 +27,13 @@ fn decoder(layer: KvLayer) -> Option<(Module, usize, usize)> {
     }
 }
 
-/// Whether a step that only decodes launches the same whatever its sequences' lengths.
-pub fn ignores_depth(cache: &CacheSpec) -> bool {
-    cache.layers.iter().all(|&layer| decoder(layer).is_some())
+/// Whether a step launches the same whatever its sequences' lengths.
+pub fn ignores_depth(shape: &StepShape, cache: &CacheSpec) -> bool {
+    shape.has_few_rows() || shape.only_decodes() && cache.layers.iter().all(|&layer| decoder(layer).is_some())
+}
+
+fn reach(op: &Attend) -> u32 {
+    op.reach.unwrap_or(UNBOUNDED).min(UNBOUNDED) as u32
 }
 
 /// For each op, whether it is a rotation that `attend_decode` can do for the attention after it.
@@ -115,7 +120,8 @@ impl Lowering<'_> {
             cap: op.soft_cap.unwrap_or(0.0),
             ..Attention::default()
         };
-        match decoder(layout.program.cache.layers[op.layer]).filter(|_| self.shape.only_decodes()) {
+        let has_row_tiles = self.shape.has_few_rows() || self.shape.only_decodes();
+        match decoder(layout.program.cache.layers[op.layer]).filter(|_| has_row_tiles) {
             Some(decoder) => self.attend_decode(op, common, decoder),
             None => self.attend_tiles(op, common),
         }
@@ -129,7 +135,9 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let (layout, head_dim, ratio) = (self.layout, common.dim as usize, common.ratio as usize);
         let rotation = match &layout.program.ops[self.index - 1].kind {
-            OpKind::RopeStore(rope) if layout.fusable[self.index - 1] => self.rotation(rope)?,
+            OpKind::RopeStore(rope) if self.shape.only_decodes() && layout.fusable[self.index - 1] => {
+                self.rotation(rope)?
+            }
             _ => {
                 let q = Heads { from: common.q, count: common.heads, stride: common.dim, ..Heads::default() };
                 let ([keys, values], any) = (layout.pools.cells(op.layer), self.word(0));
@@ -142,15 +150,18 @@ impl Lowering<'_> {
         let (runs, least_items) = (ratio.div_ceil(DECODE_QUERIES), warps * layout.tuning[Knob::AttendPasses]);
         let across = op.heads / ratio * runs;
         let most_items = layout.limits.max_cells.min(common.window as usize).div_ceil(16) + 1;
-        let splits = (full_card / (across * self.rows)).clamp(1, most_items.div_ceil(least_items));
+        // Few rows are each split as if they were alone, which gives them the same bits.
+        let sharing = if self.shape.has_few_rows() { 1 } else { self.rows };
+        let splits = (full_card / (across * sharing)).clamp(1, most_items.div_ceil(least_items));
+        let most_blocks = full_card * self.max_rows.min(FEW_ROWS);
         let attention = Attention {
-            tiles: self.word(self.shape.narrow_at()),
-            partials: self.resources.scratch(Scratch::Partials, full_card * partial_bytes)?,
+            tiles: self.word(self.shape.row_tiles_at()),
+            partials: self.resources.scratch(Scratch::Partials, most_blocks * partial_bytes)?,
             splits: splits as u32,
             ..common
         };
-        let arguments =
-            arguments![attention, rotation, self.resources.counters(full_card)?, least_items as u32, runs as u32];
+        let arrivals = self.resources.counters(most_blocks)?;
+        let arguments = arguments![attention, rotation, arrivals, least_items as u32, runs as u32, reach(op)];
         self.launch(
             (module, "attend_decode"),
             [across, self.rows, splits],
@@ -174,7 +185,6 @@ impl Lowering<'_> {
         };
         let columns = if padded.is_multiple_of(128) { 128 } else { 64 };
         let ratio = op.heads / kv_heads;
-        let reach = op.reach.unwrap_or(UNBOUNDED).min(UNBOUNDED) as u32;
         // Two pages of K and V, in rows with a gap of 16 bytes.
         let shared = 2 * PAGE_CELLS * (2 * (padded + columns) + 32);
         // Splitting stops when the card is full: of blocks of one warp for short spans, and of 64 queries for long ones.
@@ -183,14 +193,22 @@ impl Lowering<'_> {
         let (decode_blocks, prefill_blocks) = (resident(8), resident(2));
         let partial_queries = (16 * decode_blocks).max(64 * prefill_blocks) / (padded / columns);
 
-        let partials = self.resources.scratch(Scratch::Partials, 4 * partial_queries * (head_dim + 2))?;
         let [keys, values] = layout.pools.cells(op.layer);
-        let decode = (shape.narrow, shape.narrow_at(), 1, decode_blocks, 2);
+        let decode = if shape.has_few_rows() {
+            // Each row is a tile, and is split as if it were alone, which gives it the same bits.
+            let tiles = Tiles { count: shape.rows, rows: 1, pages: layout.limits.max_cells.div_ceil(PAGE_CELLS) };
+            (tiles, shape.row_tiles_at(), 1, decode_blocks * shape.rows, 2)
+        } else {
+            (shape.narrow, shape.narrow_at(), 1, decode_blocks, 2)
+        };
         let prefill = (shape.wide, shape.wide_at(), 4, prefill_blocks, 8);
         for (tiles, at, warps, full_card, pages_each) in [decode, prefill].into_iter().filter(|kind| kind.0.count > 0) {
             let (x, y) = (tiles.count * (tiles.rows * ratio).div_ceil(16 * warps), kv_heads * padded / columns);
             let pages = tiles.pages.min(window.div_ceil(PAGE_CELLS) + 1);
             let splits = (pages / pages_each).min(full_card / (x * y)).max(1);
+            let few_queries = if shape.has_few_rows() { self.max_rows.min(FEW_ROWS) * op.heads * splits } else { 0 };
+            let partial_bytes = 4 * partial_queries.max(few_queries) * (head_dim + 2);
+            let partials = self.resources.scratch(Scratch::Partials, partial_bytes)?;
             let attention = Attention {
                 tiles: self.word(at),
                 partials,
@@ -203,11 +221,17 @@ impl Lowering<'_> {
                 [x, y, splits],
                 32 * warps,
                 shared,
-                arguments![attention, keys, values, reach],
+                arguments![attention, keys, values, reach(op), pages_each as u32],
             )?;
             if splits > 1 {
                 let grid = [tiles.count * tiles.rows, op.heads, head_dim.div_ceil(32)];
-                self.launch((module, "merge"), grid, 32 * splits.div_ceil(4).min(8), 0, arguments![attention])?;
+                self.launch(
+                    (module, "merge"),
+                    grid,
+                    32 * splits.div_ceil(4).min(8),
+                    0,
+                    arguments![attention, pages_each as u32],
+                )?;
             }
         }
         Ok(())

@@ -13,7 +13,7 @@ use super::resources::{Queue, Resources, Scratch};
 use super::tuning::LaunchShapes;
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
-use crate::backend::step_layout::{self, StepShape, StepValidator};
+use crate::backend::step_layout::{self, FEW_ROWS, StepShape, StepValidator};
 use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Limits, Results, Ticket, shortlist};
 use crate::error::Result;
@@ -79,8 +79,8 @@ impl Loaded {
         // Between them, these two shapes ask for every module and all the memory that any step needs.
         let one = Readback { outputs: 1, all_logits: true, ..Readback::default() };
         let runs = shortlist::most_runs(program.output_width());
-        let two = Readback { outputs: 2, all_logits: false, runs, summaries: true };
-        let mut shapes = [StepShape::short(program, 1, 1, one), StepShape::short(program, 1, 2, two)];
+        let many = Readback { outputs: 2 * FEW_ROWS, all_logits: false, runs, summaries: true };
+        let mut shapes = [StepShape::short(program, 1, 1, one), StepShape::short(program, 2, FEW_ROWS, many)];
         shapes[1].has_media = true;
         for shape in shapes {
             Lowering::run(&layout, &mut resources, shape)?;
@@ -122,7 +122,7 @@ impl Loaded {
             }
         }
         let mut shape = StepShape::of(step, program);
-        if shape.only_decodes() && attend::ignores_depth(&program.cache) {
+        if attend::ignores_depth(&shape, &program.cache) {
             shape.forget_depth();
         }
         shape.encode(step, &program.cache.groups, &mut self.words);
@@ -183,7 +183,7 @@ impl Loaded {
             readback.clear(&mut self.sparse, program.output_width());
         }
         let next = StepShape::short(program, readback.outputs, 1, readback);
-        let likely = (1..=limits.max_spans).contains(&readback.outputs) && attend::ignores_depth(&program.cache);
+        let likely = (1..=limits.max_spans).contains(&readback.outputs) && attend::ignores_depth(&next, &program.cache);
         if likely { self.capture((next, turn)) } else { Ok(()) }
     }
 }

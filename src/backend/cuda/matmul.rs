@@ -7,6 +7,7 @@ use super::repack::{Format, SLAB_COLUMNS};
 use super::resources::Scratch;
 use super::stack::Stack;
 use super::tuning::Knob;
+use crate::backend::step_layout::FEW_ROWS;
 use crate::error::Result;
 use crate::program::{Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Route, Router};
 use crate::quant::DType;
@@ -19,8 +20,12 @@ const GEMM_TOKENS: usize = 64;
 const TOKEN_SUMS_BYTES: usize = 4 * 36;
 /// Shared memory for `gemm`'s three stages of activations.
 const GEMM_STAGES_BYTES: usize = 3 * GEMM_TOKENS * SLAB_COLUMNS * 2;
-/// Shared memory for `matvec`'s sums, 32 bytes an item.
+/// Shared memory for one row's sums of an item of `matvec`.
+const ITEM_BYTES: usize = 32;
+/// The most items in a `matvec` block.
 const MATVEC_ITEMS: usize = 768;
+/// A block takes no further row of activations if that would leave it room for fewer items.
+const LEAST_MATVEC_ITEMS: usize = 128;
 
 fn module_of(dtype: DType) -> Module {
     macro_rules! by_name {
@@ -64,6 +69,30 @@ struct MatvecPortion {
     shared: usize,
 }
 
+/// How a `matvec` launch divides its rows of activations.
+#[derive(Clone, Copy)]
+struct MatvecRows {
+    all: usize,
+    /// Those that share a block, and so one read of the weights.
+    together: usize,
+    /// As in [`Input`].
+    share: usize,
+}
+
+impl MatvecRows {
+    /// As many together as shared memory holds.
+    fn dense(dtype: DType, steps: usize, all: usize) -> Self {
+        // A gate's group and its up projection's have at most an item for each slab.
+        let row_bytes = staged_bytes(dtype, steps) + ITEM_BYTES * LEAST_MATVEC_ITEMS.max(2 * steps);
+        let batches = all.div_ceil(MAX_SHARED / row_bytes);
+        Self { all, together: all.div_ceil(batches), share: 1 }
+    }
+
+    fn batches(self) -> usize {
+        self.all.div_ceil(self.together)
+    }
+}
+
 impl Routing {
     /// No choices make more bundles than this.
     fn max_bundles(&self, choices: usize, size: usize) -> usize {
@@ -101,7 +130,7 @@ impl Lowering<'_> {
         }
         if let [first, second] = products[..]
             && (first.0.dtype(), second.0.dtype()) == (DType::Q4_K, DType::Q6_K)
-            && self.rows == 1
+            && self.rows <= FEW_ROWS
             && fits_matvec(DType::Q6_K, op.x.width.div_ceil(SLAB_COLUMNS))
         {
             return self.matvec_pair([first, second], &input);
@@ -204,13 +233,17 @@ impl Lowering<'_> {
         let factors = self.resources.scratch(Scratch::Factors, 4 * input.max_rows)?;
 
         // With so few choices that they seldom share an expert, nothing is gained by sorting them.
-        let alone = self.rows == 1 || 2 * tokens <= routing.experts;
+        let alone = self.rows <= FEW_ROWS || 2 * tokens <= routing.experts;
         self.announce((routing.experts == 0).then_some(&matrix));
         if alone && fits_matvec(dtype, steps) {
-            let wave = (self.matvec_blocks() / tokens).max(1);
-            let MatvecPortion { job, blocks, warps, shared } = self.divide(dtype, matrix, output, input.share, wave);
+            let rows = match routing.experts {
+                0 => MatvecRows::dense(dtype, steps, tokens),
+                _ => MatvecRows { all: tokens, together: 1, share: input.share },
+            };
+            let wave = (self.matvec_blocks() / rows.batches()).max(1);
+            let MatvecPortion { job, blocks, warps, shared } = self.divide(dtype, matrix, output, rows, wave);
             let arguments = arguments![job, input.x, input.norm, routing.route];
-            self.launch((module_of(dtype), "matvec"), [blocks, tokens, 1], 32 * warps, shared, arguments)?;
+            self.launch((module_of(dtype), "matvec"), [blocks, rows.batches(), 1], 32 * warps, shared, arguments)?;
             self.look_ahead();
             return Ok(());
         }
@@ -257,12 +290,14 @@ impl Lowering<'_> {
     fn matvec_pair(&mut self, products: [(Stack, Output); 2], input: &Input) -> Result<()> {
         let matrices = [self.resources.matrix(products[0].0)?, self.resources.matrix(products[1].0)?];
         self.announce(Some(&matrices[0]));
-        let (bytes, all) = (matrices.map(|matrix| (matrix.headers - matrix.slabs) as usize), self.matvec_blocks());
+        let rows = MatvecRows::dense(products[0].0.dtype(), matrices[0].steps as usize, input.rows);
+        let bytes = matrices.map(|matrix| (matrix.headers - matrix.slabs) as usize);
+        let all = (self.matvec_blocks() / rows.batches()).max(1);
         let own = (all * bytes[0] / (bytes[0] + bytes[1])).max(1);
         let [first, mut second] = [(0, own), (1, (all - own).max(1))]
-            .map(|(i, wave)| self.divide(products[i].0.dtype(), matrices[i], products[i].1, 1, wave));
+            .map(|(i, wave)| self.divide(products[i].0.dtype(), matrices[i], products[i].1, rows, wave));
         second.job.division.first_block = first.blocks as u32;
-        let (grid, warps) = ([first.blocks + second.blocks, 1, 1], first.warps.max(second.warps));
+        let (grid, warps) = ([first.blocks + second.blocks, rows.batches(), 1], first.warps.max(second.warps));
         let arguments = arguments![first.job, second.job, input.x, input.norm];
         let kernel = (module_of(products[0].0.dtype()), "matvec_pair");
         self.launch(kernel, grid, 32 * warps, first.shared.max(second.shared), arguments)?;
@@ -271,7 +306,7 @@ impl Lowering<'_> {
     }
 
     /// Divides a matrix among whole waves of `matvec` blocks.
-    fn divide(&self, dtype: DType, matrix: Matrix, output: Output, share: usize, wave: usize) -> MatvecPortion {
+    fn divide(&self, dtype: DType, matrix: Matrix, output: Output, rows: MatvecRows, wave: usize) -> MatvecPortion {
         // Slabs in an item, as in the kernel.
         let depth = match Format::of(dtype).record {
             ..=24 => 4,
@@ -281,23 +316,27 @@ impl Lowering<'_> {
         let (steps, chunks) = (matrix.steps as usize, matrix.steps.div_ceil(depth));
         // A gate's group and its up projection's stay together.
         let (units, items_each) = ((matrix.groups >> matrix.paired) as usize, (chunks << matrix.paired) as usize);
-        let blocks = units.div_ceil(MATVEC_ITEMS / items_each).next_multiple_of(wave).min(units);
+        let staged = staged_bytes(dtype, steps);
+        let most_items = MATVEC_ITEMS.min((MAX_SHARED / rows.together - staged) / ITEM_BYTES);
+        let blocks = units.div_ceil(most_items / items_each).next_multiple_of(wave).min(units);
         let items = units.div_ceil(blocks) * items_each;
         let division = Division {
             each: (units / blocks) as u32,
             longer: (units % blocks) as u32,
             chunks,
             inverse_chunks: (1_u32 << 16).div_ceil(chunks),
-            share: share as u32,
+            share: rows.share as u32,
             first_block: 0,
+            rows: rows.together as u32,
+            all_rows: rows.all as u32,
         };
-        // Enough warps to stage the row in a few turns, too.
-        let warps = items.max(steps / 2).min(32 / self.layout.tuning[Knob::MatvecBlocks]);
+        // Enough warps to stage the rows in a few turns, too.
+        let warps = items.max(rows.together * steps / 2).min(32 / self.layout.tuning[Knob::MatvecBlocks]);
         MatvecPortion {
             job: Job { matrix, output, division },
             blocks,
             warps,
-            shared: staged_bytes(dtype, steps) + 32 * items,
+            shared: rows.together * (staged + ITEM_BYTES * items),
         }
     }
 
@@ -332,13 +371,14 @@ impl Lowering<'_> {
     }
 }
 
-/// Shared memory for `matvec`'s row of activations.
+/// Shared memory for one of `matvec`'s rows of activations, and for the sum of squares of each slab of it.
 fn staged_bytes(dtype: DType, steps: usize) -> usize {
-    steps * 4 * 16 * if dtype.is_float() { 9 } else { 3 }
+    let pieces = if dtype.is_float() { 9 } else { 3 };
+    steps * (4 * 16 * pieces + 4)
 }
 
 fn fits_matvec(dtype: DType, steps: usize) -> bool {
-    staged_bytes(dtype, steps) + 32 * MATVEC_ITEMS <= MAX_SHARED
+    staged_bytes(dtype, steps) + ITEM_BYTES * MATVEC_ITEMS <= MAX_SHARED
 }
 
 fn plain(out: params::View) -> Output {

@@ -22,7 +22,9 @@ structs! {
         groups: u32, steps: u32, outputs: u32, paired: u32
     }
     Output { out: View, residual: View, glu: Glu, scale: f32 }
-    Division { each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, first_block: u32 }
+    Division {
+        each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, first_block: u32, rows: u32, all_rows: u32
+    }
     Job { matrix: Matrix, output: Output, division: Division }
     Ahead { first: u64, bytes: u64 }
     Bundle { expert: u32, first: u32, count: u32 }

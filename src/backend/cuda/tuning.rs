@@ -24,7 +24,7 @@ const KNOBS: [(&str, &[usize], TrialStep); 6] = [
     ("matvec_blocks", &[1, 2], TrialStep::DECODE),
     ("ahead_kib", &[0, 2048, 6144, 12_288], TrialStep::DECODE),
     ("attend_passes", &[1, 2, 4], TrialStep::DECODE),
-    ("skinny_warps", &[16, 8, 32], TrialStep { sequences: 8, ..TrialStep::DECODE }),
+    ("skinny_warps", &[16, 8, 32], TrialStep { sequences: 16, ..TrialStep::DECODE }),
     ("gemm_from", &[2, 1, 4], TrialStep::prefill(128)),
     ("gemm_warps", &[8, 4], TrialStep::prefill(512)),
 ];

@@ -2,6 +2,7 @@
 
 use super::dispatch::{Compiler, Params, shader};
 use super::pools::Shard;
+use crate::backend::step_layout::FEW_ROWS;
 use crate::program::{Attend, BufferId, CacheType, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
 
 const MAX_SPLITS: usize = 64;
@@ -22,9 +23,11 @@ fn max_splits(op: &Attend) -> usize {
     (MAX_PARTIALS / partial_floats(op)).clamp(1, MAX_SPLITS)
 }
 
-/// Into how many parts a span's cells are divided.
+/// Into how many parts a span's cells are divided. In a step of few rows, that is for its last row, which has the most.
 fn splits(step: &Step, span: &Span, group: Group, most: usize) -> usize {
-    let cells = span.start + span.rows.len() - group.first_visible(span.start);
+    let end = span.start + span.rows.len();
+    let first = if step.tokens.len() <= FEW_ROWS { end - 1 } else { span.start };
+    let cells = end - group.first_visible(first);
     if step.tokens.len() > SPLIT_ROWS { 1 } else { cells.div_ceil(LEAST_SPLIT_CELLS).min(most) }
 }
 
@@ -106,11 +109,15 @@ impl Compiler<'_> {
                 .float("scale", op.scale)
                 .float("cap", op.soft_cap.unwrap_or(0.0))
                 .size("MAX_SPLITS", limit)
+                .size("FEW_ROWS", FEW_ROWS)
                 .size("SPLIT_ROWS", SPLIT_ROWS)
                 .size("LEAST_SPLIT_CELLS", LEAST_SPLIT_CELLS);
             let (bound, source, kv_heads) =
                 (self.bind(params), [shader!(self.gpu, "cells"), shader!(self.gpu, "attend")], shard.heads.len());
             self.add(&bound, "main", &source, move |step| {
+                if step.tokens.len() <= FEW_ROWS {
+                    return [ratio.div_ceil(QUERIES), step.tokens.len() * kv_heads, most_splits(step)];
+                }
                 let longest = step.spans.iter().map(|span| span.rows.len()).max().unwrap_or(0);
                 [(longest * ratio).div_ceil(QUERIES), step.spans.len() * kv_heads, most_splits(step)]
             });

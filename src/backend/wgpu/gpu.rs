@@ -44,6 +44,9 @@ pub struct Gpu {
     /// Unlike other failures, this one lasts.
     lost: Arc<OnceLock<String>>,
     pub submissions: Arc<AtomicUsize>,
+    /// With this, sources are only listed, and pipelines do nothing.
+    #[cfg(test)]
+    pub listed: Option<Arc<Mutex<std::collections::BTreeSet<String>>>>,
 }
 
 impl Gpu {
@@ -111,6 +114,8 @@ impl Gpu {
             failure,
             lost,
             submissions: Arc::default(),
+            #[cfg(test)]
+            listed: None,
         })
     }
 
@@ -209,6 +214,14 @@ impl Gpu {
     }
 
     pub fn pipeline(&self, entry: &'static str, source: String) -> wgpu::ComputePipeline {
+        #[cfg(test)]
+        let source = match &self.listed {
+            Some(listed) => {
+                listed.lock().unwrap().insert(source);
+                format!("@compute @workgroup_size(1) fn {entry}() {{}}")
+            }
+            None => source,
+        };
         let compile = |(entry, source): &(&str, String)| {
             let shader = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
             let checks =

@@ -5,14 +5,13 @@ use std::ops::Range;
 use super::dispatch::{ArenaView, Compiler, LANES, Params, shader};
 use super::gpu::WeightRun;
 use super::weights::{self, rows_per_run};
+use crate::backend::step_layout::FEW_ROWS;
 use crate::error::Result;
 use crate::program::{
     Activation, BufferId, Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Rms, Rows, Step, Vector,
 };
 use crate::quant::DType;
 
-/// Up to this many rows, reading the weights once for each beats decoding them into tiles.
-const MATVEC_ROWS: usize = 4;
 const TILE: usize = 64;
 
 /// All of a product but its weights.
@@ -177,7 +176,7 @@ impl Compiler<'_> {
         let params = Params::default().view("route", route).int("top_k", top_k).int("experts", experts);
         let bound = self.bind(params.int("order", order).int("tiles", tiles).row_count(rows));
         self.add(&bound, "main", &[shader!(self.gpu, "group")], move |step| {
-            [usize::from(step.count(rows) > MATVEC_ROWS), 1, 1]
+            [usize::from(step.count(rows) > FEW_ROWS), 1, 1]
         });
 
         let x = self.place(op.x);
@@ -260,11 +259,11 @@ impl Compiler<'_> {
             None => rows_a.div_ceil(each) + rows_b.div_ceil(each),
         };
 
-        let few = move |step: &Step| step.count(rows) <= MATVEC_ROWS;
+        let few = move |step: &Step| step.count(rows) <= FEW_ROWS;
         let grid = move |step: &Step| [step.count(rows) * top_k, groups(8), usize::from(few(step))];
         self.add(&bound, "main", &[&source, shader!(self.gpu, "matmul"), shader!(self.gpu, "matvec")], grid);
 
-        if [self.limits.max_rows, self.limits.max_outputs][usize::from(rows == Rows::Outputs)] <= MATVEC_ROWS {
+        if [self.limits.max_rows, self.limits.max_outputs][usize::from(rows == Rows::Outputs)] <= FEW_ROWS {
             return;
         }
         let narrow = self.gpu.variants.f16 && runs.iter().all(|run| ![DType::F32, DType::BF16].contains(&run.dtype));

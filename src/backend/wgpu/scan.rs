@@ -1,11 +1,17 @@
 //! The ops that carry recurrent state.
 
 use super::dispatch::{Compiler, LANES, shader};
+use crate::backend::step_layout::FEW_ROWS;
 use crate::program::{BufferId, Conv, Scan, ScanKind, Step};
 
 /// A chunk's keys and queries take 16 KiB of workgroup memory at most.
 fn chunk_rows(state_dim: usize) -> usize {
     if state_dim <= 128 { 16 } else { 8 }
+}
+
+/// Whether a step's scans take one row at a time, as in decode.
+fn goes_by_row(step: &Step) -> bool {
+    step.tokens.len() <= FEW_ROWS.max(step.spans.len())
 }
 
 impl Compiler<'_> {
@@ -53,10 +59,8 @@ impl Compiler<'_> {
                 continue;
             }
             let groups = op.head_dim.div_ceil(LANES);
-            for (rows, for_decode) in [(1, true), (chunk_rows(op.state_dim), false)] {
-                let spans = move |step: &Step| {
-                    step.spans.len() * usize::from(for_decode == (step.tokens.len() == step.spans.len()))
-                };
+            for (rows, by_row) in [(1, true), (chunk_rows(op.state_dim), false)] {
+                let spans = move |step: &Step| step.spans.len() * usize::from(by_row == goes_by_row(step));
                 self.add(&bound, "main", &[&chunked(rows)], move |step| [groups, heads, spans(step)]);
             }
         }

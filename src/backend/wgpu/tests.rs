@@ -1,3 +1,4 @@
+mod dawn;
 mod planted;
 
 use std::path::Path;
@@ -13,6 +14,7 @@ use crate::models::Model;
 use crate::program::Want;
 use crate::program::{CacheType, Group, Step};
 use crate::synth::Preset;
+use crate::testing::few_rows::{assert_models_keep_their_bits, assert_ops_keep_their_bits};
 use crate::testing::{assert_cases_match, assert_models_match, assert_timers_work, fixture, skip};
 
 fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
@@ -47,6 +49,14 @@ fn blocks_of_real_sizes_match_transformers() {
 #[test]
 fn every_model_matches_transformers() {
     open(None, u64::MAX).inspect(|device| assert_models_match(device));
+}
+
+#[test]
+fn few_rows_have_the_bits_of_single_ones() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    let models = ["gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "quantised/llama-q4_k_m"];
+    assert_models_keep_their_bits(&device, &models);
+    assert_ops_keep_their_bits(&device, |name| name.contains("latent") || name.starts_with("head_matmul F16"));
 }
 
 #[test]

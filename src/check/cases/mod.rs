@@ -68,6 +68,13 @@ impl Case {
         Self { steps, ..Self::of(name, tolerance, Subject::Op(Box::new(build))) }
     }
 
+    /// The op's program and the type of its cache, unless the case is a script.
+    #[cfg(test)]
+    pub fn program(&self) -> Option<(Program, CacheType)> {
+        let Subject::Op(build) = &self.subject else { return None };
+        Some((program(build, 1), self.cache_type))
+    }
+
     fn of(name: impl Into<String>, tolerance: f32, subject: Subject) -> Self {
         Self {
             name: name.into(),

@@ -49,7 +49,7 @@ pub fn fused_matmuls() -> Vec<Case> {
         (F16, 9, 20_000, &[&[1]]),
         (F16, 9, 2048, &[&[6], &[13]]),
         (Q4_0, 15_400, 32, &[&[66]]),
-        (Q4_K, 20, 14_336, &[&[1], &[18]]),
+        (Q4_K, 20, 14_336, &[&[1], &[7], &[18]]),
         (MXFP4, 20, 2880, &[&[1], &[18]]),
         (Q8_0, 262_144, 32, &[&[1]]),
         (Q4_0, 290, 64, &[&[150, 131]]),
@@ -91,7 +91,7 @@ pub fn routes() -> Vec<Case> {
 pub fn experts(dtype: DType, count: usize, top_k: usize) -> Case {
     // Two products in a row, each with its own rounding.
     let tolerance = 2.0 * tolerance(dtype);
-    Case::new(format!("experts {dtype} {top_k} of {count}"), tolerance, &[&[1], &[1, 2], &[35]], move |r| {
+    Case::new(format!("experts {dtype} {top_k} of {count}"), tolerance, &[&[1], &[1, 2], &[9], &[35]], move |r| {
         let (width, hidden) = match dtype.block_len() {
             1 => (50, 70),
             256 => (256, 256),
@@ -116,14 +116,19 @@ pub fn experts(dtype: DType, count: usize, top_k: usize) -> Case {
 }
 
 pub fn plain_experts(dtype: DType) -> Case {
-    Case::new(format!("experts {dtype} without a gate"), 2.0 * tolerance(dtype), &[&[1], &[1, 2], &[35]], move |r| {
-        let logits = r.input(6);
-        let route = r.ops.push(OpKind::Route(Route::softmax(logits, 2)));
-        let up = r.linear(dtype, 6, 96, 64, false);
-        let down = r.linear(dtype, 6, 45, 96, false);
-        let unit = ExpertUnit::Plain(Activation::ReluSquared);
-        OpKind::Experts(Experts { x: r.input(64), route, unit, up, down, scale: 1.0, residual: None })
-    })
+    Case::new(
+        format!("experts {dtype} without a gate"),
+        2.0 * tolerance(dtype),
+        &[&[1], &[1, 2], &[9], &[35]],
+        move |r| {
+            let logits = r.input(6);
+            let route = r.ops.push(OpKind::Route(Route::softmax(logits, 2)));
+            let up = r.linear(dtype, 6, 96, 64, false);
+            let down = r.linear(dtype, 6, 45, 96, false);
+            let unit = ExpertUnit::Plain(Activation::ReluSquared);
+            OpKind::Experts(Experts { x: r.input(64), route, unit, up, down, scale: 1.0, residual: None })
+        },
+    )
 }
 
 pub fn head_matmuls() -> Vec<Case> {

@@ -90,7 +90,7 @@ impl RowwiseCase {
     fn rows(&self, width: usize) -> Vec<usize> {
         match self.size {
             _ if self.top_k > 0 => vec![1, 3],
-            Size::Small => vec![1, 3, ((1 << 20) / width).clamp(9, 67)],
+            Size::Small => vec![1, 3, 9, ((1 << 20) / width).clamp(9, 67)],
             Size::Full => vec![1, 3, 9, ((12 << 20) / width).clamp(9, 509)],
         }
     }

@@ -166,6 +166,32 @@ fn gemma_3_4b_decodes_within_its_counts() {
     assert_decode_counts(Preset::Gemma3_4b, "q4_k_m", 7, 0.75);
 }
 
+#[test]
+fn drafts_take_one_more_launch_in_a_layer_and_no_new_graph_at_any_depth() {
+    let program = crate::testing::test_program("quantised/llama-q4_k_m");
+    let mut sequences = Sequences::new(&program.cache, 1, 600, 0);
+    let mut backend = simulated().load(&program, &sequences.limits(8, 8, CacheType::F16)).unwrap();
+    let mut calls_at = |depth: usize, rows: usize| {
+        let mut step = Step::default();
+        sequences.rewind(0, depth);
+        sequences.extend(&mut step, 0, &vec![Token(1); rows], rows);
+        let lines = count_step(&mut *backend, &step);
+        ["kernel", "instantiate"].map(|call| calls(&lines, call).count())
+    };
+    let launches = calls_at(0, 1)[0] + program.cache.layers.len();
+    for rows in [2, 5, 8] {
+        assert_eq!(calls_at(0, rows)[0], launches, "{rows} rows");
+        assert_eq!(calls_at(500, rows), [launches, 0], "{rows} rows");
+    }
+}
+
+#[test]
+fn eight_rows_share_one_read_of_the_weights() {
+    let (lines, _) = count_kernel("matmul Q4_K 4096x4096, rows 8");
+    let weights = named(&lines, "matvec").streams().next().unwrap();
+    assert_eq!(weights.bytes, SECTOR * weights.distinct_sectors);
+}
+
 /// One run of the kernel that `segno bench kernels` has under this name, with the bytes that it must move.
 fn count_kernel(name: &str) -> (Vec<Line>, f64) {
     let kernel =
@@ -200,7 +226,7 @@ fn long_decode_attention_fills_the_card_and_reads_the_cache_once() {
 fn prefill_is_free_of_bank_conflicts() {
     for (name, kernel) in [
         ("attend 32/8x128 F16, 1 at depth 0, rows 512", "attend"),
-        ("matmul Q4_K 4096x4096, rows 8", "skinny"),
+        ("matmul Q4_K 4096x4096, rows 16", "skinny"),
         ("matmul Q4_K 14336x4096, rows 64", "gemm"),
     ] {
         assert_free_of_conflicts(named(&count_kernel(name).0, kernel), name);

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::Cuda;
 use super::tuning::LaunchShapes;
+use crate::testing::few_rows::{assert_models_keep_their_bits, assert_ops_keep_their_bits};
 use crate::testing::{assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work};
 
 /// Cargo builds ptxsim beside the test binary. Once it is loaded, it is what the name libcuda.so finds.
@@ -52,6 +53,17 @@ fn every_model_matches_transformers() {
 #[test]
 fn quantised_models_err_at_most_twice_as_much_as_llama_cpp() {
     crate::testing::assert_quantised_models_match(&simulated());
+}
+
+#[test]
+fn few_rows_have_the_bits_of_single_ones_in_models() {
+    let models = ["gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "quantised/llama-q4_k_m"];
+    assert_models_keep_their_bits(&simulated(), &models);
+}
+
+#[test]
+fn few_rows_have_the_bits_of_single_ones_in_every_op() {
+    assert_ops_keep_their_bits(&simulated(), |_| true);
 }
 
 #[test]
