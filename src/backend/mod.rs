@@ -157,6 +157,12 @@ pub trait Backend: Send {
 
     fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>>;
 
+    /// Sets the recurrent state of each of these tentative spans of the last step to what it was after so many of the span's
+    /// rows, without reading a weight. Says whether it could; if not, those states hold anything.
+    fn rewind(&mut self, _lengths: &[(usize, usize)]) -> Result<bool> {
+        Ok(false)
+    }
+
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()>;
 
     /// Reads pages one after another, in the portable form of [`CacheSpec`].

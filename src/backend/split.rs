@@ -100,6 +100,7 @@ impl Backend for Split {
             tokens: step.tokens.clone(),
             positions: step.positions.clone(),
             outputs: (0..step.tokens.len() as u32).collect(),
+            tentative: step.tentative.clone(),
             ..Step::default()
         };
         let mut hidden = vec![None; step.hidden.len()];
@@ -134,6 +135,15 @@ impl Backend for Split {
 
     fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
         Ok(self.tickets.redeem(ticket, &mut self.logits))
+    }
+
+    fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {
+        for part in self.parts.iter_mut().filter(|part| !part.stage.states.is_empty()) {
+            if !part.backend.rewind(lengths)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 
 use super::model::{ModelArgs, cache_type};
-use crate::engine::{DraftOptions, Synthetic};
-use crate::error::{Result, bail, ensure};
+use crate::engine::{DraftOptions, MTP, NGRAM, SIMPLE, Synthetic};
+use crate::error::{Context, Result, ensure};
 use crate::gguf::Gguf;
 use crate::hub::Companion;
 use crate::hub::stores::LocalModel;
@@ -14,41 +14,37 @@ use crate::models::{Projector, TokenLimits};
 use crate::program::CacheType;
 use crate::quant::DType;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    None,
-    Model,
-    Ngram,
-}
+const NONE: &str = "none";
+const KINDS: [&str; 7] = [NONE, NGRAM, SIMPLE, MTP, "draft-eagle3", "draft-dflash", "draft-dflash2"];
 
 /// llama-server's n-gram methods all come to the one that there is here.
-fn kind(name: &str) -> Result<Kind> {
-    Ok(match name.trim() {
-        "none" => Kind::None,
-        "draft-simple" | "draft" => Kind::Model,
-        "ngram" | "ngram-simple" | "ngram-map-k" | "ngram-map-k4v" | "ngram-mod" | "ngram-cache" => Kind::Ngram,
-        _ => bail!("the kinds of draft are none, draft-simple and ngram-simple"),
-    })
+fn kind(name: &str) -> Result<&'static str> {
+    let name = match name.trim() {
+        "draft" => SIMPLE,
+        "ngram" | "ngram-map-k" | "ngram-map-k4v" | "ngram-mod" | "ngram-cache" => NGRAM,
+        other => other,
+    };
+    KINDS.into_iter().find(|&kind| kind == name).context(|| format!("the kinds of draft are {}", KINDS.join(", ")))
 }
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Drafts and images")]
 pub struct CompanionArgs {
-    /// Where drafts come from: draft-simple (a draft model), ngram-simple (the context), both, or none
-    /// [default: draft-simple if a draft model is named]
+    /// Where drafts come from: ngram-simple (the context), draft-simple (a small model), a head (draft-mtp, draft-eagle3,
+    /// draft-dflash, draft-dflash2), or none [default: the context, and the file of -md or else the model's own head]
     #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_delimiter = ',', value_parser = kind, value_name = "KIND,...")]
-    spec_type: Vec<Kind>,
-    /// The same as --spec-type ngram-simple
+    spec_type: Vec<&'static str>,
+    /// Add ngram-simple to the kinds
     #[arg(long)]
     spec_default: bool,
-    /// A small model with the same vocabulary, to draft with
+    /// A draft head for the model, or a small model with the same vocabulary
     #[arg(long, visible_alias = "md", alias = "model-draft", env = "LLAMA_ARG_SPEC_DRAFT_MODEL", value_name = "FILE")]
     spec_draft_model: Option<PathBuf>,
     /// A repository to take the draft model from
     #[arg(long, visible_alias = "hfd", aliases = ["hfrd", "hf-repo-draft"], env = "LLAMA_ARG_SPEC_DRAFT_HF_REPO")]
     #[arg(value_name = "OWNER/NAME[:QUANT]")]
     spec_draft_hf: Option<String>,
-    /// The longest draft [default: 8 from a model, 32 from the context]
+    /// Draft this many tokens unless they are all but sure to fail [default: as many as pay, by measured times]
     #[arg(long, aliases = ["draft", "draft-n", "draft-max"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", value_name = "N")]
     spec_draft_n_max: Option<usize>,
     /// The shortest draft that is checked
@@ -92,8 +88,9 @@ pub struct CompanionArgs {
 
 impl CompanionArgs {
     pub fn drafts(&self) -> DraftOptions {
+        let named = self.spec_type.iter().copied().filter(|&kind| kind != NONE);
         DraftOptions {
-            ngram: self.spec_default || self.spec_type.contains(&Kind::Ngram),
+            kinds: (!self.spec_type.is_empty()).then(|| named.chain(self.spec_default.then_some(NGRAM)).collect()),
             most: self.spec_draft_n_max,
             least: self.spec_draft_n_min,
             least_probability: self.spec_draft_p_min,
@@ -109,15 +106,14 @@ impl CompanionArgs {
     }
 
     pub fn draft_path(&self, model: &ModelArgs) -> Result<Option<PathBuf>> {
-        if self.spec_type == [Kind::None] {
+        if self.spec_type == [NONE] {
             return Ok(None);
         }
         let fetched = self.spec_draft_hf.as_ref().map(|spec| model.hub()?.resolve(spec)).transpose()?;
         let path = fetched.or(self.spec_draft_model.clone());
-        ensure!(
-            path.is_some() || !self.spec_type.contains(&Kind::Model),
-            "--spec-type draft-simple needs a model: give -md FILE"
-        );
+        if let Some(kind) = self.drafts().named_model().filter(|&kind| kind != MTP) {
+            ensure!(path.is_some(), "--spec-type {kind} needs a model: give -md FILE");
+        }
         Ok(path)
     }
 
@@ -129,7 +125,7 @@ impl CompanionArgs {
 
     /// The draft head that comes with a model, unless drafts are off or come from another model.
     pub fn head_path(&self, args: &ModelArgs, files: &LocalModel) -> Option<PathBuf> {
-        if self.spec_draft_model.is_some() || self.spec_draft_hf.is_some() || self.spec_type == [Kind::None] {
+        if self.spec_draft_model.is_some() || self.spec_draft_hf.is_some() || !self.drafts().allows(MTP) {
             return None;
         }
         let head = companion(Companion::Mtp, args, files);

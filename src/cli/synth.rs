@@ -22,12 +22,16 @@ pub struct Args {
     /// Another number of tokens than the model's
     #[arg(long, value_name = "N")]
     vocabulary: Option<usize>,
+    /// Add an MTP draft head, which only Qwen3.5 has
+    #[arg(long)]
+    head: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let mut shape = args.shape.shape();
     shape.layers = args.layers.unwrap_or(shape.layers);
     shape.vocabulary = args.vocabulary.unwrap_or(shape.vocabulary);
+    shape.has_head = args.head;
     shape.write(args.mix, &args.output)?;
     super::say(args.output.display())
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::adapters::AdapterScales;
 use super::checker::{Checker, OnChecked, Verdict};
-use super::draft::{DraftLength, synthetic};
+use super::draft::synthetic;
 use super::readout::Readout;
 use super::request::{Event, Finish, Request, Shift, Timings};
 use super::status::{Counters, Served, Status, log_end, why_stopped};
@@ -46,7 +46,7 @@ struct Completion {
     stream: TextStream,
     timings: Timings,
     phase: Phase,
-    draft_length: DraftLength,
+    last_token: Token,
 }
 
 enum Phase {
@@ -95,7 +95,7 @@ impl Generation {
             stream: TextStream::new(&stop).with_limits(lines),
             timings: Timings::default(),
             phase: Phase::Queued,
-            draft_length: DraftLength::default(),
+            last_token: Token(0),
         };
         let completions = samplers.into_iter().map(completion).collect();
         let prompt_tokens = prompt.len();
@@ -146,15 +146,19 @@ impl Generation {
         samplers.try_fold(0, |most, sampler| Some(sampler.logits_needed(later)?.max(most)))
     }
 
-    pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, DraftLength, usize)> {
+    /// What a completion has sampled last.
+    pub fn last_token(&self, index: usize) -> Token {
+        self.completions[index].last_token
+    }
+
+    /// Each completion that is generating, with the most drafted tokens that it could use.
+    pub fn draft_room(&self, request: RequestId) -> impl Iterator<Item = (SequenceId, usize)> {
         let generating = self
             .completions
             .iter()
             .enumerate()
             .filter(|(_, own)| matches!(own.phase, Phase::Generating(_)) && own.sampler.is_some());
-        generating.map(move |(index, own)| {
-            (SequenceId { request, index }, own.draft_length, self.max_tokens - own.timings.generated - 1)
-        })
+        generating.map(move |(index, own)| (SequenceId { request, index }, self.max_tokens - own.timings.generated - 1))
     }
 
     pub fn admit(&mut self, id: SequenceId, admission: Admission) -> Served {
@@ -215,9 +219,8 @@ impl Generation {
                 }
             }
             let next = self.sample(id, row, reading);
-            let Completion { timings, draft_length, .. } = &mut self.completions[index];
+            let timings = &mut self.completions[index].timings;
             if !matches!(next, Ok(Next::Push(token)) if draft == Some(&token)) {
-                draft_length.note(drafts.len(), accepted);
                 return (accepted, next);
             }
             accepted += 1;
@@ -272,8 +275,9 @@ impl Generation {
     /// Adds a token to the text. No stop string counts in a token that `is_aside`.
     fn add(&mut self, index: usize, sampled: Sampled, is_aside: bool, reading: Reading) -> Next {
         let Reading { tokenizer, context, .. } = reading;
-        let Completion { stream, timings, phase, .. } = &mut self.completions[index];
+        let Completion { stream, timings, phase, last_token, .. } = &mut self.completions[index];
         let token = sampled.token;
+        *last_token = token;
         let is_stop = self.stop_tokens.contains(&sampled.token);
         let ended = is_stop || tokenizer.is_end_of_generation(token);
         let piece = tokenizer.piece(token, self.show_special || self.shown.contains(&token));

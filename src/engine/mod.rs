@@ -27,14 +27,15 @@ use std::thread::JoinHandle;
 
 pub use adapters::{AdapterScales, AdapterSet, MAX_ADAPTERS};
 use command::Command;
-pub use draft::{DraftOptions, Synthetic};
+pub use draft::options::{MTP, NGRAM, SIMPLE};
+pub use draft::{DraftOptions, Synthetic, check_vocabularies};
 pub use embed::MAX_INPUTS;
 pub use park::Parked;
 pub use readout::{Delivery, Readout};
 pub use request::*;
 use runner::ModelRunner;
 use shared_cache::SharedCache;
-pub use start::{Companions, Source};
+pub use start::{Companions, DraftSource, Source};
 pub use status::{Served, SlotStatus, Status};
 
 use crate::Token;
@@ -69,7 +70,9 @@ pub struct Engine {
     embedding: Option<Embedding>,
     is_encoder: bool,
     pub adapters: Arc<AdapterSet>,
-    draft_kinds: &'static str,
+    draft_kinds: String,
+    /// What a draft model or head takes in memory when its cache is full, beyond the weights that it shares.
+    pub draft_bytes: u64,
     vocabulary: usize,
     context: usize,
     slots: usize,
@@ -90,8 +93,8 @@ impl Engine {
     }
 
     /// As `--spec-type` names them.
-    pub fn draft_kinds(&self) -> &'static str {
-        self.draft_kinds
+    pub fn draft_kinds(&self) -> &str {
+        &self.draft_kinds
     }
 
     pub fn takes_images(&self) -> bool {

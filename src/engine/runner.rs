@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::backend::Device;
 use crate::cache::{Action, BlobId, Cache};
 use crate::error::Result;
+use crate::placement;
 use crate::placement::budget::Budget;
 use crate::program::{Program, Step};
 use crate::sched::Scheduler;
@@ -14,7 +15,6 @@ use crate::storage::Page;
 use crate::storage::disk::Disk;
 use crate::storage::identity::Identity;
 use crate::storage::tiers::{OnFetched, PerTier, Tiers};
-use crate::{Token, placement};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ModelRole {
@@ -60,10 +60,12 @@ impl ModelRunner {
         role: ModelRole,
         program: &Program,
         device: &dyn Device,
-        Budget { limits, cache, sched }: Budget,
+        Budget { mut limits, cache, sched }: Budget,
         disk: Option<(&Path, &Identity)>,
         on_fetched: OnFetched,
     ) -> Result<Self> {
+        // A head may have states that last only for a step, which the cache does not know of.
+        limits.pages.resize(program.cache.groups.len(), limits.max_spans);
         let backend = placement::load(device, program, &limits)?;
         let mut cache = Cache::new(cache, fastrand::u64(..1 << 62));
         // A model may draft for itself, and then the two must not share a folder.
@@ -120,12 +122,4 @@ impl ModelRunner {
         let config = self.sched.cache.config();
         PerTier { ram: config.ram_bytes, disk: config.disk_bytes }
     }
-}
-
-/// Runs a draft model, to which a token that it has no embedding for, an image's or a larger relative's, is its first.
-pub fn run(tiers: &mut Tiers, mut step: Step, vocabulary: usize) -> Result<&mut [f32]> {
-    for token in step.tokens.iter_mut().filter(|token| token.0 as usize >= vocabulary) {
-        *token = Token(0);
-    }
-    tiers.backend.run(&step)
 }

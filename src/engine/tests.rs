@@ -299,7 +299,7 @@ fn start_failing(in_draft: bool) -> (Engine, Arc<AtomicIsize>) {
     let files = ["llama.gguf", "mamba2.gguf"].map(|name| Gguf::open(&fixture(name)).unwrap());
     let models = files.each_ref().map(|file| Model::new(file).unwrap());
     let [target, draft] = [0, 1].map(|index| Source { gguf: &files[index], model: &models[index] });
-    let companions = Companions { draft: Some(draft), ..Companions::default() };
+    let companions = Companions { draft: Some(DraftSource::Model(draft)), ..Companions::default() };
     let tokenizer = Arc::new(Tokenizer::from_gguf(target.gguf).unwrap());
     (Engine::start(target, &companions, tokenizer, &devices, &options()).unwrap(), steps_left)
 }

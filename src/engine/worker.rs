@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::command::{Command, SlotCommand, Snapshots, Submitter};
-use super::draft::Drafter;
+use super::draft::{Computed, Drafter};
 use super::embedder::{Embedder, InputId};
 use super::generation::{Generation, Next, Reading};
 use super::images::ImageQueue;
@@ -22,7 +22,7 @@ use crate::backend::Results;
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
 use crate::gguf::MappedFile;
-use crate::program::{Step, Want};
+use crate::program::{HiddenRows, RowBlock, Span, Step, Want};
 use crate::sample::{Params, Sampler};
 use crate::sched::{Outcome, RequestId, Scheduler, SequenceId};
 use crate::text::Tokenizer;
@@ -31,6 +31,17 @@ use crate::text::Tokenizer;
 /// loses its drafts, so one that is alone is given longer.
 const GRAMMAR_PATIENCE: Duration = Duration::from_millis(2);
 const GRAMMAR_PATIENCE_ALONE: Duration = Duration::from_millis(50);
+
+/// What has become of one sequence's rows in a step.
+struct Verdict {
+    id: SequenceId,
+    span: usize,
+    /// Those that it has now, with its accepted drafts.
+    cells: usize,
+    accepted: usize,
+    rejected: usize,
+    next: Result<Next>,
+}
 
 pub struct Worker {
     target: ModelRunner,
@@ -88,7 +99,7 @@ impl Worker {
 
     /// In the order of [`ModelRole::ALL`].
     pub fn runners(&mut self) -> impl Iterator<Item = &mut ModelRunner> {
-        std::iter::once(&mut self.target).chain(&mut self.drafter.model)
+        std::iter::once(&mut self.target).chain(self.drafter.model.as_mut().map(|(runner, _)| runner))
     }
 
     fn runner(&mut self, role: ModelRole) -> &mut ModelRunner {
@@ -109,7 +120,7 @@ impl Worker {
             }
             return None;
         }
-        Some(std::iter::once(self.target).chain(self.drafter.model).collect())
+        Some(std::iter::once(self.target).chain(self.drafter.model.map(|(runner, _)| runner)).collect())
     }
 
     fn serve(&mut self, inbox: &Receiver<Command>) -> Result<()> {
@@ -123,8 +134,8 @@ impl Worker {
             }
             let has_encoded = self.embed()?;
             if self.drafter.is_on() {
-                let wanted = self.requests.iter().flat_map(|(&id, request)| request.draft_room(id));
-                self.drafter.propose(&mut self.target.sched, wanted)?;
+                let wanted: Vec<_> = self.requests.iter().flat_map(|(&id, request)| request.draft_room(id)).collect();
+                self.drafter.propose(&mut self.target.sched, &wanted)?;
                 check_files(&self.files)?;
             }
             self.target.sched.prefill_rows = self.prefill.rows();
@@ -283,7 +294,8 @@ impl Worker {
 
     /// Leaves no cache action undone.
     fn run_deferred(&mut self) -> Result<()> {
-        self.drafter.follow(&self.target.sched);
+        self.drafter.follow(&self.target.sched)?;
+        check_files(&self.files)?;
         loop {
             self.runners().try_for_each(ModelRunner::perform)?;
             let slots = self.target.sched.slots();
@@ -307,6 +319,11 @@ impl Worker {
         self.counters.sequences_in_steps += step.spans.len() as u64;
         step.set_adapters(self.target.sched.in_flight().map(|id| &self.requests[&id.request].adapters.scales[..]));
         let shares = self.ask_for_outputs(&mut step);
+        let first_tap = step.hidden.len();
+        let taps = self.drafter.taps();
+        for span in &step.spans {
+            step.hidden.extend(taps.iter().map(|&name| HiddenRows { name, rows: span.rows.clone() }));
+        }
         let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
         if let Some(images) = &mut self.images {
             images.fill(&mut step, sched, &self.requests);
@@ -321,23 +338,27 @@ impl Worker {
             }
             Ok(())
         };
-        let logits = match result.and_then(|results| read(&results).map(|()| results.logits)) {
-            Ok(logits) => logits,
+        let Results { logits, hidden, .. } = match result.and_then(|results| read(&results).map(|()| results)) {
+            Ok(results) => results,
             Err(error) => return self.fail_step(error),
         };
-        self.prefill.note(sched.mix(), start.elapsed());
+        let mix = sched.mix();
+        let mut time = start.elapsed();
+        self.prefill.note(mix, time);
         let outcomes = sched.complete();
         for (id, admission) in sched.take_admissions() {
             self.requests.get_mut(&id.request).expect("a forked request is open").admit(id, admission);
         }
-        let mut finished = Vec::new();
-        let mut failed = Vec::new();
+        let mut verdicts = Vec::new();
         let is_alone = self.requests.len() == 1;
         let patience = if is_alone { GRAMMAR_PATIENCE_ALONE } else { GRAMMAR_PATIENCE };
-        for Outcome { id, cells, output, drafts } in outcomes {
+        for Outcome { id, span, cells, output, drafts } in outcomes {
             let request = self.requests.get_mut(&id.request).expect("a running request is open");
             request.advance(id.index, cells);
-            let Some(output) = output else { continue };
+            let Some(output) = output else {
+                verdicts.push(Verdict { id, span, cells, accepted: 0, rejected: 0, next: Ok(Next::Wait) });
+                continue;
+            };
             let mut logits = &mut logits[output * *vocabulary..][..(1 + drafts.len()) * *vocabulary];
             if request.has_forks() {
                 logits.clone_into(&mut self.shared_logits);
@@ -347,14 +368,61 @@ impl Worker {
                 Reading { tokenizer: &self.tokenizer, context: self.context, deadline: Instant::now() + patience };
             let (accepted, next) = request.read(id, logits, &drafts, &self.drafter.chances, reading);
             self.counters.drafts += u64::from(!drafts.is_empty());
-            let computed = sched.verify(id, accepted);
+            verdicts.push(Verdict {
+                id,
+                span,
+                cells: cells + accepted,
+                accepted,
+                rejected: drafts.len() - accepted,
+                next,
+            });
+        }
+
+        let rewinding = Instant::now();
+        let is_rewound = self.rewind(&step.spans, &verdicts)?;
+        time += rewinding.elapsed();
+        if mix.prefill == 0 {
+            self.drafter.note_step(step.tokens.len(), time);
+        }
+        self.settle(&step.spans, verdicts, is_rewound, &hidden[first_tap..]);
+        Ok(())
+    }
+
+    /// Takes the rejected drafts out of the recurrent states, and says whether the backend could.
+    fn rewind(&mut self, spans: &[Span], verdicts: &[Verdict]) -> Result<bool> {
+        let rejected = verdicts.iter().filter(|verdict| verdict.rejected > 0 && spans[verdict.span].state.is_some());
+        let lengths: Vec<_> =
+            rejected.map(|verdict| (verdict.span, verdict.cells - spans[verdict.span].start)).collect();
+        Ok(!lengths.is_empty() && self.target.tiers.backend.rewind(&lengths)?)
+    }
+
+    /// Tells the scheduler and the drafter how each sequence of a step goes on. `taps` are the drafter's, span by span.
+    fn settle(&mut self, spans: &[Span], verdicts: Vec<Verdict>, is_rewound: bool, taps: &[Arc<dyn RowBlock>]) {
+        let sched = &mut self.target.sched;
+        let mut finished = Vec::new();
+        let mut failed = Vec::new();
+        let mut computed = Vec::new();
+        let each = taps.len() / spans.len();
+        for Verdict { id, span, cells, accepted, next, .. } in verdicts {
+            let request = self.requests.get_mut(&id.request).expect("a running request is open");
+            let is_whole = sched.verify(id, accepted, is_rewound);
+            if each > 0 && !matches!(next, Ok(Next::ShiftAndPush(..) | Next::Recompute)) {
+                let taps = taps[span * each..][..each].to_vec();
+                computed.push(Computed {
+                    id,
+                    cells: spans[span].start..cells,
+                    taps,
+                    sampled: request.last_token(id.index),
+                });
+            }
             match next.map(|next| proceed(sched, id, next)) {
                 Ok(None) => {}
-                Ok(Some(finish)) if computed => finished.push((id, finish)),
+                Ok(Some(finish)) if is_whole => finished.push((id, finish)),
                 Ok(Some(finish)) => request.finish_after_next_step(id.index, finish),
                 Err(error) => failed.push((id.request, error)),
             }
         }
+        self.drafter.absorb(sched, computed);
         // The first completion goes last, which makes its slot the most recently used.
         for (id, finish) in finished.into_iter().rev() {
             self.finish(id, finish);
@@ -362,7 +430,6 @@ impl Worker {
         for (id, error) in failed {
             self.abort(id, Some(error));
         }
-        Ok(())
     }
 
     /// Says what each request needs of its outputs, and adds those that are read of prompts.

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::drafts::{Draft, DraftSearch};
 use super::replicas;
 use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, Source};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::models::{Extras, Model, Pooling, TokenLimits, choose_rope_factors};
 use crate::placement::{DeviceChoice, Devices, Offload, Options, budget};
@@ -66,7 +67,7 @@ pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neigh
     ensure!(plan.adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
     let open_adapter = |(path, _): &(PathBuf, f32)| Ok((path.display().to_string(), Gguf::open(path)?));
     let adapters = plan.adapters.iter().map(open_adapter).collect::<Result<Vec<_>>>()?;
-    let model = Model::with(
+    let mut model = Model::with(
         &gguf,
         &Extras {
             images: projector.is_some(),
@@ -75,48 +76,69 @@ pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neigh
             adapters: &adapters,
         },
     )?;
-    if let Some(head) = &plan.head {
-        tracing::debug!("the draft head is {}", head.display());
-    }
-    let open_draft = |path: &PathBuf| Gguf::open(path).and_then(|gguf| Ok((Model::new(&gguf)?, gguf)));
-    let draft = plan.draft.as_ref().map(open_draft).transpose();
-    let draft = draft.map_err(|error| error.during("cannot use the draft model"))?;
     let tokenizer = Arc::new(Tokenizer::from_gguf(&gguf)?);
+    let is_asked_for = plan.draft.is_some() || plan.drafts.named_model().is_some();
+    let search = DraftSearch { options: &plan.drafts, target: &model, tokenizer: &tokenizer };
+    let found = match &plan.draft {
+        Some(path) => search.named(path).map(Some),
+        None => search.own(plan.head.as_deref(), &gguf),
+    };
+    let pass_over = |error: &Error| tracing::warn!("the model runs without its draft head: {error}");
+    let draft = if is_asked_for { found? } else { found.inspect_err(pass_over).unwrap_or_default() };
+    let plain = model.program.clone();
+    if let Some(Draft::Head(_, head)) = &draft {
+        model.program = plain.with_taps(&head.traits.taps);
+    }
 
-    let target = Source { gguf: &gguf, model: &model };
-    let companions = Companions {
-        draft: draft.as_ref().map(|(model, gguf)| Source { gguf, model }),
+    let mut companions = Companions {
+        draft: draft.as_ref().map(|draft| draft.source(&gguf)),
         drafts: plan.drafts.clone(),
         projector: projector.as_ref(),
         image_tokens: plan.image_tokens,
         adapters: Arc::new(AdapterSet::new(adapters.iter().map(|(_, file)| file).zip(&plan.adapters))?),
     };
+    let engines = match start(Source { gguf: &gguf, model: &model }, &companions, &tokenizer, plan, neighbours) {
+        // The head may be what does not fit.
+        Err(error) if draft.is_some() && !is_asked_for => {
+            model.program = plain;
+            companions.draft = None;
+            let engines = start(Source { gguf: &gguf, model: &model }, &companions, &tokenizer, plan, neighbours)?;
+            pass_over(&error);
+            engines
+        }
+        started => started?,
+    };
+    Ok(LoadedModel { gguf, model, tokenizer, engines })
+}
+
+/// Makes room for each replica, and starts it.
+fn start(
+    target: Source,
+    companions: &Companions,
+    tokenizer: &Arc<Tokenizer>,
+    plan: &LoadPlan,
+    neighbours: Option<&dyn Neighbours>,
+) -> Result<Vec<Engine>> {
+    let model = target.model;
     let start =
-        |devices: &Devices, options: &Options| Engine::start(target, &companions, tokenizer.clone(), devices, options);
+        |devices: &Devices, options: &Options| Engine::start(target, companions, tokenizer.clone(), devices, options);
     let wanted = || (&plan.device, plan.offload.clone(), plan.threads);
     let promised = || neighbours.map_or(0, |neighbours| neighbours.promised_host_bytes());
     let mut options = plan.options.clone();
     if let Some(neighbours) = neighbours {
         let shares = if options.unified { 1 } else { options.slots };
         options.context = options.context.or(neighbours.earlier_context().map(|context| context * shares));
-        let work = budget::Workload {
-            target: &model,
-            draft: draft.as_ref().map(|(model, _)| model),
-            image_rows: 0,
-            longest_draft: plan.drafts.longest(draft.is_some()),
-        };
         // The projector is loaded first, on the main device.
-        let projector_bytes = match &projector {
+        let projector_bytes = match companions.projector {
             Some(file) => file.embedded_tower()?.as_ref().unwrap_or(file).tensor_bytes(),
             None => 0,
         };
         neighbours.make_room(&|margin| {
             let has_room = |devices: &Devices, options: &Options| {
-                budget::has_room(&work, devices, options, margin + projector_bytes)
+                budget::has_room(&companions.workload(model, devices, 0), devices, options, margin + projector_bytes)
             };
             Ok(!replicas::start_each(wanted(), &model.program, &options, promised(), has_room)?.contains(&false))
         })?;
     }
-    let engines = replicas::start_each(wanted(), &model.program, &options, promised(), start)?;
-    Ok(LoadedModel { gguf, model, tokenizer, engines })
+    replicas::start_each(wanted(), &model.program, &options, promised(), start)
 }

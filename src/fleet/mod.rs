@@ -1,6 +1,7 @@
 //! Loading a model, its replicas, routing among them, and the registry of a server's models.
 
 pub mod downloads;
+mod drafts;
 mod listing;
 mod load;
 pub mod registry;

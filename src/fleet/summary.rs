@@ -54,8 +54,12 @@ impl LoadedModel {
             1 => "1 slot".into(),
             count => format!("{count} slots"),
         };
+        let memory = match engine.draft_bytes {
+            0 => String::new(),
+            bytes => format!(", with {} MiB of their own", bytes.div_ceil(1 << 20)),
+        };
         format!(
-            "loaded {name}: {}, {} parameters, mostly {}; {slots} with a context of {} tokens; drafts: {}",
+            "loaded {name}: {}, {} parameters, mostly {}; {slots} with a context of {} tokens; drafts: {}{memory}",
             summary.architecture,
             summary.parameter_size(),
             summary.weight_type,

@@ -70,10 +70,15 @@ pub(super) fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
     Ok((metadata, tensors))
 }
 
+const I32_TYPE: u32 = 26;
+const I64_TYPE: u32 = 27;
+
 /// A tensor as the header declares it.
 struct Entry {
     name: String,
     dtype: DType,
+    /// For a table of integers, the bytes of each. It is read as floats.
+    integer_bytes: Option<usize>,
     dims: Vec<usize>,
     offset: u64,
 }
@@ -91,27 +96,44 @@ impl Entry {
             dims.push(1);
         }
         let id = u32::read(cursor)?;
-        let dtype = DType::from_id(id).context(|| {
+        let integer_bytes =
+            [(I32_TYPE, 4), (I64_TYPE, 8)].into_iter().find(|(own, _)| *own == id).map(|(_, bytes)| bytes);
+        let dtype = DType::from_id(id).or(integer_bytes.map(|_| DType::F32)).context(|| {
             let known = match id {
-                24..=27 => " (integer)",
+                24..=25 => " (integer)",
                 28 => " (F64)",
                 31..=33 => " (a withdrawn Q4_0 layout)",
                 _ => "",
             };
             format!("tensor {name:?} has the unsupported type {id}{known}: use another quantisation, such as Q4_K_M")
         })?;
-        Ok(Self { name, dtype, dims, offset: u64::read(cursor)? })
+        Ok(Self { name, dtype, integer_bytes, dims, offset: u64::read(cursor)? })
     }
 
     fn locate(self, file: &Bytes, data_start: usize, alignment: usize) -> Result<Tensor> {
-        let Self { name, dtype, dims, offset } = self;
-        let len = tensor_bytes(&name, dtype, &dims)?;
+        let Self { name, dtype, integer_bytes, dims, offset } = self;
+        let len = tensor_bytes(&name, dtype, &dims)?.saturating_mul(integer_bytes.map_or(1, |bytes| bytes / 4));
         ensure!(offset.is_multiple_of(alignment as u64), "tensor {name:?} is not aligned to {alignment}: {AGAIN}");
         let end = data_start as u128 + u128::from(offset) + len as u128;
         let size = file.len();
         ensure!(end <= size as u128, "tensor {name:?} ends at byte {end} of {size}: {AGAIN}");
-        Ok(Tensor { name, dtype, dims, data: file.slice(end as usize - len..end as usize) })
+        let mut data = file.slice(end as usize - len..end as usize);
+        if let Some(bytes) = integer_bytes {
+            data = as_floats(&data, bytes)
+                .context(|| format!("tensor {name:?} has an integer that is no index: {AGAIN}"))?;
+        }
+        Ok(Tensor { name, dtype, dims, data })
     }
+}
+
+/// Tables of integers hold tokens or experts, which floats hold exactly.
+fn as_floats(integers: &[u8], bytes: usize) -> Option<Bytes> {
+    let mut floats = Vec::new();
+    for integer in integers.chunks_exact(bytes) {
+        let value = integer.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        floats.extend((value <= 1 << f32::MANTISSA_DIGITS).then_some(value as f32)?.to_le_bytes());
+    }
+    Some(floats.into())
 }
 
 /// The size of a tensor's data, if its shape is possible.

@@ -15,6 +15,7 @@ mod gemma4;
 mod glm;
 mod gpt_oss;
 mod granite;
+pub mod heads;
 mod laguna;
 mod lfm;
 mod llama;
@@ -154,12 +155,21 @@ pub fn choose_rope_factors(gguf: &mut Gguf, context: usize) -> Result<()> {
     Ok(())
 }
 
+/// One of a family's layers, if it has nothing else between its embedding and its logits.
+fn plain_layer(architecture: &str) -> Option<Layer> {
+    match FAMILIES.iter().find(|(name, _)| *name == architecture)? {
+        (_, Layers(layer)) => Some(*layer),
+        (_, Whole(_)) => None,
+    }
+}
+
 impl Model {
     pub fn new(gguf: &Gguf) -> Result<Self> {
         Self::with(gguf, &Extras::default())
     }
 
     pub fn with(gguf: &Gguf, extras: &Extras) -> Result<Self> {
+        ensure!(!heads::is_head(gguf), "this is a draft head, not a model: give it with -md beside its model");
         let architecture: String = gguf.req("general.architecture")?;
         let family = family(&architecture)?;
         ensure!(

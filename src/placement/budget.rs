@@ -15,6 +15,8 @@ pub const MAX_SLOTS: usize = Owners::MAX_SLOTS;
 const MAX_CONTEXT: usize = 1 << 24;
 /// The most inputs in one step of an encoder.
 const ENCODER_SPANS: usize = 64;
+/// A step has room for so many rows of drafts, however short they are.
+const SHORT_DRAFT_ROWS: usize = 32;
 const MIB: u64 = 1 << 20;
 /// The RAM tier's default size, where the machine has four times as much free beside the weights.
 const DEFAULT_RAM: u64 = 8192 * MIB;
@@ -95,6 +97,8 @@ pub struct Workload<'a> {
     pub draft: Option<&'a Model>,
     pub image_rows: usize,
     pub longest_draft: usize,
+    /// The rows in which a head guesses a whole draft at once, if it does.
+    pub block_rows: usize,
 }
 
 /// The target's budget and the draft model's.
@@ -116,7 +120,8 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
     let host_pools = if devices.main().is_host() { (draft_bytes + pool_bytes(work.target, &target)) as u64 } else { 0 };
     let default_ram =
         free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4).min(free.saturating_sub(host_pools) / 2));
-    let draft = draft.map(|(model, limits)| budget(model, limits, options, default_ram, share, 0));
+    let draft =
+        draft.map(|(model, limits)| budget(model, limits, options, default_ram, share, work.block_rows * slots));
     Ok((budget(work.target, target, options, default_ram, 1.0 - share, work.draft_rows(slots)), draft))
 }
 
@@ -197,9 +202,9 @@ fn fit(work: &Workload, devices: &Devices, options: &Options) -> Result<usize> {
 }
 
 impl Workload<'_> {
-    /// Each output row is as long as the vocabulary, so a step checks only two full drafts' worth.
+    /// Each output row is as long as the vocabulary, so a step checks only two long drafts' worth.
     fn draft_rows(&self, slots: usize) -> usize {
-        self.longest_draft * slots.min(2)
+        (self.longest_draft * slots).min(SHORT_DRAFT_ROWS.max(2 * self.longest_draft))
     }
 
     fn limits(&self, options: &Options, context: usize) -> Result<(Limits, Option<Limits>)> {
@@ -217,9 +222,19 @@ impl Workload<'_> {
         let cache_type = options.cache_type;
         let shape = Limits { max_rows, max_spans, max_outputs, max_cells, pages: vec![], cache_type, poison: false };
         let draft = |model: &Model| {
-            let shape = Limits { max_outputs: slots, cache_type: options.draft_cache_type, ..shape.clone() };
+            let shape = Limits {
+                max_outputs: max_rows.min(slots * self.block_rows.max(1)),
+                cache_type: options.draft_cache_type,
+                ..shape.clone()
+            };
             // A draft grows while its sequence keeps the window before it.
-            with_pools(model, shape, options, context, slots * longest.next_multiple_of(PAGE_CELLS))
+            with_pools(
+                model,
+                shape,
+                options,
+                context,
+                slots * longest.max(self.block_rows).next_multiple_of(PAGE_CELLS),
+            )
         };
         let draft = self.draft.map(draft);
         Ok((with_pools(self.target, shape, options, context, 0), draft))

@@ -17,6 +17,13 @@ pub fn footprint(program: &Program, limits: &Limits) -> u64 {
     weight_bytes(program) + activation_bytes(program, limits) + limits.pool_bytes(&program.cache)
 }
 
+/// The same beyond the weights that it shares with another program.
+pub fn footprint_beside(program: &Program, limits: &Limits, other: &Program) -> u64 {
+    let theirs: Vec<_> = other.weights().iter().map(|weight| weight.id()).collect();
+    let shared = program.weights().into_iter().filter(|weight| theirs.contains(&weight.id()));
+    footprint(program, limits) - shared.map(|weight| weight.bytes() as u64).sum::<u64>()
+}
+
 pub fn load(device: &dyn Device, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
     for dtype in [limits.cache_type.k, limits.cache_type.v] {
         let odd = program.cache.layers.iter().find(|layer| layer.head_dim % dtype.block_len() != 0);

@@ -9,5 +9,5 @@ mod stateless;
 pub use budget::Options;
 pub use choose::{DeviceChoice, choose, find_gpus, list};
 pub use layers::{Devices, Offload};
-pub use memory::{footprint, load, weight_bytes};
+pub use memory::{footprint, footprint_beside, load, weight_bytes};
 pub use stateless::Stateless;

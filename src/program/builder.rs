@@ -15,6 +15,15 @@ pub struct Builder {
 }
 
 impl Builder {
+    /// For ops that use the layers and states of another program.
+    pub fn with_cache(cache: CacheSpec) -> Self {
+        Self { cache, ..Self::default() }
+    }
+
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
     /// Adds an op and returns the whole of its output.
     pub fn push(&mut self, kind: OpKind) -> View {
         let width = match &kind {
@@ -121,6 +130,7 @@ impl Builder {
             output,
             hidden: self.hidden,
             gives_way: false,
+            stores_end: None,
         }
     }
 

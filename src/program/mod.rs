@@ -5,6 +5,7 @@
 
 mod builder;
 mod cache;
+mod derived;
 mod op;
 mod plan;
 mod stages;
@@ -13,6 +14,7 @@ mod vector;
 
 pub use builder::Builder;
 pub use cache::{CacheSpec, CacheType, Group, KvLayer, PAGE_CELLS, PageId};
+pub use derived::{Recurrences, Tap};
 pub use op::*;
 pub use plan::Plan;
 pub use stages::{IMPORTS, Stage};
@@ -36,6 +38,8 @@ pub struct Program {
     pub hidden: Vec<HiddenOutput>,
     /// Its steps are long and run on a thread of their own, so a device lets other programs' steps pass them.
     pub gives_way: bool,
+    /// A step that asks for nothing may end after so many ops: those that follow leave the cache as it is.
+    pub stores_end: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy)]

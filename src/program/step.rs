@@ -35,6 +35,8 @@ pub struct Step {
     pub hidden: Vec<HiddenRows>,
     pub inputs: Vec<InputRows>,
     pub chained: Vec<ChainedToken>,
+    /// The spans whose last rows may turn out wrong, so that the backend is asked to rewind them.
+    pub tentative: Vec<usize>,
 }
 
 /// What the host needs of one output. A GPU sends little more than that, and gives minus infinity for other logits.
@@ -96,6 +98,37 @@ impl RowBlock for Vec<f32> {
 
     fn to_host(&self) -> Result<Cow<'_, [f32]>> {
         Ok(Cow::Borrowed(self))
+    }
+}
+
+/// Some of the floats of other rows, where those are.
+#[derive(Debug)]
+pub struct PartOfRows {
+    pub whole: Arc<dyn RowBlock>,
+    pub floats: Range<usize>,
+}
+
+impl RowBlock for PartOfRows {
+    fn floats(&self) -> usize {
+        self.floats.len()
+    }
+
+    fn to_host(&self) -> Result<Cow<'_, [f32]>> {
+        Ok(match self.whole.to_host()? {
+            Cow::Borrowed(whole) => Cow::Borrowed(&whole[self.floats.clone()]),
+            Cow::Owned(whole) => Cow::Owned(whole[self.floats.clone()].to_vec()),
+        })
+    }
+}
+
+impl dyn RowBlock {
+    /// The block of this type that holds these rows, and the float at which they start in it.
+    pub fn within<T: RowBlock>(&self) -> Option<(&T, usize)> {
+        let rows: &dyn Any = self;
+        match rows.downcast_ref::<PartOfRows>() {
+            Some(part) => part.whole.within().map(|(block, start)| (block, start + part.floats.start)),
+            None => Some((rows.downcast_ref()?, 0)),
+        }
     }
 }
 

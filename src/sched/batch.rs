@@ -28,6 +28,8 @@ pub fn min_pages(group: Group, slots: usize, step_rows: usize, max_cells: usize)
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Outcome {
     pub id: SequenceId,
+    /// Its span of the step, or that of the sequence that it has just forked from.
+    pub span: usize,
     /// The tokens computed so far.
     pub cells: usize,
     /// Which of the step's outputs holds its logits, if it has computed all its tokens.
@@ -119,6 +121,7 @@ impl Scheduler {
             step.push(&[&tokens[start..start + rows], drafts].concat(), start, tables, state, outputs);
             step.spans.last_mut().expect("it was just added").bidirectional =
                 self.images_see_ahead && tokens[start].is_media();
+            step.tentative.extend((drafted > 0).then_some(step.spans.len() - 1));
             self.in_flight.push((*id, rows));
         }
         (!self.in_flight.is_empty()).then_some(step)
@@ -228,7 +231,7 @@ impl Scheduler {
     pub fn complete(&mut self) -> Vec<Outcome> {
         let mut outcomes = Vec::new();
         let mut outputs = 0;
-        for (id, rows) in std::mem::take(&mut self.in_flight) {
+        for (span, (id, rows)) in std::mem::take(&mut self.in_flight).into_iter().enumerate() {
             let index = self.position(id);
             let sequence = &mut self.active[index];
             let cells = sequence.tokens.len() - sequence.pending() + rows;
@@ -240,7 +243,7 @@ impl Scheduler {
             }
             let output = (cells == sequence.tokens.len()).then_some(outputs);
             outputs += usize::from(output.is_some()) + sequence.drafts.len();
-            outcomes.push(Outcome { id, cells, output, drafts: sequence.drafts.clone() });
+            outcomes.push(Outcome { id, span, cells, output, drafts: sequence.drafts.clone() });
 
             let (parents, younger) = self.active.split_at_mut(index + 1);
             let Life::Running(hold) = &parents[index].life else { continue };
@@ -252,7 +255,7 @@ impl Scheduler {
                 self.cache.unpin(std::mem::take(&mut self.slots[child.slot.0].restored));
                 let whole = |admission| super::Admission { matched: cells, reused: cells, ..admission };
                 self.admissions.extend(child.admission.take().map(|admission| (child.id, whole(admission))));
-                outcomes.push(Outcome { id: child.id, cells, output, drafts: Vec::new() });
+                outcomes.push(Outcome { id: child.id, span, cells, output, drafts: Vec::new() });
             }
         }
         outcomes

@@ -1,8 +1,8 @@
 //! Speculation. Drafted tokens are computed on a *trial*: a second hold on a sequence's cells, which replaces the
 //! first only as far as the drafts prove right.
 //!
-//! Attention cells can be cut back. Recurrent state cannot, so after a rejection the sequence keeps its earlier state
-//! and computes the accepted tokens again in its next step.
+//! Attention cells can be cut back. After a rejection the backend rewinds the trial's recurrent state. Where it cannot,
+//! the sequence keeps its earlier state and computes the accepted tokens again in its next step.
 
 use super::{Life, Scheduler, Sequence, SequenceId};
 use crate::Token;
@@ -16,6 +16,34 @@ impl Scheduler {
     pub fn draftable(&self, id: SequenceId) -> Option<&[Token]> {
         let sequence = self.active.iter().find(|sequence| sequence.id == id)?;
         (sequence.drafts.is_empty() && (1..=MOST_REPLAYED).contains(&sequence.pending())).then_some(&sequence.tokens)
+    }
+
+    /// A sequence's tokens, computed or not. One that is not active has none.
+    pub fn tokens(&self, id: SequenceId) -> &[Token] {
+        self.active.iter().find(|sequence| sequence.id == id).map_or(&[], |sequence| &sequence.tokens)
+    }
+
+    /// The most drafted tokens in a step.
+    pub fn draft_rows(&self) -> usize {
+        self.config.draft_rows
+    }
+
+    /// Whether a sequence has tokens that it has not computed.
+    pub fn is_behind(&self, id: SequenceId) -> bool {
+        let is_behind = |sequence: &Sequence| sequence.pending() > 0 || !matches!(sequence.life, Life::Running(_));
+        self.active.iter().any(|sequence| sequence.id == id && is_behind(sequence))
+    }
+
+    /// Whether any sequence is computing its prompt.
+    pub fn is_prefilling(&self) -> bool {
+        self.active.iter().any(|sequence| !sequence.is_replying && sequence.pending() > 0)
+    }
+
+    /// Forgets the drafts that no step has taken.
+    pub fn withdraw_drafts(&mut self) {
+        for sequence in &mut self.active {
+            sequence.drafts.clear();
+        }
     }
 
     /// The next step checks as many of these as it has room for.
@@ -45,15 +73,15 @@ impl Scheduler {
         count
     }
 
-    /// The first `accepted` of the drafts that the last step checked were right. Returns whether the sequence has
-    /// computed them all for good.
-    pub fn verify(&mut self, id: SequenceId, accepted: usize) -> bool {
+    /// The first `accepted` of the drafts that the last step checked were right, and any recurrent state `is_rewound` to
+    /// their end or not. Returns whether the sequence has computed them all for good.
+    pub fn verify(&mut self, id: SequenceId, accepted: usize, is_rewound: bool) -> bool {
         let index = self.position(id);
         let sequence = &mut self.active[index];
         let drafts = std::mem::take(&mut sequence.drafts);
         let Some(mut trial) = sequence.trial.take() else { return true };
         sequence.tokens.extend(&drafts[..accepted]);
-        if accepted < drafts.len() && self.cache.recurrent_group().is_some() {
+        if accepted < drafts.len() && !is_rewound && self.cache.recurrent_group().is_some() {
             self.cache.release(trial);
             return false;
         }
@@ -65,19 +93,29 @@ impl Scheduler {
         true
     }
 
-    /// Makes this, a draft model's scheduler, hold the same sequences in the same slots as `leader`.
-    pub fn follow(&mut self, leader: &Self) {
+    /// The sequences of this, a draft model's scheduler, that `leader` has ended or cut.
+    pub fn left_behind(&self, leader: &Self) -> Vec<SequenceId> {
         let led = |own: &Sequence| leader.active.iter().any(|other| other.id == own.id && other.shifts == own.shifts);
-        for id in self.active.iter().filter(|own| !led(own)).map(|own| own.id).collect::<Vec<_>>() {
+        self.active.iter().filter(|own| !led(own)).map(|own| own.id).collect()
+    }
+
+    /// Makes it hold the same sequences in the same slots as `leader`. Of each one's tokens it takes as many as `length`
+    /// says, which is given their number.
+    pub fn follow(&mut self, leader: &Self, length: impl Fn(SequenceId, usize) -> usize) {
+        for id in self.left_behind(leader) {
             self.finish(id);
         }
         for other in leader.active.iter().filter(|other| matches!(other.life, Life::Running(_))) {
+            let tokens = &other.tokens[..length(other.id, other.tokens.len()).min(other.tokens.len())];
             if let Some(own) = self.active.iter_mut().find(|own| own.id == other.id) {
-                own.tokens.extend(&other.tokens[own.tokens.len()..]);
+                own.tokens.extend(tokens.get(own.tokens.len()..).unwrap_or_default());
+                continue;
+            }
+            if tokens.is_empty() {
                 continue;
             }
             self.occupy(other.slot, other.id);
-            let sequence = Sequence::new(other.id, other.slot, other.tokens.clone(), other.stops.clone());
+            let sequence = Sequence::new(other.id, other.slot, tokens.to_vec(), other.stops.clone());
             self.active.push(Sequence {
                 namespace: other.namespace,
                 shifts: other.shifts,

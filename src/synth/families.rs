@@ -77,7 +77,7 @@ impl Shape {
         t.norms(norms, self.width);
         match self.architecture {
             "nemotron_h" => return self.nemotron(t, kind(NEMOTRON_LAYERS, layer), types),
-            "qwen35" if layer % 4 != 3 => self.delta_net(t, types.base),
+            "qwen35" if layer % 4 != 3 && layer < self.layers => self.delta_net(t, types.base),
             "lfm2" if kind(LFM2_LAYERS, layer) == b'c' => self.short_conv(t, types.base),
             "deepseek2" => self.latent_attention(t, types.base),
             _ => self.attention(t, types),

@@ -44,6 +44,8 @@ pub struct Shape {
     kv_heads: usize,
     head_dim: usize,
     tied: bool,
+    /// Whether an MTP layer follows the others.
+    pub has_head: bool,
 }
 
 /// The unknown token, the start and the end of text, and the bytes.
@@ -66,7 +68,7 @@ impl Preset {
             Self::Glm47Flash => ("deepseek2", [47, 154_880, 2048, 1536, 20, 1, 576], false),
         };
         let [layers, vocabulary, width, hidden, heads, kv_heads, head_dim] = sizes;
-        Shape { architecture, layers, vocabulary, width, hidden, heads, kv_heads, head_dim, tied }
+        Shape { architecture, layers, vocabulary, width, hidden, heads, kv_heads, head_dim, tied, has_head: false }
     }
 }
 
@@ -157,6 +159,16 @@ impl Shape {
             t.prefix = format!("blk.{layer}.");
             self.layer(&mut t, layer, Types { base: mix.base, sensitive: mix.sensitive(layer, self.layers) });
         }
+        if self.has_head {
+            t.prefix = format!("blk.{}.", self.layers);
+            self.layer(
+                &mut t,
+                self.layers,
+                Types { base: mix.base, sensitive: mix.sensitive(self.layers, self.layers) },
+            );
+            t.matrix("nextn.eh_proj", mix.base, &[2 * self.width, self.width]);
+            t.norms(&["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"], self.width);
+        }
         t
     }
 
@@ -167,7 +179,7 @@ impl Shape {
         writer.set(&key("attention.layer_norm_rms_epsilon"), 1e-5_f32);
         writer.set(&key("rope.freq_base"), 5e5_f32);
         let common = [
-            ("block_count", self.layers),
+            ("block_count", self.layers + usize::from(self.has_head)),
             ("context_length", 131_072),
             ("embedding_length", self.width),
             ("feed_forward_length", self.hidden),
@@ -176,7 +188,9 @@ impl Shape {
             ("attention.key_length", self.head_dim),
             ("attention.value_length", self.head_dim),
         ];
-        for (name, value) in common.into_iter().chain(self.own_sizes()) {
+        for (name, value) in
+            common.into_iter().chain(self.has_head.then_some(("nextn_predict_layers", 1))).chain(self.own_sizes())
+        {
             writer.set(&key(name), value as u32);
         }
         for (name, value) in self.own_settings() {
@@ -208,6 +222,7 @@ impl Shape {
             (FIXED_TOKENS..=1 << 20).contains(&self.vocabulary),
             "--vocabulary must be from {FIXED_TOKENS} to 1048576"
         );
+        ensure!(!self.has_head || self.architecture == "qwen35", "--head needs a Qwen3.5 shape");
         let (mut writer, tensors) = (Writer::new(), self.tensors(mix).list);
         self.describe(&mut writer);
         for (name, fill, dims) in &tensors {

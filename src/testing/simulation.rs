@@ -268,14 +268,21 @@ impl Fake {
             }
             return true;
         }
-        for Outcome { id, output, drafts, .. } in self.sched.complete() {
+        for Outcome { id, span, output, drafts, .. } in self.sched.complete() {
             let Some(output) = output else { continue };
             let open = self.open.get_mut(&id.request).unwrap();
             let tokens: Vec<_> =
                 outputs[output..=output + drafts.len()].iter().map(|&hash| sample(hash, id.index)).collect();
             let accepted = cache::common_prefix(&tokens, &drafts);
             self.verdicts = [self.verdicts[0] + accepted, self.verdicts[1] + drafts.len() - accepted];
-            self.sched.verify(id, accepted);
+            // Like a device, it can rewind a recurrent state or not.
+            let is_rewound = step.tokens.len() % 2 == 0 && accepted < drafts.len();
+            let recurrent = self.sched.cache.recurrent_group().zip(step.spans[span].state);
+            if let Some((group, slots)) = recurrent.filter(|_| is_rewound) {
+                assert!(step.tentative.contains(&span) && slots.from != Some(slots.to));
+                self.device.get_mut(&(group, slots.to)).unwrap()[0] = outputs[output + accepted] ^ open.namespace.0;
+            }
+            self.sched.verify(id, accepted, is_rewound);
             open.replies[id.index].extend(&tokens[..=accepted]);
             if open.replies[id.index].len() < open.length {
                 self.sched.push(id, tokens[accepted]);

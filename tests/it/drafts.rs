@@ -31,7 +31,10 @@ fn next_turn(reply: &Value) -> Value {
 fn reference_backend_gives_the_same_bits_with_and_without_drafts() {
     for model in KINDS {
         let start = |flags: &[&str]| start_on("reference", model, &[flags, &["-c", "512"]].concat()).unwrap();
-        let (plain, drafted) = (start(&[]), start(&["-md", &fixture(&format!("{model}.gguf")), "--metrics"]));
+        let (plain, drafted) = (
+            start(&["--spec-type", "none"]),
+            start(&["-md", &fixture(&format!("{model}.gguf")), "--spec-draft-n-max", "4", "--metrics"]),
+        );
         let first = plain.ok("/completion", &request());
         let stop = first["content"].as_str().unwrap().chars().skip(30).take(3).collect::<String>();
         let variants = [
@@ -67,7 +70,9 @@ fn reference_backend_samples_the_same_with_drafts_from_the_context() {
     );
     for model in KINDS {
         let run = |kind| {
-            start_on("reference", model, &["-c", "512", "--spec-type", kind]).unwrap().ok("/completion", &request)
+            start_on("reference", model, &["-c", "512", "--spec-type", kind, "--spec-draft-n-max", "4"])
+                .unwrap()
+                .ok("/completion", &request)
         };
         let (plain, drafted) = (run("none"), run("ngram-simple"));
         assert_eq!(output(&drafted), output(&plain), "{model}");
@@ -104,8 +109,11 @@ fn gpu_backends_roll_a_rejected_draft_back() {
         let reference = start_on("reference", model, &["-c", "512"]).unwrap();
         let tolerance = record(model)["tolerance"].as_f64().unwrap();
         for device in ["cuda", "wgpu"] {
-            let Some(server) = start_on(device, model, &["-c", "512", "-md", &fixture(&format!("{model}.gguf"))])
-            else {
+            let Some(server) = start_on(
+                device,
+                model,
+                &["-c", "512", "--spec-draft-n-max", "3", "-md", &fixture(&format!("{model}.gguf"))],
+            ) else {
                 continue;
             };
             let reply = server.ok("/completion", &with(&request(), json!({"n_predict": 14, "n_probs": 1})));
@@ -130,7 +138,10 @@ fn gpu_backends_roll_a_rejected_draft_back() {
 #[test]
 fn context_drafts_what_it_repeats_at_a_growing_length() {
     for model in ["llama", "qwen35"] {
-        let server = Server::start(model, &["-c", "1024", "--spec-type", "ngram-simple", "--metrics"]);
+        let server = Server::start(
+            model,
+            &["-c", "1024", "--spec-type", "ngram-simple", "--spec-draft-n-max", "32", "--metrics"],
+        );
         // Characters that the vocabulary lacks have only one spelling, in bytes.
         let passage: String = (0..60).map(|index| char::from_u32(0x4E00 + 67 * index).unwrap()).collect();
         let reply = server.ok(
@@ -146,8 +157,10 @@ fn context_drafts_what_it_repeats_at_a_growing_length() {
 #[test]
 fn draft_limits_are_kept() {
     let drafted = |flags: &[&str]| {
-        let server =
-            Server::start("qwen3", &[&["-c", "80", "--metrics", "-md", &fixture("qwen3.gguf")], flags].concat());
+        let server = Server::start(
+            "qwen3",
+            &[&["-c", "80", "--metrics", "--spec-type", "draft-simple", "-md", &fixture("qwen3.gguf")], flags].concat(),
+        );
         let reply = server.ok("/completion", &with(&request(), json!({"temperature": 0, "n_predict": 100})));
         assert_eq!(reply["tokens_predicted"], 25);
         (counts(&reply)[1], server.metric("llamacpp:spec_decode_num_drafts_total") as u64)
@@ -155,7 +168,8 @@ fn draft_limits_are_kept() {
     assert_eq!(drafted(&["--spec-draft-n-max", "2"]), (16, 8));
     assert_eq!(drafted(&["--spec-draft-n-min", "7", "--spec-draft-n-max", "7"]), (21, 3));
     assert_eq!(drafted(&["--spec-draft-p-min", "1.1"]), (0, 0));
-    assert_eq!(drafted(&["--spec-type", "none"]), (0, 0));
+    let off = Server::start("qwen3", &["-c", "80", "--spec-type", "none", "-md", &fixture("qwen3.gguf")]);
+    assert_eq!(counts(&off.ok("/completion", &request()))[1], 0);
 }
 
 #[test]
@@ -163,7 +177,11 @@ fn restored_slot_drafts_as_the_live_one_and_another_draft_costs_only_its_own_sta
     for model in KINDS {
         let (folder, own) = (tempfile::tempdir().unwrap(), fixture(&format!("{model}.gguf")));
         let start = |flags: &[&str]| {
-            Server::start(model, &[&["-c", "512", "--slot-save-path", folder.path().to_str().unwrap()], flags].concat())
+            let length = ["--spec-draft-n-min", "3", "--spec-draft-n-max", "3"];
+            Server::start(
+                model,
+                &[&["-c", "512", "--slot-save-path", folder.path().to_str().unwrap()], &length[..], flags].concat(),
+            )
         };
         let live = start(&["-md", &own]);
         let next = next_turn(&live.ok("/completion", &with(&request(), json!({"id_slot": 0}))));

@@ -14,6 +14,7 @@ mod faults;
 mod formats;
 #[cfg(target_os = "linux")]
 mod gpus;
+mod heads;
 mod images;
 mod layers;
 mod library;
@@ -29,6 +30,7 @@ mod replicas;
 mod responses;
 #[cfg(target_os = "linux")]
 mod router;
+mod same_bits;
 mod scores;
 mod sglang;
 mod slots;

@@ -1,7 +1,6 @@
-"""qwen35-mtp.gguf, a briefly trained Qwen3.5 with an MTP head, and copies of it whose head is broken."""
+"""qwen35-mtp.gguf, a briefly trained Qwen3.5 with an MTP head, and heads of other kinds for the same model."""
 
 import math
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,21 @@ import torch
 from torch import Tensor, nn
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5RMSNorm
 
-import gguf
-
-from .files import State, convert, write_json
+from . import drafting, plain_heads
+from .drafting import DRAFT, Faults, halves_swapped, miss
+from .files import State, convert
 from .shapes import delta_net, shape
-from .vocabulary import BOS, QWEN_IMAGE, licence, tokenizer
+from .vocabulary import QWEN_IMAGE, tokenizer
 from .weights import instantiate, random_tensor, round_to_f16
 
-# Trained much longer, the head is never refused and hides small faults.
-STEPS = 130
 BATCH = 3
-WINDOW = 192
 DEPTH = 2
-PASSAGES = ("Apache-2.0", "BSD", "MPL-2.0")
-PASSAGE_TOKENS = 700
+FAULTS: Faults = {
+    "zeroed-eh-proj": ("blk.4.nextn.eh_proj.weight", np.zeros_like),
+    "halves-swapped": ("blk.4.nextn.eh_proj.weight", halves_swapped),
+    "no-hidden-state": ("blk.4.nextn.hnorm.weight", np.zeros_like),
+    "no-attention": ("blk.4.attn_output.weight", np.zeros_like),
+}
 
 
 class Head(nn.Module):  # type: ignore[misc]
@@ -50,54 +50,22 @@ class Head(nn.Module):  # type: ignore[misc]
 
 def train(model: Any, head: Head, passages: list[list[int]]) -> None:
     """The trunk learns the passages; the head learns them from the trunk's states, then from its own."""
-    everything = [*model.parameters(), *head.parameters()]
-    optimiser = torch.optim.AdamW(everything, 4e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / 20, 1.0, 3 * (1 - step / STEPS))
-    )
     rng = np.random.default_rng(1)
 
-    def window() -> list[int]:
-        passage = passages[rng.integers(len(passages))]
-        start = rng.integers(len(passage))
-        return [BOS, *(passage * 2)[start : start + WINDOW]]
-
-    for _ in range(STEPS):
-        rows = torch.tensor([window() for _ in range(BATCH)])
+    def loss() -> Tensor:
+        rows = drafting.windows(passages, BATCH, drafting.WINDOW, rng)
         tokens = rows[:, :-1]
-        wanted = rows[:, 1:].flatten()
-        with torch.enable_grad():
-            states = [model.model(tokens, use_cache=False).last_hidden_state]
-            for _ in range(DEPTH):
-                states.append(head(model.model, tokens, states[-1].detach()))
-            losses = [nn.functional.cross_entropy(model.lm_head(h).flatten(0, 1), wanted) for h in states]
-            torch.stack(losses).sum().backward()
-        nn.utils.clip_grad_norm_(everything, 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
-        schedule.step()
+        states = [model.model(tokens, use_cache=False).last_hidden_state]
+        for _ in range(DEPTH):
+            states.append(head(model.model, tokens, states[-1].detach()))
+        return torch.stack([miss(model.lm_head(state), rows[:, 1:]) for state in states]).sum()
 
-
-def break_heads(good: Path) -> list[str]:
-    """Copies of `good` that draft as a mistaken implementation would."""
-    faults: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
-        "zeroed-eh-proj": ("nextn.eh_proj", np.zeros_like),
-        "halves-swapped": ("nextn.eh_proj", lambda w: np.roll(w, w.shape[1] // 2, 1)),
-        "no-hidden-state": ("nextn.hnorm", np.zeros_like),
-        "no-attention": ("attn_output", np.zeros_like),
-    }
-    for name, (tensor, change) in faults.items():
-        reader = gguf.GGUFReader(shutil.copyfile(good, good.with_stem(f"{good.stem}-{name}")), "r+")
-        last = reader.fields["qwen35.block_count"].contents() - 1
-        data = next(t.data for t in reader.tensors if t.name == f"blk.{last}.{tensor}.weight")
-        data[...] = change(data)
-        reader.data.flush()
-    return list(faults)
+    drafting.train([*model.parameters(), *head.parameters()], loss)
 
 
 def make(out: Path) -> None:
     sp = tokenizer(QWEN_IMAGE)
-    passages = [sp.encode(" ".join(licence(name).split()))[:PASSAGE_TOKENS] for name in PASSAGES]
+    passages = drafting.passages(sp)
     torch.manual_seed(211)
     model = instantiate("Qwen3_5ForCausalLM", shape(4, tied=True, **delta_net(2, 4)))
     head = Head(model.config)
@@ -116,6 +84,25 @@ def make(out: Path) -> None:
 
     path = out / "qwen35-mtp.gguf"
     convert(model, path, sp, {"mtp_num_hidden_layers": 1}, add_head, fused=False, with_head=True)
-    spans = [(10, 24), (130, 70), (250, 40), (330, 100)]
-    prompts = [[BOS, *passage[start : start + length]] for passage in passages for start, length in spans]
-    write_json(out / "qwen35-mtp.json", {"prompts": prompts, "faults": break_heads(path)})
+
+    def drafter(whole: Tensor) -> Callable[[int], list[int]]:
+        states = model.model(whole, use_cache=False).last_hidden_state
+
+        def guess(known: int) -> list[int]:
+            tokens = whole[:, :known]
+            hidden = states[:, : known - 1]
+            for _ in range(DRAFT):
+                # The head reads no state of its last row.
+                last = head(model.model, tokens, nn.functional.pad(hidden, (0, 0, 0, 1)))[:, -1:]
+                tokens = torch.cat([tokens, model.lm_head(last).argmax(-1)], 1)
+                hidden = torch.cat([hidden, last], 1)
+            return list(tokens[0, -DRAFT:].tolist())
+
+        return guess
+
+    talks = drafting.conversations(model, passages)
+    drafting.record(path, path.stem, "draft-mtp", talks, drafter, FAULTS)
+    own = drafting.own_texts(model, passages)
+    plain_heads.make_eagle3(out / "eagle3.gguf", path.stem, model, sp, own, talks)
+    for name in ("dflash", "dflash2"):
+        plain_heads.make_dflash(out / f"{name}.gguf", path.stem, model, sp, own, talks)

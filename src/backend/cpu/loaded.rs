@@ -8,6 +8,7 @@ use memmap2::MmapMut;
 
 use super::memory::{self, Input, Output, Scratch, Shared};
 use super::pools::Pools;
+use super::rewind::Rewinder;
 use super::shared::Weights;
 use super::simd::Simd;
 use super::team::{Team, Threads};
@@ -30,6 +31,7 @@ pub struct Loaded<S> {
     /// For each state that is a convolution's, its weights as the kernel wants them.
     conv_weights: Vec<Vec<f32>>,
     pools: Pools,
+    rewinder: Option<Rewinder>,
     arena: MmapMut,
     /// Where in the arena the last step's logits are.
     logits: Range<usize>,
@@ -54,6 +56,7 @@ impl<S: Simd> Loaded<S> {
         Ok(Self {
             s,
             pools: Pools::new(program, limits, S::LANES)?,
+            rewinder: Rewinder::new(program, limits)?,
             arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
             weights: Weights::new(program, S::LANES, &threads)?,
             program: program.clone(),
@@ -89,7 +92,12 @@ impl<S: Simd> Backend for Loaded<S> {
         self.logits = row_at(program.output, 0)..row_at(program.output, step.outputs.len());
         let buffers = Buffers { program, plan, step, arena: Shared::new(arena) };
         let of_outputs = program.has_attention_on_outputs().then(|| step.of_outputs());
-        let mut ops = program.ops.iter();
+        let asks_for_nothing = step.outputs.is_empty() && step.hidden.is_empty();
+        let end = program.stores_end.filter(|_| asks_for_nothing).unwrap_or(program.ops.len());
+        let mut ops = program.ops[..end].iter();
+        if let Some(rewinder) = &mut self.rewinder {
+            rewinder.begin(step);
+        }
         let mut take_turn = |team: &Team| {
             for op in ops.by_ref() {
                 self.starts.iter_mut().for_each(|starts| starts.push(Instant::now()));
@@ -97,6 +105,9 @@ impl<S: Simd> Backend for Loaded<S> {
                 let step = of_outputs.as_ref().filter(|_| program.attends_on_outputs(op)).unwrap_or(step);
                 let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows };
                 let out = buffers.whole(op.out).0;
+                if let Some(rewinder) = &mut self.rewinder {
+                    rewinder.keep(step, op.out, |view, row| cx.input(view).row(row));
+                }
                 match &op.kind {
                     _ if cx.rows == 0 => {}
                     OpKind::Embed(op) => matmul::embed(cx, op, out),
@@ -146,6 +157,26 @@ impl<S: Simd> Backend for Loaded<S> {
     fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
         let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
         Ok(self.tickets.redeem(ticket, &mut arena[self.logits.clone()]))
+    }
+
+    fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {
+        let Self { s, weights, pools, conv_weights, rewinder: Some(rewinder), .. } = self else { return Ok(false) };
+        let Some(step) = &rewinder.step(lengths) else { return Ok(false) };
+        let program = &rewinder.recurrences.program;
+        let arena = Shared::new(bytemuck::cast_slice_mut(&mut rewinder.arena));
+        let buffers = Buffers { program, plan: &rewinder.plan, step, arena };
+        self.threads.enter(|team| {
+            let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.tokens.len() };
+            for op in &program.ops {
+                let out = buffers.whole(op.out).0;
+                match &op.kind {
+                    OpKind::Conv(op) => conv::run(cx, op, &conv_weights[op.state], pools.state(op.state), out),
+                    OpKind::Scan(op) => scan::run(cx, op, pools.state(op.state), out),
+                    _ => {}
+                }
+            }
+        });
+        Ok(true)
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {

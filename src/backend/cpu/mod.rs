@@ -24,6 +24,7 @@ mod norm;
 mod panels;
 mod pools;
 mod product;
+mod rewind;
 mod rope_store;
 mod rounding;
 mod scan;

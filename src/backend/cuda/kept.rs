@@ -21,9 +21,9 @@ impl KeptRows {
         Ok(Self { queue: queue.clone(), memory: Memory::new(&queue.stream.context, 4 * floats)? })
     }
 
-    /// These rows, if they are on that queue's card.
-    pub fn on<'a>(queue: &Arc<Queue>, rows: &'a dyn RowBlock) -> Option<&'a Self> {
-        (rows as &dyn std::any::Any).downcast_ref::<Self>().filter(|kept| Arc::ptr_eq(&kept.queue, queue))
+    /// What holds these rows and their first float in it, if they are on that queue's card.
+    pub fn on<'a>(queue: &Arc<Queue>, rows: &'a dyn RowBlock) -> Option<(&'a Self, usize)> {
+        rows.within::<Self>().filter(|(kept, _)| Arc::ptr_eq(&kept.queue, queue))
     }
 }
 

@@ -112,7 +112,9 @@ impl Loaded {
         for input in &step.inputs {
             let to = layout.row(program.input(input.name)?, input.first_row);
             match KeptRows::on(queue, &*input.rows) {
-                Some(kept) => queue.stream.copy(to, kept.memory.address, kept.memory.bytes)?,
+                Some((kept, first)) => {
+                    queue.stream.copy(to, kept.memory.address + 4 * first as u64, 4 * input.rows.floats())?
+                }
                 None => {
                     let values = input.rows.to_host()?;
                     // Reading another card's rows makes its context current.

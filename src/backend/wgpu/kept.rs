@@ -19,9 +19,9 @@ impl KeptRows {
         Self { gpu: gpu.clone(), buffer: gpu.buffer(4 * floats), floats }
     }
 
-    /// These rows, if they are on that device.
-    pub fn on<'a>(gpu: &Gpu, rows: &'a dyn RowBlock) -> Option<&'a Self> {
-        (rows as &dyn std::any::Any).downcast_ref::<Self>().filter(|kept| Arc::ptr_eq(&kept.gpu.weights, &gpu.weights))
+    /// What holds these rows and their first float in it, if they are on that device.
+    pub fn on<'a>(gpu: &Gpu, rows: &'a dyn RowBlock) -> Option<(&'a Self, usize)> {
+        rows.within::<Self>().filter(|(kept, _)| Arc::ptr_eq(&kept.gpu.weights, &gpu.weights))
     }
 }
 

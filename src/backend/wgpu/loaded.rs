@@ -188,7 +188,7 @@ impl Loaded {
         for input in &step.inputs {
             let to = self.row(self.program.input(input.name)?, input.first_row);
             match KeptRows::on(&self.gpu, &*input.rows) {
-                Some(kept) => copy(&kept.buffer, 0, &self.arena, to, 4 * kept.floats()),
+                Some((kept, first)) => copy(&kept.buffer, 4 * first as u64, &self.arena, to, 4 * input.rows.floats()),
                 None => queue.write_buffer(&self.arena, to, bytemuck::cast_slice(&input.rows.to_host()?)),
             }
         }

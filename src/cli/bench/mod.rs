@@ -1,6 +1,7 @@
 //! `segno bench` and its modes.
 
 mod compare;
+mod drafts;
 mod kernels;
 mod rates;
 mod table;
@@ -23,6 +24,8 @@ pub struct Args {
 enum Mode {
     /// Time each kernel at real shapes, beside the device's measured ceilings
     Kernels(kernels::Args),
+    /// Time decode with drafts and without, in turns
+    Drafts(Box<drafts::Args>),
     /// Show what changed beyond the noise between two runs that were saved with -o json
     Compare(compare::Args),
     /// Compare and time every candidate of the tuner for a model, and keep the winners for later starts
@@ -33,6 +36,7 @@ pub fn run(args: Args) -> Result<()> {
     match args.mode {
         None => rates::run(&args.rates),
         Some(Mode::Kernels(args)) => kernels::run(&args),
+        Some(Mode::Drafts(args)) => drafts::run(&args),
         Some(Mode::Compare(args)) => compare::run(&args),
         Some(Mode::Tuning(args)) => tuning::run(&args),
     }

@@ -14,6 +14,7 @@ use super::model::ModelArgs;
 use super::overrides::OverrideArgs;
 use crate::error::Result;
 use crate::fleet::{self, LoadPlan, LoadedModel, Neighbours};
+use crate::gguf::Gguf;
 use crate::hub::stores::LocalModel;
 use crate::placement::Options;
 
@@ -95,6 +96,14 @@ impl EngineArgs {
         options: Options,
         others: Option<&dyn Neighbours>,
     ) -> Result<LoadedModel> {
+        let (gguf, plan) = self.plan(files, options)?;
+        let loaded = fleet::load_among(gguf, &plan, others)?;
+        tracing::info!("{}", loaded.summary(&files.path.to_string_lossy()));
+        Ok(loaded)
+    }
+
+    /// Opens a model that has been found, and says how the flags want it loaded.
+    pub fn plan(&self, files: &LocalModel, options: Options) -> Result<(Gguf, LoadPlan)> {
         let gguf = self.model.open(&files.path)?;
         let mut plan = LoadPlan {
             projector: self.companions.projector_path(&self.model, files, &gguf)?,
@@ -116,8 +125,6 @@ impl EngineArgs {
             options,
         };
         self.overrides.apply(&gguf, &mut plan.device, &mut plan.offload)?;
-        let loaded = fleet::load_among(gguf, &plan, others)?;
-        tracing::info!("{}", loaded.summary(&files.path.to_string_lossy()));
-        Ok(loaded)
+        Ok((gguf, plan))
     }
 }

@@ -95,7 +95,7 @@ impl Attention {
             None if self.normalised_v && !net.has("attn_v") => vec![("attn_q", q_width), ("attn_k", kv_width)],
             None => vec![("attn_q", q_width), ("attn_k", kv_width), ("attn_v", kv_width)],
         };
-        let linear = |&(name, rows): &(&str, usize)| net.linear(name, net.width, Some(rows));
+        let linear = |&(name, rows): &(&str, usize)| net.linear(name, x.width, Some(rows));
         let mut parts: Vec<Linear> = shapes.iter().map(linear).collect::<Result<_>>()?;
         let biased = parts.iter().filter(|part| part.bias.is_some()).count();
         ensure!(

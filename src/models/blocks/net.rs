@@ -62,12 +62,17 @@ impl Join {
 
 impl<'a> Net<'a> {
     pub fn new(gguf: &'a Gguf, architecture: &'a str) -> Result<Self> {
+        Self::open(gguf, architecture, "blk")?.with_plausible_layers()
+    }
+
+    /// A draft head, whose file need not have the layers of its model.
+    pub fn draft_head(gguf: &'a Gguf, architecture: &'a str) -> Result<Self> {
         Self::open(gguf, architecture, "blk")
     }
 
     /// The image encoder in a projector's file.
     pub fn vision(gguf: &'a Gguf) -> Result<Self> {
-        Self::open(gguf, "clip.vision", "v.blk")
+        Self::open(gguf, "clip.vision", "v.blk")?.with_plausible_layers()
     }
 
     fn open(gguf: &'a Gguf, architecture: &'a str, layer_prefix: &'static str) -> Result<Self> {
@@ -96,9 +101,18 @@ impl<'a> Net<'a> {
         // Draft heads are stored as extra layers at the end.
         let drafts = net.opt("nextn_predict_layers")?.unwrap_or(0);
         net.layers = net.size("block_count")?.saturating_sub(drafts);
-        let plausible = (1..=gguf.tensors().len()).contains(&net.layers);
-        ensure!(plausible, "{architecture}.block_count does not match the file's tensors: convert the model again");
         Ok(net)
+    }
+
+    fn with_plausible_layers(self) -> Result<Self> {
+        let Self { gguf, architecture, layers, .. } = self;
+        let plausible = (1..=gguf.tensors().len()).contains(&layers);
+        ensure!(plausible, "{architecture}.block_count does not match the file's tensors: convert the model again");
+        Ok(self)
+    }
+
+    pub fn file(&self) -> &'a Gguf {
+        self.gguf
     }
 
     /// Threads the residual stream through every layer.
@@ -135,6 +149,10 @@ impl<'a> Net<'a> {
         self.ledger.check_keys(self.gguf, self.architecture)?;
         let heads = self.layers..self.size("block_count")?;
         self.ledger.check_tensors(self.gguf, |name| super::ledger::is_beside_model(name, &heads))
+    }
+
+    pub fn check_head_is_read(&self) -> Result<()> {
+        self.ledger.check_tensors(self.gguf, |name| super::ledger::is_beside_model(name, &(0..0)))
     }
 
     pub fn check_tower_is_read(&self) -> Result<()> {
