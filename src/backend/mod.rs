@@ -6,6 +6,7 @@ pub mod cuda;
 mod readback;
 pub mod reference;
 mod results;
+mod rewind;
 pub mod select;
 pub mod sequences;
 mod shared_weights;

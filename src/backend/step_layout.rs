@@ -13,8 +13,8 @@
 //!
 //! Everything up to the list of spans is at an offset that the shape alone decides.
 
-use super::Limits;
 use super::readback::Readback;
+use super::{Limits, rewind};
 use crate::error::{Result, ensure};
 use crate::program::*;
 
@@ -64,6 +64,10 @@ pub struct StepShape {
     output_tiles: [Tiles; 2],
     pub has_media: bool,
     pub readback: Readback,
+    /// Whether it runs on the plan of [`rewind`].
+    pub is_kept: bool,
+    /// How many of the program's ops it runs.
+    pub ops: usize,
 }
 
 fn is_narrow(span: &Span) -> bool {
@@ -105,6 +109,7 @@ fn tiles_of(step: &Step) -> [Tiles; 2] {
 impl StepShape {
     pub fn of(step: &Step, program: &Program) -> Self {
         let [narrow, wide] = tiles_of(step);
+        let asks_for_nothing = step.outputs.is_empty() && step.hidden.is_empty();
         Self {
             rows: step.tokens.len(),
             groups: program.cache.groups.len(),
@@ -117,6 +122,8 @@ impl StepShape {
             },
             has_media: step.tokens.iter().any(|token| token.is_media()),
             readback: Readback::of(step, program.output_width()),
+            is_kept: rewind::is_kept(step, program),
+            ops: program.stores_end.filter(|_| asks_for_nothing).unwrap_or(program.ops.len()),
         }
     }
 
@@ -126,7 +133,17 @@ impl StepShape {
         let wide = Tiles::default();
         let output_tiles = if program.has_attention_on_outputs() { [narrow, wide] } else { Default::default() };
         let groups = program.cache.groups.len();
-        Self { rows: sequences * rows, groups, narrow, wide, output_tiles, has_media: false, readback }
+        Self {
+            rows: sequences * rows,
+            groups,
+            narrow,
+            wide,
+            output_tiles,
+            has_media: false,
+            readback,
+            is_kept: false,
+            ops: program.ops.len(),
+        }
     }
 
     /// That of [`Step::of_outputs`].
@@ -208,6 +225,16 @@ impl StepShape {
             first as u32
         };
         step.spans.iter().map(first_tile).collect()
+    }
+
+    /// Makes the tiles in a step's words say that its spans start at these rows.
+    pub fn move_spans(&self, step: &Step, first_rows: &[usize], words: &mut [u32]) {
+        for ((span, first_tile), first_row) in step.spans.iter().zip(self.first_tiles(step)).zip(first_rows) {
+            let tiles = &mut words[first_tile as usize..][..TILE_WORDS * span.rows.len().div_ceil(WIDE_ROWS)];
+            for tile in bytemuck::cast_slice_mut::<u32, Tile>(tiles) {
+                tile.first_row = *first_row as u32 + tile.rows_before;
+            }
+        }
     }
 
     /// Replaces `words` with those of a step of this shape.

@@ -28,13 +28,26 @@ impl Plan {
         max_outputs: usize,
         is_fused: impl Fn(usize) -> bool,
     ) -> Self {
+        Self::with_lasting(program, max_rows, max_outputs, is_fused, &[])
+    }
+
+    /// As [`Self::with_fusions`], where these buffers too keep their room to the end of a step.
+    pub fn with_lasting(
+        program: &Program,
+        max_rows: usize,
+        max_outputs: usize,
+        is_fused: impl Fn(usize) -> bool,
+        lasting: &[BufferId],
+    ) -> Self {
         let mut last_read = vec![0; program.buffers.len()];
         for (index, op) in program.ops.iter().enumerate() {
             for view in op.kind.inputs() {
                 last_read[view.buffer.0] = index + usize::from(is_fused(index));
             }
         }
-        for output in program.hidden.iter().map(|output| output.buffer).chain([program.output]) {
+        for output in
+            program.hidden.iter().map(|output| output.buffer).chain([program.output]).chain(lasting.iter().copied())
+        {
             last_read[output.0] = usize::MAX;
         }
         let mut plan = Self { offsets: vec![0; program.buffers.len()], floats: 0 };

@@ -3,6 +3,7 @@
 pub mod card;
 pub mod faulty;
 pub mod few_rows;
+pub mod partial_steps;
 
 use std::path::{Path, PathBuf};
 

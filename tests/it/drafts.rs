@@ -116,7 +116,11 @@ fn gpu_backends_roll_a_rejected_draft_back() {
             ) else {
                 continue;
             };
-            let reply = server.ok("/completion", &with(&request(), json!({"n_predict": 14, "n_probs": 1})));
+            let request = with(&request(), json!({"n_predict": 14, "n_probs": 1}));
+            let reply = server.ok("/completion", &request);
+            let plain = start_on(device, model, &["-c", "512", "--spec-type", "none"]).unwrap();
+            let plain = plain.ok("/completion", &request);
+            assert_eq!(reply["completion_probabilities"], plain["completion_probabilities"], "{model} on {device}");
             let [_, drafted, accepted] = counts(&reply);
             assert!(0 < accepted && accepted < drafted, "{model} on {device}: {accepted} of {drafted}");
             // Rounding may turn a draw, so the reference follows this reply and not its own.

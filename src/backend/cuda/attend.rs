@@ -54,8 +54,13 @@ pub fn fusable(program: &Program) -> Vec<bool> {
 }
 
 impl Lowering<'_> {
+    /// Whether this step leaves the op at `index` to the `attend_decode` after it.
+    fn is_fused(&self, index: usize) -> bool {
+        self.shape.only_decodes() && self.layout.fusable[index] && index + 1 < self.shape.ops
+    }
+
     pub fn rope_store(&mut self, op: &RopeStore) -> Result<()> {
-        if self.shape.only_decodes() && self.layout.fusable[self.index] {
+        if self.is_fused(self.index) {
             return Ok(());
         }
         let (rotation, head_dim) = (self.rotation(op)?, self.layout.program.cache.layers[op.layer].head_dim);
@@ -135,9 +140,7 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let (layout, head_dim, ratio) = (self.layout, common.dim as usize, common.ratio as usize);
         let rotation = match &layout.program.ops[self.index - 1].kind {
-            OpKind::RopeStore(rope) if self.shape.only_decodes() && layout.fusable[self.index - 1] => {
-                self.rotation(rope)?
-            }
+            OpKind::RopeStore(rope) if self.is_fused(self.index - 1) => self.rotation(rope)?,
             _ => {
                 let q = Heads { from: common.q, count: common.heads, stride: common.dim, ..Heads::default() };
                 let ([keys, values], any) = (layout.pools.cells(op.layer), self.word(0));

@@ -13,6 +13,7 @@ use super::resources::{Queue, Resources, Scratch};
 use super::tuning::LaunchShapes;
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
+use crate::backend::rewind::{self, Tentative};
 use crate::backend::step_layout::{self, FEW_ROWS, StepShape, StepValidator};
 use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Limits, Results, Ticket, shortlist};
@@ -30,6 +31,7 @@ pub struct Loaded {
     /// Picked runs and whole rows in their places.
     sparse: Vec<f32>,
     in_flight: InFlight<Submitted>,
+    tentative: Tentative,
 }
 
 /// The host memory that one step in flight is read from and written to.
@@ -62,6 +64,10 @@ impl Loaded {
         let mut resources = Resources::new(queue.clone());
         let fusable = attend::fusable(program);
         let plan = Plan::with_fusions(program, limits.max_rows, limits.max_outputs, |op| fusable[op]);
+        let kept = match rewind::plan(program, limits, |op| fusable[op]) {
+            Some(plan) => Some((Memory::new(context, 4 * plan.floats)?, plan)),
+            None => None,
+        };
         let outputs_at = step_layout::max_words(limits);
         let words = outputs_at + step_layout::max_output_words(program, limits);
         let layout = Layout {
@@ -70,6 +76,8 @@ impl Loaded {
             pools: Pools::new(&queue.stream, &program.cache, limits)?,
             arena: resources.scratch(Scratch::Arena, 4 * plan.floats)?,
             plan,
+            kept,
+            is_kept: false,
             words: Memory::new(context, 4 * (words + SUMMARY_WORDS * limits.max_outputs))?,
             outputs_at,
             summaries_at: words,
@@ -95,11 +103,15 @@ impl Loaded {
             transfers: vec![Transfers::new(&queue.stream, program, limits)?],
             sparse: Vec::new(),
             in_flight: InFlight::default(),
+            tentative: Tentative::default(),
         })
     }
 
     /// Sends what a step's kernels read.
     fn upload(&mut self, step: &Step, turn: usize) -> Result<StepShape> {
+        let mut shape = StepShape::of(step, &self.layout.program);
+        self.layout.is_kept = shape.is_kept;
+        self.tentative = Tentative::of(step, &self.layout.program);
         let layout = &self.layout;
         let Layout { program, limits, .. } = layout;
         let queue = &self.resources.queue;
@@ -123,7 +135,6 @@ impl Loaded {
                 }
             }
         }
-        let mut shape = StepShape::of(step, program);
         if attend::ignores_depth(&shape, &program.cache) {
             shape.forget_depth();
         }
@@ -159,6 +170,7 @@ impl Loaded {
 
     /// Lowers a step, and gives back what puts its launches and its usual downloads on the stream.
     fn work(&mut self, (shape, turn): graphs::Key) -> Result<impl FnOnce() -> Result<()>> {
+        self.layout.is_kept = shape.is_kept;
         let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
         let this = &*self;
         Ok(move || {
@@ -199,7 +211,7 @@ impl Backend for Loaded {
         for HiddenRows { name, rows } in &step.hidden {
             let buffer = self.layout.program.hidden_output(name)?;
             let floats = rows.len() * self.layout.program.buffer(buffer).width;
-            kept.push((KeptRows::new(&queue, floats)?, self.layout.row(buffer, rows.start)));
+            kept.push((KeptRows::new(&queue, floats)?, buffer, rows.start));
         }
 
         let _turn = queue.take_turn()?;
@@ -219,10 +231,10 @@ impl Backend for Loaded {
         for download in shape.readback.row_downloads(&whole_rows, width) {
             self.download(download, 0, turn)?;
         }
-        for (rows, from) in &kept {
-            queue.stream.copy(rows.memory.address, *from, rows.memory.bytes)?;
+        for (rows, buffer, first) in &kept {
+            queue.stream.copy(rows.memory.address, self.layout.row(*buffer, *first), rows.memory.bytes)?;
         }
-        let hidden = kept.into_iter().map(|(rows, _)| Arc::new(rows) as Arc<dyn RowBlock>).collect();
+        let hidden = kept.into_iter().map(|(rows, ..)| Arc::new(rows) as Arc<dyn RowBlock>).collect();
         Ok(self.in_flight.insert(turn, Submitted { shape, whole_rows, hidden, end: None }))
     }
 
@@ -242,6 +254,19 @@ impl Backend for Loaded {
         }
         readback.spread(words, &whole_rows, &mut self.sparse, width);
         Ok(Results { logits: &mut self.sparse, summaries, hidden })
+    }
+
+    fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {
+        let Some(rerun) = std::mem::take(&mut self.tentative).rerun(lengths, &self.layout.program) else {
+            return Ok(false);
+        };
+        let queue = self.resources.queue.clone();
+        let _turn = queue.take_turn()?;
+        queue.stream.upload(self.layout.word(0), bytemuck::cast_slice(&rerun.words))?;
+        self.layout.is_kept = true;
+        let lowered = Lowering::run_recurrences(&self.layout, &mut self.resources, rerun.shape)?;
+        lowered.launches.iter().try_for_each(|launch| queue.stream.launch(launch))?;
+        Ok(true)
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {

@@ -7,7 +7,7 @@ use super::resources::{Resources, Scratch};
 use super::tuning::{Knob, LaunchShapes};
 use crate::backend::readback::Readback;
 use crate::backend::step_layout::StepShape;
-use crate::backend::{Limits, shortlist};
+use crate::backend::{Limits, rewind, shortlist};
 use crate::error::Result;
 use crate::program::*;
 
@@ -20,6 +20,9 @@ pub struct Layout {
     pub pools: Pools,
     pub plan: Plan,
     pub arena: u64,
+    /// The plan of [`rewind`], with an arena that no other program writes to, and whether the step at hand runs on it.
+    pub kept: Option<(Memory, Plan)>,
+    pub is_kept: bool,
     /// The step's words, from `outputs_at` those of [`Step::of_outputs`], and from `summaries_at` its summaries, which
     /// the next step may read.
     pub words: Memory,
@@ -37,7 +40,11 @@ impl Layout {
 
     /// The address of one of a buffer's rows.
     pub fn row(&self, id: BufferId, row: usize) -> u64 {
-        self.arena + 4 * (self.plan.offset(id) + row * self.program.buffer(id).width) as u64
+        let (plan, arena) = match &self.kept {
+            Some((memory, plan)) if self.is_kept => (plan, memory.address),
+            _ => (&self.plan, self.arena),
+        };
+        arena + 4 * (plan.offset(id) + row * self.program.buffer(id).width) as u64
     }
 
     pub fn view(&self, view: impl Into<Option<View>>) -> params::View {
@@ -87,6 +94,20 @@ pub fn threads_for(items: usize, most: usize) -> usize {
 
 impl Lowering<'_> {
     pub fn run(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
+        Self::run_chosen(layout, resources, shape, |index, _| index < shape.ops)
+    }
+
+    /// The convolutions and scans alone.
+    pub fn run_recurrences(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
+        Self::run_chosen(layout, resources, shape, |_, op| rewind::is_recurrence(op))
+    }
+
+    fn run_chosen(
+        layout: &Layout,
+        resources: &mut Resources,
+        shape: StepShape,
+        is_chosen: impl Fn(usize, &Op) -> bool,
+    ) -> Result<Lowered> {
         let (program, mut lowered) = (&layout.program, Lowered::default());
         let (rows, max_rows, out) = (0, 0, params::View::default());
         let mut this =
@@ -100,7 +121,7 @@ impl Lowering<'_> {
                 this.shape = shape.of_outputs();
                 this.first_word = layout.outputs_at;
             }
-            if this.rows > 0 {
+            if this.rows > 0 && is_chosen(index, op) {
                 this.op(&op.kind)?;
             }
             this.shape = shape;

@@ -10,6 +10,7 @@ use super::pools::Pools;
 use super::{attend, matmul, rowwise, timing};
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
+use crate::backend::rewind::{self, Tentative};
 use crate::backend::shared_weights::Uploaded;
 use crate::backend::step_layout::{self, StepShape, StepValidator};
 use crate::backend::{Backend, Limits, Results, Ticket};
@@ -33,6 +34,7 @@ struct Commands {
     readback: Readback,
     whole_rows: Vec<usize>,
     turn: usize,
+    is_kept: bool,
 }
 
 struct Submitted {
@@ -41,26 +43,34 @@ struct Submitted {
     hidden: Vec<Arc<dyn RowBlock>>,
 }
 
-pub struct Loaded {
-    gpu: Arc<Gpu>,
-    program: Program,
+/// A program's dispatches on one plan of the arena.
+struct Compiled {
     plan: Plan,
-    validator: StepValidator,
     dispatches: Vec<Dispatch>,
     /// For each op, and for the end of the last, the number of dispatches before it.
     starts: Vec<usize>,
+    /// Where in the arena the runs that are picked of the logits are.
+    picked: usize,
+    _weights: Vec<Arc<Uploaded<Vec<WeightRun>>>>,
+}
+
+pub struct Loaded {
+    gpu: Arc<Gpu>,
+    program: Program,
+    validator: StepValidator,
+    usual: Compiled,
+    /// On the plan of [`rewind`].
+    kept: Option<Compiled>,
+    tentative: Tentative,
     in_flight: InFlight<Submitted>,
     /// Commands for another step like the last, recorded while the device was busy with it.
     ready: Option<(Commands, wgpu::CommandBuffer)>,
     pools: Pools,
-    _weights: Vec<Arc<Uploaded<Vec<WeightRun>>>>,
     step: wgpu::Buffer,
     /// The words of [`Step::of_outputs`], if the program attends on those rows.
     output_step: wgpu::Buffer,
     words: Vec<u32>,
     arena: wgpu::Buffer,
-    /// Where in the arena the runs that are picked of the logits are.
-    picked: usize,
     summaries: wgpu::Buffer,
     /// One for each turn that has been taken.
     staging: Vec<wgpu::Buffer>,
@@ -72,13 +82,15 @@ impl Loaded {
     pub fn new(gpu: Arc<Gpu>, program: &Program, limits: &Limits) -> Result<Self> {
         let Limits { max_rows, max_outputs, .. } = *limits;
         let plan = Plan::new(program, max_rows, max_outputs);
+        let kept_plan = rewind::plan(program, limits, |_| false);
+        let planned = plan.floats.max(kept_plan.as_ref().map_or(0, |plan| plan.floats));
         let scratch = |op: &Op| match &op.kind {
             OpKind::Attend(op) => attend::scratch(op, max_rows),
             OpKind::Experts(op) => matmul::experts_scratch(op, max_rows).iter().sum(),
             _ => 0,
         };
         let picking = rowwise::shortlist_scratch(program.output_width(), max_outputs);
-        let arena_bytes = 4 * (plan.floats + program.ops.iter().map(scratch).fold(picking, usize::max) + ARENA_MARGIN);
+        let arena_bytes = 4 * (planned + program.ops.iter().map(scratch).fold(picking, usize::max) + ARENA_MARGIN);
         let most = gpu.device.limits().max_storage_buffer_binding_size;
         ensure!(
             arena_bytes as u64 <= most && max_rows <= 16_384,
@@ -91,69 +103,72 @@ impl Loaded {
         let (arena, pools) = (gpu.buffer(arena_bytes), Pools::new(&gpu, program, limits)?);
         gpu.check()?;
 
-        let (unused, uploads, dispatches) = ([gpu.buffer(0), gpu.buffer(0)], Default::default(), Vec::new());
-        let mut compiler = Compiler {
-            gpu: &gpu,
-            program,
-            limits,
-            plan: &plan,
-            pools: &pools,
-            step: &step,
-            arena: &arena,
-            unused,
-            uploads,
-            dispatches,
-        };
-        let mut starts = vec![0];
-        for op @ &Op { ref kind, out, .. } in &program.ops {
-            let is_on_outputs = program.attends_on_outputs(op);
-            compiler.step = if is_on_outputs { &output_step } else { &step };
-            let first = compiler.dispatches.len();
-            match kind {
-                OpKind::Embed(op) => compiler.embed(op, out)?,
-                // The host writes it where it is read.
-                OpKind::Input(_) => {}
-                OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
-                OpKind::Norm(op) => compiler.norm(op, out),
-                OpKind::Matmul(op) => compiler.matmul(op, out)?,
-                OpKind::HeadMatmul(op) => compiler.head_matmul(op, out)?,
-                OpKind::RopeStore(op) => compiler.rope_store(op, out),
-                OpKind::Attend(op) => compiler.attend(op, out),
-                OpKind::Conv(op) => compiler.conv(op, out),
-                OpKind::Scan(op) => compiler.scan(op, out),
-                OpKind::Route(op) => compiler.route(op, out),
-                OpKind::Experts(op) => compiler.experts(op, out)?,
-                OpKind::GatherRows(x) => compiler.gather_rows(*x, out),
-                OpKind::Elementwise(op) => compiler.elementwise(op, out),
-            }
-            for dispatch in &mut compiler.dispatches[first..] {
-                dispatch.is_on_outputs = is_on_outputs;
-            }
-            starts.push(compiler.dispatches.len());
-        }
-        compiler.step = &step;
-        let picked = compiler.shortlist();
         let summaries = gpu.buffer(4 * SUMMARY_WORDS * max_outputs);
-        compiler.summarise(&summaries);
-        let Compiler { dispatches, uploads, .. } = compiler;
+        let compile = |plan: Plan| -> Result<Compiled> {
+            let (unused, uploads, dispatches) = ([gpu.buffer(0), gpu.buffer(0)], Default::default(), Vec::new());
+            let mut compiler = Compiler {
+                gpu: &gpu,
+                program,
+                limits,
+                plan: &plan,
+                pools: &pools,
+                step: &step,
+                arena: &arena,
+                unused,
+                uploads,
+                dispatches,
+            };
+            let mut starts = vec![0];
+            for op @ &Op { ref kind, out, .. } in &program.ops {
+                let is_on_outputs = program.attends_on_outputs(op);
+                compiler.step = if is_on_outputs { &output_step } else { &step };
+                let first = compiler.dispatches.len();
+                match kind {
+                    OpKind::Embed(op) => compiler.embed(op, out)?,
+                    // The host writes it where it is read.
+                    OpKind::Input(_) => {}
+                    OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
+                    OpKind::Norm(op) => compiler.norm(op, out),
+                    OpKind::Matmul(op) => compiler.matmul(op, out)?,
+                    OpKind::HeadMatmul(op) => compiler.head_matmul(op, out)?,
+                    OpKind::RopeStore(op) => compiler.rope_store(op, out),
+                    OpKind::Attend(op) => compiler.attend(op, out),
+                    OpKind::Conv(op) => compiler.conv(op, out),
+                    OpKind::Scan(op) => compiler.scan(op, out),
+                    OpKind::Route(op) => compiler.route(op, out),
+                    OpKind::Experts(op) => compiler.experts(op, out)?,
+                    OpKind::GatherRows(x) => compiler.gather_rows(*x, out),
+                    OpKind::Elementwise(op) => compiler.elementwise(op, out),
+                }
+                for dispatch in &mut compiler.dispatches[first..] {
+                    dispatch.is_on_outputs = is_on_outputs;
+                }
+                starts.push(compiler.dispatches.len());
+            }
+            compiler.step = &step;
+            let picked = compiler.shortlist();
+            compiler.summarise(&summaries);
+            let Compiler { dispatches, uploads, .. } = compiler;
+            Ok(Compiled { plan, dispatches, starts, picked, _weights: uploads })
+        };
+        let usual = compile(plan)?;
+        let kept = kept_plan.map(compile).transpose()?;
         let staging = vec![gpu.staging(4 * readback::capacity(max_outputs, program.output_width()))];
         gpu.finish()?;
         Ok(Self {
             gpu,
             program: program.clone(),
-            plan,
             validator: StepValidator::new(program, limits),
-            dispatches,
-            starts,
+            usual,
+            kept,
+            tentative: Tentative::default(),
             in_flight: InFlight::default(),
             ready: None,
             pools,
-            _weights: uploads,
             step,
             output_step,
             words: Vec::new(),
             arena,
-            picked,
             summaries,
             staging,
             logits: Vec::new(),
@@ -161,15 +176,20 @@ impl Loaded {
         })
     }
 
+    fn compiled(&self, is_kept: bool) -> &Compiled {
+        self.kept.as_ref().filter(|_| is_kept).unwrap_or(&self.usual)
+    }
+
     /// Where a row of a buffer is in the arena, in bytes.
-    fn row(&self, buffer: BufferId, row: usize) -> u64 {
-        4 * (self.plan.offset(buffer) + row * self.program.buffer(buffer).width) as u64
+    fn row(&self, shape: &StepShape, buffer: BufferId, row: usize) -> u64 {
+        4 * (self.compiled(shape.is_kept).plan.offset(buffer) + row * self.program.buffer(buffer).width) as u64
     }
 
     /// Checks a step and sends what its kernels read.
     fn upload(&mut self, step: &Step) -> Result<StepShape> {
         self.validator.check(step, &self.program)?;
         let shape = StepShape::of(step, &self.program);
+        self.tentative = Tentative::of(step, &self.program);
         shape.encode(step, &self.program.cache.groups, &mut self.words);
         let queue = &self.gpu.queue;
         queue.write_buffer(&self.step, 0, bytemuck::cast_slice(&self.words));
@@ -186,7 +206,7 @@ impl Loaded {
             encoder.copy_buffer_to_buffer(from, from_at, to, to_at, bytes as u64);
         };
         for input in &step.inputs {
-            let to = self.row(self.program.input(input.name)?, input.first_row);
+            let to = self.row(&shape, self.program.input(input.name)?, input.first_row);
             match KeptRows::on(&self.gpu, &*input.rows) {
                 Some((kept, first)) => copy(&kept.buffer, 4 * first as u64, &self.arena, to, 4 * input.rows.floats()),
                 None => queue.write_buffer(&self.arena, to, bytemuck::cast_slice(&input.rows.to_host()?)),
@@ -203,9 +223,12 @@ impl Loaded {
     }
 
     /// One for each dispatch.
-    fn grids(&self, step: &Step) -> Vec<[usize; 3]> {
+    fn grids(&self, step: &Step, shape: &StepShape) -> Vec<[usize; 3]> {
         let of_outputs = if self.program.has_attention_on_outputs() { step.of_outputs() } else { Step::default() };
-        self.dispatches.iter().map(|dispatch| dispatch.grid(step, &of_outputs)).collect()
+        let Compiled { dispatches, starts, .. } = self.compiled(shape.is_kept);
+        let mut grids: Vec<_> = dispatches.iter().map(|dispatch| dispatch.grid(step, &of_outputs)).collect();
+        grids[starts[shape.ops]..starts[self.program.ops.len()]].fill([0; 3]);
+        grids
     }
 
     /// A step's commands, in as many parts as should be submitted one by one.
@@ -217,7 +240,7 @@ impl Loaded {
             let end = count.min(first + each);
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for index in first..end {
-                self.dispatches[index].record(&mut pass, commands.grids[index]);
+                self.compiled(commands.is_kept).dispatches[index].record(&mut pass, commands.grids[index]);
             }
             drop(pass);
             if end == count {
@@ -230,13 +253,14 @@ impl Loaded {
 
     fn record_downloads(&self, commands: &Commands, encoder: &mut wgpu::CommandEncoder) {
         let Commands { readback, whole_rows, turn, .. } = commands;
+        let compiled = self.compiled(commands.is_kept);
         let width = self.program.output_width();
         for Download { source, from, to, words } in
             readback.downloads(width).chain(readback.row_downloads(whole_rows, width))
         {
             let (buffer, first) = match source {
-                Source::Logits => (&self.arena, self.plan.offset(self.program.output)),
-                Source::Picked => (&self.arena, self.picked),
+                Source::Logits => (&self.arena, compiled.plan.offset(self.program.output)),
+                Source::Picked => (&self.arena, compiled.picked),
                 Source::Summaries => (&self.summaries, 0),
             };
             let [from, to, bytes] = [first + from, to, words].map(|words| 4 * words as u64);
@@ -245,7 +269,7 @@ impl Loaded {
     }
 
     /// Copies the hidden rows that a step asks for out of the arena.
-    fn keep(&self, step: &Step) -> Result<Vec<Arc<dyn RowBlock>>> {
+    fn keep(&self, step: &Step, shape: &StepShape) -> Result<Vec<Arc<dyn RowBlock>>> {
         let mut hidden: Vec<Arc<dyn RowBlock>> = Vec::new();
         if step.hidden.is_empty() {
             return Ok(hidden);
@@ -256,7 +280,7 @@ impl Loaded {
             let kept = KeptRows::new(&self.gpu, rows.len() * self.program.buffer(buffer).width);
             encoder.copy_buffer_to_buffer(
                 &self.arena,
-                self.row(buffer, rows.start),
+                self.row(shape, buffer, rows.start),
                 &kept.buffer,
                 0,
                 4 * kept.floats() as u64,
@@ -269,7 +293,7 @@ impl Loaded {
 
     #[cfg(test)]
     pub fn dispatches_in(&self, step: &Step) -> usize {
-        self.grids(step).iter().filter(|grid| !grid.contains(&0)).count()
+        self.grids(step, &StepShape::of(step, &self.program)).iter().filter(|grid| !grid.contains(&0)).count()
     }
 }
 
@@ -279,14 +303,16 @@ impl Backend for Loaded {
         if turn == self.staging.len() {
             self.staging.push(self.gpu.staging(self.staging[0].size() as usize));
         }
-        let readback = self.upload(step)?.readback;
+        let shape = self.upload(step)?;
+        let readback = shape.readback;
         let commands = Commands {
-            grids: self.grids(step),
+            grids: self.grids(step, &shape),
             rows: step.tokens.len(),
             work: step.spans.iter().map(|span| span.rows.len() * (1 + span.start / CELLS_FOR_A_ROW)).sum(),
             readback,
             whole_rows: readback.whole_rows(step, self.program.output_width()),
             turn,
+            is_kept: shape.is_kept,
         };
         let ready = self.ready.take().filter(|(recorded, _)| *recorded == commands);
         let mut submission = None;
@@ -297,7 +323,7 @@ impl Backend for Loaded {
                 self.gpu.finish()?;
             }
         }
-        let hidden = self.keep(step)?;
+        let hidden = self.keep(step, &shape)?;
         self.gpu.check()?;
         Ok(self.in_flight.insert(turn, Submitted { commands, submission, hidden }))
     }
@@ -332,14 +358,32 @@ impl Backend for Loaded {
         Ok(Results { logits: &mut self.logits, summaries, hidden })
     }
 
+    fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {
+        let Some(rerun) = std::mem::take(&mut self.tentative).rerun(lengths, &self.program) else { return Ok(false) };
+        self.gpu.queue.write_buffer(&self.step, 0, bytemuck::cast_slice(&rerun.words));
+        let Compiled { dispatches, starts, .. } = self.compiled(true);
+        let mut encoder = self.gpu.encoder();
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        for (index, _) in self.program.ops.iter().enumerate().filter(|(_, op)| rewind::is_recurrence(op)) {
+            for dispatch in &dispatches[starts[index]..starts[index + 1]] {
+                dispatch.record(&mut pass, (dispatch.grid)(&rerun.step));
+            }
+        }
+        drop(pass);
+        self.gpu.submit(Some(encoder.finish()));
+        self.gpu.check()?;
+        Ok(true)
+    }
+
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
-        self.upload(step)?;
+        let shape = self.upload(step)?;
+        let Compiled { dispatches, starts, .. } = self.compiled(shape.is_kept);
         // The ops before the first cut run too, since they make the others' inputs.
-        let cuts: Vec<usize> = [0].iter().chain(cuts).map(|&op| self.starts[op]).collect();
-        let grids = self.grids(step);
+        let cuts: Vec<usize> = [0].iter().chain(cuts).map(|&op| starts[op]).collect();
+        let grids = self.grids(step, &shape);
         let times = timing::time(&self.gpu, cuts.len() - 1, |pass, index| {
             let between = cuts[index]..cuts[index + 1];
-            for (dispatch, &grid) in self.dispatches[between.clone()].iter().zip(&grids[between]) {
+            for (dispatch, &grid) in dispatches[between.clone()].iter().zip(&grids[between]) {
                 dispatch.record(pass, grid);
             }
         });

@@ -15,6 +15,7 @@ use crate::program::Want;
 use crate::program::{CacheType, Group, Step};
 use crate::synth::Preset;
 use crate::testing::few_rows::{assert_models_keep_their_bits, assert_ops_keep_their_bits};
+use crate::testing::partial_steps::{assert_rewinds, assert_steps_end_early};
 use crate::testing::{assert_cases_match, assert_models_match, assert_timers_work, fixture, skip};
 
 fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
@@ -57,6 +58,19 @@ fn few_rows_have_the_bits_of_single_ones() {
     let models = ["gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "quantised/llama-q4_k_m"];
     assert_models_keep_their_bits(&device, &models);
     assert_ops_keep_their_bits(&device, |name| name.contains("latent") || name.starts_with("head_matmul F16"));
+}
+
+#[test]
+fn a_rewound_state_is_that_of_a_shorter_step() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    for name in ["mamba", "mamba2", "qwen3next"] {
+        assert_rewinds(&device, name);
+    }
+}
+
+#[test]
+fn a_step_that_asks_for_nothing_ends_after_its_stores() {
+    open(None, u64::MAX).inspect(|device| assert_steps_end_early(device));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use super::Cuda;
 use super::tuning::LaunchShapes;
 use crate::testing::few_rows::{assert_models_keep_their_bits, assert_ops_keep_their_bits};
+use crate::testing::partial_steps::{assert_rewinds, assert_steps_end_early};
 use crate::testing::{assert_cases_match, assert_kernels_match, assert_models_match, assert_timers_work};
 
 /// Cargo builds ptxsim beside the test binary. Once it is loaded, it is what the name libcuda.so finds.
@@ -64,6 +65,18 @@ fn few_rows_have_the_bits_of_single_ones_in_models() {
 #[test]
 fn few_rows_have_the_bits_of_single_ones_in_every_op() {
     assert_ops_keep_their_bits(&simulated(), |_| true);
+}
+
+#[test]
+fn a_rewound_state_is_that_of_a_shorter_step() {
+    for name in ["mamba", "mamba2", "qwen3next"] {
+        assert_rewinds(&simulated(), name);
+    }
+}
+
+#[test]
+fn a_step_that_asks_for_nothing_ends_after_its_stores() {
+    assert_steps_end_early(&simulated());
 }
 
 #[test]
