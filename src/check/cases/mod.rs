@@ -24,8 +24,8 @@ pub(super) const INT8: f32 = 4e-2;
 const CLAMPED: Glu = Glu::Clamped { alpha: 1.702, limit: 1.25 };
 const LIMITED: Glu = Glu::Limited { gate_limit: 1.5, up_limit: 0.75 };
 
-/// Decode of one and of several sequences, and prefill.
-const ROWS: &[&[usize]] = &[&[1], &[1, 2], &[1, 1, 1, 5], &[14, 23]];
+/// Decode of one and of several sequences, prefill, and drafts of more rows than the decode kernels take.
+const ROWS: &[&[usize]] = &[&[1], &[1, 2], &[1, 1, 1, 5], &[14, 23], &[4, 7]];
 /// Three sequences that cross pages and scan chunks, in prefill, decode and both at once.
 const RAGGED: &[&[usize]] = &[&[1], &[70, 3], &[1, 1, 1], &[2, 0, 31], &[1, 37, 1], &[0, 1], &[1, 1, 1]];
 const SHORT: &[&[usize]] = &[&[35], &[1, 2], &[1, 1]];
