@@ -59,7 +59,8 @@ fn the_page_works_in_chromium() {
         return skip("chromium is not on the path");
     }
     let (folder, projector) = (tempfile::tempdir().unwrap(), fixture("gemma3-mmproj.gguf"));
-    let flags = ["--mmproj", &projector, "--slot-save-path", folder.path().to_str().unwrap()];
+    // With drafts, a reply that repeats itself is over before the page can be seen busy.
+    let flags = ["--mmproj", &projector, "--slot-save-path", folder.path().to_str().unwrap(), "--spec-type", "none"];
     pytest(python, "tests/python/test_page.py", "gemma3", &flags);
 }
 

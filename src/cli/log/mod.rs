@@ -126,7 +126,10 @@ impl Log {
 
     pub fn show_held(&self) {
         let lines = self.held.lines().as_mut().map(std::mem::take).unwrap_or_default();
-        let _ = io::stderr().write_all(&lines.concat());
+        // Even writing nothing would wait for a stream that nobody reads.
+        if !lines.is_empty() {
+            let _ = io::stderr().write_all(&lines.concat());
+        }
     }
 
     /// Ends with the program's error, if it has one.
