@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Server, references, refusal, segno, start_file_on, with};
 
-const HEADS: [&str; 5] = ["qwen35-mtp", "gemma4-assistant", "eagle3", "dflash", "dflash2"];
+const HEADS: [&str; 6] = ["qwen35-mtp", "mtp-qwen35moe", "gemma4-assistant", "eagle3", "dflash", "dflash2"];
 /// Of the torch model's tokens a step.
 const LEAST_SHARE: f64 = 0.95;
 

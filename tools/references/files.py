@@ -47,6 +47,7 @@ def convert(
     preprocessor: Json | None = None,
     fused: bool = True,
     with_head: bool = False,
+    head_alone: bool = False,
 ) -> None:
     """Writes `out`, and with a preprocessor also NAME-mmproj.gguf beside it.
 
@@ -57,7 +58,7 @@ def convert(
     def set_vocab(converter: Any) -> None:
         write_vocab(converter.gguf_writer, sp)
 
-    members: Json = {"set_vocab": set_vocab, "no_mtp": not with_head}
+    members: Json = {"set_vocab": set_vocab, "no_mtp": not with_head, "mtp_only": head_alone}
     if not fused:
         members["_SHARED_INPUT_MERGES"] = ()
     with (
