@@ -106,7 +106,7 @@ impl Scheduler {
             let sequence = &self.active[index];
             let pending = self.active[index].pending();
             let start = sequence.tokens.len() - pending;
-            if rows == 0 || pending == 0 {
+            if rows == 0 || pending == 0 || self.only.as_ref().is_some_and(|only| !only.contains(&sequence.id)) {
                 continue;
             }
             if !self.make_room(index, start + rows) {

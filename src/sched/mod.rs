@@ -163,6 +163,8 @@ pub struct Scheduler {
     pub preemptions: u64,
     /// The most rows of prompts in a step that also has a decoding sequence. Zero holds them back.
     pub prefill_rows: usize,
+    /// If set, only these sequences get rows.
+    pub only: Option<Vec<SequenceId>>,
     /// Whether an image's cells attend to each other, and so are computed in one step. Otherwise they are cut as text is.
     pub images_see_ahead: bool,
     /// Whether a sequence stops before each image until [`Self::supply_image`].
@@ -174,6 +176,7 @@ impl Scheduler {
         let slots = (0..config.slots).map(|_| Slot::default()).collect();
         Self {
             prefill_rows: (config.step_rows / 4).max(64),
+            only: None,
             images_see_ahead: true,
             awaits_images: false,
             config,

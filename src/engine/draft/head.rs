@@ -344,8 +344,13 @@ impl Follower for HeadFollower {
     }
 
     fn follow(&mut self, runner: &mut ModelRunner, target: &Scheduler, may_run: bool) -> Result<()> {
-        if may_run && runner.sched.left_behind(target).into_iter().any(|id| runner.sched.is_behind(id)) {
-            self.catch_up(runner, &mut [])?;
+        let ended = runner.sched.left_behind(target);
+        if may_run && ended.iter().any(|&id| runner.sched.is_behind(id)) {
+            // The others' last rows must wait, since their next drafts grow from them.
+            runner.sched.only = Some(ended);
+            let outcome = self.catch_up(runner, &mut []);
+            runner.sched.only = None;
+            outcome?;
         }
         self.take_up(runner, target);
         Ok(())

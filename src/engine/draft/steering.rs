@@ -16,7 +16,7 @@ const FIRST_ROUNDS: u32 = 3;
 /// The share of a sequence's time that may go into trying a draft model that has not paid.
 const RETRY_SHARE: f64 = 0.01;
 /// The steps that a sequence may lose to a draft model at first, and the most of what it has gained that it may lose again.
-const FIRST_CREDIT: f64 = 2.0;
+const FIRST_CREDIT: f64 = 1.5;
 const MOST_CREDIT: f64 = 8.0;
 /// A draft must promise this much more than none, so that errors of measurement cost little.
 const MARGIN: f64 = 1.03;

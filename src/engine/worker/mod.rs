@@ -1,5 +1,7 @@
 //! The engine's thread: commands, then drafts, then a step, then sampling, round and round.
 
+mod step;
+
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Receiver;
@@ -7,41 +9,24 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::command::{Command, SlotCommand, Snapshots, Submitter};
-use super::draft::{Computed, Drafter};
+use super::draft::Drafter;
 use super::embedder::{Embedder, InputId};
-use super::generation::{Generation, Next, Reading};
+use super::generation::Generation;
 use super::images::ImageQueue;
 use super::prefill::PrefillBudget;
-use super::readout::{Delivery, Readout, Share};
+use super::readout::{Delivery, Readout};
 use super::request::{Finish, Request};
 use super::runner::{ModelRole, ModelRunner};
 use super::shared_cache::SharedCache;
 use super::status::{Counters, SlotStatus, Status, stopping};
 use crate::Token;
-use crate::backend::Results;
 use crate::cache::SlotId;
 use crate::error::{Error, Result};
 use crate::gguf::MappedFile;
-use crate::program::{HiddenRows, RowBlock, Span, Step, Want};
+use crate::program::Step;
 use crate::sample::{Params, Sampler};
-use crate::sched::{Outcome, RequestId, Scheduler, SequenceId};
+use crate::sched::{RequestId, SequenceId};
 use crate::text::Tokenizer;
-
-/// How long a step waits for each sequence's grammar before the others go on without it. A sequence that is left behind
-/// loses its drafts, so one that is alone is given longer.
-const GRAMMAR_PATIENCE: Duration = Duration::from_millis(2);
-const GRAMMAR_PATIENCE_ALONE: Duration = Duration::from_millis(50);
-
-/// What has become of one sequence's rows in a step.
-struct Verdict {
-    id: SequenceId,
-    span: usize,
-    /// Those that it has now, with its accepted drafts.
-    cells: usize,
-    accepted: usize,
-    rejected: usize,
-    next: Result<Next>,
-}
 
 pub struct Worker {
     target: ModelRunner,
@@ -225,17 +210,6 @@ impl Worker {
         self.images.as_mut().is_some_and(|images| images.supply(&mut self.target.sched, &self.requests))
     }
 
-    /// Lets a sequence go on that has waited for its grammar.
-    fn resume(&mut self, id: SequenceId) {
-        let Some(request) = self.requests.get_mut(&id.request) else { return };
-        let reading = Reading { tokenizer: &self.tokenizer, context: self.context, deadline: Instant::now() };
-        match request.resume(id.index, reading).map(|next| proceed(&mut self.target.sched, id, next)) {
-            Ok(None) => {}
-            Ok(Some(finish)) => self.finish(id, finish),
-            Err(error) => self.abort(id.request, Some(error)),
-        }
-    }
-
     /// The status changes first, so that whoever has the answer also sees its effect.
     fn obey_on_idle(&mut self, slot: SlotId, command: SlotCommand) {
         match command {
@@ -314,140 +288,6 @@ impl Worker {
         }
     }
 
-    fn step(&mut self, mut step: Step) -> Result<()> {
-        self.counters.steps += 1;
-        self.counters.sequences_in_steps += step.spans.len() as u64;
-        step.set_adapters(self.target.sched.in_flight().map(|id| &self.requests[&id.request].adapters.scales[..]));
-        let shares = self.ask_for_outputs(&mut step);
-        let first_tap = step.hidden.len();
-        let taps = self.drafter.taps();
-        for span in &step.spans {
-            step.hidden.extend(taps.iter().map(|&name| HiddenRows { name, rows: span.rows.clone() }));
-        }
-        let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
-        if let Some(images) = &mut self.images {
-            images.fill(&mut step, sched, &self.requests);
-        }
-        let start = Instant::now();
-        let result = self.shared_cache.lend(&mut sched.cache, || tiers.backend.compute(&step));
-        check_files(&self.files)?;
-        let read = |results: &Results| {
-            for (id, share) in shares {
-                let readout = self.requests.get_mut(&id).and_then(|request| request.readout.as_mut());
-                readout.expect("it has just asked").read(share, results, *vocabulary, self.tokenizer.vocab_size())?;
-            }
-            Ok(())
-        };
-        let Results { logits, hidden, .. } = match result.and_then(|results| read(&results).map(|()| results)) {
-            Ok(results) => results,
-            Err(error) => return self.fail_step(error),
-        };
-        let mix = sched.mix();
-        let mut time = start.elapsed();
-        self.prefill.note(mix, time);
-        let outcomes = sched.complete();
-        for (id, admission) in sched.take_admissions() {
-            self.requests.get_mut(&id.request).expect("a forked request is open").admit(id, admission);
-        }
-        let mut verdicts = Vec::new();
-        let is_alone = self.requests.len() == 1;
-        let patience = if is_alone { GRAMMAR_PATIENCE_ALONE } else { GRAMMAR_PATIENCE };
-        for Outcome { id, span, cells, output, drafts } in outcomes {
-            let request = self.requests.get_mut(&id.request).expect("a running request is open");
-            request.advance(id.index, cells);
-            let Some(output) = output else {
-                verdicts.push(Verdict { id, span, cells, accepted: 0, rejected: 0, next: Ok(Next::Wait) });
-                continue;
-            };
-            let mut logits = &mut logits[output * *vocabulary..][..(1 + drafts.len()) * *vocabulary];
-            if request.has_forks() {
-                logits.clone_into(&mut self.shared_logits);
-                logits = &mut self.shared_logits;
-            }
-            let reading =
-                Reading { tokenizer: &self.tokenizer, context: self.context, deadline: Instant::now() + patience };
-            let (accepted, next) = request.read(id, logits, &drafts, &self.drafter.chances, reading);
-            self.counters.drafts += u64::from(!drafts.is_empty());
-            verdicts.push(Verdict {
-                id,
-                span,
-                cells: cells + accepted,
-                accepted,
-                rejected: drafts.len() - accepted,
-                next,
-            });
-        }
-
-        let rewinding = Instant::now();
-        let is_rewound = self.rewind(&step.spans, &verdicts)?;
-        time += rewinding.elapsed();
-        if mix.prefill == 0 {
-            self.drafter.note_step(step.tokens.len(), time);
-        }
-        self.settle(&step.spans, verdicts, is_rewound, &hidden[first_tap..]);
-        Ok(())
-    }
-
-    /// Takes the rejected drafts out of the recurrent states, and says whether the backend could.
-    fn rewind(&mut self, spans: &[Span], verdicts: &[Verdict]) -> Result<bool> {
-        let rejected = verdicts.iter().filter(|verdict| verdict.rejected > 0 && spans[verdict.span].state.is_some());
-        let lengths: Vec<_> =
-            rejected.map(|verdict| (verdict.span, verdict.cells - spans[verdict.span].start)).collect();
-        Ok(!lengths.is_empty() && self.target.tiers.backend.rewind(&lengths)?)
-    }
-
-    /// Tells the scheduler and the drafter how each sequence of a step goes on. `taps` are the drafter's, span by span.
-    fn settle(&mut self, spans: &[Span], verdicts: Vec<Verdict>, is_rewound: bool, taps: &[Arc<dyn RowBlock>]) {
-        let sched = &mut self.target.sched;
-        let mut finished = Vec::new();
-        let mut failed = Vec::new();
-        let mut computed = Vec::new();
-        let each = taps.len() / spans.len();
-        for Verdict { id, span, cells, accepted, next, .. } in verdicts {
-            let request = self.requests.get_mut(&id.request).expect("a running request is open");
-            let is_whole = sched.verify(id, accepted, is_rewound);
-            if each > 0 && !matches!(next, Ok(Next::ShiftAndPush(..) | Next::Recompute)) {
-                let taps = taps[span * each..][..each].to_vec();
-                computed.push(Computed {
-                    id,
-                    cells: spans[span].start..cells,
-                    taps,
-                    sampled: request.last_token(id.index),
-                });
-            }
-            match next.map(|next| proceed(sched, id, next)) {
-                Ok(None) => {}
-                Ok(Some(finish)) if is_whole => finished.push((id, finish)),
-                Ok(Some(finish)) => request.finish_after_next_step(id.index, finish),
-                Err(error) => failed.push((id.request, error)),
-            }
-        }
-        self.drafter.absorb(sched, computed);
-        // The first completion goes last, which makes its slot the most recently used.
-        for (id, finish) in finished.into_iter().rev() {
-            self.finish(id, finish);
-        }
-        for (id, error) in failed {
-            self.abort(id, Some(error));
-        }
-    }
-
-    /// Says what each request needs of its outputs, and adds those that are read of prompts.
-    fn ask_for_outputs(&self, step: &mut Step) -> Vec<(RequestId, Share)> {
-        // Logits beyond the tokenizer's last token are never sampled, yet may be the largest.
-        let padding = self.target.vocabulary.saturating_sub(self.tokenizer.vocab_size());
-        for (span, id) in step.spans.iter().zip(self.target.sched.in_flight()) {
-            let outputs = step.outputs.iter().filter(|&&row| span.rows.contains(&(row as usize))).count();
-            let needed = self.requests[&id.request].logits_needed(outputs.saturating_sub(1));
-            let want = needed.map_or(Want::Logits, |needed| Want::Shortlist(needed + padding));
-            step.wants.extend(std::iter::repeat_n(want, outputs));
-        }
-        let ask = |(span, id): (usize, SequenceId)| {
-            Some((id.request, self.requests[&id.request].readout.as_ref()?.ask(step, span)?))
-        };
-        self.target.sched.in_flight().enumerate().filter_map(ask).collect()
-    }
-
     /// Starts more of a decoder's inputs, or runs a step of an encoder and returns true.
     fn embed(&mut self) -> Result<bool> {
         let Some(embedder) = &mut self.embedder else { return Ok(false) };
@@ -491,16 +331,6 @@ impl Worker {
         Ok(false)
     }
 
-    /// If the device still answers, only this step's requests are lost.
-    fn fail_step(&mut self, error: Error) -> Result<()> {
-        self.target.tiers.probe().map_err(|_| error.clone())?;
-        tracing::error!("{error}");
-        for id in self.target.sched.fail_step() {
-            self.abort(id, Some(Error::system(&error)));
-        }
-        Ok(())
-    }
-
     /// As [`Self::fail_step`]. An encoder has no pages, so the device is asked for a step of one token.
     fn fail_encoder_step(&mut self, inputs: &[InputId], error: Error) -> Result<()> {
         let mut probe = Step::default();
@@ -541,20 +371,4 @@ impl Worker {
 /// Nothing that a step has computed may be sent or stored before this.
 pub fn check_files(files: &[Arc<MappedFile>]) -> Result<()> {
     files.iter().try_for_each(|file| file.check())
-}
-
-/// Tells the scheduler how a sequence goes on, unless it ends.
-fn proceed(sched: &mut Scheduler, id: SequenceId, next: Next) -> Option<Finish> {
-    match next {
-        Next::Push(token) => sched.push(id, token),
-        Next::ShiftAndPush(removed, token) => {
-            sched.shift(id, removed);
-            sched.push(id, token);
-        }
-        // It resumes from the cache, and that always leaves the last token to compute.
-        Next::Recompute => sched.shift(id, 0..0),
-        Next::Wait => {}
-        Next::Finish(finish) => return Some(finish),
-    }
-    None
 }
