@@ -4,20 +4,12 @@
 //! costs no copy. After a rejection only those ops run again, on the rows that stay.
 
 use super::Limits;
-use super::step_layout::StepShape;
+use super::step_layout::{MOST_KEPT_ROWS, StepShape, is_kept};
 use crate::Token;
 use crate::program::{AXES, Op, OpKind, Plan, Program, Span, Step};
 
-/// The most rows in a step that can be rewound. Each takes the room of every layer's scan.
-const MOST_ROWS: usize = 16;
-
 pub fn is_recurrence(op: &Op) -> bool {
     matches!(op.kind, OpKind::Conv(_) | OpKind::Scan(_))
-}
-
-/// Whether a step runs on the [`plan`].
-pub fn is_kept(step: &Step, program: &Program) -> bool {
-    !step.tentative.is_empty() && step.tokens.len() <= MOST_ROWS && !program.cache.states.is_empty()
 }
 
 /// `None` for a program without recurrent state. `is_fused` is as for [`Plan::with_fusions`].
@@ -28,7 +20,7 @@ pub fn plan(program: &Program, limits: &Limits, is_fused: impl Fn(usize) -> bool
     // The outputs last too, or running one op again could overwrite the inputs of the next.
     let buffers = |op: &Op| op.kind.inputs().into_iter().map(|view| view.buffer).chain([op.out]);
     let lasting: Vec<_> = program.ops.iter().filter(|op| is_recurrence(op)).flat_map(buffers).collect();
-    let [rows, outputs] = [limits.max_rows, limits.max_outputs].map(|most| most.min(MOST_ROWS));
+    let [rows, outputs] = [limits.max_rows, limits.max_outputs].map(|most| most.min(MOST_KEPT_ROWS));
     Some(Plan::with_lasting(program, rows, outputs, is_fused, &lasting))
 }
 

@@ -13,10 +13,13 @@
 //!
 //! Everything up to the list of spans is at an offset that the shape alone decides.
 
+use super::Limits;
 use super::readback::Readback;
-use super::{Limits, rewind};
 use crate::error::{Result, ensure};
 use crate::program::*;
+
+/// The most rows in a step that can be rewound. Each takes the room of every layer's scan.
+pub const MOST_KEPT_ROWS: usize = 16;
 
 const HEADER_WORDS: usize = 4;
 const ROW_WORDS: usize = 3 + AXES;
@@ -64,7 +67,7 @@ pub struct StepShape {
     output_tiles: [Tiles; 2],
     pub has_media: bool,
     pub readback: Readback,
-    /// Whether it runs on the plan of [`rewind`].
+    /// Whether it runs on the plan that can be rewound.
     pub is_kept: bool,
     /// How many of the program's ops it runs.
     pub ops: usize,
@@ -122,7 +125,7 @@ impl StepShape {
             },
             has_media: step.tokens.iter().any(|token| token.is_media()),
             readback: Readback::of(step, program.output_width()),
-            is_kept: rewind::is_kept(step, program),
+            is_kept: is_kept(step, program),
             ops: program.stores_end.filter(|_| asks_for_nothing).unwrap_or(program.ops.len()),
         }
     }
@@ -378,4 +381,9 @@ impl StepValidator {
         }
         Ok(())
     }
+}
+
+/// Whether a step runs on the plan that can be rewound.
+pub fn is_kept(step: &Step, program: &Program) -> bool {
+    !step.tentative.is_empty() && step.tokens.len() <= MOST_KEPT_ROWS && !program.cache.states.is_empty()
 }
