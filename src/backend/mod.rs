@@ -3,6 +3,7 @@
 pub mod changed;
 pub mod cpu;
 pub mod cuda;
+mod deterministic;
 mod readback;
 pub mod reference;
 mod results;
@@ -64,6 +65,11 @@ pub trait Device: Send {
     /// Whether the programs on it use the same memory for their activations.
     fn shares_scratch(&self) -> bool {
         false
+    }
+
+    /// The memory that a program takes, beside its activations, to be able to [rewind](Backend::rewind).
+    fn rewind_bytes(&self, _program: &Program, _limits: &Limits) -> u64 {
+        0
     }
 
     /// Uploads the weights that no other program on the device has, and allocates
@@ -136,6 +142,8 @@ pub struct Limits {
     pub cache_type: CacheType,
     /// Fills the activations with NaN before each step, so that a check sees what a kernel leaves unwritten.
     pub poison: bool,
+    /// Whether a row must get the same bits in any step, whatever that costs. On the CPU it always does.
+    pub deterministic: bool,
 }
 
 impl Limits {

@@ -29,7 +29,16 @@ impl Sequences {
         let count = self.lengths.len();
         let each = |group: &Group| if *group == Group::Recurrent { 2 } else { self.pages[0].len() };
         let pages = self.groups.iter().map(|group| count * each(group)).collect();
-        Limits { max_rows, max_spans: count, max_outputs, max_cells: self.max_cells, pages, cache_type, poison: false }
+        Limits {
+            max_rows,
+            max_spans: count,
+            max_outputs,
+            max_cells: self.max_cells,
+            pages,
+            cache_type,
+            poison: false,
+            deterministic: false,
+        }
     }
 
     /// Cuts a sequence back. Recurrent state cannot follow, so a length other than 0 serves only for timing.

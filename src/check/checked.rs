@@ -185,6 +185,10 @@ impl Device for CheckedDevice {
         self.device.shares_scratch()
     }
 
+    fn rewind_bytes(&self, program: &Program, limits: &Limits) -> u64 {
+        self.device.rewind_bytes(program, limits)
+    }
+
     fn driver(&self) -> String {
         self.device.driver()
     }

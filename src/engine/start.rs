@@ -178,6 +178,9 @@ impl Engine {
         for runner in worker.runners() {
             runner.sched.images_see_ahead = images_see_ahead;
         }
+        if let Some(target) = worker.runners().next() {
+            target.sched.stops_where_resent = !devices.main().is_host();
+        }
         let footprint = Footprint::new(worker.runners(), devices.main().is_host(), options);
         let shared_cache = worker.shared_cache.clone();
         let log = tracing::Span::current();

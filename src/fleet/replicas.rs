@@ -114,6 +114,10 @@ impl Device for MemoryQuota {
         self.device.shares_scratch()
     }
 
+    fn rewind_bytes(&self, program: &Program, limits: &Limits) -> u64 {
+        self.device.rewind_bytes(program, limits)
+    }
+
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         self.device.load(program, limits)
     }

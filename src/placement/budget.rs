@@ -54,6 +54,8 @@ pub struct Options {
     /// The engines that divide `ram_bytes` and `disk_bytes` among them.
     pub replicas: usize,
     pub draft_cache_type: CacheType,
+    /// As in [`Limits`].
+    pub deterministic: bool,
 }
 
 impl Default for Options {
@@ -72,6 +74,7 @@ impl Default for Options {
             similarity: 0.1,
             replicas: 1,
             draft_cache_type: CacheType::F16,
+            deterministic: false,
         }
     }
 }
@@ -220,11 +223,22 @@ impl Workload<'_> {
         let max_outputs = max_rows.min(slots + self.draft_rows(slots) + sched::SCORED_ROWS);
         let max_spans = slots;
         let cache_type = options.cache_type;
-        let shape = Limits { max_rows, max_spans, max_outputs, max_cells, pages: vec![], cache_type, poison: false };
+        let shape = Limits {
+            max_rows,
+            max_spans,
+            max_outputs,
+            max_cells,
+            pages: vec![],
+            cache_type,
+            poison: false,
+            deterministic: options.deterministic,
+        };
         let draft = |model: &Model| {
             let shape = Limits {
                 max_outputs: max_rows.min(slots * self.block_rows.max(1)),
                 cache_type: options.draft_cache_type,
+                // No draft changes a bit of a reply.
+                deterministic: false,
                 ..shape.clone()
             };
             // A draft grows while its sequence keeps the window before it.
@@ -251,6 +265,7 @@ fn encoder_limits(options: &Options, context: usize) -> Limits {
         pages: Vec::new(),
         cache_type: CacheType::F16,
         poison: false,
+        deterministic: options.deterministic,
     }
 }
 

@@ -135,7 +135,7 @@ impl Devices {
             let limits = stage_limits(stages, index, limits);
             let member = &self.members[*device];
             let pools = limits.each_pool_bytes(&program.cache).map(|bytes| member.allocation_bytes(bytes));
-            fixed[*device] += member.weight_bytes(program) + pools.sum::<u64>();
+            fixed[*device] += member.weight_bytes(program) + member.rewind_bytes(program, &limits) + pools.sum::<u64>();
             let known = scratch[*device];
             let own = member.allocation_bytes(activation_bytes(program, &limits));
             scratch[*device] = if member.shares_scratch() { own.max(known) } else { own + known };

@@ -30,6 +30,7 @@ impl Stateless {
             pages: Vec::new(),
             cache_type: CacheType::F16,
             poison: false,
+            deterministic: false,
         };
         Ok(Self {
             backend: load(device, program, &limits)?,

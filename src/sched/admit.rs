@@ -19,7 +19,7 @@ const LONGEST_HEADER: usize = 64;
 
 impl Sequence {
     /// The most cells that may come from the cache. The last token is computed for its logits.
-    fn reusable(&self) -> usize {
+    pub(super) fn reusable(&self) -> usize {
         if self.watched.cells.is_empty() { self.tokens.len() - 1 } else { self.watched.cells.start }
     }
 

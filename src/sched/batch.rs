@@ -148,7 +148,10 @@ impl Scheduler {
                 .take(self.config.step_rows)
                 .take_while(|token| token.is_media() == is_image);
             let start = sequence.tokens.len() - sequence.pending();
-            let most = alike.count();
+            let mut most = alike.count();
+            if self.stops_where_resent && !is_image && !sequence.is_replying && sequence.reusable() > start {
+                most = most.min(sequence.reusable() - start);
+            }
             if most <= 1 || self.cache.recurrent_group().is_none() {
                 return most;
             }

@@ -169,6 +169,9 @@ pub struct Scheduler {
     pub images_see_ahead: bool,
     /// Whether a sequence stops before each image until [`Self::supply_image`].
     pub awaits_images: bool,
+    /// Whether a prompt's step ends where the same prompt would resume from the cache. What follows is then computed in
+    /// the same steps both times, which a device needs whose rounding depends on them.
+    pub stops_where_resent: bool,
 }
 
 impl Scheduler {
@@ -179,6 +182,7 @@ impl Scheduler {
             only: None,
             images_see_ahead: true,
             awaits_images: false,
+            stops_where_resent: false,
             config,
             cache,
             queue: VecDeque::new(),

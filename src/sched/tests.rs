@@ -538,3 +538,17 @@ fn outline_shows_each_branch_from_where_it_leaves() {
     ]);
     assert_eq!((serde_json::json!(branches), count), (expected, 2));
 }
+
+#[test]
+fn a_prompt_stops_where_its_resend_resumes() {
+    for groups in KINDS {
+        let mut fake = roomy(groups);
+        fake.sched.stops_where_resent = true;
+        let prompt = text(1, 100);
+        fake.submit(job(&prompt), 5);
+        fake.step(false);
+        assert_eq!(fake.sched.active[0].pending(), 1, "{groups:?}");
+        fake.drain();
+        assert_eq!(fake.ask(job(&prompt)).reused, prompt.len() - 1, "{groups:?}");
+    }
+}

@@ -1,6 +1,7 @@
 //! What the unit tests share: the reference models and the rule for skipping.
 
 pub mod card;
+pub mod deterministic;
 pub mod faulty;
 pub mod few_rows;
 pub mod partial_steps;

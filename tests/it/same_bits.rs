@@ -1,22 +1,23 @@
-//! On the CPU, how a prompt's cells came about changes no bit of a reply.
+//! On the CPU, and on a GPU with `--deterministic`, how a prompt's cells came about changes no bit of a reply.
 
 use serde_json::{Value, json};
 
 use crate::support::{Server, fixture, start_file_on, tokens, with};
 
-fn assert_same_bits(model: &str) {
+fn assert_same_bits(device: &str, model: &str, length: usize) {
     let folder = tempfile::tempdir().unwrap();
     let start = |flags: &[&str]| {
         let common = ["-c", "2048", "--slot-save-path", folder.path().to_str().unwrap()];
-        start_file_on("cpu", model, &[&common, flags].concat()).unwrap()
+        let flag: &[&str] = if device == "cpu" { &[] } else { &["--deterministic"] };
+        start_file_on(device, model, &[&common, flag, flags].concat()).unwrap()
     };
     // The repeats let the context draft.
-    let prompt = [tokens(1, 330), tokens(1, 300)].concat();
+    let prompt = [tokens(1, length + 30), tokens(1, length)].concat();
     let request = json!({"prompt": prompt, "n_predict": 16, "seed": 5, "n_probs": 3, "ignore_eos": true, "id_slot": 0});
     let ask = |server: &Server| server.ok("/completion", &request)["completion_probabilities"].take();
 
     let plain = start(&["--spec-type", "none"]);
-    plain.ok("/completion", &with(&request, json!({"prompt": prompt[..411], "n_predict": 1})));
+    plain.ok("/completion", &with(&request, json!({"prompt": prompt[..length * 137 / 100], "n_predict": 1})));
     plain.slot_action(0, "save", "slot");
     let expected = ask(&plain);
     assert_eq!(expected.as_array().map(Vec::len), Some(16));
@@ -27,7 +28,7 @@ fn assert_same_bits(model: &str) {
     assert_eq!(ask(&drafted), expected, "{model}, restored and drafted");
 
     let chunked = start(&["-b", "50", "-ub", "50", "-t", "3"]);
-    let neighbour = json!({"prompt": tokens(2, 200), "n_predict": 20, "ignore_eos": true, "id_slot": 1});
+    let neighbour = json!({"prompt": tokens(2, length * 2 / 3), "n_predict": 20, "ignore_eos": true, "id_slot": 1});
     let found: Value = std::thread::scope(|scope| {
         scope.spawn(|| chunked.ok("/completion", &neighbour));
         ask(&chunked)
@@ -38,6 +39,22 @@ fn assert_same_bits(model: &str) {
 #[test]
 fn every_kind_of_model_gives_the_same_bits_cold_cached_restored_chunked_batched_and_drafted() {
     for model in ["llama", "gemma3", "gemma4", "gpt-oss", "mamba", "mamba2", "qwen35", "qwen3next"] {
-        assert_same_bits(&fixture(&format!("{model}.gguf")));
+        assert_same_bits("cpu", &fixture(&format!("{model}.gguf")), 300);
+    }
+}
+
+#[test]
+fn so_does_a_gpu_that_is_asked_to() {
+    assert_same_bits("cuda", &fixture("qwen35.gguf"), 30);
+}
+
+#[test]
+fn a_gpu_answers_the_same_request_with_the_same_bits_unasked() {
+    for (device, model) in [("cuda", "llama"), ("cuda", "gemma3"), ("wgpu", "llama"), ("wgpu", "qwen35")] {
+        let Some(server) = start_file_on(device, &fixture(&format!("{model}.gguf")), &["-c", "512"]) else { continue };
+        let request = json!({"prompt": tokens(1, 50), "n_predict": 4, "seed": 5, "n_probs": 3, "ignore_eos": true});
+        let [first, second] = [(); 2].map(|()| server.ok("/completion", &request));
+        assert_eq!(second["timings"]["cache_n"], 49, "{model} on {device}");
+        assert_eq!(first["completion_probabilities"], second["completion_probabilities"], "{model} on {device}");
     }
 }

@@ -57,6 +57,12 @@ struct Submitted {
     end: Option<Event>,
 }
 
+/// The plan of the arena in which a step can be rewound, if the program has recurrent state.
+pub fn rewind_plan(program: &Program, limits: &Limits) -> Option<Plan> {
+    let fusable = attend::fusable(program);
+    rewind::plan(program, limits, |op| fusable[op])
+}
+
 impl Loaded {
     pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits, tuning: LaunchShapes) -> Result<Self> {
         let _turn = queue.take_turn()?;
@@ -64,7 +70,7 @@ impl Loaded {
         let mut resources = Resources::new(queue.clone());
         let fusable = attend::fusable(program);
         let plan = Plan::with_fusions(program, limits.max_rows, limits.max_outputs, |op| fusable[op]);
-        let kept = match rewind::plan(program, limits, |op| fusable[op]) {
+        let kept = match rewind_plan(program, limits) {
             Some(plan) => Some((Memory::new(context, 4 * plan.floats)?, plan)),
             None => None,
         };

@@ -90,10 +90,14 @@ impl Device for Cuda {
         true
     }
 
+    fn rewind_bytes(&self, program: &Program, limits: &Limits) -> u64 {
+        loaded::rewind_plan(program, limits).map_or(0, |plan| memory::allocation_bytes(4 * plan.floats as u64))
+    }
+
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         super::uncached::load(program, limits, |program, limits| {
             let queue = if program.gives_way { &self.side_queue } else { &self.queue };
-            Ok(Box::new(loaded::Loaded::new(queue, program, limits, self.shapes)?))
+            Ok(super::deterministic::wrap(loaded::Loaded::new(queue, program, limits, self.shapes)?, program, limits))
         })
     }
 

@@ -99,7 +99,7 @@ impl Device for Wgpu {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         super::uncached::load(program, limits, |program, limits| {
-            Ok(Box::new(loaded::Loaded::new(self.gpu.clone(), program, limits)?))
+            Ok(super::deterministic::wrap(loaded::Loaded::new(self.gpu.clone(), program, limits)?, program, limits))
         })
     }
 }

@@ -53,6 +53,12 @@ fn every_model_matches_transformers() {
 }
 
 #[test]
+fn deterministic_steps_of_any_size_have_the_bits_of_single_rows() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    crate::testing::deterministic::assert_deterministic(&device);
+}
+
+#[test]
 fn few_rows_have_the_bits_of_single_ones() {
     let Some(device) = open(None, u64::MAX) else { return };
     let models = ["gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "quantised/llama-q4_k_m"];

@@ -57,6 +57,9 @@ pub struct EngineArgs {
     /// The share of a prompt that a slot must hold to be chosen for it; 0 chooses by least recent use alone
     #[arg(long, visible_alias = "sps", default_value_t = Options::default().similarity, value_name = "SHARE")]
     slot_prompt_similarity: f32,
+    /// On a GPU, give a reply the same bits under any batching and caching, as the CPU does; prompts take far longer
+    #[arg(long, env = "LLAMA_ARG_DETERMINISTIC", value_parser = BoolishValueParser::new())]
+    deterministic: bool,
     #[command(flatten)]
     pub model: ModelArgs,
     #[command(flatten)]
@@ -82,6 +85,7 @@ impl EngineArgs {
             disk: self.cache_disk.clone(),
             disk_bytes: self.cache_disk_size << 20,
             swa_full: self.swa_full,
+            deterministic: self.deterministic,
             similarity: self.slot_prompt_similarity,
             draft_cache_type: self.companions.draft_cache_type(),
             ..defaults

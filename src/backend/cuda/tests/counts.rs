@@ -285,3 +285,15 @@ fn a_graph_in_use_outlasts_a_flood_of_other_shapes() {
     assert!(made >= crate::backend::cuda::graphs::MAX_GRAPHS);
     assert_eq!(captures(2, 2), 1, "the graph that went unused for longest is gone");
 }
+
+#[test]
+fn placement_is_told_of_the_arena_for_rewinding() {
+    let device = simulated();
+    for (name, is_recurrent) in [("qwen35", true), ("llama", false)] {
+        let program = crate::testing::test_program(name);
+        let limits = Sequences::new(&program.cache, 1, 64, 0).limits(64, 4, CacheType::F16);
+        let loading = count(|| _ = device.load(&program, &limits).unwrap());
+        let told = device.rewind_bytes(&program, &limits);
+        assert_eq!(calls(&loading, "allocate").any(|line| line.reserved == told), is_recurrent, "{name}: {told}");
+    }
+}

@@ -68,6 +68,11 @@ fn few_rows_have_the_bits_of_single_ones_in_every_op() {
 }
 
 #[test]
+fn deterministic_steps_of_any_size_have_the_bits_of_single_rows() {
+    crate::testing::deterministic::assert_deterministic(&simulated());
+}
+
+#[test]
 fn a_rewound_state_is_that_of_a_shorter_step() {
     for name in ["mamba", "mamba2", "qwen3next"] {
         assert_rewinds(&simulated(), name);
