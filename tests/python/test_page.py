@@ -33,6 +33,16 @@ SLOW_MODEL = """() => {
   };
 }"""
 
+# The texts in the database. A read waits for every write that was asked for before it.
+STORED_TEXTS = """() => new Promise((resolve) => {
+  indexedDB.open("segno").onsuccess = ({ target: { result: database } }) => {
+    database.transaction("messages").objectStore("messages").getAll().onsuccess = ({ target: { result: messages } }) => {
+      database.close();
+      resolve(messages.map(({ text }) => text));
+    };
+  };
+})"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -64,6 +74,12 @@ def new_tab(context):
 @pytest.fixture
 def page(context):
     return new_tab(context)
+
+
+def reload(page):
+    """A browser drops the writes that are under way, which a test can outrun and a person cannot."""
+    page.evaluate(STORED_TEXTS)
+    page.reload()
 
 
 def steer(page, **fields):
@@ -220,6 +236,20 @@ def test_two_tabs_on_one_conversation_lose_nothing(context, page):
     shows(other, "first", "Fine.", "here", "Fine.")
 
 
+def test_a_reply_is_shown_though_the_page_closed_before_its_head_was_stored(page):
+    script(page, "Fine.")
+    chat(page, "first")
+    point_at_question = """async () => {
+      const store = await import("./ui/store.js");
+      const [head] = await store.listHeads();
+      const [question] = await store.readMessages(head.id);
+      await store.writeHead(head, { current: question.id });
+    }"""
+    page.evaluate(point_at_question)
+    page.reload()
+    shows(page, "first", "Fine.")
+
+
 def test_a_file_of_version_1_is_imported_and_exported_whole(page):
     file = TESTS / "formats/conversation-v1.json"
     for old, new, words in [('"version": 1', '"version": 2', "newer"), ('"parent": 2', '"parent": 3', "damaged")]:
@@ -236,7 +266,7 @@ def test_a_file_of_version_1_is_imported_and_exported_whole(page):
 def test_what_the_first_release_stored_is_migrated_once(page):
     page.evaluate("text => sessionStorage.setItem('chat', text)", (TESTS / "formats/page-v0.json").read_text())
     for _ in range(2):
-        page.reload()
+        reload(page)
         shows(page, "Name a colour.", "Red.", "Another?", "")
     expect(page.locator("#list .title")).to_have_text(["Name a colour."])
 
@@ -273,7 +303,7 @@ def test_settings_and_the_chosen_model_reach_the_request(page):
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Temperature").fill("0")
     page.keyboard.press("Enter")
-    page.reload()
+    reload(page)
     chat(page, "first")
     assert contents(bodies[0]) == ["Be brief.", "first"] and bodies[0]["messages"][0]["role"] == "system"
     assert (bodies[0]["model"], bodies[0]["temperature"]) == ("tiny", 0) and "top_p" not in bodies[0]
@@ -285,7 +315,7 @@ def test_large_photos_outlast_a_reload(page):
     expect(page.get_by_alt_text("Remove this image")).to_have_count(2)
     chat(page, "look")
     assert [part["type"] for part in contents(bodies[0])[0]] == ["image_url", "image_url", "text"]
-    page.reload()
+    reload(page)
     shows(page, "look", "Noise.")
     for index in range(2):
         expect(page.get_by_alt_text("An attached image").nth(index)).to_have_js_property("naturalWidth", 940)
@@ -303,7 +333,7 @@ def test_editing_and_regenerating_keep_the_other_branch_even_with_the_server_dow
     page.get_by_label("Edited message").fill("other")
     page.keyboard.press("Enter")
     wait_for_reply(page)
-    page.reload()
+    reload(page)
     shows(page, "other", "Fine.")
     button(page, "Previous branch").click()
     shows(page, "first", "Fine.", "second", "Fine.")
@@ -319,7 +349,11 @@ def test_a_reload_keeps_half_a_reply_and_the_draft(page):
     page.locator("#file").set_input_files(TESTS / "models/image-a.png")
     expect(page.get_by_alt_text("Remove this image")).to_be_visible()
     page.keyboard.type("a draft")
-    page.reload()
+    for _ in range(600):
+        if "Half a" in page.evaluate(STORED_TEXTS):
+            break
+        page.wait_for_timeout(100)
+    reload(page)
     shows(page, "go on", "Half a")
     expect(page.locator(".ending")).to_contain_text("interrupted")
     expect(box(page)).to_have_value("a draft")
@@ -335,7 +369,7 @@ def test_a_reply_that_never_began_is_not_sent_as_a_turn(page):
     page.evaluate(SLOW_MODEL)
     say(page, "first")
     expect(page.locator("#list .title")).to_have_text("first")
-    page.reload()
+    reload(page)
     bodies = script(page, "Fine.")
     chat(page, "second")
     assert contents(bodies[0]) == ["first", "second"]
@@ -365,7 +399,7 @@ def test_a_bad_file_and_a_long_message_are_refused_and_spoil_nothing(page):
     assert contents(bodies[-1]) == ["first", "Fine.", "second"]
     answer_dialog(page)
     button(page.locator(".user").last, "Delete").click()
-    page.reload()
+    reload(page)
     shows(page, "first", "Fine.")
 
 
@@ -428,6 +462,7 @@ def test_a_double_click_sends_escape_closes_only_an_edit_and_tab_reaches_send(pa
     expect(page.get_by_label("Edited message")).to_be_hidden()
     page.evaluate("give('Whole.'), end()")
     shows(page, "first", "Whole.")
+    expect(button(page, "Stop")).to_be_hidden()
     expect(page.locator(".ending")).to_be_hidden()
     box(page).fill("second")
     page.keyboard.press("Tab")

@@ -27,7 +27,11 @@ export class Conversation {
 
   static async load(id) {
     const head = await store.readHead(id);
-    return head && new Conversation(head, await store.readMessages(id));
+    if (!head) return;
+    const conversation = new Conversation(head, await store.readMessages(id));
+    // The page may have closed between storing a message and storing the head.
+    conversation.head.current = conversation.lastAfter(conversation.messages.has(head.current) ? head.current : null);
+    return conversation;
   }
 
   /** A conversation is listed from its first message on. */
@@ -75,14 +79,21 @@ export class Conversation {
     return [...(first?.text ?? "").trim().replace(/\s+/g, " ").slice(0, 2 * TITLE_LENGTH)].slice(0, TITLE_LENGTH).join("") || "Untitled";
   }
 
-  save(message) {
-    if (this.messages.has(message.id)) store.writeMessage(message);
+  /** Resolves once this change, and so every earlier one, is stored. */
+  async save(message) {
+    if (this.messages.has(message.id)) await store.writeMessage(message);
   }
 
-  /** Shows the latest branch that goes through a message, or through any if `id` is null. */
+  /** The end of the latest branch that goes through a message, or through any if `id` is null. */
+  lastAfter(id) {
+    let last = id;
+    while (this.children(last).length) last = this.children(last).at(-1).id;
+    return last;
+  }
+
+  /** Shows that branch. */
   choose(id) {
-    for (let child; (child = this.children(id).at(-1)); ) id = child.id;
-    this.update({ current: id });
+    this.update({ current: this.lastAfter(id) });
   }
 
   /** A message and all that follow it, in any branch. */

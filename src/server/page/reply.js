@@ -45,7 +45,8 @@ export async function write(conversation, reply, onChange) {
   }
   clearInterval(saving);
   removeEventListener("pagehide", save);
-  save();
+  // What is shown as finished is stored.
+  await save();
   if (conversation.running === controller) Object.assign(conversation, { running: null, writing: null });
   onChange();
   return failure;
