@@ -9,7 +9,7 @@ use super::rounding::round_to_bf16;
 use super::simd::{STRIPS, Simd, prefetch};
 use crate::quant::DType;
 
-/// Bytes of each strip in a slab. While one slab is used, the next is requested for the L2 cache.
+/// Bytes of each strip in a slab. While its first band passes, the next slab is requested for the L2 cache.
 const SLAB_BYTES: usize = 4096;
 /// How many bytes ahead a strip is requested for the L1 cache.
 const NEAR: usize = 512;
@@ -96,13 +96,11 @@ pub fn multiply<S: Simd>(s: S, dtype: DType, panel: Panel, x: Input, sums: &mut 
     }
 }
 
-/// A slab of the panel, and what of the next one a band requests from memory meanwhile.
 #[derive(Clone, Copy)]
 struct Slab<'a> {
     panel: Panel<'a>,
-    ahead: *const u8,
-    /// Bytes that the request advances with each field.
-    pace: usize,
+    /// Whether it is in the L1 cache. Requests would then only take a sixth of the time from the multiply-adds.
+    is_cached: bool,
 }
 
 fn walk<S: Simd, F: Field>(s: S, panel: Panel, x: Input, sums: &mut [f32]) {
@@ -117,9 +115,7 @@ fn walk<S: Simd, F: Field>(s: S, panel: Panel, x: Input, sums: &mut [f32]) {
             for start in (0..panel.strip_bytes).step_by(SLAB_BYTES) {
                 let strip_bytes = SLAB_BYTES.min(panel.strip_bytes - start);
                 let bytes = &panel.bytes[start..];
-                let ahead = bytes.as_ptr().wrapping_add(strip_bytes);
-                let pace = field_bytes.div_ceil(bands);
-                let mut slab = Slab { panel: Panel { bytes, strip_bytes, ..panel }, ahead, pace };
+                let mut slab = Slab { panel: Panel { bytes, strip_bytes, ..panel }, is_cached: false };
                 let mut row = 0;
                 for band in 0..bands {
                     let count = (rows - row).div_ceil(bands - band);
@@ -135,7 +131,7 @@ fn walk<S: Simd, F: Field>(s: S, panel: Panel, x: Input, sums: &mut [f32]) {
                         _ => unreachable!("no band has {count} rows"),
                     }
                     row += count;
-                    slab.ahead = slab.ahead.wrapping_add(strip_bytes / field_bytes * pace);
+                    slab.is_cached = true;
                 }
             }
         },
@@ -158,7 +154,7 @@ fn add_band<S: Simd, F: Field, const R: usize>(s: S, slab: Slab, x: Input, sums:
 #[inline(always)]
 fn add_block<S: Simd, F: Field, const R: usize, const V: usize>(
     s: S,
-    Slab { panel, ahead, pace }: Slab,
+    Slab { panel, is_cached }: Slab,
     first: usize,
     x: Input,
     sums: &mut [f32],
@@ -175,12 +171,16 @@ fn add_block<S: Simd, F: Field, const R: usize, const V: usize>(
         }
     }
     for field in 0..fields {
+        if !is_cached {
+            for v in 0..V {
+                let here = panel.bytes.as_ptr().wrapping_add((first + v) * panel.spacing + field * field_bytes);
+                prefetch::<2>(here.wrapping_add(panel.strip_bytes));
+                prefetch::<1>(here.wrapping_add(NEAR));
+            }
+        }
         let mut weights = [s.splat(0.0); V];
         for v in 0..V {
-            let strip = (first + v) * panel.spacing;
-            prefetch::<2>(ahead.wrapping_add(strip + field * pace));
-            let at = strip + field * field_bytes;
-            prefetch::<1>(panel.bytes.as_ptr().wrapping_add(at + NEAR));
+            let at = (first + v) * panel.spacing + field * field_bytes;
             // SAFETY: the last strip's end was checked above.
             weights[v] = F::load(s, unsafe { panel.bytes.get_unchecked(at..at + field_bytes) });
         }
