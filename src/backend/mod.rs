@@ -166,6 +166,11 @@ pub trait Backend: Send {
 
     fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>>;
 
+    /// Whether `submit` returns while the device still works, so that a second step in flight keeps it busy.
+    fn overlaps_steps(&self) -> bool {
+        false
+    }
+
     /// Sets the recurrent state of each of these tentative spans of the last step to what it was after so many of the span's
     /// rows, without reading a weight. Says whether it could; if not, those states hold anything.
     fn rewind(&mut self, _lengths: &[(usize, usize)]) -> Result<bool> {

@@ -16,6 +16,8 @@ pub struct Readback {
     /// How many runs of each output's logits are picked; perhaps none.
     pub runs: usize,
     pub summaries: bool,
+    /// Whether the summaries are those of drawn tokens.
+    pub draws: bool,
 }
 
 /// Where on the device a result lies.
@@ -48,7 +50,13 @@ impl Readback {
     pub fn of(step: &Step, width: usize) -> Self {
         let outputs = step.outputs.len();
         let runs = (0..outputs).filter_map(|output| runs_of(step, output, width)).max();
-        Self { outputs, all_logits: runs.is_none(), runs: runs.unwrap_or(0), summaries: step.wants_summaries() }
+        Self {
+            outputs,
+            all_logits: runs.is_none(),
+            runs: runs.unwrap_or(0),
+            summaries: step.wants_summaries(),
+            draws: !step.samplings.is_empty(),
+        }
     }
 
     /// The outputs that are sent whole though others are not.

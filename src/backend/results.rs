@@ -20,7 +20,7 @@ pub struct Ticket {
 pub struct Results<'a> {
     /// `[outputs][vocabulary]`
     pub logits: &'a mut [f32],
-    /// One for each output if any wants a token or a score, and otherwise none.
+    /// One for each output if any wants a token, a draw or a score, and otherwise none.
     pub summaries: Vec<Summary>,
     /// One for each of [`Step::hidden`]. They stay on the device.
     pub hidden: Vec<Arc<dyn RowBlock>>,
@@ -30,12 +30,18 @@ pub struct Results<'a> {
 #[derive(Debug, Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Summary {
-    /// The token with the largest logit, a tie going to the lower.
+    /// The token with the largest logit, a tie going to the lower; or the one that was drawn.
     pub best: u32,
     /// The logarithm of the sum of the logits' exponentials. A logit less this is a log-probability.
     pub log_total: f32,
     /// The log-probability of the token that is scored, if one is.
     pub score: f32,
+}
+
+impl Summary {
+    pub fn of_drawn(token: Token) -> Self {
+        Self { best: token.0, ..Self::default() }
+    }
 }
 
 /// What a backend keeps for each step in flight.

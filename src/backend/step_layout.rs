@@ -4,12 +4,12 @@
 //! |---|---|
 //! | 4 | The number of rows, of outputs and of runs to pick, and where the spans are listed |
 //! | rows, 6 times | The token; the position on each axis; whether it is a media token; where its span's first tile is |
-//! | outputs, twice | Its row; the token that it scores |
+//! | outputs, twice | Its row; the token that it scores, or where its sampling is |
 //! | rows, for each group | The row's place in the pool |
 //! | 9 for each tile | The narrow tiles, the wide ones, and in a step of few rows one for each row |
 //! | spans | Where the span's first tile is |
 //! | spans times groups | Where the span's page table would list page 0 |
-//! | The rest | The page tables |
+//! | The rest | The page tables, and then any samplings |
 //!
 //! Everything up to the list of spans is at an offset that the shape alone decides.
 
@@ -45,6 +45,7 @@ pub const WIDE_ROWS: usize = 64;
 /// In a step of at most this many rows, each row gets the very bits that it would have alone.
 pub const FEW_ROWS: usize = NARROW_ROWS;
 const TILE_WORDS: usize = size_of::<Tile>() / 4;
+const SAMPLING_WORDS: usize = size_of::<Sampling>() / 4;
 const NO_STATE: u32 = u32::MAX;
 
 /// The narrow or the wide tiles.
@@ -86,7 +87,7 @@ pub fn max_wide_tiles(limits: &Limits) -> usize {
 pub fn max_words(limits: &Limits) -> usize {
     let (groups, spans) = (limits.pages.len(), limits.max_spans);
     let tables = spans * (1 + groups * (1 + limits.max_cells.div_ceil(PAGE_CELLS)));
-    let fixed = HEADER_WORDS + (ROW_WORDS + groups) * limits.max_rows + 2 * limits.max_outputs;
+    let fixed = HEADER_WORDS + (ROW_WORDS + groups) * limits.max_rows + (2 + SAMPLING_WORDS) * limits.max_outputs;
     fixed + TILE_WORDS * (spans + max_wide_tiles(limits) + FEW_ROWS) + tables
 }
 
@@ -297,6 +298,10 @@ impl StepShape {
             pages_at += table.pages.len();
         }
         words.extend(tables.flat_map(|table| &table.pages).map(|page| page.0));
+        for (output, sampling) in step.samplings.iter().enumerate() {
+            words[self.scored_at() + output] = words.len() as u32;
+            words.extend(bytemuck::cast::<Sampling, [u32; SAMPLING_WORDS]>(*sampling));
+        }
     }
 }
 
@@ -334,6 +339,9 @@ impl StepValidator {
             && step.spans.len() <= limits.max_spans
             && step.spans.iter().all(|span| span.start + span.rows.len() <= limits.max_cells);
         ensure!(fits, "a step of {rows} rows is outside the limits that the model was loaded with");
+        let is_drawable = |sampling: &Sampling| (1..=MOST_TOP_K).contains(&(sampling.top_k as usize));
+        let draws_all = step.samplings.len() == step.outputs.len() && step.samplings.iter().all(is_drawable);
+        ensure!(step.samplings.is_empty() || draws_all, "a step draws for all outputs, with top_k up to {MOST_TOP_K}");
         self.check_lookups(step, program.output_width())?;
         self.check_pages(step, &program.cache)?;
         for input in &step.inputs {

@@ -110,9 +110,7 @@ impl Cache {
     /// Takes note that a hold has `cells`, without publishing them, and lets go of every page that it needs no more.
     pub fn settle(&mut self, hold: &mut Hold, cells: usize) {
         hold.cells = cells;
-        if let Some((group, state)) = self.recurrent_group().zip(hold.previous_state.take()) {
-            self.store.release(group, state);
-        }
+        self.release_previous_state(hold);
         for (group, table) in hold.tables.iter_mut().enumerate() {
             // Rejected drafts may have had pages of their own.
             let reached = (cells.div_ceil(PAGE_CELLS) - table.first).min(table.pages.len());
@@ -124,6 +122,12 @@ impl Cache {
                 self.store.release(group, page);
             }
             table.first += behind;
+        }
+    }
+
+    fn release_previous_state(&mut self, hold: &mut Hold) {
+        if let Some((group, state)) = self.recurrent_group().zip(hold.previous_state.take()) {
+            self.store.release(group, state);
         }
     }
 
@@ -178,6 +182,15 @@ impl Cache {
             self.store.hold(group, page);
         }
         hold.clone()
+    }
+
+    /// A trial on the `cells` that a hold has after its step, which is already submitted. A device takes calls in order, so
+    /// the state that this step starts from can be given out again, and a sequence never needs more than two.
+    pub fn after_step(&mut self, hold: &mut Hold, cells: usize) -> Hold {
+        self.release_previous_state(hold);
+        let mut trial = self.trial(hold);
+        self.settle(&mut trial, cells);
+        trial
     }
 
     /// Leaves a sequence's cells in the tree, with a checkpoint at their end. The last message of its prompt ends at

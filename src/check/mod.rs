@@ -22,7 +22,7 @@ use crate::backend::reference::Reference;
 use crate::backend::sequences::Sequences;
 use crate::backend::{Backend, Device, Limits, Results, Summary};
 use crate::error::{Result, ensure};
-use crate::program::{Embed, OpKind, PageId, Program, Step};
+use crate::program::{Embed, OpKind, PageId, Program, Sampling, Step};
 
 impl cases::Case {
     /// The device's worst error as a share of the tolerance, or why it fails.
@@ -101,6 +101,9 @@ impl cases::Case {
                 step.outputs.retain(|row| row % 11 != 5);
             }
             step.wants = self.wants.iter().copied().cycle().take(step.outputs.len()).collect();
+            for sampling in self.samplings.iter().cycle().take(step.outputs.len()) {
+                step.samplings.push(Sampling { uniform: rng.f32(), ..*sampling });
+            }
             steps.push(step);
         }
         let rows = steps.iter().map(|step| step.tokens.len()).max().unwrap_or(1);
@@ -171,6 +174,11 @@ fn check_summaries(found: &[Summary], logits: &[f32], step: &Step) -> Result<()>
     }
     ensure!(found.len() == step.outputs.len(), "{} summaries of {} outputs", found.len(), step.outputs.len());
     for (output, (found, row)) in found.iter().zip(logits.chunks(logits.len() / found.len())).enumerate() {
+        if let Some(sampling) = step.samplings.get(output) {
+            let drawn = sampling.token(row).0;
+            ensure!(found.best == drawn, "output {output}: token {} where {drawn} is expected", found.best);
+            continue;
+        }
         let largest = row.iter().copied().fold(f32::MIN, f32::max);
         let best = row.iter().position(|&logit| logit == largest);
         let sum: f64 = row.iter().map(|&logit| f64::from(logit - largest).exp()).sum();

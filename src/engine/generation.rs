@@ -13,6 +13,7 @@ use super::status::{Counters, Served, Status, log_end, why_stopped};
 use crate::Token;
 use crate::error::{Error, Result};
 use crate::media::PromptImages;
+use crate::program::Sampling;
 use crate::sample::{Draw, Sampled, Sampler, TextStream};
 use crate::sched::{Admission, RequestId, SequenceId};
 use crate::text::Tokenizer;
@@ -144,6 +145,12 @@ impl Generation {
     pub fn logits_needed(&self, later: usize) -> Option<usize> {
         let mut samplers = self.completions.iter().filter_map(|own| own.sampler.as_ref());
         samplers.try_fold(0, |most, sampler| Some(sampler.logits_needed(later)?.max(most)))
+    }
+
+    /// See [`Sampler::on_device`]. There is none for a completion's last token, which no step follows.
+    pub fn sampling(&self, index: usize, later: usize) -> Option<Sampling> {
+        let Completion { sampler, timings, .. } = &self.completions[index];
+        sampler.as_ref().filter(|_| timings.generated + later + 1 < self.max_tokens)?.on_device(later)
     }
 
     /// What a completion has sampled last.

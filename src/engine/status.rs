@@ -131,6 +131,9 @@ pub struct Counters {
     pub steps: u64,
     /// The sum over steps of the sequences in them.
     pub sequences_in_steps: u64,
+    /// Those that were submitted before the step before them was read, and more such that were thrown away.
+    pub early_steps: u64,
+    pub wasted_steps: u64,
     pub longest_sequence: usize,
     pub preemptions: u64,
     pub drafts: u64,

@@ -450,3 +450,35 @@ fn a_slow_grammar_holds_up_only_its_own_request() {
         assert_eq!((slow.tokens(), slow.finish), (unhindered.tokens(), Finish::End), "{name}");
     }
 }
+
+/// Seeded replies to several prompts at once, one of which ends at a stop token, and what the engine has counted.
+fn sampled_replies(engine: &Engine) -> (Vec<Reply>, status::Counters) {
+    let request = |seed: u32, length: usize| {
+        let params = Params { seed, ignore_eos: true, ..Params::default() };
+        let prompt = text(seed.into(), 20 + seed as usize);
+        let sampler = Sampler::new(&params, &engine.tokenizer, None, &prompt).unwrap();
+        Request { max_tokens: Some(length), ..Request::new(prompt, sampler) }
+    };
+    let mut replies = Vec::from(
+        [(1, 70), (2, 9), (3, 40)].map(|(seed, length)| engine.begin(request(seed, length))).map(|wait| wait()),
+    );
+    let stop_tokens = vec![replies[0].tokens()[30]];
+    replies.push(engine.begin(Request { stop_tokens, ..request(1, 70) })());
+    // All that the stopped reply has computed is cached, and no more.
+    let follow_up = [text(1, 21), replies[3].tokens(), text(4, 5)].concat();
+    replies.push(engine.ask(&follow_up));
+    (replies, engine.status().counters)
+}
+
+#[test]
+fn running_ahead_changes_no_reply() {
+    for name in KINDS {
+        let (expected, plain) = sampled_replies(&start(name, &options()));
+        let card = Card::boxed("card:0", 1 << 30, |_| Ok(()));
+        let devices = |_: &Model| Devices::new(vec![card], || DeviceId::Cpu.open(Some(1)), Offload::default()).unwrap();
+        let (found, counters) = sampled_replies(&start_with(&fixture(&format!("{name}.gguf")), &options(), devices));
+        assert_eq!(found, expected, "{name}");
+        assert_eq!(plain.early_steps, 0);
+        assert!(counters.early_steps > 60 && counters.wasted_steps <= 1, "{name}: {counters:?}");
+    }
+}

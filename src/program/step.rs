@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Embed, Lookup, OpKind, PAGE_CELLS, PageId, Program, Rows};
+use super::{Embed, Lookup, OpKind, PAGE_CELLS, PageId, Program, Rows, Sampling};
 use crate::Token;
 use crate::error::Result;
 
@@ -32,6 +32,8 @@ pub struct Step {
     pub outputs: Vec<u32>,
     /// What the host needs of each of `outputs`. Where the list ends, it needs all the logits.
     pub wants: Vec<Want>,
+    /// One for each output, or none. Each summary then holds only the token that is drawn, from the shortlist.
+    pub samplings: Vec<Sampling>,
     pub hidden: Vec<HiddenRows>,
     pub inputs: Vec<InputRows>,
     pub chained: Vec<ChainedToken>,
@@ -132,8 +134,7 @@ impl dyn RowBlock {
     }
 }
 
-/// Replaces a row's token by one that the host need not have seen: the best of an output of the step before, which
-/// wanted it.
+/// Replaces a row's token by one that the host need not have seen: the one in a summary of the step before.
 #[derive(Debug, Clone, Copy)]
 pub struct ChainedToken {
     pub row: usize,
@@ -180,7 +181,7 @@ impl Step {
     }
 
     pub fn wants_summaries(&self) -> bool {
-        self.wants.iter().any(|want| matches!(want, Want::Token | Want::Score { .. }))
+        !self.samplings.is_empty() || self.wants.iter().any(|want| matches!(want, Want::Token | Want::Score { .. }))
     }
 
     /// Gives every row of an input.

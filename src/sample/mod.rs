@@ -3,6 +3,7 @@
 mod budget;
 mod candidates;
 mod constraint;
+mod device;
 mod feedback;
 mod gbnf;
 mod infill;

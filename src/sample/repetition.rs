@@ -56,6 +56,10 @@ impl History {
         }
     }
 
+    pub fn penalises(&self) -> bool {
+        self.penalty_window > 0
+    }
+
     /// The most tokens that `penalise` lowers, now or after `later` more, unless it may raise one.
     pub fn lowered(&self, params: &Params, later: usize) -> Option<usize> {
         let lowers = params.repeat_penalty >= 1.0 && params.frequency_penalty >= 0.0 && params.presence_penalty >= 0.0;

@@ -495,3 +495,55 @@ fn reasoning_is_ended_after_its_tokens_in_all_its_blocks_and_never_inside_a_char
     );
     assert_eq!(budgeted(0, &[b"a", b" ", open, b"b"]), "a <think>b");
 }
+
+#[test]
+fn a_device_draws_what_the_host_does() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut drawn = std::collections::BTreeSet::new();
+    for seed in 0..200 {
+        let settings = json!({
+            "seed": seed,
+            "top_k": random.i32(1..=128),
+            "top_p": random.choice([1.0, 0.95, 0.3]),
+            "min_p": random.choice([0.0, 0.05, 0.9]),
+            "temperature": random.choice([0.0, 0.1, 0.8, 3.0]),
+            "ignore_eos": random.bool(),
+            "logit_bias": [[random.u32(..700), false]],
+        });
+        let mut sampler = Sampler::new(&parse(settings.clone()).unwrap(), &tiny(), None, &[]).unwrap();
+        let samplings: Vec<_> = (0..5).map(|later| sampler.on_device(later).unwrap()).collect();
+        for sampling in samplings {
+            let mut logits = noise(&mut random, tiny().vocab_size() + 40);
+            logits[tiny().eos().unwrap().0 as usize] += 1.0;
+            let token = sampling.token(&logits);
+            assert_eq!(sampler.sample(&mut logits).unwrap().token, token, "{settings}");
+            drawn.insert(token);
+        }
+    }
+    assert!(drawn.len() > 300);
+}
+
+#[test]
+fn a_device_is_not_asked_for_a_chain_that_it_lacks() {
+    let on_device =
+        |settings: &Value| Sampler::new(&parse(settings.clone()).unwrap(), &tiny(), None, &[]).unwrap().on_device(0);
+    for settings in [json!({}), json!({"top_k": 0, "temperature": 0}), json!({"top_k": 500, "temperature": 0})] {
+        assert!(on_device(&settings).is_some(), "{settings}");
+    }
+    let others = [
+        json!({"top_k": 0}),
+        json!({"top_k": 129}),
+        json!({"repeat_penalty": 1.1}),
+        json!({"typical_p": 0.5}),
+        json!({"xtc_probability": 0.5}),
+        json!({"dynatemp_range": 0.5}),
+        json!({"mirostat": 2}),
+        json!({"min_keep": 3}),
+        json!({"n_probs": 2}),
+        json!({"logit_bias": [[400, -1.0]]}),
+        json!({"samplers": ["top_k", "temperature", "top_p"]}),
+    ];
+    for settings in others {
+        assert!(on_device(&settings).is_none(), "{settings}");
+    }
+}

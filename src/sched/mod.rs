@@ -4,6 +4,7 @@
 //! and then for each sequence that has logits [`Scheduler::verify`], and [`Scheduler::push`] or [`Scheduler::finish`].
 
 mod admit;
+mod ahead;
 mod batch;
 mod draft;
 // It checks the scheduler's private state, so it is a module of this one.
@@ -109,6 +110,8 @@ struct Sequence {
     drafts: Vec<Token>,
     /// The hold on which guesses are computed.
     trial: Option<Hold>,
+    /// The hold on which the step after the one in flight is computed.
+    early: Option<Hold>,
     /// How often `tokens` has lost a run, which a follower cannot tell from their number.
     shifts: usize,
     /// The cells of the image whose embeddings are at hand.
@@ -132,6 +135,7 @@ impl Sequence {
             life: Life::Waiting,
             drafts: Vec::new(),
             trial: None,
+            early: None,
             shifts: Default::default(),
             supplied: 0..0,
         }
@@ -264,8 +268,8 @@ impl Scheduler {
     fn suspend(&mut self, index: usize) {
         let sequence = &mut self.active[index];
         sequence.drafts.clear();
-        if let Some(trial) = sequence.trial.take() {
-            self.cache.release(trial);
+        for hold in [sequence.trial.take(), sequence.early.take()].into_iter().flatten() {
+            self.cache.release(hold);
         }
         match std::mem::replace(&mut sequence.life, Life::Waiting) {
             Life::Running(hold) => {

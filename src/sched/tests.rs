@@ -82,6 +82,8 @@ fn simulate(seed: u64) -> Fake {
     let checkpoint_spacing = [0, 20, 512][rng.usize(..3)];
     let mut fake = Fake::with(config, cache::Config { pools, ram_bytes, disk_bytes, swa_full, checkpoint_spacing });
 
+    fake.run_ahead = [0, 1, 50][seed as usize % 3];
+
     let mut known = vec![Vec::new()];
     let mut files = Vec::new();
     for _ in 0..400 {
@@ -178,14 +180,17 @@ fn random_traffic_on_tiny_pools_gives_what_lone_runs_give() {
     let mut preemptions = 0;
     let mut tiers = BTreeSet::new();
     let mut mixed_verdicts = 0;
+    let mut mixed_early_steps = 0;
     for seed in 0..seeds {
         let fake = std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} fails"));
         preemptions += fake.sched.preemptions;
         mixed_verdicts += fake.verdicts[0].min(fake.verdicts[1]);
+        mixed_early_steps += fake.early_steps[0].min(fake.early_steps[1]);
         tiers.extend(fake.done.values().filter_map(|open| open.admission?.tier));
     }
     assert!(preemptions > 100 && tiers.len() == 3, "the traffic is too gentle: {preemptions} preemptions, {tiers:?}");
     assert!(mixed_verdicts > 1000, "only {mixed_verdicts} drafts were accepted or rejected");
+    assert!(mixed_early_steps > 500, "only {mixed_early_steps} early steps were adopted or thrown away");
 }
 
 #[test]

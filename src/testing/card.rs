@@ -18,6 +18,7 @@ pub struct Card {
 struct Loaded {
     inner: Box<dyn Backend>,
     layers: usize,
+    is_host: bool,
     hook: Hook,
 }
 
@@ -44,7 +45,12 @@ impl Device for Card {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         let inner = DeviceId::Cpu.open(Some(1))?.load(program, limits)?;
-        Ok(Box::new(Loaded { inner, layers: program.cache.layers.len(), hook: self.hook.clone() }))
+        Ok(Box::new(Loaded {
+            inner,
+            layers: program.cache.layers.len(),
+            is_host: self.is_host(),
+            hook: self.hook.clone(),
+        }))
     }
 }
 
@@ -56,6 +62,10 @@ impl Backend for Loaded {
 
     fn wait(&mut self, ticket: Ticket) -> Result<Results<'_>> {
         self.inner.wait(ticket)
+    }
+
+    fn overlaps_steps(&self) -> bool {
+        !self.is_host
     }
 
     fn copy_page(&mut self, group: usize, from: PageId, to: PageId) -> Result<()> {

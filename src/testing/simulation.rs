@@ -65,6 +65,10 @@ pub struct Fake {
     pub rows_computed: usize,
     /// Drafted tokens that were right, and those that were not.
     pub verdicts: [usize; 2],
+    /// The most steps in a row that are submitted early, where they can be.
+    pub run_ahead: usize,
+    /// Early steps that were adopted, and those that were not.
+    pub early_steps: [usize; 2],
 }
 
 impl Fake {
@@ -97,6 +101,8 @@ impl Fake {
             preemptions: 0,
             rows_computed,
             verdicts: [0; 2],
+            run_ahead: 0,
+            early_steps: [0; 2],
         }
     }
 
@@ -260,14 +266,41 @@ impl Fake {
             self.open.entry(id.request).and_modify(|open| assert!(open.admission.replace(admission).is_none()));
         }
         self.assert_fair();
-        let Some(step) = step else { return false };
-        let outputs = self.compute(&step, fail);
-        if fail {
-            for id in self.sched.fail_step().iter() {
-                self.open.remove(id).expect("a request ends once");
+        let Some(mut step) = step else { return false };
+        let mut outputs = self.compute(&step, &[], fail);
+        for turn in 0.. {
+            let early = if turn < self.run_ahead { self.compute_early(&outputs, fail) } else { None };
+            if fail {
+                for id in self.sched.fail_step().iter() {
+                    self.open.remove(id).expect("a request ends once");
+                }
+            } else {
+                self.settle(&step, &outputs);
             }
-            return true;
+            let Some(early) = early else { break };
+            let is_adopted = self.sched.adopt_early_step(&early.0.tokens);
+            self.early_steps[usize::from(!is_adopted)] += 1;
+            if !is_adopted {
+                break;
+            }
+            (step, outputs) = early;
         }
+        true
+    }
+
+    /// The step after the one in flight, with its outputs. Now and then the device draws another token than the host.
+    fn compute_early(&mut self, outputs: &[u64], fail: bool) -> Option<(Step, Vec<u64>)> {
+        let mut step = self.sched.plan_early_step()?;
+        self.perform();
+        for (chained, id) in step.chained.iter().zip(self.sched.in_flight()) {
+            let hash = outputs[chained.output];
+            step.tokens[chained.row] = if hash.is_multiple_of(11) { Token(3) } else { sample(hash, id.index) };
+        }
+        let outputs = self.compute(&step, &step.tokens, fail);
+        Some((step, outputs))
+    }
+
+    fn settle(&mut self, step: &Step, outputs: &[u64]) {
         for Outcome { id, span, output, drafts, .. } in self.sched.complete() {
             let Some(output) = output else { continue };
             let open = self.open.get_mut(&id.request).unwrap();
@@ -295,7 +328,6 @@ impl Fake {
                 self.done.extend(self.open.remove_entry(&id.request));
             }
         }
-        true
     }
 
     /// Just after a plan: nothing waits while there is room for it, unless that would keep an older request waiting.
@@ -335,16 +367,19 @@ impl Fake {
     }
 
     /// All spans write before any reads, as in a layer of a real model. A failing step leaves junk where it writes.
-    fn compute(&mut self, step: &Step, fail: bool) -> Vec<u64> {
+    /// An early step has a `drawn` token for each span.
+    fn compute(&mut self, step: &Step, drawn: &[Token], fail: bool) -> Vec<u64> {
         assert!(step.tokens.len() <= self.sched.config.step_rows);
         self.rows_computed += step.tokens.len();
         let mut reads = Vec::new();
         let mut row_hashes = Vec::new();
         let mut scored_rows = 0;
-        for (span, (id, _)) in step.spans.iter().zip(&self.sched.in_flight) {
+        for (index, (span, (id, _))) in step.spans.iter().zip(&self.sched.in_flight).enumerate() {
             let open = self.open.get_mut(&id.request).unwrap();
             let drafts = &self.sched.active[self.sched.position(*id)].drafts;
-            let tokens = [&open.prompt[..], &open.replies[id.index], drafts].concat();
+            let tokens =
+                [&open.prompt[..], &open.replies[id.index], drafts, drawn.get(index..=index).unwrap_or_default()]
+                    .concat();
             let end = span.start + span.rows.len();
             assert!(tokens[span.start..end].iter().all(|token| token.is_media() == span.bidirectional));
             assert!(!cache::splits_image(&tokens, span.start) && !cache::splits_image(&tokens, end), "a split image");
@@ -372,7 +407,11 @@ impl Fake {
                 if pool.group == Group::Recurrent {
                     let slots = span.state.unwrap();
                     let before = slots.from.map(|page| self.device[&(group, page)][0]);
-                    assert_eq!(before, span.start.checked_sub(1).map(|cell| hashes[cell]), "wrong state");
+                    let follows_a_failure = fail && !drawn.is_empty();
+                    assert!(
+                        follows_a_failure || before == span.start.checked_sub(1).map(|cell| hashes[cell]),
+                        "wrong state"
+                    );
                     write(&mut self.device, slots.to, 0, hashes[end - 1]);
                     reads.push((group, slots.to, 0, hashes[end - 1]));
                     continue;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Server, fixture, ptxsim, refusal, segno, skip};
+use crate::support::{Server, fixture, ptxsim, refusal, segno, skip, start_on, tokens, with};
 
 /// A few tokens on a simulated card with these settings.
 fn decode(device: &str, settings: &[(&str, &str)], more: &[&str]) -> Command {
@@ -168,4 +168,18 @@ fn gpu_check_runs_each_failed_case_again_alone_and_prints_its_figures_last() {
     assert!(summary.contains("| cuda kernels, again: experts Q4_K 2 of 5 | FAILED |"), "{report}");
     assert!(summary.contains("| cuda kernels, again: top 13 of 8269 | passed |"), "{report}");
     assert!(figures.contains("0 passed") && figures.contains("ptxsim"), "{report}");
+}
+
+#[test]
+fn a_card_draws_the_tokens_that_the_host_would_and_runs_ahead_on_them() {
+    for (device, model) in [("cuda", "qwen35"), ("wgpu", "llama")] {
+        let Some(server) = start_on(device, model, &["--metrics", "--spec-type", "none"]) else { continue };
+        let body = json!({"prompt": tokens(1, 5), "n_predict": 20, "seed": 4, "ignore_eos": true, "return_tokens": true, "cache_prompt": false});
+        // Probabilities need all the logits, so the host alone draws.
+        let by_host = server.ok("/completion", &with(&body, json!({"n_probs": 1})));
+        assert_eq!(server.metric("segno:early_steps_total"), 0.0);
+        assert_eq!(server.ok("/completion", &body)["tokens"], by_host["tokens"], "{device}");
+        assert!(server.metric("segno:early_steps_total") >= 15.0, "{device}");
+        assert_eq!(server.metric("segno:wasted_steps_total"), 0.0, "{device}");
+    }
 }

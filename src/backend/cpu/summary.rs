@@ -12,6 +12,10 @@ pub fn run<S: Simd>(cx: Context<S>, logits: View) -> Vec<Summary> {
     }
     let Context { s, step, .. } = cx;
     let logits = cx.input(logits);
+    if !step.samplings.is_empty() {
+        let samplings = step.samplings.iter().enumerate();
+        return samplings.map(|(output, sampling)| Summary::of_drawn(sampling.token(logits.row(output)))).collect();
+    }
     let mut summaries = vec![Summary::default(); cx.rows];
     let out = Shared::new(&mut summaries);
     cx.each_light(

@@ -93,7 +93,7 @@ impl Loaded {
         // Between them, these two shapes ask for every module and all the memory that any step needs.
         let one = Readback { outputs: 1, all_logits: true, ..Readback::default() };
         let runs = shortlist::most_runs(program.output_width());
-        let many = Readback { outputs: 2 * FEW_ROWS, all_logits: false, runs, summaries: true };
+        let many = Readback { outputs: 2 * FEW_ROWS, all_logits: false, runs, summaries: true, draws: true };
         let mut shapes = [StepShape::short(program, 1, 1, one), StepShape::short(program, 2, FEW_ROWS, many)];
         shapes[1].has_media = true;
         for shape in shapes {
@@ -260,6 +260,10 @@ impl Backend for Loaded {
         }
         readback.spread(words, &whole_rows, &mut self.sparse, width);
         Ok(Results { logits: &mut self.sparse, summaries, hidden })
+    }
+
+    fn overlaps_steps(&self) -> bool {
+        true
     }
 
     fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {

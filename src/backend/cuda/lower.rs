@@ -129,15 +129,28 @@ impl Lowering<'_> {
         }
         // A profile counts the picking of logits with the last op.
         this.lowered.picked = this.shortlist(layout.buffer(program.output))?;
+        this.draw(layout.buffer(program.output))?;
         this.lowered.starts.push(this.lowered.launches.len());
         Ok(lowered)
+    }
+
+    fn draw(&mut self, logits: params::View) -> Result<()> {
+        const MODULE: Module = module!("draw");
+        let Readback { outputs, runs, draws, .. } = self.shape.readback;
+        if !draws {
+            return Ok(());
+        }
+        let places = [0, self.shape.scored_at(), self.layout.summaries_at];
+        let [words, sampling_at, summaries] = places.map(|at| self.layout.word(at));
+        let arguments = arguments![logits, self.lowered.picked, runs as u32, words, sampling_at, summaries];
+        self.launch((MODULE, "draw"), [outputs, 1, 1], 256, 0, arguments)
     }
 
     fn shortlist(&mut self, logits: params::View) -> Result<u64> {
         const MODULE: Module = module!("shortlist");
         let (width, outputs) = (logits.width as usize, self.layout.limits.max_outputs);
-        let Readback { outputs: rows, runs: kept, summaries, .. } = self.shape.readback;
-        if summaries {
+        let Readback { outputs: rows, runs: kept, summaries, draws, .. } = self.shape.readback;
+        if summaries && !draws {
             let [scored, to] = [self.shape.scored_at(), self.layout.summaries_at].map(|at| self.layout.word(at));
             let threads = threads_for(width.div_ceil(4), 1024);
             self.launch((MODULE, "summarise"), [rows, 1, 1], threads, 0, arguments![logits, scored, to])?;

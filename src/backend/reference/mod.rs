@@ -150,11 +150,14 @@ fn input(op: &Input, step: &Step) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-fn summary(logits: &[f32], want: Want) -> Summary {
+fn summary(logits: &[f32], step: &Step, output: usize) -> Summary {
+    if let Some(sampling) = step.samplings.get(output) {
+        return Summary::of_drawn(sampling.token(logits));
+    }
     let best = (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
     let total: f64 = logits.iter().map(|logit| f64::from(logit - logits[best]).exp()).sum();
     let log_total = logits[best] + total.ln() as f32;
-    let scored = want.scored().map_or(0, |token| token.0 as usize);
+    let scored = step.want(output).scored().map_or(0, |token| token.0 as usize);
     Summary { best: best as u32, log_total, score: logits[scored] - log_total }
 }
 
@@ -199,7 +202,7 @@ impl Backend for Loaded {
         }
         self.logits = x.buffers.swap_remove(program.output.0);
         let summarised = self.logits.chunks(program.output_width()).enumerate().filter(|_| step.wants_summaries());
-        let summaries = summarised.map(|(output, logits)| summary(logits, step.want(output))).collect();
+        let summaries = summarised.map(|(output, logits)| summary(logits, step, output)).collect();
         self.tickets.end(summaries, hidden)
     }
 

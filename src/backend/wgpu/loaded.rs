@@ -147,7 +147,7 @@ impl Loaded {
             }
             compiler.step = &step;
             let picked = compiler.shortlist();
-            compiler.summarise(&summaries);
+            compiler.summarise(&summaries, picked);
             let Compiler { dispatches, uploads, .. } = compiler;
             Ok(Compiled { plan, dispatches, starts, picked, _weights: uploads })
         };
@@ -356,6 +356,10 @@ impl Backend for Loaded {
         )?;
         self.ready = again.map(|recorded| (commands, recorded));
         Ok(Results { logits: &mut self.logits, summaries, hidden })
+    }
+
+    fn overlaps_steps(&self) -> bool {
+        true
     }
 
     fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {

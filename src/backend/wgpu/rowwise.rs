@@ -60,10 +60,12 @@ impl Compiler<'_> {
         picked
     }
 
-    pub fn summarise(&mut self, summaries: &wgpu::Buffer) {
-        let bound = self.bind(self.params(self.program.output).pool(summaries));
-        let grid = |step: &Step| [step.outputs.len(), usize::from(step.wants_summaries()), 1];
+    pub fn summarise(&mut self, summaries: &wgpu::Buffer, picked: usize) {
+        let bound = self.bind(self.params(self.program.output).int("picked", picked).pool(summaries));
+        let grid =
+            |step: &Step| [step.outputs.len(), usize::from(step.wants_summaries() && step.samplings.is_empty()), 1];
         self.add(&bound, "main", &[shader!(self.gpu, "summary")], grid);
+        self.add(&bound, "main", &[shader!(self.gpu, "draw")], |step| [step.samplings.len(), 1, 1]);
     }
 
     pub fn gather_rows(&mut self, x: View, out: BufferId) {

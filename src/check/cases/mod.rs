@@ -45,6 +45,8 @@ pub struct Case {
     pub(super) bidirectional: bool,
     /// What the outputs want, in turn. Without any, all their logits.
     pub(super) wants: Vec<Want>,
+    /// How the outputs draw, in turn, if they do.
+    pub(super) samplings: Vec<Sampling>,
     pub(super) subject: Subject,
 }
 
@@ -85,6 +87,7 @@ impl Case {
             first_position: 0,
             bidirectional: false,
             wants: Vec::new(),
+            samplings: Vec::new(),
             subject,
         }
     }

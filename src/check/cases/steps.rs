@@ -26,6 +26,9 @@ pub fn all() -> Vec<Case> {
         wanting("top token", vec![Want::Token], true),
         wanting("top scores", vec![score(0, 0), score(WIDTH as u32 - 1, 0), score(4097, 0)], false),
         wanting("top mixed", vec![score(77, 5), Want::Logits, Want::Token, Want::Shortlist(3)], false),
+        drawing("top draws from picked runs", Want::Shortlist(16), 16, false),
+        drawing("top draws from whole rows", Want::Logits, MOST_TOP_K, false),
+        drawing("top draws among ties", Want::Logits, 40, true),
         Case::of("step hidden rows as another program's input", EXACT, Subject::Script(hidden_rows)),
         Case::of("step chained tokens, two in flight", EXACT, Subject::Script(chained_tokens)),
     ]);
@@ -38,6 +41,20 @@ fn wanting(name: &str, wants: Vec<Want>, ties: bool) -> Case {
         OpKind::GatherRows(x)
     };
     Case { wants, ..Case::new(format!("{name} of {WIDTH}"), 1e-6, &[&[1], &[1, 2], &[10]], build) }
+}
+
+fn drawing(name: &str, want: Want, top_k: usize, ties: bool) -> Case {
+    let plain = Sampling { top_k: top_k as u32, ..Sampling::GREEDY };
+    let mut samplings = vec![
+        Sampling::GREEDY,
+        plain,
+        Sampling { top_p: 0.43, temperature: 0.01, ..plain },
+        Sampling { min_p: 0.98, temperature: 1.7, ..plain },
+    ];
+    if want == Want::Logits {
+        samplings.push(Sampling { vocabulary: 14, banned: std::array::from_fn(|token| token as u32 + 2), ..plain });
+    }
+    Case { samplings, ..wanting(name, vec![want], ties) }
 }
 
 fn load(device: &dyn Device, program: &Program) -> Result<Box<dyn Backend>> {

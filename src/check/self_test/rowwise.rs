@@ -10,9 +10,9 @@ use crate::backend::sequences::Sequences;
 use crate::backend::{Device, Limits};
 use crate::check::excerpt::Excerpt;
 use crate::check::random::Random;
-use crate::check::{cases, compare, only_needed, relative_error};
+use crate::check::{cases, check_summaries, compare, only_needed, relative_error};
 use crate::error::{Result, ensure};
-use crate::program::{AXES, CacheType, Elementwise, Embed, OpKind, Program, Step, Want};
+use crate::program::{AXES, CacheType, Elementwise, Embed, MOST_TOP_K, OpKind, Program, Sampling, Step, Want};
 use crate::quant::DType;
 
 const TOKENS: usize = 5;
@@ -123,12 +123,20 @@ impl RowwiseCase {
         for (mut step, _) in steps {
             if self.top_k > 0 {
                 step.want_of_all(Want::Shortlist(self.top_k));
+                let top_k = self.top_k.min(MOST_TOP_K) as u32;
+                step.samplings.resize_with(step.outputs.len(), || Sampling {
+                    top_k,
+                    uniform: rng.f32(),
+                    ..Sampling::GREEDY
+                });
             }
             let expected: Vec<&[f32]> = step.tokens.iter().map(|token| &by_token[token.0 as usize][..]).collect();
             let expected = expected.concat();
-            let found = only_needed(backend.run(&step)?, &expected, width, &step);
+            let results = backend.compute(&step)?;
+            let found = only_needed(results.logits, &expected, width, &step);
             let share = self.judge(&found, &expected, width);
             worst = worst.max(share.map_err(|error| error.during(format_args!("{} rows", step.tokens.len())))?);
+            check_summaries(&results.summaries, &expected, &step)?;
         }
         Ok(worst)
     }

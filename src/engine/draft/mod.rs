@@ -137,6 +137,22 @@ impl Drafter {
         Ok(())
     }
 
+    /// Whether the context has a draft that would pay for one of the sequences in flight. It learns as [`Self::propose`] does.
+    pub fn would_propose(&mut self, target: &Scheduler) -> bool {
+        let ids: Vec<_> = target.in_flight().collect();
+        if !self.is_on() || !self.steering.begin(&ids) {
+            return false;
+        }
+        let mut would = false;
+        for id in ids {
+            let tokens = target.tokens(id);
+            self.steering.review(id, tokens);
+            let repeated = ngram::repeat(tokens, self.longest_from_context);
+            would |= repeated.len() >= self.least && self.steering.choose_from_context(id, &repeated).length > 0;
+        }
+        would
+    }
+
     /// Returns the time of one of the model's steps, if this round shows it.
     fn grow(&mut self, target: &Scheduler, drafts: &mut [Growing]) -> Result<Option<f64>> {
         let Some((runner, follower)) = self.model.as_mut().filter(|_| !self.is_resting) else { return Ok(None) };

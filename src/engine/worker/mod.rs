@@ -1,5 +1,6 @@
 //! The engine's thread: commands, then drafts, then a step, then sampling, round and round.
 
+mod ahead;
 mod step;
 
 use std::collections::HashMap;
@@ -130,8 +131,12 @@ impl Worker {
             let has_supplied = self.supply_images();
             let busy = has_encoded || has_supplied || step.is_some() || self.target.sched.is_transferring();
             if let Some(step) = step {
-                self.step(step)?;
+                let command = self.run_steps(step, inbox)?;
                 self.run_deferred()?;
+                if let Some(command) = command {
+                    self.obey(command)?;
+                    self.run_deferred()?;
+                }
             }
             let writing = self.write_behind()?;
             patience = if busy { Some(Duration::ZERO) } else { writing };

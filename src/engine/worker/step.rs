@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Worker, check_files};
-use crate::backend::Results;
+use crate::Token;
+use crate::backend::{Results, Ticket};
 use crate::engine::draft::Computed;
 use crate::engine::generation::{Next, Reading};
 use crate::engine::readout::Share;
@@ -30,23 +31,52 @@ struct Verdict {
     next: Result<Next>,
 }
 
+/// A step that the device has been given.
+pub(super) struct Submitted {
+    pub step: Step,
+    pub ticket: Ticket,
+    /// When the device could begin with it.
+    pub start: Instant,
+    pub shares: Vec<(RequestId, Share)>,
+    /// Where the drafter's hidden rows begin among the step's.
+    pub first_tap: usize,
+}
+
+/// The tokens that the device has drawn in a step, if any, and when the host had them.
+pub(super) struct Drawn {
+    pub tokens: Vec<Token>,
+    pub at: Instant,
+}
+
 impl Worker {
-    pub(super) fn step(&mut self, mut step: Step) -> Result<()> {
-        self.counters.steps += 1;
-        self.counters.sequences_in_steps += step.spans.len() as u64;
+    pub(super) fn submit(&mut self, mut step: Step) -> Result<Submitted> {
         step.set_adapters(self.target.sched.in_flight().map(|id| &self.requests[&id.request].adapters.scales[..]));
-        let shares = self.ask_for_outputs(&mut step);
+        let unread = usize::from(!step.chained.is_empty());
+        let shares = self.ask_for_outputs(&mut step, unread);
+        step.samplings = self.samplings(&step, unread).unwrap_or_default();
         let first_tap = step.hidden.len();
         let taps = self.drafter.taps();
         for span in &step.spans {
             step.hidden.extend(taps.iter().map(|&name| HiddenRows { name, rows: span.rows.clone() }));
         }
-        let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
+        let ModelRunner { sched, tiers, .. } = &mut self.target;
         if let Some(images) = &mut self.images {
             images.fill(&mut step, sched, &self.requests);
         }
         let start = Instant::now();
-        let result = self.shared_cache.lend(&mut sched.cache, || tiers.backend.compute(&step));
+        let ticket = self.shared_cache.lend(&mut sched.cache, || tiers.backend.submit(&step))?;
+        Ok(Submitted { step, ticket, start, shares, first_tap })
+    }
+
+    pub(super) fn finish_step(
+        &mut self,
+        Submitted { step, ticket, start, shares, first_tap }: Submitted,
+    ) -> Result<Drawn> {
+        self.counters.steps += 1;
+        self.counters.sequences_in_steps += step.spans.len() as u64;
+        let ModelRunner { sched, tiers, vocabulary } = &mut self.target;
+        let result = self.shared_cache.lend(&mut sched.cache, || tiers.backend.wait(ticket));
+        let mut drawn = Drawn { tokens: Vec::new(), at: Instant::now() };
         check_files(&self.files)?;
         let read = |results: &Results| {
             for (id, share) in shares {
@@ -55,10 +85,11 @@ impl Worker {
             }
             Ok(())
         };
-        let Results { logits, hidden, .. } = match result.and_then(|results| read(&results).map(|()| results)) {
+        let Results { logits, hidden, summaries } = match result.and_then(|results| read(&results).map(|()| results)) {
             Ok(results) => results,
-            Err(error) => return self.fail_step(error),
+            Err(error) => return self.fail_step(error).map(|()| drawn),
         };
+        drawn.tokens.extend(summaries[..step.samplings.len()].iter().map(|summary| Token(summary.best)));
         let mix = sched.mix();
         let mut time = start.elapsed();
         self.prefill.note(mix, time);
@@ -102,7 +133,7 @@ impl Worker {
             self.drafter.note_step(step.tokens.len(), time);
         }
         self.settle(&step.spans, verdicts, is_rewound, &hidden[first_tap..]);
-        Ok(())
+        Ok(drawn)
     }
 
     /// Lets a sequence go on that has waited for its grammar.
@@ -160,13 +191,14 @@ impl Worker {
         }
     }
 
-    /// Says what each request needs of its outputs, and adds those that are read of prompts.
-    fn ask_for_outputs(&self, step: &mut Step) -> Vec<(RequestId, Share)> {
+    /// Says what each request needs of its outputs, and adds those that are read of prompts. The samplers have `unread`
+    /// tokens to take first.
+    fn ask_for_outputs(&self, step: &mut Step, unread: usize) -> Vec<(RequestId, Share)> {
         // Logits beyond the tokenizer's last token are never sampled, yet may be the largest.
         let padding = self.target.vocabulary.saturating_sub(self.tokenizer.vocab_size());
         for (span, id) in step.spans.iter().zip(self.target.sched.in_flight()) {
             let outputs = step.outputs.iter().filter(|&&row| span.rows.contains(&(row as usize))).count();
-            let needed = self.requests[&id.request].logits_needed(outputs.saturating_sub(1));
+            let needed = self.requests[&id.request].logits_needed(unread + outputs.saturating_sub(1));
             let want = needed.map_or(Want::Logits, |needed| Want::Shortlist(needed + padding));
             step.wants.extend(std::iter::repeat_n(want, outputs));
         }
@@ -177,7 +209,8 @@ impl Worker {
     }
 
     /// If the device still answers, only this step's requests are lost.
-    fn fail_step(&mut self, error: Error) -> Result<()> {
+    pub(super) fn fail_step(&mut self, error: Error) -> Result<()> {
+        check_files(&self.files)?;
         self.target.tiers.probe().map_err(|_| error.clone())?;
         tracing::error!("{error}");
         for id in self.target.sched.fail_step() {

@@ -59,6 +59,12 @@ pub fn metrics(exchange: &Exchange) -> Result<Reply> {
             sum(|s| s.counters.accepted_tokens as f64),
         ),
         ("llamacpp:spec_decode_num_drafts_total", "Drafts checked", sum(|s| s.counters.drafts as f64)),
+        (
+            "segno:early_steps_total",
+            "Steps that ran on tokens that the GPU drew",
+            sum(|s| s.counters.early_steps as f64),
+        ),
+        ("segno:wasted_steps_total", "Early steps that were thrown away", sum(|s| s.counters.wasted_steps as f64)),
         ("segno:images_encoded_total", "Images encoded", sum(|s| s.counters.encoded_images as f64)),
         ("segno:preemptions_total", "Sequences paused for lack of memory", sum(|s| s.counters.preemptions as f64)),
     ];

@@ -12,7 +12,7 @@ use crate::backend::sequences::Sequences;
 use crate::check::random::Random;
 use crate::check::self_test::{Size, cases};
 use crate::check::tuner::Tuner;
-use crate::program::{CacheType, Matmul, OpKind, Program, Step, Want};
+use crate::program::{CacheType, Matmul, OpKind, Program, Sampling, Step, Want};
 use crate::quant::DType;
 use crate::testing::{test_program, test_programs};
 
@@ -44,6 +44,7 @@ fn run_as_a_server_would(device: &Cuda, program: &Program) {
     let mut backend = device.load(program, &sequences.limits(70, 2, CacheType::F16)).unwrap();
     for (depth, count, rows) in [(0, 1, 70), (600, 1, 10), (600, 2, 3), (600, 2, 1), (600, 1, 1)] {
         let mut step = Step { wants: vec![Want::Shortlist(1); count % 2], ..Step::default() };
+        step.samplings = vec![Sampling::GREEDY; count % 2];
         for sequence in 0..count {
             sequences.rewind(sequence, depth);
             sequences.extend(&mut step, sequence, &vec![Token(7); rows], 1);

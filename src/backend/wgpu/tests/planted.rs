@@ -28,6 +28,7 @@ fn a_fault_in_any_entry_point_is_caught() {
         ("attend.wgsl", "main", "llama", "attend"),
         ("attend.wgsl", "merge", "llama", "attend"),
         ("conv.wgsl", "main", "mamba", "conv"),
+        ("draw.wgsl", "main", "llama", "top 1"),
         ("elementwise.wgsl", "main", "qwen3next", "elementwise"),
         ("embed.wgsl", "main", "llama", "embed"),
         ("experts.wgsl", "main", "qwen3next", "experts"),
