@@ -1,16 +1,26 @@
 // The product for many slots, which is bound by arithmetic. A workgroup of 128 takes 64 slots and 64 weight rows (with
 // GLU, 32 of each weight). For every chunk, half the threads decode a weight row and half load a slot into workgroup
-// memory; then each adds to the sums of 4 rows and 8 slots, in f32. `Stored` is f16 where that loses little.
+// memory. gemm_plain.wgsl or gemm_cooperative.wgsl multiplies those tiles, with sums in f32.
 //
 // For experts, group.wgsl has listed the tiles and sorted the slots.
 
 const TILE = 64u;
 
-var<workgroup> weight_tile: array<array<vec4<Stored>, TILE>, 8>;
-var<workgroup> input_tile: array<array<vec4<f32>, TILE>, 8>;
 var<workgroup> factors: array<f32, TILE>;
 // The tile's expert, first slot and count. What is read from the arena may not decide whether a barrier is reached.
 var<workgroup> listed: vec3<u32>;
+
+// What one thread brings into the tiles: a row of a weight if it is among the first 64, and otherwise a slot.
+struct Source {
+    is_b: bool,
+    row: u32,
+    slot: u32,
+}
+
+fn weight_values(source: Source, index: u32) -> Values {
+    if source.is_b { return values_b(source.row, index); }
+    return values_a(source.row, index);
+}
 
 // Slot `i` in the order of tiles. Without a route, each head has its own tiles.
 fn slot_at(i: u32, head: u32) -> u32 {
@@ -19,7 +29,8 @@ fn slot_at(i: u32, head: u32) -> u32 {
 }
 
 @compute @workgroup_size(2 * TILE)
-fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: vec3<u32>) {
+fn main(t: TileThread, @builtin(workgroup_id) id: vec3<u32>) {
+    let lane = t.lane;
     let head = id.x % p.top_k;
     var expert = head;
     var first = id.x / p.top_k * TILE;
@@ -40,36 +51,13 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
     let groups_a = (p.rows_a + TILE - 1) / TILE;
     let in_b = PAIR && !GLU && id.y >= groups_a;
     let row = select(TILE * (id.y - select(0u, groups_a, in_b)), TILE / 2 * id.y, GLU);
-    let own_row = row + select(lane, lane % (TILE / 2), GLU);
+    let is_b = in_b || (GLU && lane >= TILE / 2);
+    let own_row = min(row + select(lane, lane % (TILE / 2), GLU), select(p.rows_a, p.rows_b, is_b) - 1);
     let own_slot = slot_at(first + min(lane % TILE, count - 1), head);
 
-    var sums: array<vec4<f32>, 8>;
-    let r = lane % 16;
-    for (var index = 0u; 32 * index < p.cols; index++) {
-        if lane < TILE {
-            var values: Values;
-            if in_b || (GLU && lane >= TILE / 2) {
-                values = values_b(expert * p.rows_a + min(own_row, p.rows_b - 1), index);
-            } else {
-                values = values_a(expert * p.rows_a + min(own_row, p.rows_a - 1), index);
-            }
-            for (var k = 0u; k < 8; k++) { weight_tile[k][lane] = vec4<Stored>(values[k]); }
-        } else {
-            for (var k = 0u; k < turns(8); k++) { input_tile[k][lane - TILE] = activations(own_slot, 32 * index + 4 * k); }
-        }
-        workgroupBarrier();
-        for (var k = 0u; k < turns(8); k++) {
-            let rows = mat4x4(vec4<f32>(weight_tile[k][r]), vec4<f32>(weight_tile[k][r + 16]),
-                              vec4<f32>(weight_tile[k][r + 32]), vec4<f32>(weight_tile[k][r + 48]));
-            for (var j = 0u; j < 8; j++) {
-                if 8 * j < count { sums[j] += input_tile[k][8 * j + lane / 16] * rows; }
-            }
-        }
-        workgroupBarrier();
-    }
-    if lane >= TILE { factors[lane - TILE] = norm_factor(squares); }
-    workgroupBarrier();
+    var sums = multiply_tiles(t, Source(is_b, expert * p.rows_a + own_row, own_slot), count);
 
+    let r = lane % 16;
     for (var j = 0u; j < turns(8); j++) {
         let i = 8 * j + lane / 16;
         if i >= count { continue; }

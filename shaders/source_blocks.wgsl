@@ -16,7 +16,3 @@ fn chunk_X(row: u32, index: u32) -> Chunk {
 fn values_X(row: u32, index: u32) -> Values {
     return expand(chunk_X(row, index));
 }
-
-fn product_X(row: u32, index: u32) -> f32 {
-    return chunk_product(chunk_X(row, index));
-}

@@ -9,12 +9,3 @@ fn values_X(row: u32, index: u32) -> Values {
     }
     return values;
 }
-
-fn product_X(row: u32, index: u32) -> f32 {
-    var sum = vec4(0.0);
-    for (var i = 0u; i < 4; i++) {
-        let eight = eight_X(row_X(row) / 4, 4 * index + i);
-        sum += eight[0] * x[2 * i] + eight[1] * x[2 * i + 1];
-    }
-    return dot(sum, vec4(1.0));
-}

@@ -309,7 +309,7 @@ impl Fake {
             let accepted = cache::common_prefix(&tokens, &drafts);
             self.verdicts = [self.verdicts[0] + accepted, self.verdicts[1] + drafts.len() - accepted];
             // Like a device, it can rewind a recurrent state or not.
-            let is_rewound = step.tokens.len() % 2 == 0 && accepted < drafts.len();
+            let is_rewound = step.tokens.len().is_multiple_of(2) && accepted < drafts.len();
             let recurrent = self.sched.cache.recurrent_group().zip(step.spans[span].state);
             if let Some((group, slots)) = recurrent.filter(|_| is_rewound) {
                 assert!(step.tentative.contains(&span) && slots.from != Some(slots.to));

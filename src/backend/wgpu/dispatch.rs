@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::gpu::{Gpu, WeightRun};
+use super::gpu::{Gpu, Indices, WeightRun};
 use super::pools::Pools;
 use crate::backend::Limits;
 use crate::backend::shared_weights::Uploaded;
@@ -98,6 +98,14 @@ impl Params {
 pub struct Bound {
     header: String,
     bindings: wgpu::BindGroup,
+    is_audited: bool,
+}
+
+impl Bound {
+    /// Says that its kernels keep every index within bounds themselves, so that they may be compiled without checks.
+    pub fn audited(self) -> Self {
+        Self { is_audited: true, ..self }
+    }
 }
 
 /// The workgroups for a step; with a zero, the dispatch is left out.
@@ -137,6 +145,8 @@ pub struct Compiler<'a> {
     pub unused: [wgpu::Buffer; 2],
     pub uploads: Vec<Arc<Uploaded<Vec<WeightRun>>>>,
     pub dispatches: Vec<Dispatch>,
+    /// Where products have their activations rounded.
+    pub rounded: Option<wgpu::Buffer>,
 }
 
 impl Compiler<'_> {
@@ -170,7 +180,11 @@ impl Compiler<'_> {
             b.unwrap_or(no_weight),
             pool.unwrap_or(no_pool),
         ];
-        Bound { header: format!("struct Params {{ {fields} }}\n{constants}"), bindings: self.gpu.bind_group(&buffers) }
+        Bound {
+            header: format!("struct Params {{ {fields} }}\n{constants}"),
+            bindings: self.gpu.bind_group(&buffers),
+            is_audited: false,
+        }
     }
 
     /// Adds a dispatch of `entry` in these pieces of source.
@@ -185,14 +199,17 @@ impl Compiler<'_> {
         let reduce =
             if variants.subgroups { shader!(self.gpu, "reduce_subgroups") } else { shader!(self.gpu, "reduce_shared") };
         let shared = [
-            if variants.f16 { "enable f16;" } else { "" },
+            if variants.f16 || variants.cooperative { "enable f16;" } else { "" },
+            if variants.cooperative { "enable wgpu_cooperative_matrix;" } else { "" },
             if variants.unroll { "const UNROLL = true;" } else { "const UNROLL = false;" },
             &bound.header,
             shader!(self.gpu, "common"),
             reduce,
             shader!(self.gpu, "reduce"),
         ];
-        let pipeline = self.gpu.pipeline(entry, [&shared, pieces].concat().join("\n"));
+        let source = [&shared, pieces].concat().join("\n");
+        let is_trusted = variants.unchecked && bound.is_audited && self.gpu.changed.label().is_empty();
+        let pipeline = self.gpu.pipeline(entry, source, if is_trusted { Indices::Trusted } else { Indices::Checked });
         self.dispatches.push(Dispatch {
             pipeline,
             bindings: bound.bindings.clone(),

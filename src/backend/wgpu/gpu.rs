@@ -14,8 +14,36 @@ use crate::backend::shared_weights::SharedWeights;
 use crate::error::{Context, Error, Result};
 use crate::quant::DType;
 
+/// Whether the compiler checks a shader's indices.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Indices {
+    Checked,
+    Trusted,
+}
+
 /// By entry point and source.
-type Pipelines = HashMap<(&'static str, String), wgpu::ComputePipeline>;
+type Pipelines = HashMap<(&'static str, String, Indices), wgpu::ComputePipeline>;
+
+/// An adapter's products of square f16 matrices with sums in f32, which a subgroup computes together.
+#[derive(Clone, Copy)]
+pub struct MatrixUnits {
+    pub side: usize,
+    pub widest_subgroup: usize,
+}
+
+impl MatrixUnits {
+    fn of(adapter: &wgpu::Adapter) -> Option<Self> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SHADER_F16 | Features::SUBGROUP;
+        let offered = adapter.cooperative_matrix_properties();
+        let has_side = |&side: &u32| {
+            let of_types = offered.iter().filter(|shape| shape.ab_type == F16 && shape.cr_type == F32);
+            of_types.map(|shape| [shape.m_size, shape.n_size, shape.k_size]).any(|sizes| sizes == [side; 3])
+        };
+        let side = [16, 8].into_iter().find(has_side).filter(|_| adapter.features().contains(needed))?;
+        Some(Self { side: side as usize, widest_subgroup: adapter.get_info().subgroup_max_size as usize })
+    }
+}
 
 /// Rows of one type in one buffer.
 #[derive(Clone)]
@@ -32,6 +60,7 @@ pub struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub variants: Variants,
+    pub matrix_units: Option<MatrixUnits>,
     /// The most in one binding of weights or cache.
     pub binding_bytes: u64,
     /// The bindings of shaders/common.wgsl, which every kernel has.
@@ -59,8 +88,11 @@ impl Gpu {
         // Apple's GPUs have no integer dot product, and imitating one is slower than multiplying floats.
         let packed_dot = adapter.get_info().backend != wgpu::Backend::Metal;
         let unroll = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
-        let wanted = wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot, unroll });
-        let features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY);
+        let wanted =
+            wanted.unwrap_or(Variants { subgroups: true, f16: true, packed_dot, unroll, ..Variants::default() });
+        let mut features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY);
+        let matrix_units = MatrixUnits::of(adapter);
+        features.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, matrix_units.is_some());
         let variants = wanted.within(Variants::possible(features));
 
         let limits = adapter.limits();
@@ -70,6 +102,8 @@ impl Gpu {
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
+            // SAFETY: the one such feature is used only by a variant that the tuner has checked, or that the user has named.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
@@ -106,6 +140,7 @@ impl Gpu {
             device,
             queue,
             variants,
+            matrix_units,
             binding_bytes,
             layout,
             pipelines: Arc::default(),
@@ -213,7 +248,7 @@ impl Gpu {
         Ok(())
     }
 
-    pub fn pipeline(&self, entry: &'static str, source: String) -> wgpu::ComputePipeline {
+    pub fn pipeline(&self, entry: &'static str, source: String, indices: Indices) -> wgpu::ComputePipeline {
         #[cfg(test)]
         let source = match &self.listed {
             Some(listed) => {
@@ -222,12 +257,15 @@ impl Gpu {
             }
             None => source,
         };
-        let compile = |(entry, source): &(&str, String)| {
+        let compile = |(entry, source, _): &(&str, String, Indices)| {
             let shader = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
-            let checks =
-                wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+            let checks = wgpu::ShaderRuntimeChecks {
+                force_loop_bounding: false,
+                bounds_checks: indices == Indices::Checked,
+                ..wgpu::ShaderRuntimeChecks::checked()
+            };
             // SAFETY: every loop in shaders/ counts up to a bound, as docs/benchmarks.md asks of a changed shader too.
-            // Accesses stay checked.
+            // Indices are trusted only in the shipped products, which clamp their rows and test their experts.
             let module = unsafe { self.device.create_shader_module_trusted(shader, checks) };
             let layout = wgpu::PipelineLayoutDescriptor {
                 label: None,
@@ -247,6 +285,6 @@ impl Gpu {
             })
         };
         let mut pipelines = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
-        pipelines.entry((entry, source)).or_insert_with_key(compile).clone()
+        pipelines.entry((entry, source, indices)).or_insert_with_key(compile).clone()
     }
 }

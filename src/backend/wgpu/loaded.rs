@@ -117,6 +117,7 @@ impl Loaded {
                 unused,
                 uploads,
                 dispatches,
+                rounded: None,
             };
             let mut starts = vec![0];
             for op @ &Op { ref kind, out, .. } in &program.ops {
@@ -292,8 +293,8 @@ impl Loaded {
     }
 
     #[cfg(test)]
-    pub fn dispatches_in(&self, step: &Step) -> usize {
-        self.grids(step, &StepShape::of(step, &self.program)).iter().filter(|grid| !grid.contains(&0)).count()
+    pub fn grids_in(&self, step: &Step) -> Vec<[usize; 3]> {
+        self.grids(step, &StepShape::of(step, &self.program)).into_iter().filter(|grid| !grid.contains(&0)).collect()
     }
 }
 

@@ -4,15 +4,13 @@ use std::ops::Range;
 
 use super::dispatch::{ArenaView, Compiler, LANES, Params, shader};
 use super::gpu::WeightRun;
+use super::product::{Shape, most_tiles};
 use super::weights::{self, rows_per_run};
 use crate::backend::step_layout::FEW_ROWS;
 use crate::error::Result;
 use crate::program::{
     Activation, BufferId, Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Rms, Rows, Step, Vector,
 };
-use crate::quant::DType;
-
-const TILE: usize = 64;
 
 /// All of a product but its weights.
 #[derive(Clone, Copy)]
@@ -49,10 +47,6 @@ struct LinearRun {
 /// The matrices that a run of a stack holds, where each has so many rows.
 fn matrices_in(run: &WeightRun, rows: usize) -> Range<usize> {
     run.rows.start / rows..run.rows.end / rows
-}
-
-fn most_tiles(slots: usize, experts: usize) -> usize {
-    slots / TILE + experts.min(slots)
 }
 
 /// The floats of hidden values, results, order and tiles that an experts op needs for so many rows.
@@ -225,6 +219,7 @@ impl Compiler<'_> {
         let Product { rows, norm, glu, routing, .. } = product;
         let [rows_a, rows_b] = [Some(a), b].map(|run| run.map_or(0, |part| part.run.rows.len() / experts.len()));
         let top_k = routing.map_or(1, |routing| routing.top_k);
+        let slots_per_input = routing.map_or(1, |routing| routing.slots_per_input);
         let params = Params::default()
             .view("x", product.x)
             .view("out", product.out)
@@ -235,7 +230,7 @@ impl Compiler<'_> {
             .int("rows_a", rows_a)
             .int("rows_b", rows_b)
             .int("top_k", top_k)
-            .int("slots_per_input", routing.map_or(1, |routing| routing.slots_per_input))
+            .int("slots_per_input", slots_per_input)
             .int("order", routing.map_or(0, |routing| routing.order))
             .int("tiles", routing.map_or(0, |routing| routing.tiles))
             .int("first_expert", experts.start)
@@ -253,26 +248,16 @@ impl Compiler<'_> {
             .flag("RAGGED", !cols.is_multiple_of(32));
         let runs = [&a.run, &b.unwrap_or(a).run];
         let (params, source) = weights::read(self.gpu, params, runs, cols);
-        let bound = self.bind(params);
-        let groups = move |each: usize| match glu {
-            Some(_) => rows_a.div_ceil(each / 2),
-            None => rows_a.div_ceil(each) + rows_b.div_ceil(each),
+        let shape = Shape {
+            rows,
+            cols,
+            weight_rows: [rows_a, rows_b],
+            is_glu: glu.is_some(),
+            top_k,
+            slots_per_input,
+            routed_experts: routing.filter(|routing| routing.route.is_some()).map(|routing| routing.experts),
         };
-
-        let few = move |step: &Step| step.count(rows) <= FEW_ROWS;
-        let grid = move |step: &Step| [step.count(rows) * top_k, groups(8), usize::from(few(step))];
-        self.add(&bound, "main", &[&source, shader!(self.gpu, "matmul"), shader!(self.gpu, "matvec")], grid);
-
-        if [self.limits.max_rows, self.limits.max_outputs][usize::from(rows == Rows::Outputs)] <= FEW_ROWS {
-            return;
-        }
-        let narrow = self.gpu.variants.f16 && runs.iter().all(|run| ![DType::F32, DType::BF16].contains(&run.dtype));
-        let stored = if narrow { "alias Stored = f16;" } else { "alias Stored = f32;" };
-        let tiles = move |slots: usize| match routing {
-            Some(Routing { route: Some(_), experts, .. }) => most_tiles(slots, experts),
-            _ => top_k * (slots / top_k).div_ceil(TILE),
-        };
-        let grid = move |step: &Step| [tiles(step.count(rows) * top_k), groups(TILE), usize::from(!few(step))];
-        self.add(&bound, "main", &[stored, &source, shader!(self.gpu, "matmul"), shader!(self.gpu, "gemm")], grid);
+        self.matvec(params.clone(), &source, runs, shape);
+        self.gemm(params, &source, runs, shape);
     }
 }

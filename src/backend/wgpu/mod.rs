@@ -8,6 +8,7 @@ mod kept;
 mod loaded;
 mod matmul;
 mod pools;
+mod product;
 mod rowwise;
 mod scan;
 #[cfg(test)]
@@ -41,7 +42,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 }
 
 impl Wgpu {
-    /// `SEGNO_WGPU_VARIANTS` may list which of `subgroups`, `f16`, `packed-dot` and `unroll` to use, or say `none`.
+    /// `SEGNO_WGPU_VARIANTS` may list the variants to use, or say `none`.
     pub fn open(index: usize, changed: Arc<ChangedKernels>) -> Result<Self> {
         let variants = std::env::var("SEGNO_WGPU_VARIANTS").ok().map(|list| list.parse()).transpose()?;
         Self::with(index, variants, u64::MAX, changed)

@@ -9,10 +9,12 @@ use crate::Token;
 use crate::backend::readback::Readback;
 use crate::backend::sequences::Sequences;
 use crate::check::model::{Feed, Trial};
+use crate::check::random::Random;
 use crate::gguf::Gguf;
 use crate::models::Model;
 use crate::program::Want;
-use crate::program::{CacheType, Group, Step};
+use crate::program::{CacheType, Group, OpKind, Step};
+use crate::quant::DType;
 use crate::synth::Preset;
 use crate::testing::few_rows::{assert_models_keep_their_bits, assert_ops_keep_their_bits};
 use crate::testing::partial_steps::{assert_rewinds, assert_steps_end_early};
@@ -101,6 +103,44 @@ fn unrolled_loops_match_the_reference() {
 }
 
 #[test]
+fn the_tuners_other_candidates_match_the_reference() {
+    let variants = "subgroups,packed-dot,round-once,cooperative,unchecked".parse().ok();
+    let Some(device) = open(variants, u64::MAX) else { return };
+    let names = ["matmul Q4_K", "matmul glu Q8_0", "matmul norm, four parts from Q4_0", "experts Q4_K", "head_matmul"];
+    assert_cases_match(&device, &names);
+    assert_ops_keep_their_bits(&device, |name| name.starts_with("matmul Q4_K") || name.starts_with("experts Q4_K"));
+    if !device.gpu.variants.cooperative {
+        skip("wgpu:0 has no cooperative matrices");
+    }
+}
+
+#[test]
+fn matvec_keeps_its_lanes_busy_on_the_widths_of_real_models() {
+    let busy = |cols| product::busy_share(cols, product::team_size(cols));
+    for cols in [512, 768, 1024, 1536, 2048, 4096, 14_336] {
+        assert_eq!(busy(cols), 1.0, "{cols}");
+    }
+    assert_eq!([576, 2880].map(busy), [18.0 / 24.0, 90.0 / 96.0]);
+}
+
+#[test]
+fn further_rows_share_the_workgroups_of_a_product() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    let mut random = Random::new(0);
+    let x = random.input(512);
+    let parts = vec![random.linear(DType::Q4_0, 1, 320, 512, false)];
+    random.ops.push(OpKind::Matmul(crate::check::cases::plain(x, parts)));
+    let program = random.ops.finish();
+    let limits = Sequences::new(&program.cache, 1, 8, 0).limits(8, 8, CacheType::F16);
+    let loaded = loaded::Loaded::new(device.gpu.clone(), &program, &limits).unwrap();
+    for rows in 1..=8 {
+        let mut step = Step::default();
+        step.push(&vec![Token(1); rows], 0, Vec::new(), None, rows);
+        assert_eq!(loaded.grids_in(&step).last(), Some(&[1, 10, 1]));
+    }
+}
+
+#[test]
 fn weights_and_pools_beyond_one_binding_are_divided() {
     let weights = ["embed Q4_K", "matmul Q4_K", "matmul glu F16", "matmul norm, four parts from Q4_0", "experts MXFP4"];
     open(None, 4096).inspect(|device| assert_cases_match(device, &weights));
@@ -149,7 +189,7 @@ fn a_dense_layer_decodes_in_at_most_nine_dispatches() {
         // Besides the layers: the embedding, two gathers and the logits. Short windows need no merge.
         let unsplit =
             program.cache.layers.iter().filter(|layer| program.cache.groups[layer.group] != Group::Full).count();
-        assert_eq!(loaded.dispatches_in(&step), layers * each - unsplit + 4, "{name}");
+        assert_eq!(loaded.grids_in(&step).len(), layers * each - unsplit + 4, "{name}");
     }
 }
 
@@ -161,7 +201,7 @@ fn a_token_takes_one_submission_and_one_small_read() {
     shape.write("q4_k_m".parse().unwrap(), file.path()).unwrap();
     let (_, mut loaded, mut step) = decoding(&device, file.path());
     // Q and K, and V in its wider type, share a dispatch.
-    assert_eq!(loaded.dispatches_in(&step), 7 + 4);
+    assert_eq!(loaded.grids_in(&step).len(), 7 + 4);
     for (top_k, bytes) in [(1, 516), (1, 516), (40, 24_768)] {
         let before = device.gpu.submissions.load(Relaxed);
         step.want_of_all(Want::Shortlist(top_k));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::dispatch::{Dispatch, shader};
-use super::gpu::Gpu;
+use super::gpu::{Gpu, Indices};
 use crate::backend::{Ceilings, best_time};
 use crate::error::{Result, ensure};
 
@@ -52,7 +52,7 @@ pub fn ceilings(gpu: &Gpu, bytes: usize) -> Result<Ceilings> {
     (buffers[4], buffers[6]) =
         (gpu.upload(&vec![0.5_f32.to_bits(); rows * ROW_BYTES / 4]), gpu.buffer(rows * ROW_BYTES));
     let measure = |entry, grid| {
-        let pipeline = gpu.pipeline(entry, shader!(gpu, "ceilings").into());
+        let pipeline = gpu.pipeline(entry, shader!(gpu, "ceilings").into(), Indices::Checked);
         let dispatch = Dispatch {
             pipeline,
             bindings: gpu.bind_group(&buffers),

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use wgpu::Features;
+
 use crate::backend::tuning::{Setting, TrialStep, Tuning};
 use crate::error::{Context, Error, Result};
 
@@ -10,27 +12,39 @@ pub struct Variants {
     pub subgroups: bool,
     pub f16: bool,
     pub packed_dot: bool,
+    /// With `packed_dot`, a dispatch of its own rounds a product's activations, in place of each workgroup.
+    pub round_once: bool,
+    /// Prefill products run on the matrix units.
+    pub cooperative: bool,
     /// Inner loops may be unrolled.
     pub unroll: bool,
+    /// Products do not check their indices.
+    pub unchecked: bool,
 }
 
 const PREFILL: TrialStep = TrialStep::prefill(128);
 
-/// Each one's name, and the steps on which it has an effect.
-const VARIANTS: [(&str, &[TrialStep]); 4] = [
+/// Each one's name, and the steps on which it has an effect. The tuner goes in this order, so a shader loses its checks
+/// only after it has passed with them.
+const VARIANTS: [(&str, &[TrialStep]); 7] = [
     ("subgroups", &[TrialStep::DECODE]),
     ("f16", &[PREFILL]),
     ("packed-dot", &[TrialStep::DECODE]),
     ("unroll", &[TrialStep::DECODE, PREFILL]),
+    ("round-once", &[TrialStep::DECODE]),
+    ("cooperative", &[PREFILL]),
+    ("unchecked", &[TrialStep::DECODE, PREFILL]),
 ];
 
+type Flags = [bool; VARIANTS.len()];
+
 impl Variants {
-    fn from_flags([subgroups, f16, packed_dot, unroll]: [bool; 4]) -> Self {
-        Self { subgroups, f16, packed_dot, unroll }
+    fn from_flags([subgroups, f16, packed_dot, unroll, round_once, cooperative, unchecked]: Flags) -> Self {
+        Self { subgroups, f16, packed_dot, round_once, cooperative, unroll, unchecked }
     }
 
-    fn flags(self) -> [bool; 4] {
-        [self.subgroups, self.f16, self.packed_dot, self.unroll]
+    fn flags(self) -> Flags {
+        [self.subgroups, self.f16, self.packed_dot, self.unroll, self.round_once, self.cooperative, self.unchecked]
     }
 
     fn names(self) -> Vec<&'static str> {
@@ -38,12 +52,15 @@ impl Variants {
     }
 
     /// All that a device with these features can use.
-    pub fn possible(features: wgpu::Features) -> Self {
+    pub fn possible(features: Features) -> Self {
         Self {
-            subgroups: features.contains(wgpu::Features::SUBGROUP),
-            f16: features.contains(wgpu::Features::SHADER_F16),
+            subgroups: features.contains(Features::SUBGROUP),
+            f16: features.contains(Features::SHADER_F16),
             packed_dot: true,
+            round_once: true,
+            cooperative: features.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
             unroll: true,
+            unchecked: true,
         }
     }
 
@@ -78,11 +95,11 @@ impl FromStr for Variants {
     type Err = Error;
 
     fn from_str(list: &str) -> Result<Self> {
-        let mut flags = [false; VARIANTS.len()];
+        let names = VARIANTS.map(|variant| variant.0);
+        let mut flags = Flags::default();
         for name in list.split(',').map(str::trim).filter(|name| !["none", ""].contains(name)) {
-            let unknown =
-                || format!("SEGNO_WGPU_VARIANTS has {name:?}: use subgroups, f16, packed-dot, unroll or none");
-            flags[VARIANTS.iter().position(|variant| variant.0 == name).context(unknown)?] = true;
+            let unknown = || format!("SEGNO_WGPU_VARIANTS has {name:?}: use {} or none", names.join(", "));
+            flags[names.iter().position(|&known| known == name).context(unknown)?] = true;
         }
         Ok(Self::from_flags(flags))
     }

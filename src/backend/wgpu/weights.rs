@@ -8,8 +8,9 @@ use crate::error::Result;
 use crate::program::Weight;
 use crate::quant::{DType, codebook};
 
-/// A dispatch has at most 65,535 workgroups along an axis. One takes four rows of each of two runs, or eight of one.
+/// A dispatch has at most 65,535 workgroups along an axis. One takes at least 16 rows of one of two runs, or 8 of each.
 const MOST_ROWS: usize = 4 * 65_532;
+const SUFFIXES: [&str; 2] = ["_a", "_b"];
 /// Rows are repacked and sent in batches of about this size, so that the host holds little at a time.
 const BATCH_BYTES: usize = 32 << 20;
 
@@ -46,7 +47,9 @@ fn repack(dtype: DType, row: &[u8], out: &mut Vec<u8>) {
     }
     let body = if odd.start == 0 { odd.end..dtype.block_bytes() } else { 0..odd.start };
     for part in [body, odd] {
-        row.chunks(dtype.block_bytes()).for_each(|block| out.extend_from_slice(&block[part.clone()]));
+        for block in row.chunks(dtype.block_bytes()) {
+            out.extend_from_slice(&block[part.clone()]);
+        }
     }
 }
 
@@ -95,9 +98,8 @@ impl Compiler<'_> {
 
 /// Binds two runs as `a` and `b`, and gives the shader text that reads them.
 pub fn read(gpu: &Gpu, mut params: Params, runs: [&WeightRun; 2], cols: usize) -> (Params, String) {
-    let dot = if gpu.variants.packed_dot { shader!(gpu, "dot_packed") } else { shader!(gpu, "dot_floats") };
-    let mut source = [shader!(gpu, "weights"), dot].concat();
-    for (WeightRun { dtype, .. }, suffix) in runs.into_iter().zip(["_a", "_b"]) {
+    let mut source = shader!(gpu, "weights").to_owned();
+    for (WeightRun { dtype, .. }, suffix) in runs.into_iter().zip(SUFFIXES) {
         let kind = if dtype.is_float() { shader!(gpu, "source_floats") } else { shader!(gpu, "source_blocks") };
         source += &[shader!(gpu, "source"), kind, decoder(gpu, *dtype)].concat().replace("_X", suffix);
         params = params
@@ -109,6 +111,15 @@ pub fn read(gpu: &Gpu, mut params: Params, runs: [&WeightRun; 2], cols: usize) -
     }
     params.weights = runs.map(|run| Some(run.buffer.clone()));
     (params.int("cols", cols), source)
+}
+
+/// The shader text with which `matvec` multiplies by those two runs.
+pub fn products(gpu: &Gpu, runs: [&WeightRun; 2]) -> String {
+    let text = |(run, suffix): (&WeightRun, &str)| {
+        let kind = if run.dtype.is_float() { shader!(gpu, "matvec_floats") } else { shader!(gpu, "matvec_blocks") };
+        kind.replace("_X", suffix)
+    };
+    runs.into_iter().zip(SUFFIXES).map(text).collect()
 }
 
 fn decoder(gpu: &Gpu, dtype: DType) -> &str {

@@ -17,7 +17,9 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 fn sources(device: &Wgpu) -> BTreeSet<String> {
     let listed = Arc::new(Mutex::new(BTreeSet::new()));
     let programs: Vec<_> = crate::check::all().iter().filter_map(|case| case.program()).collect();
-    for variants in [Variants::possible(wgpu::Features::all()), Variants::default()] {
+    // Cooperative matrices are wgpu's own extension.
+    let all = Variants { cooperative: false, ..Variants::possible(wgpu::Features::all()) };
+    for variants in [all, Variants::default()] {
         let mut gpu = Gpu::clone(&device.gpu);
         gpu.variants = variants;
         gpu.listed = Some(listed.clone());
@@ -53,7 +55,7 @@ fn dawn_accepts_every_shader() {
     let sources = sources(&device);
     for folder in ["shaders", "shaders/blocks"] {
         let paths = std::fs::read_dir(Path::new(ROOT).join(folder)).unwrap().map(|entry| entry.unwrap().path());
-        for path in paths.filter(|path| path.is_file()) {
+        for path in paths.filter(|path| path.is_file() && !path.ends_with("gemm_cooperative.wgsl")) {
             let text = std::fs::read_to_string(&path).unwrap().replace("_X", "_a");
             assert!(sources.iter().any(|source| source.contains(&text)), "no pipeline has {path:?}");
         }
