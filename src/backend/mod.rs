@@ -4,8 +4,10 @@ pub mod changed;
 pub mod cpu;
 pub mod cuda;
 mod deterministic;
+pub mod expert_cache;
 mod readback;
 pub mod reference;
+pub mod residency;
 mod results;
 mod rewind;
 pub mod select;
@@ -20,6 +22,8 @@ mod wgpu;
 
 use std::time::Duration;
 
+use self::expert_cache::{ExpertCache, Link};
+use self::residency::Residency;
 pub use self::results::{Results, Summary, Ticket};
 use self::tuning::{Setting, Tuning};
 use crate::error::{Result, bail};
@@ -75,6 +79,15 @@ pub trait Device: Send {
     /// Uploads the weights that no other program on the device has, and allocates
     /// everything that a step within `limits` needs.
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>>;
+
+    fn link(&self) -> Link {
+        Link::None
+    }
+
+    /// As `load`, but with slots in place of the experts that `cache` has. Its link must allow that.
+    fn load_cached(&self, _program: &Program, _limits: &Limits, _cache: ExpertCache) -> Result<Box<dyn Backend>> {
+        bail!("{} keeps no cache of experts", self.info().id)
+    }
 
     /// All that its results and speed depend on beyond its description and tuning: the driver, and any changed kernels.
     fn driver(&self) -> String {
@@ -144,6 +157,8 @@ pub struct Limits {
     pub poison: bool,
     /// Whether a row must get the same bits in any step, whatever that costs. On the CPU it always does.
     pub deterministic: bool,
+    /// Only the host heeds it.
+    pub residency: Residency,
 }
 
 impl Limits {
@@ -188,6 +203,11 @@ pub trait Backend: Send {
     /// Runs a step, and gives the device's time for the ops between each two of `cuts`, which are ascending indices.
     fn profile(&mut self, _step: &Step, _cuts: &[usize]) -> Result<Vec<Duration>> {
         bail!("this device cannot time its ops: name one cpu, cuda or wgpu device")
+    }
+
+    /// Runs only the `index`th of the program's experts ops, on these rows, and leaves out each negative choice.
+    fn run_experts(&mut self, _index: usize, _x: &[f32], _route: &[f32], _out: &mut Vec<f32>) -> Result<()> {
+        bail!("only the CPU computes the experts that a GPU lacks")
     }
 
     /// Takes another tuning without being loaded again, and says whether it could.

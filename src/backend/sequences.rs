@@ -38,6 +38,7 @@ impl Sequences {
             cache_type,
             poison: false,
             deterministic: false,
+            residency: Default::default(),
         }
     }
 

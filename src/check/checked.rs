@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::memo::Memo;
 use super::self_test::{self, Size};
 use super::tuner::{Outcome, SAMPLE_LAYERS, Tuner};
+use crate::backend::expert_cache::{ExpertCache, Link};
 use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
 use crate::error::{Error, Result, bail};
@@ -134,6 +135,18 @@ impl CheckedDevice {
         if *tuning == self.device.tuning() { work(&*self.device) } else { work(&*self.device.tuned(tuning)?) }
     }
 
+    fn load_checked(
+        &self,
+        program: &Program,
+        limits: &Limits,
+        load: impl FnOnce(&dyn Device) -> Result<Box<dyn Backend>>,
+    ) -> Result<Box<dyn Backend>> {
+        let tuning = self.passing(self.choose_tuning(program), program, limits.cache_type)?;
+        let backend = self.with_tuning(&tuning, load)?;
+        *self.tuning.lock().unwrap_or_else(PoisonError::into_inner) = tuning;
+        Ok(backend)
+    }
+
     /// Runs the cases that have not passed before.
     fn test(&self, tuning: &Tuning, program: &Program, cache_type: CacheType) -> Result<()> {
         let Some(size) = self.size else { return Ok(()) };
@@ -198,10 +211,15 @@ impl Device for CheckedDevice {
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        let tuning = self.passing(self.choose_tuning(program), program, limits.cache_type)?;
-        let backend = self.with_tuning(&tuning, |device| device.load(program, limits))?;
-        *self.tuning.lock().unwrap_or_else(PoisonError::into_inner) = tuning;
-        Ok(backend)
+        self.load_checked(program, limits, |device| device.load(program, limits))
+    }
+
+    fn link(&self) -> Link {
+        self.device.link()
+    }
+
+    fn load_cached(&self, program: &Program, limits: &Limits, cache: ExpertCache) -> Result<Box<dyn Backend>> {
+        self.load_checked(program, limits, |device| device.load_cached(program, limits, cache))
     }
 }
 

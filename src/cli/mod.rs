@@ -9,6 +9,7 @@ mod flags;
 mod help;
 mod inspect;
 mod log;
+mod memory;
 mod model;
 mod models;
 mod overrides;

@@ -5,6 +5,7 @@ pub mod sweep;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use super::memory::MemoryArgs;
 use super::rope::RopeArgs;
 use super::source::SourceArgs;
 use crate::error::{Context, Result};
@@ -45,9 +46,9 @@ pub struct ModelArgs {
     /// The most tokens in one step; the smaller of this and --ubatch-size counts
     #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", value_name = "N")]
     batch_size: NonZeroUsize,
-    /// The most tokens in one step
-    #[arg(long, visible_alias = "ub", env = "LLAMA_ARG_UBATCH", default_value = "512", value_name = "N")]
-    ubatch_size: NonZeroUsize,
+    /// The most tokens in one step [default: 512, or --batch-size where experts are sent to a GPU]
+    #[arg(long, visible_alias = "ub", env = "LLAMA_ARG_UBATCH", value_name = "N")]
+    ubatch_size: Option<NonZeroUsize>,
     /// How cached keys are stored: f16, bf16, q8_0 or q4_0
     #[arg(long, visible_alias = "ctk", env = "LLAMA_ARG_CACHE_TYPE_K", default_value = "f16", value_parser = cache_type)]
     cache_type_k: DType,
@@ -56,6 +57,8 @@ pub struct ModelArgs {
     cache_type_v: DType,
     #[command(flatten)]
     rope: RopeArgs,
+    #[command(flatten)]
+    memory: MemoryArgs,
 }
 
 type Shares = Vec<f32>;
@@ -103,6 +106,8 @@ impl ModelArgs {
             gpu_layers: self.n_gpu_layers,
             shares: self.tensor_split.clone().unwrap_or_default(),
             cpu_experts: self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe),
+            memory: self.memory.memory_use(),
+            ..Offload::default()
         }
     }
 
@@ -119,7 +124,12 @@ impl ModelArgs {
     }
 
     pub fn step_rows(&self) -> usize {
-        self.batch_size.min(self.ubatch_size).get()
+        self.batch_size().min(self.ubatch_size.map_or(placement::Options::default().step_rows, NonZeroUsize::get))
+    }
+
+    /// What the step may grow to.
+    pub fn long_step_rows(&self) -> Option<usize> {
+        Some(self.batch_size()).filter(|&rows| self.ubatch_size.is_none() && rows > self.step_rows())
     }
 
     pub fn cache_type(&self) -> CacheType {

@@ -64,6 +64,7 @@ impl Companions<'_> {
             image_rows,
             longest_draft: if target.is_encoder { 0 } else { self.drafts.longest(self.draft.is_some(), is_on_host) },
             block_rows,
+            other_bytes: 0,
         }
     }
 }
@@ -152,6 +153,7 @@ impl Engine {
             };
             let runner =
                 load(ModelRole::Draft, program, &draft_identity, devices.main(), budget).map_err(about_draft)?;
+            devices.note_loaded(program);
             draft = Some((runner, follower));
         }
         // Last, since it is placed by what memory is left.

@@ -9,6 +9,7 @@ use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, 
 use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::models::{Extras, Model, Pooling, TokenLimits, choose_rope_factors};
+use crate::placement::budget::Workload;
 use crate::placement::{DeviceChoice, Devices, Offload, Options, budget};
 use crate::text::Tokenizer;
 
@@ -135,7 +136,8 @@ fn start(
         };
         neighbours.make_room(&|margin| {
             let has_room = |devices: &Devices, options: &Options| {
-                budget::has_room(&companions.workload(model, devices, 0), devices, options, margin + projector_bytes)
+                let other_bytes = margin.saturating_add(projector_bytes);
+                budget::has_room(&Workload { other_bytes, ..companions.workload(model, devices, 0) }, devices, options)
             };
             Ok(!replicas::start_each(wanted(), &model.program, &options, promised(), has_room)?.contains(&false))
         })?;

@@ -1,6 +1,7 @@
 //! Deals devices, memory and threads out to the replicas of one model.
 
 use crate::backend::cpu::host;
+use crate::backend::expert_cache::{ExpertCache, Link};
 use crate::backend::select::DeviceId;
 use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Device, DeviceInfo, Limits};
@@ -120,6 +121,14 @@ impl Device for MemoryQuota {
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
         self.device.load(program, limits)
+    }
+
+    fn link(&self) -> Link {
+        self.device.link()
+    }
+
+    fn load_cached(&self, program: &Program, limits: &Limits, cache: ExpertCache) -> Result<Box<dyn Backend>> {
+        self.device.load_cached(program, limits, cache)
     }
 
     fn driver(&self) -> String {

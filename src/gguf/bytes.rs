@@ -30,10 +30,35 @@ impl Bytes {
 
     /// Asks the system to bring these bytes into its file cache, which does not make them resident here.
     pub fn read_ahead(&self) {
+        /// Linux reads no more for one call than its device's read-ahead, which is this by default.
         #[cfg(unix)]
+        const CALL_BYTES: usize = 128 << 10;
+
+        #[cfg(unix)]
+        for start in (0..self.len()).step_by(CALL_BYTES) {
+            self.slice(start..self.len().min(start + CALL_BYTES)).advise(memmap2::Advice::WillNeed);
+        }
+    }
+
+    /// Reads these bytes now, so that using them causes no fault.
+    pub fn populate(&self) {
+        #[cfg(target_os = "linux")]
+        self.advise(memmap2::Advice::PopulateRead);
+        #[cfg(not(target_os = "linux"))]
+        self.read_ahead();
+    }
+
+    /// Keeps a fault among these bytes from reading its neighbours too.
+    pub fn expect_scattered_reads(&self) {
+        #[cfg(unix)]
+        self.advise(memmap2::Advice::Random);
+    }
+
+    /// A failure only leaves the reading as it would have been.
+    #[cfg(unix)]
+    fn advise(&self, advice: memmap2::Advice) {
         if let Storage::Mapped(file) = &*self.storage {
-            // A failure only leaves the reading for later.
-            let _ = file.map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.range.len());
+            let _ = file.map.advise_range(advice, self.range.start, self.range.len());
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::layers::Devices;
-use super::memory::footprint;
+use super::layers::{Demand, Devices};
+use super::memory::Beside;
 use crate::backend::{Limits, cpu::host};
 use crate::cache::{self, CHECKPOINT_INTERVAL, Owners, PoolConfig};
 use crate::error::{Result, ensure};
@@ -28,8 +28,6 @@ const CHECKPOINTS_PER_SLOT: u64 = 32;
 const STATE_BYTES_PER_TOKEN: u64 = 16 << 10;
 /// The least tokens between the states of a new prompt's earlier messages, which nobody has yet been seen to return to.
 const RECURRENT_SPACING: usize = CHECKPOINT_INTERVAL / 2;
-/// A context that is fitted to memory is not halved below this.
-const LEAST_FITTED_CONTEXT: usize = 4096;
 /// Experts leave for the host rather than have the context halved below this, which a coding agent needs.
 const CONTEXT_BEFORE_EXPERTS: usize = 32_768;
 
@@ -37,10 +35,14 @@ const CONTEXT_BEFORE_EXPERTS: usize = 32_768;
 pub struct Options {
     /// The cells that all sequences share. By default the model's own length, or as much of it as fits.
     pub context: Option<usize>,
+    /// A context that is fitted to memory is not cut below this.
+    pub least_context: usize,
     pub slots: usize,
     /// Whether one sequence may take the whole context, and not only a slot's share.
     pub unified: bool,
     pub step_rows: usize,
+    /// What the step grows to where experts are sent to a GPU for it, if it may.
+    pub long_step_rows: Option<usize>,
     pub cache_type: CacheType,
     /// Zero keeps nothing beyond what the slots hold.
     pub ram_bytes: Option<u64>,
@@ -62,9 +64,11 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             context: None,
+            least_context: 4096,
             slots: 4,
             unified: true,
             step_rows: 512,
+            long_step_rows: None,
             cache_type: CacheType::F16,
             ram_bytes: None,
             disk: None,
@@ -102,6 +106,8 @@ pub struct Workload<'a> {
     pub longest_draft: usize,
     /// The rows in which a head guesses a whole draft at once, if it does.
     pub block_rows: usize,
+    /// What else is yet to be loaded on the main device, or is to stay free there.
+    pub other_bytes: u64,
 }
 
 /// The target's budget and the draft model's.
@@ -110,7 +116,12 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
     let trained = work.target.trained_context;
     check_slots(slots)?;
     let context = options.context.map_or_else(|| fit(work, devices, options), Ok)?;
-    let (target, draft) = work.limits(options, context)?;
+    let (target, mut draft) = work.fitted_steps(devices, options, context)?;
+    if let Some(draft) = &mut draft {
+        draft.residency = devices.offload.memory.residency;
+    }
+    let beside = work.beside(draft.as_ref());
+    let host_weights = devices.host_weights(work.demand(&target, &beside));
     if target.max_cells > trained {
         tracing::warn!("the context is longer than the {trained} tokens that the model knows");
     }
@@ -119,7 +130,7 @@ pub fn plan(work: &Workload, devices: &Devices, options: &Options) -> Result<(Bu
     let draft = work.draft.zip(draft);
     let draft_bytes = draft.as_ref().map_or(0.0, |(model, limits)| pool_bytes(model, limits));
     let share = draft_bytes / (draft_bytes + pool_bytes(work.target, &target)).max(1.0);
-    let free = host::free_memory().map(|free| free.saturating_sub(devices.host_weights(&work.target.program)));
+    let free = host::free_memory().map(|free| free.saturating_sub(host_weights));
     let host_pools = if devices.main().is_host() { (draft_bytes + pool_bytes(work.target, &target)) as u64 } else { 0 };
     let default_ram =
         free.map_or(DEFAULT_RAM, |free| DEFAULT_RAM.min(free / 4).min(free.saturating_sub(host_pools) / 2));
@@ -171,14 +182,13 @@ fn checkpoint_pages(group: Group) -> usize {
     }
 }
 
-/// Whether the devices hold a model as the flags place it, with `spare` bytes more on the main one, and with the
-/// context that is named or else one that is long enough for an agent.
-pub fn has_room(work: &Workload, devices: &Devices, options: &Options, spare: u64) -> Result<bool> {
+/// Whether the devices hold a model as the flags place it, with the context that is named
+/// or else one that is long enough for an agent.
+pub fn has_room(work: &Workload, devices: &Devices, options: &Options) -> Result<bool> {
     check_slots(options.slots)?;
     let context = options.context.unwrap_or(work.target.trained_context.min(CONTEXT_BEFORE_EXPERTS));
     let (target, draft) = work.limits(options, context)?;
-    let more = work.draft.zip(draft).map_or(0, |(model, limits)| footprint(&model.program, &limits));
-    Ok(devices.is_roomy_as_requested(&work.target.program, &target, more.saturating_add(spare)))
+    Ok(devices.is_roomy_as_requested(work.demand(&target, &work.beside(draft.as_ref()))))
 }
 
 fn check_slots(slots: usize) -> Result<()> {
@@ -190,13 +200,14 @@ fn check_slots(slots: usize) -> Result<()> {
 fn fit(work: &Workload, devices: &Devices, options: &Options) -> Result<usize> {
     let trained = work.target.trained_context;
     let mut context = trained.min(MAX_CONTEXT);
-    while context / 2 >= LEAST_FITTED_CONTEXT {
+    while context > options.least_context.max(2 * options.slots) {
+        let shorter = (context / 2).max(options.least_context);
         let (target, draft) = work.limits(options, context)?;
-        let more = work.draft.zip(draft).map_or(0, |(model, limits)| footprint(&model.program, &limits));
-        if devices.holds(&work.target.program, &target, more, context / 2 < CONTEXT_BEFORE_EXPERTS) {
+        let beside = work.beside(draft.as_ref());
+        if devices.holds(work.demand(&target, &beside), shorter < CONTEXT_BEFORE_EXPERTS) {
             break;
         }
-        context /= 2;
+        context = shorter;
     }
     if context < trained {
         tracing::info!("the context is cut from {trained} to {context} tokens to fit in memory");
@@ -205,6 +216,27 @@ fn fit(work: &Workload, devices: &Devices, options: &Options) -> Result<usize> {
 }
 
 impl Workload<'_> {
+    /// What goes on the main device before the target, given the draft model's limits.
+    pub fn beside(&self, draft: Option<&Limits>) -> Beside {
+        let draft = self.draft.zip(draft).map(|(model, limits)| Beside::program(&model.program, limits));
+        let Beside { bytes, weights } = draft.unwrap_or_default();
+        Beside { bytes: bytes.saturating_add(self.other_bytes), weights }
+    }
+
+    pub fn demand<'a>(&'a self, limits: &'a Limits, beside: &'a Beside) -> Demand<'a> {
+        Demand { program: &self.target.program, limits, beside }
+    }
+
+    /// As [`Self::limits`], with longer steps where they pay.
+    fn fitted_steps(&self, devices: &Devices, options: &Options, context: usize) -> Result<(Limits, Option<Limits>)> {
+        let short = self.limits(options, context)?;
+        let Some(step_rows) = options.long_step_rows else { return Ok(short) };
+        let long = self.limits(&Options { step_rows, ..options.clone() }, context)?;
+        let besides = [&short, &long].map(|(_, draft)| self.beside(draft.as_ref()));
+        let pays = devices.prefers_long_steps(self.demand(&short.0, &besides[0]), self.demand(&long.0, &besides[1]));
+        Ok(if pays { long } else { short })
+    }
+
     /// Each output row is as long as the vocabulary, so a step checks only two long drafts' worth.
     fn draft_rows(&self, slots: usize) -> usize {
         (self.longest_draft * slots).min(SHORT_DRAFT_ROWS.max(2 * self.longest_draft))
@@ -232,6 +264,7 @@ impl Workload<'_> {
             cache_type,
             poison: false,
             deterministic: options.deterministic,
+            residency: Default::default(),
         };
         let draft = |model: &Model| {
             let shape = Limits {
@@ -266,6 +299,7 @@ fn encoder_limits(options: &Options, context: usize) -> Limits {
         cache_type: CacheType::F16,
         poison: false,
         deterministic: options.deterministic,
+        residency: Default::default(),
     }
 }
 

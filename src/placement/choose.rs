@@ -2,8 +2,9 @@
 
 use std::str::FromStr;
 
-use super::layers::{Devices, Offload};
+use super::layers::Devices;
 use super::memory::weight_bytes;
+use super::offload::Offload;
 use crate::backend::select::{self, DeviceId};
 use crate::backend::{Device, DeviceInfo};
 use crate::check::CheckedDevice;

@@ -1,56 +1,52 @@
-//! Decides which device runs which layers.
+//! Decides which device runs which layers, and counts what each then needs.
 //!
 //! The head counts as one more layer. The last layers go to the listed devices by their shares, and the host takes
 //! the rest, together with the experts of the first layers.
 
-use super::memory::{activation_bytes, weight_bytes};
-use crate::backend::split::{Split, stage_limits};
-use crate::backend::tuning::Tuning;
-use crate::backend::{Backend, Device, DeviceInfo, Limits};
-use crate::error::{Result, bail, ensure};
-use crate::program::{Op, OpKind, Program, Stage};
+use std::collections::HashSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// A device that cannot tell its free memory is trusted to hold this much cache, or half as much as the weights.
-const BLIND_POOL_BYTES: u64 = 1 << 30;
+use super::memory::{Beside, Need, activation_bytes, experts_scratch_bytes};
+use super::offload::Offload;
+use crate::backend::expert_cache::Link;
+use crate::backend::residency::Residency;
+use crate::backend::split::stage_limits;
+use crate::backend::{Device, Limits};
+use crate::error::{Result, ensure};
+use crate::program::{Op, OpKind, Program, Stage, WeightId};
 
-/// What the flags say. With none of them, whatever does not fit leaves for the host, experts first.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Offload {
-    pub gpu_layers: Option<usize>,
-    /// For each listed device, its share of the layers. By default, of the bytes, as it has memory free.
-    pub shares: Vec<f32>,
-    /// The layers whose experts stay on the host.
-    pub cpu_experts: Option<usize>,
-}
-
-#[derive(Clone, Copy)]
-struct Layout {
-    gpu_layers: usize,
-    cpu_experts: usize,
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Layout {
+    pub gpu_layers: usize,
+    pub cpu_experts: usize,
+    /// Whether a GPU's layers whose experts are in RAM stay whole, with a cache of those. If not, they are cut in three.
+    pub is_cached: bool,
 }
 
 /// The devices that one model may use.
 pub struct Devices {
     /// Those that were listed or found, and after them the host unless it is among them.
-    members: Vec<Box<dyn Device>>,
+    pub(super) members: Vec<Box<dyn Device>>,
     listed: usize,
-    offload: Offload,
+    pub(super) offload: Offload,
+    /// The weights that other programs have on the main device already.
+    loaded: Mutex<HashSet<WeightId>>,
 }
 
-fn is_expert(op: &Op) -> bool {
+/// A program, and all else that decides what it needs.
+#[derive(Clone, Copy)]
+pub struct Demand<'a> {
+    pub program: &'a Program,
+    pub limits: &'a Limits,
+    pub beside: &'a Beside,
+}
+
+pub(super) fn is_expert(op: &Op) -> bool {
     matches!(op.kind, OpKind::Route(_) | OpKind::Experts(_))
 }
 
-fn stays_on_host(op: &Op) -> bool {
-    matches!(&op.kind, OpKind::Embed(embed) if embed.stays_on_host)
-}
-
-fn layers(program: &Program) -> usize {
+pub(super) fn layers(program: &Program) -> usize {
     program.ops.last().map_or(0, |op| op.layer + 1)
-}
-
-fn mib(bytes: u64) -> u64 {
-    bytes.div_ceil(1 << 20)
 }
 
 impl Devices {
@@ -62,7 +58,7 @@ impl Devices {
     ) -> Result<Self> {
         let listed = members.len();
         if members.iter().all(|device| device.is_host()) {
-            offload = Offload::default();
+            offload = Offload { memory: offload.memory, ..Offload::default() };
         }
         let Offload { shares, .. } = &offload;
         let extra = shares.iter().skip(listed).any(|&share| share > 0.0);
@@ -72,7 +68,7 @@ impl Devices {
         if !members.iter().any(|device| device.is_host()) {
             members.push(host()?);
         }
-        Ok(Self { members, listed, offload })
+        Ok(Self { members, listed, offload, loaded: Mutex::default() })
     }
 
     pub fn map(self, wrap: impl FnMut(Box<dyn Device>) -> Box<dyn Device>) -> Self {
@@ -81,39 +77,76 @@ impl Devices {
 
     /// Where a draft model and an image encoder run: the first device that is not the host, if there is one.
     pub fn main(&self) -> &dyn Device {
-        let gpu = self.members.iter().find(|device| !device.is_host());
-        &**gpu.unwrap_or(&self.members[0])
+        &*self.members[self.main_index()]
     }
 
-    fn host(&self) -> usize {
+    /// Notes that a program has been loaded on the main device, so that the weights that it shares count only once.
+    pub fn note_loaded(&self, program: &Program) {
+        self.loaded().extend(program.weights().iter().map(|weight| weight.id()));
+    }
+
+    pub(super) fn loaded(&self) -> MutexGuard<'_, HashSet<WeightId>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn main_index(&self) -> usize {
+        self.members.iter().position(|device| !device.is_host()).unwrap_or(0)
+    }
+
+    pub(super) fn host(&self) -> usize {
         self.members.iter().position(|device| device.is_host()).expect("the host is a member")
     }
 
-    fn requested(&self, program: &Program) -> Layout {
-        let gpu_layers = self.offload.gpu_layers.unwrap_or(usize::MAX).min(layers(program));
-        Layout { gpu_layers, cpu_experts: self.offload.cpu_experts.unwrap_or(0) }
+    pub(super) fn requested(&self, Demand { program, limits, .. }: Demand) -> Layout {
+        let mut gpus = self.members.iter().filter(|device| !device.is_host()).peekable();
+        let can_cache =
+            gpus.peek().is_some() && gpus.all(|gpu| matches!(gpu.link(), Link::Pinned | Link::Staged { .. }));
+        Layout {
+            gpu_layers: self.offload.gpu_layers.unwrap_or(usize::MAX).min(layers(program)),
+            cpu_experts: self.offload.cpu_experts.unwrap_or(0),
+            // The GPU and the CPU round differently, so a result would depend on what the cache holds.
+            is_cached: can_cache && !limits.deterministic,
+        }
     }
 
     fn default_shares(&self) -> Vec<f32> {
         let listed = &self.members[..self.listed];
+        if listed.len() == 1 {
+            return vec![1.0];
+        }
         let known = listed.iter().all(|device| device.free_memory().is_some());
         let share = |device: &dyn Device| match device.free_memory() {
-            _ if device.is_host() && self.members.len() > 1 => 0.0,
+            _ if device.is_host() => 0.0,
             Some(free) if known => free.max(1) as f32,
             _ => 1.0,
         };
         listed.iter().map(|device| share(&**device)).collect()
     }
 
-    fn stages(&self, program: &Program, Layout { gpu_layers, cpu_experts }: Layout) -> Vec<Stage> {
+    fn has_experts_in_ram(&self, layout: Layout, op: &Op) -> bool {
+        op.layer < layout.cpu_experts || self.offload.more_cpu_experts.contains(&op.layer)
+    }
+
+    /// Whether one of a stage's ops has its experts in the cache of the stage's device.
+    pub(super) fn is_cached(&self, layout: Layout, stage: &Stage, op: &Op) -> bool {
+        matches!(op.kind, OpKind::Experts(_)) && stage.device != self.host() && self.has_experts_in_ram(layout, op)
+    }
+
+    fn stays_on_host(&self, op: &Op) -> bool {
+        matches!(&op.kind, OpKind::Embed(embed) if embed.stays_on_host || self.offload.cpu_tables.contains(&embed.table.name))
+    }
+
+    pub(super) fn stages(&self, program: &Program, layout: Layout) -> Vec<Stage> {
+        let Layout { gpu_layers, is_cached, .. } = layout;
         let host = self.host();
         let first = layers(program) - gpu_layers;
-        let on_host = |op: &Op| op.layer < first || stays_on_host(op) || (is_expert(op) && op.layer < cpu_experts);
+        let is_in_ram = |op: &Op| is_expert(op) && self.has_experts_in_ram(layout, op);
+        let on_host = |op: &Op| op.layer < first || self.stays_on_host(op) || (is_in_ram(op) && !is_cached);
         let mut shares = self.offload.shares.clone();
         let mut sizes = vec![1.0; gpu_layers];
         if shares.is_empty() {
             shares = self.default_shares();
-            for op in program.ops.iter().filter(|op| !on_host(op)) {
+            for op in program.ops.iter().filter(|op| !on_host(op) && !is_in_ram(op)) {
                 sizes[op.layer - first] += op.kind.weights().iter().map(|weight| weight.bytes() as f32).sum::<f32>();
             }
         }
@@ -124,149 +157,44 @@ impl Devices {
             (1..shares.len()).take_while(|&device| shares[..device].iter().sum::<f32>() * scale < middle).count()
         };
         let owners: Vec<_> = (0..gpu_layers).map(owner).collect();
-        program.stages(|op| if on_host(op) { host } else { owners[op.layer - first] })
+        let mut stages = program.stages(|op| if on_host(op) { host } else { owners[op.layer - first] });
+        if let [only] = &mut stages[..] {
+            // It then takes the caller's steps and pages as they are.
+            only.program = program.clone();
+            only.groups = (0..program.cache.groups.len()).collect();
+        }
+        stages
     }
 
-    /// The bytes that each member needs.
-    fn needs(&self, stages: &[Stage], limits: &Limits) -> Vec<u64> {
-        let mut fixed = vec![0; self.members.len()];
-        let mut scratch = vec![0; self.members.len()];
-        for (index, Stage { device, program, .. }) in stages.iter().enumerate() {
-            let limits = stage_limits(stages, index, limits);
+    /// What each member needs, apart from any cache of experts.
+    pub(super) fn needs(&self, demand: Demand, layout: Layout, stages: &[Stage], residency: Residency) -> Vec<Need> {
+        let mut needs = vec![Need::default(); self.members.len()];
+        needs[self.main_index()].companions = demand.beside.bytes;
+        for (index, stage) in stages.iter().enumerate() {
+            let limits = stage_limits(stages, index, demand.limits);
+            let Stage { device, program, .. } = stage;
             let member = &self.members[*device];
-            let pools = limits.each_pool_bytes(&program.cache).map(|bytes| member.allocation_bytes(bytes));
-            fixed[*device] += member.weight_bytes(program) + member.rewind_bytes(program, &limits) + pools.sum::<u64>();
-            let known = scratch[*device];
-            let own = member.allocation_bytes(activation_bytes(program, &limits));
-            scratch[*device] = if member.shares_scratch() { own.max(known) } else { own + known };
+            let is_cached = |op: &Op| self.is_cached(layout, stage, op);
+            let is_shared = |op: &Op| *device == self.main_index() && demand.beside.shares(op);
+            let own = program.only(|op| !is_cached(op) && !is_shared(op));
+            let on_host = if member.is_host() { &own } else { &program.only(is_cached) };
+            let resident = residency.bytes(on_host);
+            needs[self.host()].weights += resident;
+            needs[self.host()].in_file += super::memory::weight_bytes(on_host) - resident;
+
+            let need = &mut needs[*device];
+            let mut scratch = member.allocation_bytes(activation_bytes(program, &limits));
+            if !member.is_host() {
+                need.weights += member.weight_bytes(&own);
+            }
+            if member.link() != Link::None {
+                scratch += experts_scratch_bytes(program, &limits);
+            }
+            need.pools += member.rewind_bytes(program, &limits);
+            need.pools +=
+                limits.each_pool_bytes(&program.cache).map(|bytes| member.allocation_bytes(bytes)).sum::<u64>();
+            need.scratch = if member.shares_scratch() { scratch.max(need.scratch) } else { scratch + need.scratch };
         }
-        fixed.into_iter().zip(scratch).map(|(fixed, scratch)| fixed + scratch).collect()
-    }
-
-    /// Whether a layout leaves a share of each memory alone, with `more` bytes on the main device. The host counts
-    /// only where it is the main device: otherwise it takes what nothing else can.
-    fn is_roomy(&self, program: &Program, layout: Layout, limits: &Limits, more: u64) -> bool {
-        let needs = self.needs(&self.stages(program, layout), limits);
-        self.members.iter().zip(needs).all(|(device, needed)| {
-            let is_main = std::ptr::addr_eq(&**device, self.main());
-            // On the host the RAM tier and other programs need their part of what the weights leave.
-            let (tenths, weights) = if device.is_host() { (7, weight_bytes(program)) } else { (9, 0) };
-            let room = |free: u64| weights.min(free) + free.saturating_sub(weights) / 10 * tenths;
-            let room = device.free_memory().map_or(u64::MAX, room);
-            (device.is_host() && !is_main) || needed + if is_main { more } else { 0 } <= room
-        })
-    }
-
-    /// Whether a model fits with room to spare as the flags place it, or if `without_experts`, once those have left.
-    pub(super) fn holds(&self, program: &Program, limits: &Limits, more: u64, without_experts: bool) -> bool {
-        let is_blind = self.members.iter().any(|device| !device.is_host() && device.free_memory().is_none());
-        if is_blind && limits.pool_bytes(&program.cache) > BLIND_POOL_BYTES.max(weight_bytes(program) / 2) {
-            return false;
-        }
-        let mut layout = self.requested(program);
-        if without_experts && self.offload == Offload::default() {
-            layout.cpu_experts = usize::MAX;
-        }
-        self.is_roomy(program, layout, limits, more)
-    }
-
-    /// Whether a model fits with room to spare as the flags place it, as far as the devices can tell.
-    pub(super) fn is_roomy_as_requested(&self, program: &Program, limits: &Limits, more: u64) -> bool {
-        self.is_roomy(program, self.requested(program), limits, more)
-    }
-
-    /// The least of a program's weights that stays in the host's memory.
-    pub(super) fn host_weights(&self, program: &Program) -> u64 {
-        let rooms = self.members.iter().filter(|device| !device.is_host()).map(|device| device.free_memory());
-        rooms.map(|free| free.unwrap_or(u64::MAX)).fold(weight_bytes(program), u64::saturating_sub)
-    }
-
-    /// The layout that fits with the least on the host.
-    fn fitted(&self, program: &Program, limits: &Limits) -> Layout {
-        let all = layers(program);
-        let with_experts = program.ops.iter().rfind(|op| is_expert(op)).map_or(0, |op| op.layer + 1);
-        let experts_leave = (0..=with_experts).map(|cpu_experts| Layout { gpu_layers: all, cpu_experts });
-        let layers_leave = (0..all).rev().map(|gpu_layers| Layout { gpu_layers, cpu_experts: with_experts });
-        let layouts: Vec<_> = experts_leave.chain(layers_leave).collect();
-        let is_tight = |layout: &Layout| !self.is_roomy(program, *layout, limits, 0);
-        let first = if is_tight(&layouts[0]) { layouts.partition_point(is_tight) } else { 0 };
-        layouts[first.min(layouts.len() - 1)]
-    }
-
-    fn plan(&self, program: &Program, limits: &Limits) -> Result<Vec<Stage>> {
-        let is_free = self.offload == Offload::default();
-        let stages = self.stages(program, if is_free { self.fitted(program, limits) } else { self.requested(program) });
-        let needs = self.needs(&stages, limits);
-        for (device, &needed) in self.members.iter().zip(&needs) {
-            let Some(free) = device.free_memory().filter(|&free| free < needed) else { continue };
-            let remedy = match self.fitted(program, limits) {
-                _ if device.is_host() => {
-                    "use a shorter context (-c), fewer slots (-np) or a smaller quantisation".into()
-                }
-                Layout { gpu_layers, cpu_experts: 0 } => format!("-ngl {gpu_layers} would fit"),
-                Layout { gpu_layers, cpu_experts } => format!("-ngl {gpu_layers} --n-cpu-moe {cpu_experts} would fit"),
-            };
-            let id = &device.info().id;
-            let needed = mib(needed);
-            bail!("the model needs {needed} MiB on {id}, which has {} MiB free: {remedy}", free >> 20);
-        }
-        let used = needs.iter().enumerate().filter(|(_, needed)| **needed > 0);
-        let line = |(index, &needed): (usize, &u64)| {
-            format!("{} has {} ({} MiB)", self.members[index].info().id, contents(&stages, index), mib(needed))
-        };
-        tracing::info!("placement: {}", used.map(line).collect::<Vec<_>>().join("; "));
-        Ok(stages)
+        needs
     }
 }
-
-/// What a device runs, in words.
-fn contents(stages: &[Stage], device: usize) -> String {
-    let head = stages.last().map_or(0, |stage| layers(&stage.program) - 1);
-    let ops = || stages.iter().filter(|stage| stage.device == device).flat_map(|stage| &stage.program.ops);
-    let dense: Vec<_> = ops().filter(|op| matches!(op.kind, OpKind::Matmul(_))).map(|op| op.layer).collect();
-    let experts: Vec<_> = ops().filter(|op| is_expert(op) && !dense.contains(&op.layer)).map(|op| op.layer).collect();
-    let span = |layers: &[usize]| match (layers.first()?, layers.iter().rfind(|&&layer| layer < head)?) {
-        (first, last) if first == last => Some(format!("layer {first}")),
-        (first, last) => Some(format!("layers {first} to {last}")),
-    };
-    let parts = [
-        span(&dense),
-        span(&experts).map(|layers| format!("the experts of {layers}")),
-        dense.contains(&head).then(|| "the head".to_owned()),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(" and ")
-}
-
-impl Device for Devices {
-    fn info(&self) -> &DeviceInfo {
-        self.main().info()
-    }
-
-    fn driver(&self) -> String {
-        self.main().driver()
-    }
-
-    fn tuning(&self) -> Tuning {
-        self.main().tuning()
-    }
-
-    /// There is no one figure, and `load` refuses what does not fit.
-    fn free_memory(&self) -> Option<u64> {
-        None
-    }
-
-    fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {
-        let stages = self.plan(program, limits)?;
-        if let [only] = &stages[..] {
-            return self.members[only.device].load(program, limits);
-        }
-        let load = |(index, stage): (usize, &Stage)| {
-            self.members[stage.device].load(&stage.program, &stage_limits(&stages, index, limits))
-        };
-        let backends = stages.iter().enumerate().map(load).collect::<Result<_>>()?;
-        Ok(Box::new(Split::new(program, limits.cache_type, stages, backends)))
-    }
-}
-
-#[cfg(test)]
-mod tests;

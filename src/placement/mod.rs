@@ -2,12 +2,16 @@
 
 pub mod budget;
 mod choose;
+mod fitting;
 mod layers;
 mod memory;
+mod offload;
+mod plan;
 mod stateless;
 
 pub use budget::Options;
 pub use choose::{DeviceChoice, choose, find_gpus, list};
-pub use layers::{Devices, Offload};
-pub use memory::{footprint, footprint_beside, load, weight_bytes};
+pub use layers::{Demand, Devices};
+pub use memory::{Beside, footprint, footprint_beside, load, weight_bytes};
+pub use offload::{MemoryUse, Offload};
 pub use stateless::Stateless;

@@ -31,6 +31,7 @@ impl Stateless {
             cache_type: CacheType::F16,
             poison: false,
             deterministic: false,
+            residency: Default::default(),
         };
         Ok(Self {
             backend: load(device, program, &limits)?,

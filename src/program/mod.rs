@@ -89,6 +89,13 @@ impl Program {
         self.ops.iter().rev().any(|op| self.attends_on_outputs(op))
     }
 
+    /// Some of its ops, which cannot run but can be measured.
+    pub fn only(&self, is_kept: impl Fn(&Op) -> bool) -> Self {
+        let mut part = self.clone();
+        part.ops.retain(is_kept);
+        part
+    }
+
     /// Every weight once, though a tied embedding serves two ops.
     pub fn weights(&self) -> Vec<&Weight> {
         let mut seen = std::collections::HashSet::new();
@@ -172,6 +179,11 @@ impl Weight {
     pub fn id(&self) -> WeightId {
         let addresses = self.matrices.iter().map(|bytes| bytes.as_ptr() as usize).collect();
         WeightId { name: self.name.clone(), shape: (self.dtype, self.rows, self.cols), addresses }
+    }
+
+    /// Whether it has no data: a GPU then holds zeros for it, until an expert cache fills them.
+    pub fn is_vacant(&self) -> bool {
+        self.matrices.iter().all(|matrix| matrix.is_empty())
     }
 
     pub fn row(&self, expert: usize, row: usize) -> &[u8] {

@@ -440,7 +440,16 @@ impl Experts {
         if let ExpertUnit::Gated(gate, _) = &self.unit { Some(gate) } else { None }
     }
 
+    /// How many there are to choose from.
+    pub fn count(&self) -> usize {
+        self.up.weight.matrices.len()
+    }
+
     /// The gate if there is one, then up, then down.
+    pub fn stacks(&self) -> Vec<&Linear> {
+        self.gate().into_iter().chain([&self.up, &self.down]).collect()
+    }
+
     pub fn stacks_mut(&mut self) -> Vec<&mut Linear> {
         let gate = if let ExpertUnit::Gated(gate, _) = &mut self.unit { Some(gate) } else { None };
         gate.into_iter().chain([&mut self.up, &mut self.down]).collect()

@@ -5,6 +5,7 @@ pub mod deterministic;
 pub mod faulty;
 pub mod few_rows;
 pub mod partial_steps;
+pub mod small_card;
 
 use std::path::{Path, PathBuf};
 

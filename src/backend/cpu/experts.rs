@@ -89,17 +89,25 @@ pub struct Choices {
 pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: &mut Batch, out: Output) {
     let (s, route, top_k) = (cx.s, cx.input(op.route), op.top_k());
     let Choices { cursors, sources, places, results } = choices;
-    let chosen = (0..cx.rows).flat_map(|row| route.row(row)[..top_k].iter().map(move |&expert| (row, expert as usize)));
+    // A negative index is a choice that another device computes.
+    let own = |row: usize| (0..top_k).filter(move |&choice| route.row(row)[choice] >= 0.0);
+    let chosen =
+        (0..cx.rows).flat_map(|row| own(row).map(move |choice| (row, choice, route.row(row)[choice] as usize)));
     cursors.clear();
     cursors.resize(op.down.weight.matrices.len(), 0);
-    chosen.clone().for_each(|(_, expert)| cursors[expert] += 1);
+    for (.., expert) in chosen.clone() {
+        cursors[expert] += 1;
+    }
+    for stack in op.stacks() {
+        cx.weights.request_experts(&stack.weight, (0..cursors.len()).filter(|&expert| cursors[expert] > 0));
+    }
     batch.arrange(cursors.iter().copied());
     let count = cursors.iter_mut().fold(0, |start, cursor| start + std::mem::replace(cursor, start));
     sources.resize(count, 0);
-    places.clear();
-    for (row, expert) in chosen {
+    places.resize(cx.rows * top_k, 0);
+    for (row, choice, expert) in chosen {
         sources[cursors[expert]] = row;
-        places.push(cursors[expert]);
+        places[row * top_k + choice] = cursors[expert];
         cursors[expert] += 1;
     }
 
@@ -133,8 +141,9 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: 
                 Some(residual) => out.copy_from_slice(residual.row(row)),
                 None => out.fill(0.0),
             }
-            for (&place, weight) in places[row * top_k..].iter().zip(&route.row(row)[top_k..]) {
-                let (y, weight) = (downs.row(place), s.splat(op.scale * weight));
+            for choice in own(row) {
+                let y = downs.row(places[row * top_k + choice]);
+                let weight = s.splat(op.scale * route.row(row)[top_k + choice]);
                 update!(s, out, |i, sum| s.fma(s.load_some(&y[i..]), weight, sum));
             }
         },

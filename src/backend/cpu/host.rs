@@ -53,6 +53,11 @@ pub fn mapped_memory() -> u64 {
 
 /// Bytes that can be taken without swapping, within the limits of the process and of every cgroup around it.
 pub fn free_memory() -> Option<u64> {
+    Some(file_cache_memory()?.min(mappable_memory().unwrap_or(u64::MAX)))
+}
+
+/// The same for the system's file cache, on which the process's own limits have no hold.
+pub fn file_cache_memory() -> Option<u64> {
     let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
     let mut system = System::new_with_specifics(memory).ok()?;
     let own = sysinfo::get_current_pid().ok()?;
@@ -60,5 +65,5 @@ pub fn free_memory() -> Option<u64> {
     // A cgroup's files in the page cache count against it, but give way.
     let limits = system.process(own).and_then(|process| process.cgroup_limits());
     let in_cgroup = limits.map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    [Some(system.available_memory()), in_cgroup, mappable_memory()].into_iter().flatten().min()
+    Some(system.available_memory().min(in_cgroup.unwrap_or(u64::MAX)))
 }

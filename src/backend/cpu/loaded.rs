@@ -58,7 +58,7 @@ impl<S: Simd> Loaded<S> {
             pools: Pools::new(program, limits, S::LANES)?,
             rewinder: Rewinder::new(program, limits)?,
             arena: memory::reserve(plan.floats * size_of::<f32>(), "activations")?,
-            weights: Weights::new(program, S::LANES, &threads)?,
+            weights: Weights::new(program, limits.residency, S::LANES, &threads)?,
             program: program.clone(),
             plan,
             poison: limits.poison,
@@ -177,6 +177,31 @@ impl<S: Simd> Backend for Loaded<S> {
             }
         });
         Ok(true)
+    }
+
+    fn run_experts(&mut self, index: usize, x: &[f32], route: &[f32], out: &mut Vec<f32>) -> Result<()> {
+        let Self { s, program, plan, weights, choices, batch, .. } = self;
+        let mut all = program.ops.iter().filter_map(|op| match &op.kind {
+            OpKind::Experts(experts) => Some((experts, op.out)),
+            _ => None,
+        });
+        let (op, result) = all.nth(index).expect("the program has so many experts ops");
+        let rows = route.len() / op.route.width;
+        let arena: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
+        for (view, values) in [(op.x, x), (op.route, route)] {
+            let to = arena[plan.offset(view.buffer) + view.offset..].chunks_mut(program.buffer(view.buffer).width);
+            for (to, row) in to.zip(values.chunks_exact(view.width)) {
+                to[..view.width].copy_from_slice(row);
+            }
+        }
+        let step = &Step { tokens: vec![crate::Token(0); rows], outputs: vec![0; rows], ..Step::default() };
+        let buffers = Buffers { program, plan, step, arena: Shared::new(arena) };
+        self.threads.enter(|team| {
+            let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows };
+            experts::run(cx, op, choices, batch, buffers.whole(result).0);
+        });
+        arena[plan.offset(result)..][..rows * op.down.weight.rows].clone_into(out);
+        Ok(())
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {

@@ -22,15 +22,17 @@ pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
     let table = &op.table;
     let packed = cx.weights.find(table);
     let media = op.media.map(|view| cx.input(view));
+    let index_of = |row: usize| match op.index {
+        Lookup::Token if step.tokens[row].is_media() => 0,
+        Lookup::Token => step.tokens[row].0 as usize,
+        Lookup::Position(axis) => step.positions[row][axis] as usize,
+    };
+    cx.weights.request_rows(table, (0..cx.rows).map(index_of));
     cx.each_row(out, |row, out, scratch| {
         if let Some(media) = media.filter(|_| step.tokens[row].is_media()) {
             return out.copy_from_slice(media.row(row));
         }
-        let index = match op.index {
-            Lookup::Token if step.tokens[row].is_media() => 0,
-            Lookup::Token => step.tokens[row].0 as usize,
-            Lookup::Position(axis) => step.positions[row][axis] as usize,
-        };
+        let index = index_of(row);
         let bytes = match &packed {
             Some((pack, packed)) => {
                 let bytes = scratch.items(table.dtype.row_bytes(table.cols));
@@ -87,7 +89,8 @@ pub struct Product<'a> {
 
 #[derive(Clone, Copy)]
 struct PackedLinear<'a> {
-    pack: &'a Pack,
+    /// `None` for experts that stay in the file.
+    pack: Option<&'a Pack>,
     packed: Packed,
     linear: &'a Linear,
     form: Form,
@@ -145,7 +148,8 @@ impl Product<'_> {
     ) {
         let (s, weights) = (cx.s, cx.weights);
         let mut linears = linears.map(|linear| {
-            let (pack, packed) = weights.find(&linear.weight).expect("every multiplied weight is packed");
+            let (pack, packed) = weights.find(&linear.weight).unzip();
+            let packed = packed.unwrap_or_else(|| Packed::new(&linear.weight, S::LANES));
             PackedLinear { pack, packed, linear, form: Form::of(packed.dtype) }
         });
         let mut parts = [linears.next().expect("a product has a part"); PARTS];
@@ -153,6 +157,8 @@ impl Product<'_> {
         let parts = &parts[..count];
         let (tiles, x) = self.prepare(cx, parts, batch);
 
+        let in_file = parts.iter().filter(|part| part.pack.is_none());
+        let room = in_file.map(|part| part.packed.panel_bytes().div_ceil(4)).max().unwrap_or(0);
         let side_by_side = if self.glu.is_some() { &parts[..1] } else { parts };
         let panels: usize = side_by_side.iter().map(|part| part.packed.panels).sum();
         cx.each(
@@ -165,10 +171,10 @@ impl Product<'_> {
                     column += parts[part].packed.rows;
                     part += 1;
                 }
-                let [sums, ups] = scratch.floats([tile.rows * S::PANEL_ROWS; 2]);
-                parts[part].multiply(s, panel, tile, x[part], sums);
+                let [sums, ups, room] = scratch.floats([tile.rows * S::PANEL_ROWS, tile.rows * S::PANEL_ROWS, room]);
+                parts[part].multiply(s, panel, tile, x[part], sums, room);
                 if let Some(kind) = self.glu {
-                    parts[1].multiply(s, panel, tile, x[1], ups);
+                    parts[1].multiply(s, panel, tile, x[1], ups, room);
                     update!(s, sums, |i, gate| math::glu(s, kind, gate, s.load(&ups[i..])));
                 }
                 let width = S::PANEL_ROWS.min(parts[part].packed.rows - panel * S::PANEL_ROWS);
@@ -253,9 +259,14 @@ impl Product<'_> {
 impl PackedLinear<'_> {
     /// `sums = scales * (panel · x) + bias`
     #[inline(always)]
-    fn multiply<S: Simd>(&self, s: S, panel: usize, tile: Tile, x: Input, sums: &mut [f32]) {
+    fn multiply<S: Simd>(&self, s: S, panel: usize, tile: Tile, x: Input, sums: &mut [f32], room: &mut [f32]) {
         let Packed { dtype, rows, .. } = self.packed;
-        let weights = self.pack.panel(&self.packed, tile.expert, panel);
+        let weights = match self.pack {
+            Some(pack) => pack.panel(&self.packed, tile.expert, panel),
+            None => {
+                self.packed.gather(&self.linear.weight, tile.expert, panel, S::LANES, bytemuck::cast_slice_mut(room))
+            }
+        };
         let values = &x.values[tile.first * x.stride..][..tile.rows * x.stride];
         match self.form {
             Form::Bytes(_) => product::multiply(s, dtype, weights, bytemuck::cast_slice(values), sums),

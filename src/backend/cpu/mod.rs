@@ -16,6 +16,7 @@ mod floats;
 mod formats;
 mod gemm;
 pub mod host;
+mod in_file;
 mod loaded;
 mod math;
 mod matmul;
@@ -34,6 +35,7 @@ mod summary;
 mod team;
 #[cfg(test)]
 mod tests;
+mod transpose;
 
 use std::sync::Arc;
 

@@ -7,7 +7,7 @@
 use super::formats::{Block, Format, PIECE, Piece, WithFormat, with_format};
 use super::panels::Panel;
 use super::rounding::{Quantised, Rounding};
-use super::simd::{FAR_AHEAD, STRIPS, Simd, prefetch};
+use super::simd::{STRIPS, Simd, prefetch};
 use crate::quant::DType;
 
 /// With few registers, two strips at a time must be kept in memory, which pays from this many rows.
@@ -119,9 +119,9 @@ fn walk<S: Simd, F: Format, const V: usize, const T: usize>(s: S, panel: Panel, 
 fn request(panel: Panel, start: usize, bytes: usize) {
     for line in 0..bytes.div_ceil(64) {
         each!(strip in [0 1 2 3] => {
-            let next = panel.bytes.as_ptr().wrapping_add(strip * panel.spacing + start + 64 * line);
-            prefetch::<2>(next.wrapping_add(FAR_AHEAD));
-            prefetch::<1>(next);
+            let next = strip * panel.spacing + start + 64 * line;
+            prefetch::<2>(panel.ahead.wrapping_add(next));
+            prefetch::<1>(panel.bytes.as_ptr().wrapping_add(next));
         });
     }
 }

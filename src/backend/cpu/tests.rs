@@ -179,7 +179,8 @@ fn tied_embedding_reads_the_same_rows_from_its_panels() {
 #[test]
 fn a_second_load_of_a_program_shares_its_packed_weights() {
     let program = |name: &str| Model::new(&Gguf::open(&fixture(name)).unwrap()).unwrap().program;
-    let pack = |program: &Program| shared::Weights::new(program, 4, &Threads::new(1).unwrap()).unwrap();
+    let pack =
+        |program: &Program| shared::Weights::new(program, Default::default(), 4, &Threads::new(1).unwrap()).unwrap();
     let programs = [program("qwen3.gguf"), program("llama.gguf")];
     let loads = [&programs[0], &programs[0].clone(), &programs[1]].map(|program| {
         let weights = pack(program);
@@ -214,4 +215,27 @@ fn smollm2_at_f16_gives_the_log_probabilities_of_transformers() {
         }
     }
     println!("the greatest difference is {worst}");
+}
+
+#[test]
+fn weights_give_the_same_bits_wherever_they_are_kept() {
+    use crate::backend::residency::Residency;
+
+    let in_file = Residency { experts_in_file: true, largest_table: 0, ..Residency::default() };
+    let copied = Residency { copies_tables: true, ..Residency::default() };
+    for device in devices(2) {
+        for name in ["gpt-oss", "qwen3next", "gemma4"] {
+            let logits = |residency| {
+                // A file that is opened anew shares no pack with another.
+                let program = crate::testing::test_program(name);
+                let mut sequences = Sequences::new(&program.cache, 1, 40, 0);
+                let limits = Limits { residency, ..sequences.limits(40, 3, CacheType::F16) };
+                let mut step = Step::default();
+                sequences.extend(&mut step, 0, &(300..340).map(Token).collect::<Vec<_>>(), 3);
+                device.load(&program, &limits).unwrap().run(&step).unwrap().to_vec()
+            };
+            let expected = logits(Residency::default());
+            assert!(logits(in_file) == expected && logits(copied) == expected, "{name}");
+        }
+    }
 }

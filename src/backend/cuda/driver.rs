@@ -377,9 +377,23 @@ impl Stream {
     /// # Safety
     /// `from` must outlive the copy, and be left alone until the stream is waited for.
     pub unsafe fn upload_later(&self, to: u64, from: &Pinned, words: usize) -> Result<()> {
-        assert!(words <= from.words);
-        // SAFETY: `from` has that many words, and the caller keeps them. The driver checks the device's range.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.start.0, 4 * words, self.handle.0)) }
+        // SAFETY: passed on to the caller.
+        unsafe { self.upload_part_later(to, from, 0..words) }
+    }
+
+    /// # Safety
+    /// As for [`Self::upload_later`].
+    pub unsafe fn upload_part_later(&self, to: u64, from: &Pinned, words: Range<usize>) -> Result<()> {
+        assert!(words.end <= from.words);
+        let first = from.start.0.wrapping_byte_add(4 * words.start);
+        // SAFETY: `from` has those words, and the caller keeps them. The driver checks the device's range.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, first, 4 * words.len(), self.handle.0)) }
+    }
+
+    /// Makes what is put on it from now on wait for a point in another stream.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive, and the event may be destroyed before it is reached.
+        unsafe { call!(cuStreamWaitEvent(self.handle.0, event.handle.0, 0)) }
     }
 
     /// Waits for the copy, since the driver does not promise that it has filled ordinary memory when it returns.

@@ -6,21 +6,25 @@ use std::time::Duration;
 use super::attend;
 use super::driver::{Event, Memory, Pinned, Stream};
 use super::graphs::{self, Graphs};
+use super::in_parts::InParts;
 use super::kept::KeptRows;
 use super::lower::{Layout, Lowering};
 use super::pools::Pools;
 use super::resources::{Queue, Resources, Scratch};
 use super::tuning::LaunchShapes;
+use crate::backend::expert_cache::ExpertCache;
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
 use crate::backend::rewind::{self, Tentative};
 use crate::backend::step_layout::{self, FEW_ROWS, StepShape, StepValidator};
 use crate::backend::tuning::Tuning;
 use crate::backend::{Backend, Limits, Results, Ticket, shortlist};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::program::{HiddenRows, PageId, Plan, Program, RowBlock, Step};
 
 pub struct Loaded {
+    /// Present if some experts are in a cache. Its transfers end before the slots are freed.
+    in_parts: Option<InParts>,
     resources: Resources,
     layout: Layout,
     graphs: Graphs,
@@ -101,6 +105,7 @@ impl Loaded {
         }
         queue.stream.wait()?;
         Ok(Self {
+            in_parts: None,
             resources,
             layout,
             graphs: Graphs::default(),
@@ -111,6 +116,15 @@ impl Loaded {
             in_flight: InFlight::default(),
             tentative: Tentative::default(),
         })
+    }
+
+    /// For the cache whose program it was loaded with.
+    pub fn with_cache(mut self, cache: ExpertCache) -> Result<Self> {
+        self.resources.queue.clone().with(|_| {
+            self.in_parts = Some(InParts::new(cache, &self.layout, &mut self.resources)?);
+            Ok(())
+        })?;
+        Ok(self)
     }
 
     /// Sends what a step's kernels read.
@@ -204,7 +218,7 @@ impl Loaded {
         }
         let next = StepShape::short(program, readback.outputs, 1, readback);
         let likely = (1..=limits.max_spans).contains(&readback.outputs) && attend::ignores_depth(&next, &program.cache);
-        if likely { self.capture((next, turn)) } else { Ok(()) }
+        if likely && self.in_parts.is_none() { self.capture((next, turn)) } else { Ok(()) }
     }
 }
 
@@ -225,8 +239,13 @@ impl Backend for Loaded {
             earlier.end = Some(queue.stream.mark()?);
         }
         let shape = self.upload(step, turn)?;
-        // Prefill shapes seldom recur, and their kernels are long enough to hide the launches.
-        if shape.wide.count > 0 {
+        if let Some(in_parts) = &mut self.in_parts {
+            let picked = in_parts.run(&self.layout, &mut self.resources, step, shape)?;
+            for download in shape.readback.downloads(self.layout.program.output_width()) {
+                self.download(download, picked, turn)?;
+            }
+        } else if shape.wide.count > 0 {
+            // Prefill shapes seldom recur, and their kernels are long enough to hide the launches.
             self.work((shape, turn))?()?;
         } else {
             self.capture((shape, turn))?;
@@ -280,6 +299,7 @@ impl Backend for Loaded {
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
+        ensure!(self.in_parts.is_none(), "ops cannot be timed while experts are in RAM");
         let queue = self.resources.queue.clone();
         let _turn = queue.take_turn()?;
         self.validator.check(step, &self.layout.program)?;
@@ -291,6 +311,9 @@ impl Backend for Loaded {
     fn retune(&mut self, tuning: &Tuning) -> Result<bool> {
         self.layout.tuning = LaunchShapes::new(tuning)?;
         self.graphs = Graphs::default();
+        if let Some(in_parts) = &mut self.in_parts {
+            in_parts.forget_launches();
+        }
         Ok(true)
     }
 

@@ -7,6 +7,7 @@ mod attend;
 mod ceilings;
 mod driver;
 mod graphs;
+mod in_parts;
 mod kept;
 mod loaded;
 mod lower;
@@ -17,6 +18,7 @@ mod pools;
 mod repack;
 mod resources;
 mod scan;
+mod slots;
 mod stack;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
@@ -25,6 +27,7 @@ mod tuning;
 use std::sync::Arc;
 
 use super::changed::ChangedKernels;
+use super::expert_cache::{ExpertCache, Link};
 use super::tuning::{Setting, Tuning};
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::Result;
@@ -99,6 +102,15 @@ impl Device for Cuda {
             let queue = if program.gives_way { &self.side_queue } else { &self.queue };
             Ok(super::deterministic::wrap(loaded::Loaded::new(queue, program, limits, self.shapes)?, program, limits))
         })
+    }
+
+    fn link(&self) -> Link {
+        Link::Pinned
+    }
+
+    fn load_cached(&self, _program: &Program, limits: &Limits, cache: ExpertCache) -> Result<Box<dyn Backend>> {
+        let loaded = loaded::Loaded::new(&self.queue, &cache.layout.program, limits, self.shapes)?;
+        Ok(Box::new(loaded.with_cache(cache)?))
     }
 
     fn driver(&self) -> String {

@@ -148,12 +148,8 @@ impl Resources {
         let rows = stack.groups() * GROUP_ROWS;
         let is_needed = stack.parts.iter().any(|part| of(part).is_some());
         let count = if is_needed { stack.parts[0].weight.matrices.len() * rows } else { 0 };
-        let value = |at: usize| {
-            let (part, row) = stack.source(at % rows)?;
-            Some(of(part).as_ref()?[at / rows * part.weight.rows + row])
-        };
         self.get(key, 4 * count, |stream, to| {
-            let values: Vec<f32> = (0..count).map(|at| value(at).unwrap_or(neutral)).collect();
+            let values: Vec<f32> = (0..count).map(|at| stack.value(at, of).unwrap_or(neutral)).collect();
             stream.upload(to, bytemuck::cast_slice(&values))
         })
     }

@@ -1,11 +1,13 @@
 //! Several weights as one packed matrix, and its way to the device.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::driver::Stream;
 use super::repack::{Format, GROUP_ROWS};
 use crate::error::Result;
-use crate::program::Linear;
+use crate::program::{Linear, Vector};
 use crate::quant::DType;
 
 /// How much of a matrix is repacked on the host at a time.
@@ -31,6 +33,13 @@ impl Stack<'_> {
         self.outputs().div_ceil(GROUP_ROWS) << usize::from(self.paired)
     }
 
+    /// A part's scale or bias for a packed row, counted through all the experts.
+    pub fn value(&self, at: usize, of: fn(&Linear) -> &Option<Vector>) -> Option<f32> {
+        let rows = self.groups() * GROUP_ROWS;
+        let (part, row) = self.source(at % rows)?;
+        Some(of(part).as_ref()?[at / rows * part.weight.rows + row])
+    }
+
     /// The part and the row that a packed row holds, unless it is padding.
     pub fn source(&self, mut row: usize) -> Option<(&Linear, usize)> {
         if self.paired {
@@ -45,26 +54,40 @@ impl Stack<'_> {
     }
 }
 
+/// Repacks some groups, counted through all the experts, into memory that is zero.
+pub fn pack(stack: Stack, groups: Range<usize>, slabs: &mut [u8], headers: &mut [u8]) {
+    let format = Format::of(stack.dtype());
+    let each = stack.groups();
+    let (slab_bytes, header_bytes) = format.group_bytes(stack.parts[0].weight.cols);
+    // Chunks cannot be empty, so a type without headers gets a byte for each group, which is never written.
+    let mut unused = vec![0; groups.len()];
+    let headers = if header_bytes == 0 { &mut unused } else { headers };
+    let places = slabs.par_chunks_mut(slab_bytes).zip(headers.par_chunks_mut(header_bytes.max(1)));
+    places.zip(groups).for_each(|((slabs, headers), group)| {
+        for index in 0..GROUP_ROWS {
+            if let Some((part, row)) = stack.source(group % each * GROUP_ROWS + index) {
+                format.pack_row(part.weight.row(group / each, row), index, slabs, headers);
+            }
+        }
+    });
+}
+
 /// Repacks every expert's groups, and writes all their slabs, then all their headers.
 pub fn upload(stream: &Stream, to: u64, stack: Stack) -> Result<()> {
     let first = &stack.parts[0].weight;
     let (format, each) = (Format::of(first.dtype), stack.groups());
     let (groups, (slab_bytes, header_bytes)) = (first.matrices.len() * each, format.group_bytes(first.cols));
+    if first.is_vacant() {
+        return stream.fill(to, groups * (slab_bytes + header_bytes), 0);
+    }
     let at_once = UPLOAD_BYTES.div_ceil(slab_bytes);
     for start in (0..groups).step_by(at_once) {
         let count = at_once.min(groups - start);
-        // Chunks cannot be empty, so a type without headers gets a byte for each group, which is never sent.
-        let (mut slabs, mut headers) = (vec![0; count * slab_bytes], vec![0; count * header_bytes.max(1)]);
-        let places = slabs.par_chunks_mut(slab_bytes).zip(headers.par_chunks_mut(header_bytes.max(1)));
-        places.zip(start..start + count).for_each(|((slabs, headers), group)| {
-            for index in 0..GROUP_ROWS {
-                if let Some((part, row)) = stack.source(group % each * GROUP_ROWS + index) {
-                    format.pack_row(part.weight.row(group / each, row), index, slabs, headers);
-                }
-            }
-        });
+        let mut slabs = vec![0; count * slab_bytes];
+        let mut headers = vec![0; count * header_bytes];
+        pack(stack, start..start + count, &mut slabs, &mut headers);
         stream.upload(to + (start * slab_bytes) as u64, &slabs)?;
-        stream.upload(to + (groups * slab_bytes + start * header_bytes) as u64, &headers[..count * header_bytes])?;
+        stream.upload(to + (groups * slab_bytes + start * header_bytes) as u64, &headers)?;
     }
     stack.parts.iter().flat_map(|part| &part.weight.matrices).for_each(|bytes| bytes.release());
     Ok(())

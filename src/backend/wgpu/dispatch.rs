@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::gpu::{Gpu, Indices, WeightRun};
 use super::pools::Pools;
+use super::slots::SlotBuffers;
 use crate::backend::Limits;
 use crate::backend::shared_weights::Uploaded;
 use crate::program::{BufferId, Glu, Plan, Program, Rows, Step, View};
@@ -31,6 +32,8 @@ pub struct Params {
     constants: String,
     words: Vec<u32>,
     vectors: Vec<f32>,
+    /// Where each of the vectors starts.
+    starts: Vec<(String, usize)>,
     pub weights: [Option<wgpu::Buffer>; 2],
     pool: Option<wgpu::Buffer>,
 }
@@ -58,6 +61,7 @@ impl Params {
     /// Zeros follow it up to a whole chunk of 32.
     pub fn vector(mut self, name: &str, values: Option<&[f32]>) -> Self {
         let start = values.map_or(usize::MAX, |_| self.vectors.len());
+        self.starts.extend(values.map(|_| (name.to_owned(), start)));
         self.vectors.extend(values.unwrap_or_default());
         self.vectors.resize(self.vectors.len().next_multiple_of(32), 0.0);
         self.int(name, start)
@@ -139,6 +143,7 @@ pub struct Compiler<'a> {
     pub limits: &'a Limits,
     pub plan: &'a Plan,
     pub pools: &'a Pools,
+    pub slots: &'a SlotBuffers,
     pub step: &'a wgpu::Buffer,
     pub arena: &'a wgpu::Buffer,
     /// They stand in for a weight and a pool where a kernel has none.
@@ -169,17 +174,14 @@ impl Compiler<'_> {
     }
 
     pub fn bind(&self, params: Params) -> Bound {
-        let Params { fields, constants, words, vectors, weights: [a, b], pool } = params;
+        let Params { fields, constants, words, vectors, starts, weights, pool } = params;
         let [no_weight, no_pool] = self.unused.clone();
-        let buffers = [
-            self.gpu.upload(&words),
-            self.step.clone(),
-            self.arena.clone(),
-            if vectors.is_empty() { no_weight.clone() } else { self.gpu.upload(bytemuck::cast_slice(&vectors)) },
-            a.unwrap_or(no_weight.clone()),
-            b.unwrap_or(no_weight),
-            pool.unwrap_or(no_pool),
-        ];
+        let weights = weights.map(|buffer| buffer.unwrap_or(no_weight.clone()));
+        let vectors =
+            if vectors.is_empty() { no_weight } else { self.slots.vectors(self.gpu, &weights, starts, &vectors) };
+        let [a, b] = weights;
+        let buffers =
+            [self.gpu.upload(&words), self.step.clone(), self.arena.clone(), vectors, a, b, pool.unwrap_or(no_pool)];
         Bound {
             header: format!("struct Params {{ {fields} }}\n{constants}"),
             bindings: self.gpu.bind_group(&buffers),

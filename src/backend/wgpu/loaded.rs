@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use super::dispatch::{Compiler, Dispatch};
 use super::gpu::{Gpu, WeightRun};
+use super::in_parts::{InParts, Parts};
 use super::kept::KeptRows;
 use super::pools::Pools;
+use super::slots::SlotBuffers;
 use super::{attend, matmul, rowwise, timing};
+use crate::backend::expert_cache::ExpertCache;
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
 use crate::backend::rewind::{self, Tentative};
@@ -76,6 +79,9 @@ pub struct Loaded {
     staging: Vec<wgpu::Buffer>,
     logits: Vec<f32>,
     poison: bool,
+    slots: SlotBuffers,
+    /// Present if some experts are in a cache.
+    in_parts: Option<InParts>,
 }
 
 impl Loaded {
@@ -104,6 +110,7 @@ impl Loaded {
         gpu.check()?;
 
         let summaries = gpu.buffer(4 * SUMMARY_WORDS * max_outputs);
+        let slots = SlotBuffers::default();
         let compile = |plan: Plan| -> Result<Compiled> {
             let (unused, uploads, dispatches) = ([gpu.buffer(0), gpu.buffer(0)], Default::default(), Vec::new());
             let mut compiler = Compiler {
@@ -112,6 +119,7 @@ impl Loaded {
                 limits,
                 plan: &plan,
                 pools: &pools,
+                slots: &slots,
                 step: &step,
                 arena: &arena,
                 unused,
@@ -174,7 +182,27 @@ impl Loaded {
             staging,
             logits: Vec::new(),
             poison: limits.poison,
+            slots,
+            in_parts: None,
         })
+    }
+
+    /// For the cache whose program it was loaded with.
+    pub fn with_cache(mut self, cache: ExpertCache, limits: &Limits) -> Result<Self> {
+        self.in_parts = Some(InParts::new(self.gpu.clone(), cache, std::mem::take(&mut self.slots), limits.max_rows)?);
+        Ok(self)
+    }
+
+    /// Runs the dispatches that an expert cache has a part in, and takes them out of the commands.
+    fn run_in_parts(&mut self, step: &Step, commands: &mut Commands) -> Result<()> {
+        let Some(in_parts) = &mut self.in_parts else { return Ok(()) };
+        let Compiled { plan, dispatches, starts, .. } =
+            self.kept.as_ref().filter(|_| commands.is_kept).unwrap_or(&self.usual);
+        let each = (SUBMISSION_WORK / commands.work).max(1);
+        let done =
+            in_parts.run(Parts { arena: &self.arena, plan, dispatches, grids: &commands.grids, starts, each }, step)?;
+        commands.grids[..done].fill([0; 3]);
+        Ok(())
     }
 
     fn compiled(&self, is_kept: bool) -> &Compiled {
@@ -306,7 +334,7 @@ impl Backend for Loaded {
         }
         let shape = self.upload(step)?;
         let readback = shape.readback;
-        let commands = Commands {
+        let mut commands = Commands {
             grids: self.grids(step, &shape),
             rows: step.tokens.len(),
             work: step.spans.iter().map(|span| span.rows.len() * (1 + span.start / CELLS_FOR_A_ROW)).sum(),
@@ -315,6 +343,7 @@ impl Backend for Loaded {
             turn,
             is_kept: shape.is_kept,
         };
+        self.run_in_parts(step, &mut commands)?;
         let ready = self.ready.take().filter(|(recorded, _)| *recorded == commands);
         let mut submission = None;
         for part in ready.map_or_else(|| self.record(&commands), |(_, whole)| vec![whole]) {
@@ -381,6 +410,7 @@ impl Backend for Loaded {
     }
 
     fn profile(&mut self, step: &Step, cuts: &[usize]) -> Result<Vec<Duration>> {
+        ensure!(self.in_parts.is_none(), "ops cannot be timed while experts are in RAM");
         let shape = self.upload(step)?;
         let Compiled { dispatches, starts, .. } = self.compiled(shape.is_kept);
         // The ops before the first cut run too, since they make the others' inputs.

@@ -4,6 +4,7 @@ mod adapters;
 mod attend;
 mod dispatch;
 mod gpu;
+mod in_parts;
 mod kept;
 mod loaded;
 mod matmul;
@@ -11,6 +12,7 @@ mod pools;
 mod product;
 mod rowwise;
 mod scan;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod timing;
@@ -24,6 +26,7 @@ use gpu::Gpu;
 use variants::Variants;
 
 use super::changed::ChangedKernels;
+use super::expert_cache::{ExpertCache, Link};
 use super::tuning::{Setting, Tuning};
 use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::{Context, Result};
@@ -35,6 +38,7 @@ pub struct Wgpu {
     driver: String,
     gpu: Arc<Gpu>,
     is_fixed: bool,
+    is_unified: bool,
 }
 
 pub fn devices() -> Result<Vec<DeviceInfo>> {
@@ -59,10 +63,11 @@ impl Wgpu {
             adapters().map_err(|error| error.during(format_args!("cannot use wgpu:{index}")))?.into_iter();
         let (info, adapter) =
             adapters.nth(index).context(|| format!("there is no wgpu:{index}: see --list-devices"))?;
-        let wgpu::AdapterInfo { driver, driver_info, .. } = adapter.get_info();
+        let wgpu::AdapterInfo { driver, driver_info, device_type, .. } = adapter.get_info();
         let driver = format!("{driver} {driver_info}{}", changed.label());
         let gpu = Gpu::open(&adapter, variants, binding_bytes, changed).map_err(|error| error.during(&info.id))?;
-        Ok(Self { info, driver, gpu: Arc::new(gpu), is_fixed: variants.is_some() })
+        let is_unified = device_type == wgpu::DeviceType::IntegratedGpu;
+        Ok(Self { info, driver, gpu: Arc::new(gpu), is_fixed: variants.is_some(), is_unified })
     }
 }
 
@@ -96,6 +101,16 @@ impl Device for Wgpu {
 
     fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
         timing::ceilings(&self.gpu, bytes)
+    }
+
+    fn link(&self) -> Link {
+        let most_scratch = self.gpu.device.limits().max_storage_buffer_binding_size;
+        if self.is_unified { Link::Unified } else { Link::Staged { most_scratch } }
+    }
+
+    fn load_cached(&self, _program: &Program, limits: &Limits, cache: ExpertCache) -> Result<Box<dyn Backend>> {
+        let loaded = loaded::Loaded::new(self.gpu.clone(), &cache.layout.program, limits)?;
+        Ok(Box::new(loaded.with_cache(cache, limits)?))
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {

@@ -61,6 +61,17 @@ fn deterministic_steps_of_any_size_have_the_bits_of_single_rows() {
 }
 
 #[test]
+fn cached_experts_match_transformers() {
+    // So small a binding cuts the slots into several runs.
+    open(None, 256 << 10).inspect(crate::testing::small_card::assert_cached_models_match);
+}
+
+#[test]
+fn cached_experts_of_every_family_match_transformers() {
+    open(None, u64::MAX).inspect(crate::testing::small_card::assert_cached_families_match);
+}
+
+#[test]
 fn few_rows_have_the_bits_of_single_ones() {
     let Some(device) = open(None, u64::MAX) else { return };
     let models = ["gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "quantised/llama-q4_k_m"];

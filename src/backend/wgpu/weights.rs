@@ -53,6 +53,22 @@ fn repack(dtype: DType, row: &[u8], out: &mut Vec<u8>) {
     }
 }
 
+/// One of a stack's matrices, as a run holds it.
+pub fn pack_matrix(weight: &Weight, matrix: usize) -> Vec<u8> {
+    let stride = row_bytes(weight.dtype, weight.cols);
+    let mut packed = Vec::with_capacity(weight.rows * stride);
+    for row in 0..weight.rows {
+        repack(weight.dtype, weight.row(matrix, row), &mut packed);
+        packed.resize((row + 1) * stride, 0);
+    }
+    packed
+}
+
+/// The byte of a run's buffer at which one of its rows starts.
+pub fn row_start(weight: &Weight, row: usize) -> u64 {
+    (table(weight.dtype).len() + row * row_bytes(weight.dtype, weight.cols)) as u64
+}
+
 /// The most rows of a weight that one binding takes, in whole matrices if it has several.
 pub fn rows_per_run(gpu: &Gpu, weight: &Weight) -> usize {
     let fitting =
@@ -65,6 +81,9 @@ impl Compiler<'_> {
     pub fn upload(&mut self, weights: &[&Weight], each: usize) -> Result<Vec<WeightRun>> {
         let uploaded = self.gpu.weights.get(weights, each, || self.send(weights, each))?;
         self.uploads.push(uploaded.clone());
+        if weights[0].is_vacant() {
+            self.slots.runs.borrow_mut().insert(weights[0].name.clone(), uploaded.copy.clone());
+        }
         Ok(uploaded.copy.clone())
     }
 
@@ -88,6 +107,10 @@ impl Compiler<'_> {
                     sent += end as u64;
                     batch.clear();
                 }
+            }
+            // Vacant weights have no rows to take the table along.
+            if !batch.is_empty() {
+                self.gpu.queue.write_buffer(&buffer, sent, &batch);
             }
             runs.push(WeightRun { dtype, buffer, rows: first..first + count });
         }

@@ -14,7 +14,7 @@ use crate::cli::model::sweep::{Sweep, SweepRun};
 use crate::cli::say;
 use crate::error::{Result, ensure};
 use crate::models::Model;
-use crate::placement;
+use crate::placement::{self, Beside, Demand};
 
 #[derive(Debug, clap::Args)]
 #[group(id = "rates")]
@@ -96,9 +96,18 @@ impl Args {
         let together = tests.iter().map(|test| test.sequences).max().unwrap_or(1);
         let deepest = self.n_depth.iter().max().map_or(0, |&depth| depth as usize);
         let sequences = Sequences::new(&program.cache, together, deepest + longest, 0);
-        let step_rows = model.step_rows().min(deepest.max(longest));
-        let limits = sequences.limits(step_rows.max(together), together, model.cache_type());
         let devices = model.open_devices(&program)?;
+        let limits_for =
+            |rows: usize| sequences.limits(rows.min(deepest.max(longest)).max(together), together, model.cache_type());
+        let beside = Beside::default();
+        let pays = |&rows: &usize| {
+            let [short, long] = [model.step_rows(), rows].map(limits_for);
+            let demand = |limits| Demand { program: &program, limits, beside: &beside };
+            devices.prefers_long_steps(demand(&short), demand(&long))
+        };
+        let most_rows = model.long_step_rows().filter(pays).unwrap_or(model.step_rows());
+        let step_rows = most_rows.min(deepest.max(longest));
+        let limits = limits_for(most_rows);
         let mut feeder = Feeder::new(placement::load(&devices, &program, &limits)?, sequences, program.output_width());
         let provenance = Provenance::of(&devices, model.threads());
         for depth in self.n_depth.iter().map(|&depth| depth as usize) {
@@ -110,6 +119,7 @@ impl Args {
                 feeder.top_k = test.top_k;
                 let rates = feeder.time(test.sequences, depth, test.prompt + test.generated, rows, self.repetitions)?;
                 let mut row = self.row(run, path, &provenance, test, depth, &rates);
+                row.fields.insert("n_ubatch".into(), json!(most_rows));
                 if self.profile {
                     let step = feeder.step(0..test.sequences, depth, rows, 1);
                     row.profile =

@@ -24,6 +24,10 @@ pub struct EngineArgs {
     /// Tokens that all sequences share; 0 means the model's own length, or as much of it as fits
     #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", default_value_t = 0, value_name = "N")]
     ctx_size: usize,
+    /// The shortest context that fitting may choose
+    #[arg(long, visible_alias = "fitc", env = "LLAMA_ARG_FIT_CTX", value_name = "N")]
+    #[arg(default_value_t = Options::default().least_context)]
+    fit_ctx: usize,
     /// Slots, each with an equal share of the context; -1 means four that may each use all of it
     #[arg(long, visible_alias = "np", env = "LLAMA_ARG_N_PARALLEL", default_value_t = -1, value_name = "N")]
     #[arg(allow_negative_numbers = true)]
@@ -79,7 +83,9 @@ impl EngineArgs {
             context: (self.ctx_size > 0).then_some(self.ctx_size),
             slots: slots.unwrap_or(defaults.slots),
             unified: (slots.is_none() || self.kv_unified) && !self.no_kv_unified,
+            least_context: self.fit_ctx,
             step_rows: self.model.step_rows(),
+            long_step_rows: self.model.long_step_rows(),
             cache_type: self.model.cache_type(),
             ram_bytes: self.cache_ram.map(|mib| u64::try_from(mib).map_or(u64::MAX, |mib| mib.saturating_mul(1 << 20))),
             disk: self.cache_disk.clone(),

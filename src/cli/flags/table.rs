@@ -91,18 +91,15 @@ pub const IGNORED: &[&str] = &[
     "--flash-attn -fa =? LLAMA_ARG_FLASH_ATTN", "--perf LLAMA_ARG_PERF", "--no-perf", "--escape -e", "--no-escape",
     "--kv-offload -kvo LLAMA_ARG_KV_OFFLOAD", "--no-kv-offload -nkvo", "--repack LLAMA_ARG_REPACK", "--no-repack -nr",
     "--no-host LLAMA_ARG_NO_HOST", "--op-offload", "--no-op-offload", "--check-tensors", "--warmup", "--no-warmup",
-    "--load-mode -lm =V LLAMA_ARG_LOAD_MODE", "--lazy-mode -lzm =V LLAMA_ARG_LAZY_MODE", "--mlock LLAMA_ARG_MLOCK",
-    "--mmap LLAMA_ARG_MMAP", "--no-mmap LLAMA_ARG_NO_MMAP", "--direct-io -dio", "--no-direct-io -ndio",
+    "--direct-io -dio", "--no-direct-io -ndio",
     "--defrag-thold -dt =V", "--backend-sampling -bs LLAMA_ARG_BACKEND_SAMPLING", "--reuse-port LLAMA_ARG_REUSE_PORT",
     "--cont-batching -cb LLAMA_ARG_CONT_BATCHING", "--no-cont-batching -nocb",
     "--ctx-checkpoints --swa-checkpoints -ctxcp =N LLAMA_ARG_CTX_CHECKPOINTS",
     "--checkpoint-min-step -cms =N LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT", "--cache-reuse =N LLAMA_ARG_CACHE_REUSE",
     "--cache-idle-slots LLAMA_ARG_CACHE_IDLE_SLOTS", "--no-cache-idle-slots",
 
-    "--n-cpu-ffn -ncffn =N LLAMA_ARG_N_CPU_FFN",
-    "--moe-cache-mib =N LLAMA_ARG_MOE_CACHE_MIB", "--moe-cache-cpu-share =N LLAMA_ARG_MOE_CACHE_CPU_SHARE",
+    "--n-cpu-ffn -ncffn =N LLAMA_ARG_N_CPU_FFN", "--moe-cache-cpu-share =N LLAMA_ARG_MOE_CACHE_CPU_SHARE",
     "--fit =? LLAMA_ARG_FIT",
-    "--fit-target -fitt =V LLAMA_ARG_FIT_TARGET", "--fit-ctx -fitc =N LLAMA_ARG_FIT_CTX",
 
     "--log-colors =? LLAMA_ARG_LOG_COLORS", "--log-prompts-dir =V",
 

@@ -93,7 +93,7 @@ impl FromArgMatches for Sweep {
             values(matches, "n_cpu_moe", |model, layers: usize| model.n_cpu_moe = Some(layers)),
             values(matches, "tensor_split", |model, shares: Shares| model.tensor_split = Some(shares)),
             values(matches, "batch_size", |model, size: NonZeroUsize| model.batch_size = size),
-            values(matches, "ubatch_size", |model, size: NonZeroUsize| model.ubatch_size = size),
+            values(matches, "ubatch_size", |model, size: NonZeroUsize| model.ubatch_size = Some(size)),
             values(matches, "cache_type_k", |model, dtype: DType| model.cache_type_k = dtype),
             values(matches, "cache_type_v", |model, dtype: DType| model.cache_type_v = dtype),
             values(matches, "threads", |model, threads: i32| model.threads = threads),

@@ -27,7 +27,7 @@ pub struct Line {
     call: String,
     pub name: String,
     allocation: u64,
-    bytes: u64,
+    pub bytes: u64,
     reserved: u64,
     pub module: usize,
     pub blocks: u64,

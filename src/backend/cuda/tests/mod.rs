@@ -2,6 +2,7 @@
 
 mod counts;
 mod planted;
+mod small_card;
 
 use std::ffi::{CString, c_void};
 use std::os::unix::ffi::OsStrExt;

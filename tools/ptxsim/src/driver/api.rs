@@ -163,6 +163,10 @@ entry_points! {
     }
     fn cuStreamDestroy_v2(stream: Handle) { current(|context| context.destroy_stream(stream))? }
     fn cuStreamSynchronize(stream: Handle) { current(|context| context.synchronize(stream))? }
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) {
+        modelled(flags == 0)?;
+        current(|context| context.follow(stream, event))?;
+    }
     fn cuEventCreate(event: *mut Handle, flags: u32) {
         modelled(flags == 0)?;
         *event = current(|context| Ok(context.create_event()))?;

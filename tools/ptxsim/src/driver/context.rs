@@ -63,11 +63,18 @@ pub enum Work {
     Record(Handle),
     /// A record in a graph's first launch, which also sends the graph to the card.
     ColdRecord(Handle),
+    /// Waits until another stream has run so many items since it was made.
+    Follow {
+        stream: Handle,
+        items: usize,
+    },
 }
 
 #[derive(Default)]
 struct Stream {
     queue: VecDeque<Work>,
+    /// The items that have left the queue.
+    done: usize,
     /// What has been captured, and by which thread.
     capture: Option<(Vec<Work>, ThreadId)>,
     /// A call that is illegal during capture has spoilt it.
@@ -282,7 +289,7 @@ impl Context {
                 Code::InvalidValue.unless(to.abs_diff(from) >= bytes as u64, "a copy between ranges that overlap")?;
             }
             Work::Record(event) | Work::ColdRecord(event) => *find(&mut self.events, event)? = Event::Pending,
-            Work::Launch(_) => {}
+            Work::Launch(_) | Work::Follow { .. } => {}
         }
         let to_pageable = matches!(work, Work::Download { to, bytes, .. } if !self.is_pinned(to, bytes));
         if to_pageable || matches!(work, Work::Pageable { .. }) {
@@ -302,7 +309,9 @@ impl Context {
     /// Runs the first `count` items of a stream's queue.
     fn drain(&mut self, stream: Handle, count: usize) -> Result<()> {
         for _ in 0..count {
-            let Some(work) = find(&mut self.streams, stream)?.queue.pop_front() else { break };
+            let own = find(&mut self.streams, stream)?;
+            let Some(work) = own.queue.pop_front() else { break };
+            own.done += 1;
             if let Err(fault) = self.execute(work) {
                 self.failure = Some(Code::LaunchFailed.because(fault));
                 break;
@@ -339,7 +348,12 @@ impl Context {
             }
             Work::Upload { to, from, bytes } => {
                 // SAFETY: the range is pinned, and stays so for the reasons given for a download.
-                self.global.write(to, unsafe { std::slice::from_raw_parts(from as _, bytes) })?
+                self.global.write(to, unsafe { std::slice::from_raw_parts(from as _, bytes) })?;
+                self.note("upload", format_args!(r#","bytes":{bytes}"#));
+            }
+            Work::Follow { stream, items } => {
+                let behind = self.streams.get(&stream).map(|other| items.saturating_sub(other.done));
+                behind.map_or(Ok(()), |count| self.drain(stream, count)).map_err(|refusal| refusal.message)?;
             }
             Work::Pageable { to, from, data } => {
                 if !still_holds(from, &data) {
@@ -405,11 +419,22 @@ impl Context {
         self.outside_capture("a wait")?;
         find(&mut self.events, event)?;
         self.note("wait", format_args!(""));
+        self.pending_record(event).map_or(Ok(()), |(stream, at)| self.drain(stream, at + 1))
+    }
+
+    /// The stream that has yet to record an event, and the record's place in its queue.
+    fn pending_record(&self, event: Handle) -> Option<(Handle, usize)> {
         let is_record =
             |work: &Work| matches!(work, Work::Record(recorded) | Work::ColdRecord(recorded) if *recorded == event);
-        let pending =
-            self.streams.iter().find_map(|(&handle, stream)| Some((handle, stream.queue.iter().rposition(is_record)?)));
-        pending.map_or(Ok(()), |(stream, at)| self.drain(stream, at + 1))
+        self.streams.iter().find_map(|(&handle, stream)| Some((handle, stream.queue.iter().rposition(is_record)?)))
+    }
+
+    pub fn follow(&mut self, stream: Handle, event: Handle) -> Result<()> {
+        self.outside_capture("a wait for another stream")?;
+        find(&mut self.events, event)?;
+        let Some((other, at)) = self.pending_record(event) else { return Ok(()) };
+        let items = self.streams[&other].done + at + 1;
+        self.enqueue(stream, Work::Follow { stream: other, items })
     }
 
     /// The time that the simulation took, which says nothing about a GPU.

@@ -1,5 +1,5 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use super::*;
 use crate::Token;
@@ -7,6 +7,7 @@ use crate::backend::select::DeviceId;
 use crate::backend::sequences::Sequences;
 use crate::gguf::Gguf;
 use crate::models::Model;
+use crate::placement::{Offload, weight_bytes};
 use crate::program::{CacheType, PageId, Step};
 use crate::testing::card::Card;
 use crate::testing::{assert_models_match, fixture};
@@ -29,6 +30,11 @@ fn model(name: &str) -> (Program, Sequences, Limits) {
     let sequences = Sequences::new(&program.cache, 1, 64, 0);
     let limits = sequences.limits(8, 1, CacheType::F16);
     (program, sequences, limits)
+}
+
+fn alone<'a>(program: &'a Program, limits: &'a Limits) -> Demand<'a> {
+    static NOTHING: LazyLock<Beside> = LazyLock::new(Beside::default);
+    Demand { program, limits, beside: &NOTHING }
 }
 
 #[test]
@@ -64,7 +70,7 @@ fn pages_are_the_same_bytes_as_on_one_device() {
             }
             (logits, pages)
         };
-        let apart = Offload { shares: vec![1.0; 16], cpu_experts: Some(1), gpu_layers: None };
+        let apart = Offload { shares: vec![1.0; 16], cpu_experts: Some(1), ..Offload::default() };
         assert!(run(cards(&[u64::MAX; 16], apart).0) == run(cards(&[u64::MAX], Offload::default()).0), "{name}");
     }
 }
@@ -87,8 +93,8 @@ fn experts_leave_first_and_then_layers() {
     let mut seen = Vec::new();
     for percent in (1..=120).rev() {
         let (devices, _) = cards(&[whole * percent / 100], Offload::default());
-        let Layout { gpu_layers, cpu_experts } = devices.fitted(&program, &limits);
-        assert!(devices.needs(&devices.plan(&program, &limits).unwrap(), &limits)[0] <= whole * percent / 100);
+        let Layout { gpu_layers, cpu_experts, .. } = devices.fitted(alone(&program, &limits));
+        assert!(devices.place(alone(&program, &limits)).unwrap().shares[0].need.total() <= whole * percent / 100);
         seen.push((all - gpu_layers, cpu_experts));
     }
     seen.dedup();
@@ -101,15 +107,17 @@ fn experts_leave_first_and_then_layers() {
 #[test]
 fn larger_card_takes_more_layers() {
     let (program, _, limits) = model("gemma3");
-    let stages = cards(&[3 << 30, 1 << 30], Offload::default()).0.plan(&program, &limits).unwrap();
-    assert_eq!([0, 1].map(|device| contents(&stages, device)), ["layers 0 to 4", "layer 5 and the head"]);
+    let shares = cards(&[3 << 30, 1 << 30], Offload::default()).0.place(alone(&program, &limits)).unwrap().shares;
+    assert_eq!([0, 1].map(|device| &shares[device].contents), ["layers 0 to 4", "layer 5 and the head"]);
 }
 
 #[test]
 fn refusal_names_flags_that_fit() {
     let (program, _, limits) = model("gemma3");
     let plan = |gpu_layers| {
-        cards(&[3 << 19], Offload { gpu_layers: Some(gpu_layers), ..Offload::default() }).0.plan(&program, &limits)
+        cards(&[3 << 19], Offload { gpu_layers: Some(gpu_layers), ..Offload::default() })
+            .0
+            .place(alone(&program, &limits))
     };
     let message = plan(99).err().unwrap().to_string();
     let advised = message.strip_prefix("the model needs 3 MiB on card:0, which has 1 MiB free: -ngl ").expect(&message);
@@ -124,7 +132,7 @@ fn a_card_of_unknown_size_is_not_fitted_with_a_huge_cache() {
         pages: vec![(mib << 20) / program.cache.page_bytes(0, CacheType::F16)],
         ..limits.clone()
     };
-    assert_eq!([1024, 1025].map(|mib| devices.holds(&program, &with_cache(mib), 0, true)), [true, false]);
+    assert_eq!([1024, 1025].map(|mib| devices.holds(alone(&program, &with_cache(mib)), true)), [true, false]);
 }
 
 #[test]
@@ -133,7 +141,7 @@ fn weights_that_nearly_fill_the_host_leave_the_context_alone() {
     let rest = crate::placement::footprint(&program, &limits) - weight_bytes(&program);
     let holds = |spare: u64| {
         let host = Card::boxed("cpu", weight_bytes(&program) + spare, |_| Ok(()));
-        Devices::new(vec![host], || unreachable!(), Offload::default()).unwrap().holds(&program, &limits, 0, true)
+        Devices::new(vec![host], || unreachable!(), Offload::default()).unwrap().holds(alone(&program, &limits), true)
     };
     assert_eq!([rest * 3 / 2, rest].map(holds), [true, false]);
 }
