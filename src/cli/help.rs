@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// Each command, the ids of the flags in its short help, and its examples.
-const SHORT_HELP: [(&str, &[&str], &str); 3] = [
+const SHORT_HELP: [(&str, &[&str], &str); 4] = [
     (
         "serve",
         &[
@@ -42,6 +42,22 @@ const SHORT_HELP: [(&str, &[&str], &str); 3] = [
         "  segno run model.gguf                                Chat; /help lists the commands
   segno run HuggingFaceTB/SmolLM2-135M-Instruct       Download a model and chat
   git diff | segno run model.gguf -p 'Review this'    Answer once, about what is piped in",
+    ),
+    (
+        "fit",
+        &[
+            "model",
+            "hf_repo",
+            "ctx_size",
+            "device",
+            "n_gpu_layers",
+            "n_cpu_moe",
+            "fit_target",
+            "fit_ctx",
+            "moe_cache_mib",
+        ],
+        "  segno fit -m model.gguf -c 65536
+  segno fit -hf OWNER/NAME:Q4_K_M      Fetches only the file's header",
     ),
     (
         "inspect",

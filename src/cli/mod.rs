@@ -5,6 +5,7 @@ mod check;
 mod companions;
 mod convert;
 mod engine;
+mod fit;
 mod flags;
 mod help;
 mod inspect;
@@ -45,6 +46,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Chat in the terminal, or answer one message
     Run(Box<run::Args>),
+    /// Show how `serve` would place a model with the same flags, without loading or downloading it
+    Fit(Box<serve::Args>),
     /// Show the models in the cache, and in the stores of Ollama and LM Studio
     #[command(visible_alias = "ls")]
     List(models::ListArgs),
@@ -111,6 +114,7 @@ fn run(command: Command, log: &Log) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(*args),
         Command::Run(args) => run::run(*args, log),
+        Command::Fit(args) => serve::fit(*args),
         Command::List(args) => models::list(args),
         Command::Pull(args) => models::pull(args),
         Command::Rm(args) => models::remove(args),

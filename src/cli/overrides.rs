@@ -11,7 +11,7 @@ use crate::placement::{DeviceChoice, Offload};
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct OverrideArgs {
-    /// Keep tensors in RAM: all experts, as with exps=CPU, or those of the first layers
+    /// Keep tensors in RAM: experts, as with exps=CPU, or lookup tables. The first rule that matches counts
     #[arg(long, visible_alias = "ot", env = "LLAMA_ARG_OVERRIDE_TENSOR", value_name = "REGEX=CPU,...")]
     #[arg(value_delimiter = ',', allow_hyphen_values = true)]
     override_tensor: Vec<String>,
@@ -28,10 +28,10 @@ impl OverrideArgs {
     pub fn apply(&self, gguf: &Gguf, choice: &mut DeviceChoice, offload: &mut Offload) -> Result<()> {
         self.choose_gpu(choice, offload)?;
         let is_on_cpu = offload.gpu_layers == Some(0) || *choice == DeviceChoice::Named(vec![DeviceId::Cpu]);
-        let patterns: Vec<_> = self.override_tensor.iter().map(|rule| pattern(rule)).collect::<Result<_>>()?;
+        let rules: Vec<_> = self.override_tensor.iter().map(|rule| Rule::parse(rule)).collect::<Result<_>>()?;
         if !is_on_cpu {
             let names: Vec<_> = gguf.tensors().iter().map(|tensor| tensor.name.as_str()).collect();
-            offload.cpu_experts = offload.cpu_experts.max(layers_of_experts(&patterns, &names)?);
+            keep_in_ram(&rules, &names, offload)?;
         }
         Ok(())
     }
@@ -83,36 +83,53 @@ fn gpus() -> Result<Vec<DeviceId>> {
     found.iter().filter(|info| info.hardware).map(|info| info.id.parse()).collect()
 }
 
-fn pattern(rule: &str) -> Result<Regex> {
-    let (source, device) =
-        rule.split_once('=').context(|| "--override-tensor: write a pattern and a device, as in exps=CPU")?;
-    ensure!(
-        device.eq_ignore_ascii_case("cpu"),
-        "--override-tensor to {device} is not supported: divide the layers with -ts, and the experts with --n-cpu-moe"
-    );
-    Regex::new(source).context(|| format!("--override-tensor: {source} is not a regular expression"))
+struct Rule {
+    pattern: Regex,
+    /// If not, what it matches stays with its layer.
+    is_to_cpu: bool,
 }
 
-/// The number of first layers whose experts the patterns name, if they name any tensor.
-fn layers_of_experts(patterns: &[Regex], names: &[&str]) -> Result<Option<usize>> {
-    let is_named = |name: &str| patterns.iter().any(|pattern| pattern.is_match(name));
+impl Rule {
+    fn parse(rule: &str) -> Result<Self> {
+        let (source, device) =
+            rule.split_once('=').context(|| "--override-tensor: write a pattern and a device, as in exps=CPU")?;
+        let is_to_cpu = match device.parse() {
+            Ok(DeviceId::Cpu) => true,
+            Ok(DeviceId::Cuda(0) | DeviceId::Wgpu(0)) => false,
+            _ => bail!(
+                "--override-tensor to {device} is not supported: divide the layers with -ts, and the experts with --n-cpu-moe"
+            ),
+        };
+        let pattern =
+            Regex::new(source).context(|| format!("--override-tensor: {source} is not a regular expression"))?;
+        Ok(Self { pattern, is_to_cpu })
+    }
+}
+
+/// A layer's experts move together, so naming one of their matrices moves them all.
+fn keep_in_ram(rules: &[Rule], names: &[&str], offload: &mut Offload) -> Result<()> {
+    let is_named =
+        |name: &str| rules.iter().find(|rule| rule.pattern.is_match(name)).is_some_and(|rule| rule.is_to_cpu);
     let layer_of_experts = |name: &str| {
         name.strip_prefix("blk.").filter(|_| name.contains("exps"))?.split('.').next()?.parse::<usize>().ok()
     };
-    let layers =
-        names.iter().filter(|name| is_named(name)).filter_map(|name| layer_of_experts(name)).max().map(|last| last + 1);
-    for name in names {
-        let is_moved = layer_of_experts(name).is_some_and(|layer| layer < layers.unwrap_or(0));
-        // Biases and scales go with their weights.
-        if is_named(name) != is_moved && (!is_moved || name.ends_with(".weight")) {
-            let fault = if is_moved { "leaves out" } else { "names" };
-            bail!(
-                "--override-tensor {fault} {name}, and only all the experts of the first layers can be kept in RAM: \
-                 use --n-cpu-moe N, or -ngl N for whole layers"
-            );
+    for &name in names.iter().filter(|name| is_named(name)) {
+        match layer_of_experts(name) {
+            Some(layer) => offload.more_cpu_experts.push(layer),
+            None if name.ends_with("embd.weight") => offload.cpu_tables.push(name.into()),
+            None => bail!(
+                "--override-tensor names {name}, and only experts and lookup tables can be kept in RAM apart from their \
+                 layer: use exps=CPU, or -ngl N for whole layers"
+            ),
         }
     }
-    Ok(layers)
+    offload.more_cpu_experts.sort_unstable();
+    offload.more_cpu_experts.dedup();
+    let is_moved = |name: &str| layer_of_experts(name).is_some_and(|layer| offload.more_cpu_experts.contains(&layer));
+    if let Some(name) = names.iter().find(|name| name.ends_with(".weight") && is_moved(name) && !is_named(name)) {
+        tracing::warn!("--override-tensor leaves out {name}, which goes to RAM with the rest of its layer's experts");
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -120,29 +137,35 @@ mod tests {
     use super::*;
 
     #[test]
-    fn patterns_for_the_first_layers_experts_are_honoured_and_others_refused() {
+    fn patterns_for_experts_and_tables_are_honoured_and_others_refused() {
         let parts =
             ["attn_q.weight", "ffn_up_exps.weight", "ffn_up_exps.bias", "ffn_down_exps.weight", "ffn_up_shexp.weight"];
         let names: Vec<_> = (0..12).flat_map(|layer| parts.map(|part| format!("blk.{layer}.{part}"))).collect();
-        let names: Vec<_> = names.iter().map(String::as_str).collect();
-        let layers = |rule: &str| pattern(rule).and_then(|pattern| layers_of_experts(&[pattern], &names));
-        for (rule, expected) in [
-            ("exps=CPU", Some(12)),
-            (".ffn_.*_exps.weight=CPU", Some(12)),
-            (r"blk\.[0-4]\.ffn_(up|down|gate)_(ch|)exps=CPU", Some(5)),
-            ("nothing=CPU", None),
+        let names: Vec<_> = names.iter().map(String::as_str).chain(["per_layer_token_embd.weight"]).collect();
+        let offload = |rules: &str| -> Result<Offload> {
+            let rules: Vec<_> = rules.split(',').map(Rule::parse).collect::<Result<_>>()?;
+            let mut offload = Offload::default();
+            keep_in_ram(&rules, &names, &mut offload).map(|()| offload)
+        };
+        for (rules, layers) in [
+            ("exps=CPU", 0..12),
+            (".ffn_.*_exps.weight=CPU", 0..12),
+            (".ffn_(up)_exps.=CPU", 0..12),
+            (r"blk\.[0-4]\.ffn_(up|down|gate)_(ch|)exps=CPU", 0..5),
+            (r"\.(6|7|8|9|[0-9][0-9])\.ffn_(gate|up|down)_exps.=CPU", 6..12),
+            (r"blk\.[0-2]\..*=CUDA0,exps=CPU", 3..12),
+            ("nothing=CPU", 0..0),
         ] {
-            assert_eq!(layers(rule).unwrap(), expected, "{rule}");
+            assert_eq!(offload(rules).unwrap().more_cpu_experts, Vec::from_iter(layers), "{rules}");
         }
+        assert_eq!(offload("per_layer_token_embd=CPU").unwrap().cpu_tables, ["per_layer_token_embd.weight"]);
         for (rule, words) in [
-            ("up_exps=CPU", "leaves out blk.0.ffn_down_exps.weight"),
-            (r"blk\.1[01]\..*exps=CPU", "leaves out blk.0."),
             ("ffn=CPU", "names blk.0.ffn_up_shexp.weight"),
             ("exps=CUDA1", "to CUDA1"),
             ("exps", "exps=CPU"),
             ("(=CPU", "not a regular expression"),
         ] {
-            let message = layers(rule).unwrap_err().to_string();
+            let message = offload(rule).unwrap_err().to_string();
             assert!(message.contains(words), "{message}");
         }
     }

@@ -28,6 +28,8 @@ pub struct SourceArgs {
     hf_any_architecture: bool,
     #[arg(skip)]
     stored: Option<LocalModel>,
+    #[arg(skip)]
+    headers: Option<PathBuf>,
 }
 
 impl SourceArgs {
@@ -49,6 +51,11 @@ impl SourceArgs {
         self.model = Some(name.into());
     }
 
+    /// Has files that are not cached stood in for by their headers, in this folder.
+    pub fn fetch_only_headers(&mut self, folder: &Path) {
+        self.headers = Some(folder.into());
+    }
+
     pub fn repository(&self) -> Option<&str> {
         self.hf_repo.as_deref()
     }
@@ -57,6 +64,7 @@ impl SourceArgs {
         let mut hub = Hub::from_env(self.offline)?;
         hub.token = self.hf_token.clone().or(hub.token);
         hub.takes_any_architecture = self.hf_any_architecture;
+        hub.headers.clone_from(&self.headers);
         Ok(hub)
     }
 

@@ -9,8 +9,8 @@ use crate::engine::{AdapterSet, Companions, DraftOptions, Engine, MAX_ADAPTERS, 
 use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::models::{Extras, Model, Pooling, TokenLimits, choose_rope_factors};
-use crate::placement::budget::Workload;
-use crate::placement::{DeviceChoice, Devices, Offload, Options, budget};
+use crate::placement::budget::{Budget, Workload};
+use crate::placement::{DeviceChoice, Devices, Offload, Options, Placement, budget};
 use crate::text::Tokenizer;
 
 /// What runs beside a model, where it runs, and in how much memory.
@@ -34,12 +34,12 @@ pub struct LoadPlan {
 }
 
 /// Running engines, with the file that they came from.
-pub struct LoadedModel {
+pub struct LoadedModel<E = Engine> {
     pub gguf: Gguf,
     pub model: Model,
     pub tokenizer: Arc<Tokenizer>,
     /// One for each replica.
-    pub engines: Vec<Engine>,
+    pub engines: Vec<E>,
 }
 
 /// The models that are loaded already, as one that is being loaded sees them.
@@ -60,7 +60,39 @@ pub fn load(gguf: Gguf, plan: &LoadPlan) -> Result<LoadedModel> {
 }
 
 /// Nothing is unloaded for files that cannot be used.
-pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neighbours>) -> Result<LoadedModel> {
+pub fn load_among(gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neighbours>) -> Result<LoadedModel> {
+    open_all(gguf, plan, |target, companions, tokenizer| start(target, companions, tokenizer, plan, neighbours))
+}
+
+/// How each replica would be loaded, of which only the files' headers and vectors are read.
+pub fn preview(gguf: Gguf, plan: &LoadPlan) -> Result<(Budget, Placement)> {
+    let preview_each = |target: Source, companions: &Companions, _: &Arc<Tokenizer>| {
+        let other_bytes = projector_bytes(companions)?;
+        let preview = |devices: &Devices, options: &Options| {
+            let work = Workload { other_bytes, ..companions.workload(target.model, devices, 0) };
+            let (budget, draft) = budget::plan(&work, devices, options)?;
+            let beside = work.beside(draft.as_ref().map(|draft| &draft.limits));
+            let placement = devices.place(work.demand(&budget.limits, &beside))?;
+            Ok((budget, placement))
+        };
+        let wanted = (&plan.device, plan.offload.clone(), plan.threads);
+        replicas::start_each(wanted, &target.model.program, &plan.options, 0, preview)
+    };
+    Ok(open_all(gguf, plan, preview_each)?.engines.swap_remove(0))
+}
+
+/// The projector is loaded first, on the main device.
+fn projector_bytes(companions: &Companions) -> Result<u64> {
+    let Some(file) = companions.projector else { return Ok(0) };
+    Ok(file.embedded_tower()?.as_ref().unwrap_or(file).tensor_bytes())
+}
+
+/// Opens a model's companions, and calls `start` with them.
+fn open_all<E>(
+    mut gguf: Gguf,
+    plan: &LoadPlan,
+    start: impl Fn(Source, &Companions, &Arc<Tokenizer>) -> Result<Vec<E>>,
+) -> Result<LoadedModel<E>> {
     if let Some(context) = plan.options.context {
         choose_rope_factors(&mut gguf, context / if plan.options.unified { 1 } else { plan.options.slots.max(1) })?;
     }
@@ -98,12 +130,12 @@ pub fn load_among(mut gguf: Gguf, plan: &LoadPlan, neighbours: Option<&dyn Neigh
         image_tokens: plan.image_tokens,
         adapters: Arc::new(AdapterSet::new(adapters.iter().map(|(_, file)| file).zip(&plan.adapters))?),
     };
-    let engines = match start(Source { gguf: &gguf, model: &model }, &companions, &tokenizer, plan, neighbours) {
+    let engines = match start(Source { gguf: &gguf, model: &model }, &companions, &tokenizer) {
         // The head may be what does not fit.
         Err(error) if draft.is_some() && !is_asked_for => {
             model.program = plain;
             companions.draft = None;
-            let engines = start(Source { gguf: &gguf, model: &model }, &companions, &tokenizer, plan, neighbours)?;
+            let engines = start(Source { gguf: &gguf, model: &model }, &companions, &tokenizer)?;
             pass_over(&error);
             engines
         }
@@ -129,11 +161,7 @@ fn start(
     if let Some(neighbours) = neighbours {
         let shares = if options.unified { 1 } else { options.slots };
         options.context = options.context.or(neighbours.earlier_context().map(|context| context * shares));
-        // The projector is loaded first, on the main device.
-        let projector_bytes = match companions.projector {
-            Some(file) => file.embedded_tower()?.as_ref().unwrap_or(file).tensor_bytes(),
-            None => 0,
-        };
+        let projector_bytes = projector_bytes(companions)?;
         neighbours.make_room(&|margin| {
             let has_room = |devices: &Devices, options: &Options| {
                 let other_bytes = margin.saturating_add(projector_bytes);

@@ -10,6 +10,6 @@ mod routing;
 mod summary;
 
 pub use listing::{Definition, Listing};
-pub use load::{LoadPlan, LoadedModel, Neighbours, load, load_among};
+pub use load::{LoadPlan, LoadedModel, Neighbours, load, load_among, preview};
 pub use routing::{Claim, Policy, Router};
 pub use summary::Summary;

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use self::bytes::Bytes;
 pub use self::mapped::{FileVersion, MappedFile};
-pub use self::parse::architecture;
+pub use self::parse::{architecture, is_cut_in_header};
 use crate::error::{Context, Result, bail, ensure};
 use crate::quant::{self, DType};
 pub use value::{FromValue, Value};

@@ -41,7 +41,21 @@ pub fn architecture(beginning: &[u8]) -> Option<String> {
     }
 }
 
+/// Whether a file's first bytes start a header, and more of them may be needed to read it.
+pub fn is_cut_in_header(beginning: &[u8]) -> bool {
+    beginning.starts_with(MAGIC) && header(beginning).is_err()
+}
+
 pub(super) fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
+    let (metadata, entries, length) = header(file)?;
+    let alignment = metadata.alignment()?;
+    let data_start = length.next_multiple_of(alignment);
+    let tensors = entries.into_iter().map(|entry| entry.locate(file, data_start, alignment)).collect::<Result<_>>()?;
+    Ok((metadata, tensors))
+}
+
+/// With its length.
+fn header(file: &[u8]) -> Result<(Metadata, Vec<Entry>, usize)> {
     let Some(rest) = file.strip_prefix(MAGIC) else { bail!("{}", describe_stranger(file)) };
     let cursor = &mut Cursor { rest, nesting: 0 };
     match u32::read(cursor)? {
@@ -62,12 +76,8 @@ pub(super) fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
         ensure!(keys.insert(key.clone()), "key {key:?} appears twice: {AGAIN}");
         metadata.0.push((key, value));
     }
-    let alignment = metadata.alignment()?;
-
     let entries: Vec<_> = (0..tensor_count).map(|_| Entry::read(cursor)).collect::<Result<_>>()?;
-    let data_start = (file.len() - cursor.rest.len()).next_multiple_of(alignment);
-    let tensors = entries.into_iter().map(|entry| entry.locate(file, data_start, alignment)).collect::<Result<_>>()?;
-    Ok((metadata, tensors))
+    Ok((metadata, entries, file.len() - cursor.rest.len()))
 }
 
 const I32_TYPE: u32 = 26;

@@ -65,7 +65,7 @@ impl Revision {
 pub struct Entry {
     pub path: String,
     #[serde(default)]
-    size: u64,
+    pub size: u64,
     #[serde(rename = "type")]
     kind: String,
     #[serde(default)]

@@ -2,6 +2,7 @@
 
 mod client;
 pub mod convert;
+mod headers;
 mod pull;
 mod repository;
 mod select;
@@ -39,6 +40,8 @@ pub struct Hub {
     pub offline: bool,
     /// Whether a GGUF file is downloaded even if no family has its architecture.
     pub takes_any_architecture: bool,
+    /// With this, nothing is downloaded: a file that is not cached gets a stand-in there, with only its header.
+    pub headers: Option<PathBuf>,
     retry_delay: Duration,
 }
 
@@ -74,6 +77,7 @@ impl Hub {
             cache,
             offline,
             takes_any_architecture: false,
+            headers: None,
             retry_delay: Duration::from_secs(1),
         })
     }
@@ -131,7 +135,10 @@ impl Hub {
             Ok(revision) => revision,
         };
         match select::companion(kind, &revision.paths(), spec.quant) {
-            Some(path) => repository.fetch(&client, &revision, path).map(Some),
+            Some(path) => match &self.headers {
+                Some(folder) => headers::fetch(&client, &revision, path, &folder.join(spec.repo)).map(Some),
+                None => repository.fetch(&client, &revision, path).map(Some),
+            },
             None => {
                 repository.note_lack(kind);
                 Ok(None)

@@ -6,7 +6,7 @@ use super::client::{Client, Revision};
 use super::convert::{self, FileType};
 use super::repository::Repository;
 use super::select::{self, Companion, Spec};
-use super::{Hub, UNWATCHED, Watch};
+use super::{Hub, UNWATCHED, Watch, headers};
 use crate::error::{Result, bail};
 
 /// How much of a file is searched for its architecture, which writers put first.
@@ -78,7 +78,17 @@ impl Pull {
             Weights::Gguf(first) => self.repository().model(Some(first)),
             Weights::Safetensors(_) => self.repository().converted(self.quant.as_deref()),
         };
-        cached.map_or_else(|| self.run(UNWATCHED), Ok)
+        match (cached, &self.hub.headers, &self.weights) {
+            (Some(path), ..) => Ok(path),
+            (None, None, _) => self.run(UNWATCHED),
+            (None, Some(folder), Weights::Gguf(first)) => {
+                let client = Client::new(&self.hub, &self.repo, UNWATCHED);
+                headers::fetch(&client, &self.revision, first, &folder.join(&self.repo))
+            }
+            (None, Some(_), Weights::Safetensors(_)) => {
+                bail!("{} has no GGUF header to read: segno pull converts its safetensors", self.repo)
+            }
+        }
     }
 
     /// Deletes what a run that was stopped has left of files that are not whole.

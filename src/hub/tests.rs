@@ -129,6 +129,7 @@ impl StandIn {
             shared_cache: cache.path().join("hub"),
             offline: false,
             takes_any_architecture: false,
+            headers: None,
             retry_delay: Duration::ZERO,
         };
         Self { hub, state, _cache: cache }
@@ -363,4 +364,18 @@ fn a_pull_updates_only_what_has_changed_and_a_removal_frees_every_revision() {
     assert_eq!(names(), ["o/r:F16"]);
     assert_eq!(hub.remove("o/r:F16").unwrap(), 1000 + 1500);
     assert!(!folder.exists());
+}
+
+#[test]
+fn a_header_stands_in_for_a_file_that_is_not_downloaded() {
+    let real = crate::testing::fixture("gpt-oss.gguf");
+    let mut stand_in = StandIn::new([("m-Q4_K_M.gguf".to_owned(), fs::read(&real).unwrap())].into_iter().collect());
+    let folder = tempfile::tempdir().unwrap();
+    stand_in.hub.headers = Some(folder.path().into());
+    let [found, expected] = [stand_in.hub.resolve("o/r").unwrap(), real].map(|path| {
+        let model = crate::models::Model::new(&crate::gguf::Gguf::open(&path).unwrap()).unwrap();
+        format!("{:?}", model.program.weights())
+    });
+    assert_eq!(found, expected);
+    assert!(stand_in.state().downloads.is_empty() && stand_in.hub.cached("o/r").is_none());
 }

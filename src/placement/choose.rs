@@ -93,8 +93,14 @@ pub fn find_gpus(offload: &Offload, program: &Program) -> std::result::Result<Ve
 /// A line for each device, and for each kind of which there is none.
 pub fn list() -> Vec<String> {
     let cpu = DeviceId::Cpu.open(None).map(|cpu| vec![cpu.info().clone()]);
+    let line = |info: &DeviceInfo| {
+        let free =
+            info.id.parse::<DeviceId>().and_then(|id| id.open(Some(1))).ok().and_then(|device| device.free_memory());
+        let free = free.map(|bytes| format!(", {} MiB free", bytes >> 20)).unwrap_or_default();
+        format!("{}: {}{free}", info.id, info.description)
+    };
     let lines = |(kind, found): (&str, Result<Vec<DeviceInfo>>)| match found {
-        Ok(devices) => devices.iter().map(|info| format!("{}: {}", info.id, info.description)).collect(),
+        Ok(devices) => devices.iter().map(line).collect(),
         Err(error) => vec![format!("no {kind} device: {error}")],
     };
     [("CUDA", select::cuda_devices()), ("wgpu", select::wgpu_devices()), ("CPU", cpu)]

@@ -12,6 +12,7 @@ mod stateless;
 pub use budget::Options;
 pub use choose::{DeviceChoice, choose, find_gpus, list};
 pub use layers::{Demand, Devices};
-pub use memory::{Beside, footprint, footprint_beside, load, weight_bytes};
+pub use memory::{Beside, footprint, footprint_beside, load, mib, weight_bytes};
 pub use offload::{MemoryUse, Offload};
+pub use plan::{DeviceShare, Placement};
 pub use stateless::Stateless;

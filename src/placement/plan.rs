@@ -32,6 +32,7 @@ pub struct DeviceShare {
     /// In words.
     pub contents: String,
     pub need: Need,
+    pub free: Option<u64>,
 }
 
 impl Placement {
@@ -146,6 +147,7 @@ impl Devices {
             id: self.members[index].info().id.clone(),
             contents: self.contents(layout, &stages, index),
             need,
+            free: free[index],
         };
         let shares = needs.into_iter().enumerate().map(share).collect();
         Ok(Placement { layout, stages, caches, residency, shares })

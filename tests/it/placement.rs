@@ -2,17 +2,25 @@
 
 use serde_json::json;
 
-use crate::support::{Server, fixture, ptxsim, record, refusal, segno, start_on};
+use crate::support::{Server, fixture, limit, ptxsim, record, refusal, segno, start_on, tokens};
 
 /// The prefill, a slot file's round trip, and decoding with drafts, each across the split.
 fn assert_split_models_match(devices: &str) {
-    for (model, more) in [("gemma3", &[][..]), ("qwen35", &[]), ("gpt-oss", &["--n-cpu-moe", "1"])] {
+    let halves = ["-ts", "1,1"];
+    let models = [("gemma3", &halves[..]), ("qwen35", &halves), ("gpt-oss", &["-ts", "1,1", "--n-cpu-moe", "1"])];
+    assert_placed_models_match(devices, &models, "placement: ");
+}
+
+/// The same for models with these flags, of which the log has these words.
+fn assert_placed_models_match(devices: &str, models: &[(&str, &[&str])], words: &str) {
+    for &(model, more) in models {
         let (folder, record) = (tempfile::tempdir().unwrap(), record(model));
         let (path, draft) = (folder.path().to_str().unwrap(), fixture("qwen3.gguf"));
-        let flags = [&["-ts", "1,1", "-c", "512", "--slot-save-path", path, "-md", &draft], more].concat();
+        let flags = [&["-c", "512", "--slot-save-path", path, "-md", &draft], more].concat();
         let Some(server) = start_on(devices, model, &flags) else { return };
         let plan = server.log().lines().find(|line| line.contains("placement: ")).unwrap().to_owned();
         assert!(devices.split(',').all(|device| plan.contains(device)), "{plan}");
+        assert!(server.log().contains(words), "{}", server.log());
 
         let last = record["positions"].as_array().unwrap().len() - 1;
         let prompt =
@@ -77,4 +85,66 @@ fn model_larger_than_the_card_is_fitted_unless_flags_forbid_it() {
     assert!(message.contains("MiB on cuda:0, which has"), "{message}");
     let advice = message.rsplit(": ").next().unwrap().strip_suffix(" would fit").unwrap();
     Server::spawn(&mut command(&advice.split(' ').collect::<Vec<_>>())).unwrap();
+}
+
+#[test]
+fn cached_experts_match_transformers_with_drafts_and_after_a_restore() {
+    let flags = ["--cpu-moe", "--moe-cache-mib", "1", "--moe-send-from", "2"];
+    for device in ["cuda", "wgpu"] {
+        assert_placed_models_match(device, &[("gpt-oss", &flags), ("qwen3next", &flags)], "expert cache: 1 MiB");
+    }
+}
+
+#[test]
+fn fit_prints_the_plan_that_a_start_then_takes() {
+    let flags =
+        ["-m", &fixture("gpt-oss.gguf"), "--device", "cuda", "-np", "1", "--fit-ctx", "5000", "--fit-target", "8180"];
+    let output = segno(&["fit"]).args(flags).env("LD_LIBRARY_PATH", ptxsim()).output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    let server = Server::spawn(segno(&flags).env("LD_LIBRARY_PATH", ptxsim())).unwrap();
+    let context = &server.get("/props").ok()["default_generation_settings"]["n_ctx"];
+    assert!(printed.starts_with(&format!("context: {context} tokens")), "{printed}");
+    let holds = printed.lines().find(|line| line.starts_with("cuda:0 has ")).unwrap();
+    let row: Vec<_> = printed.lines().rfind(|line| line.starts_with("cuda:0")).unwrap().split_whitespace().collect();
+    assert!(row[7].parse::<u32>().unwrap() <= 12 && row[8] == "8192", "{printed}");
+    assert!(server.log().contains(&format!("{holds} ({} MiB)", row[7])), "{printed}{}", server.log());
+}
+
+#[test]
+fn an_adapter_is_fitted_by_its_memory() {
+    let mut command = segno(&["fit", "-m", &fixture("gpt-oss.gguf"), "--device", "wgpu", "-c", "262144", "-np", "1"]);
+    let output = command.env("SEGNO_WGPU_MEMORY", "360").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    if !log.contains("device: ") {
+        return crate::support::skip(log);
+    }
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert!(printed.contains("wgpu:0 has layers 1 to 2 and the head\ncpu has layer 0"), "{printed}{log}");
+}
+
+#[test]
+fn a_model_larger_than_ram_gives_the_same_reply_from_its_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let model = path.to_str().unwrap();
+    let written = segno(&["synth", "qwen3-30b-a3b", "--layers", "1", "--vocabulary", "1024", "-o", model]).output();
+    assert!(written.unwrap().status.success());
+    let command = |mib: u64| {
+        let mut command = segno(&["-m", model, "--device", "cpu", "-t", "1", "-c", "256", "-ub", "16"]);
+        limit(&mut command, libc::RLIMIT_DATA, mib << 20, mib << 20).env("SEGNO_CPU_KERNELS", "portable");
+        command.env("SEGNO_SELF_TEST", "off");
+        command
+    };
+    let request = |seed| json!({"prompt": tokens(seed, 5), "n_predict": 3, "temperature": 0, "n_probs": 3});
+    let expected = Server::spawn(&mut command(4096)).unwrap().ok("/completion", &request(1));
+
+    let message = refusal(command(200).args(["--no-mmap", "--port", "0"]));
+    assert!(message.contains("MiB on cpu, which has") && message.contains("--load-mode mmap"), "{message}");
+    let server = Server::spawn(&mut command(200)).unwrap();
+    assert!(server.log().contains("are read from the file as they are needed"), "{}", server.log());
+    assert_eq!(server.ok("/completion", &request(1))["completion_probabilities"], expected["completion_probabilities"]);
+
+    std::fs::File::options().write(true).open(&path).unwrap().set_len(1 << 20).unwrap();
+    let failed = server.post("/completion", &request(2));
+    assert!(failed.status == 500 && failed.text.contains("the model file model.gguf"), "{failed:?}");
 }

@@ -58,12 +58,19 @@ pub fn free_memory() -> Option<u64> {
 
 /// The same for the system's file cache, on which the process's own limits have no hold.
 pub fn file_cache_memory() -> Option<u64> {
-    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    let mut system = System::new_with_specifics(memory).ok()?;
+    let mut system = with_ram()?;
     let own = sysinfo::get_current_pid().ok()?;
     let _ = system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
     // A cgroup's files in the page cache count against it, but give way.
     let limits = system.process(own).and_then(|process| process.cgroup_limits());
     let in_cgroup = limits.map(|limits| limits.total_memory.saturating_sub(limits.rss));
     Some(system.available_memory().min(in_cgroup.unwrap_or(u64::MAX)))
+}
+
+pub fn total_memory() -> Option<u64> {
+    Some(with_ram()?.total_memory())
+}
+
+fn with_ram() -> Option<System> {
+    System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram())).ok()
 }

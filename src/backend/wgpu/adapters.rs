@@ -7,6 +7,10 @@ fn descriptor() -> wgpu::InstanceDescriptor {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.backends = wgpu::Backends::PRIMARY;
     descriptor.flags = wgpu::InstanceFlags::empty();
+    if cfg!(windows) {
+        // Windows would grant more than its budget and page it out, so that no trial could find the budget.
+        descriptor.memory_budget_thresholds.for_resource_creation = Some(100);
+    }
     descriptor.with_env()
 }
 

@@ -8,6 +8,7 @@ mod in_parts;
 mod kept;
 mod loaded;
 mod matmul;
+mod memory;
 mod pools;
 mod product;
 mod rowwise;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use adapters::adapters;
 use gpu::Gpu;
+use memory::Memory;
 use variants::Variants;
 
 use super::changed::ChangedKernels;
@@ -38,7 +40,7 @@ pub struct Wgpu {
     driver: String,
     gpu: Arc<Gpu>,
     is_fixed: bool,
-    is_unified: bool,
+    memory: Arc<Memory>,
 }
 
 pub fn devices() -> Result<Vec<DeviceInfo>> {
@@ -66,8 +68,8 @@ impl Wgpu {
         let wgpu::AdapterInfo { driver, driver_info, device_type, .. } = adapter.get_info();
         let driver = format!("{driver} {driver_info}{}", changed.label());
         let gpu = Gpu::open(&adapter, variants, binding_bytes, changed).map_err(|error| error.during(&info.id))?;
-        let is_unified = device_type == wgpu::DeviceType::IntegratedGpu;
-        Ok(Self { info, driver, gpu: Arc::new(gpu), is_fixed: variants.is_some(), is_unified })
+        let memory = Arc::new(Memory::new(&gpu, device_type)?);
+        Ok(Self { info, driver, gpu: Arc::new(gpu), is_fixed: variants.is_some(), memory })
     }
 }
 
@@ -76,9 +78,8 @@ impl Device for Wgpu {
         &self.info
     }
 
-    /// wgpu does not tell.
     fn free_memory(&self) -> Option<u64> {
-        None
+        Some(self.memory.free(&self.gpu))
     }
 
     fn driver(&self) -> String {
@@ -105,7 +106,7 @@ impl Device for Wgpu {
 
     fn link(&self) -> Link {
         let most_scratch = self.gpu.device.limits().max_storage_buffer_binding_size;
-        if self.is_unified { Link::Unified } else { Link::Staged { most_scratch } }
+        if self.memory.is_unified { Link::Unified } else { Link::Staged { most_scratch } }
     }
 
     fn load_cached(&self, _program: &Program, limits: &Limits, cache: ExpertCache) -> Result<Box<dyn Backend>> {

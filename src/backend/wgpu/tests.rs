@@ -72,6 +72,15 @@ fn cached_experts_of_every_family_match_transformers() {
 }
 
 #[test]
+fn a_trial_gives_back_what_it_was_granted() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    let allocated = || device.gpu.device.generate_allocator_report().map(|report| report.total_allocated_bytes);
+    let before = allocated();
+    assert_eq!(memory::trial(&device.gpu, 2), 256 << 20);
+    assert_eq!(allocated(), before);
+}
+
+#[test]
 fn few_rows_have_the_bits_of_single_ones() {
     let Some(device) = open(None, u64::MAX) else { return };
     let models = ["gemma4", "gpt-oss", "mamba", "mamba2", "qwen3next", "quantised/llama-q4_k_m"];

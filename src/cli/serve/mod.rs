@@ -192,6 +192,11 @@ fn names(listed: &[String]) -> Vec<String> {
     names.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }
 
+pub fn fit(args: Args) -> Result<()> {
+    args.flags.check()?;
+    super::fit::run(args.engine, args.replicas.into())
+}
+
 pub fn run(args: Args) -> Result<()> {
     if args.list_devices {
         return crate::placement::list().into_iter().try_for_each(super::say);

@@ -145,3 +145,24 @@ fn weights_that_nearly_fill_the_host_leave_the_context_alone() {
     };
     assert_eq!([rest * 3 / 2, rest].map(holds), [true, false]);
 }
+
+#[test]
+fn weights_that_a_head_shares_count_once() {
+    let (program, _, limits) = model("llama");
+    let head = program.only(|op| op.layer + 1 == layers(&program));
+    let beside = Beside::program(&head, &limits);
+    let (devices, _) = cards(&[u64::MAX], Offload::default());
+    let weights = |demand| devices.place(demand).unwrap().shares[0].need.weights;
+    let shared =
+        weights(alone(&program, &limits)) - weights(Demand { program: &program, limits: &limits, beside: &beside });
+    assert!(shared > 0 && shared == weight_bytes(&head));
+}
+
+#[test]
+fn a_host_whose_resident_part_cannot_fit_is_refused_with_the_sizes() {
+    let (program, _, limits) = model("qwen3next");
+    let host = Card::boxed("cpu", 1000, |_| Ok(()));
+    let devices = Devices::new(vec![host], || unreachable!(), Offload::default()).unwrap();
+    let message = devices.place(alone(&program, &limits)).err().unwrap().to_string();
+    assert!(message.contains("that stay in the file, which has 0 MiB free: its weights alone take"), "{message}");
+}
