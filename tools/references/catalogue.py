@@ -1,5 +1,6 @@
 """The language models to make: each family tiny, and each kind of block at a published model's heads and experts."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,21 @@ class Family:
 
 def repack_qwen3vl(state: State) -> State:
     return {name: t.mT if ".experts." in name else t for name, t in state.items()}
+
+
+def repack_kimi(state: State) -> State:
+    """Its dense layer is published under another name than its experts."""
+    return {re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", name): t for name, t in state.items()}
+
+
+def repack_deepseek4(state: State) -> State:
+    """The published names are those of DeepSeek's own code."""
+
+    def published(name: str) -> str:
+        name = name.removeprefix("model.").replace("hc_head.hc_", "hc_head_")
+        return name.replace("embed_tokens", "embed").replace("attn.norm", "attn.kv_norm")
+
+    return {published(name): t for name, t in state.items()}
 
 
 def phi3(original: int, fault: str) -> Family:
@@ -203,6 +219,100 @@ def falcon_h1(layers: int, heads: int, mamba_heads: int, groups: int, state: int
     return Family("FalconH1ForCausalLM", config, (r"ssm_out", 0.8))
 
 
+def channel_decay(layers: str, heads: int, head_dim: int) -> Json:
+    """Kimi's DeltaNet, whose configuration counts layers from one."""
+    return {
+        "head_dim": head_dim,
+        "num_heads": heads,
+        "short_conv_kernel_size": 4,
+        "kda_layers": [number for number, kind in enumerate(layers, 1) if kind == "l"],
+        "full_attn_layers": [number for number, kind in enumerate(layers, 1) if kind == "f"],
+    }
+
+
+def kimi_linear(layers: str, heads: int, head_dim: int, count: int, used: int, **more: Any) -> Family:
+    linear = {"linear_attn_config": channel_decay(layers, heads, head_dim)}
+    config = shape(len(layers), heads, heads, num_experts=count, num_experts_per_token=used, **linear, **more)
+    published = {"num_shared_experts": 1, "first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid", **linear}
+    return Family("KimiLinearForCausalLM", config, (r"ssm_f_b", 0.5), published, repack=repack_kimi)
+
+
+def qwen4exp(layers: str, heads: int, head_dim: int, budget: int, **more: Any) -> Family:
+    """The second layer has the n-gram embeddings."""
+    pairs = head_dim // 8
+    sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+    config = shape(
+        len(layers),
+        heads,
+        layer_types=kinds(layers),
+        head_dim=head_dim,
+        rope_parameters=rope(1e7, partial_rotary_factor=0.25, mrope_section=sections, mrope_interleaved=True),
+        linear_num_key_heads=2,
+        linear_num_value_heads=6,
+        linear_key_head_dim=64,
+        linear_value_head_dim=64,
+        output_gate_type="sigmoid",
+        hc_lowrank=32,
+        ple_layer_ids=[2],
+        ngram_vocab_size_base=500,
+        split_ngram_parts=2,
+        indexer_n_heads=4,
+        indexer_kv_heads=1,
+        indexer_head_dim=head_dim // 2,
+        indexer_budget=budget,
+        indexer_compress_ratio=4,
+        **more,
+    )
+    return Family("Qwen4ExpForCausalLM", config, (r"indexer\.top_k", 2.0), {"layer_types": kinds(layers)})
+
+
+def glm5(layers: str, heads: int, head_dim: int, budget: int, **more: Any) -> Family:
+    config = shape(
+        len(layers),
+        heads,
+        heads,
+        layer_types=kinds(layers),
+        mlp_layer_types=["dense"] + ["sparse"] * (len(layers) - 1),
+        linear_attn_config={**channel_decay(layers, heads, head_dim), "gate_lower_bound": -5.0},
+        index_topk=budget,
+        index_kpool=4,
+        index_n_heads=16,
+        index_head_dim=head_dim,
+        swiglu_limit=2.0,
+        **more,
+    )
+    published = {**SIGMOID, "mla_use_nope": True, "first_k_dense_replace": 1}
+    tower = {**QWEN_TOWER, "projection_intermediate_size": 32}
+    return Family("Glm5NextForConditionalGeneration", config, (r"indexer\.top_k", 2.0), published, tower)
+
+
+def deepseek4(ratios: list[int], heads: int, head_dim: int, rotated: int, chosen: int, **more: Any) -> Family:
+    """The first layer's experts are chosen by the token alone."""
+    published = {
+        "compress_ratios": ratios,
+        "num_hash_layers": 1,
+        "qk_rope_head_dim": rotated,
+        "rope_parameters": yarn(1e4, 16.0, 512),
+    }
+    config = shape(
+        len(ratios),
+        heads,
+        kv=1,
+        ff=64,
+        head_dim=head_dim,
+        q_lora_rank=64,
+        o_lora_rank=64,
+        sliding_window=WINDOW,
+        index_n_heads=16,
+        index_topk=chosen,
+        swiglu_limit=2.0,
+        **published,
+        **more,
+    )
+    fault = (r"compress_rope_freq_base", 0.25)
+    return Family("DeepseekV4ForCausalLM", config, fault, published, repack=repack_deepseek4)
+
+
 # One family to an entry reads better than one argument to a line.
 # fmt: off
 FAMILIES = {
@@ -268,6 +378,10 @@ FAMILIES = {
     "falcon-h1": falcon_h1(3, 4, 6, 2, 256, normalised=True),
     "laguna": laguna("fsssf", {"f": 4, "s": 6}, head_dim=64, **experts(8, 3, 64, 64)),
     "step35": step35("fssf", {"f": 4, "s": 6}, 2, 64, 8, 3),
+    "kimi-linear": kimi_linear("llfl", 4, 64, 8, 3, moe_intermediate_size=64, **latent(None, 64, 32, 64)),
+    "qwen4exp": qwen4exp("lllf", 4, 128, WINDOW, heads_per_ngram=2, **experts(8, 3, 64, 64)),
+    "glm5-next": glm5("llfl", 4, 64, WINDOW, **latent(96, 64, 0, 64), **routed(2.5)),
+    "deepseek4": deepseek4([0, 4, 128, 4], 4, 128, 32, 12, o_groups=2, index_head_dim=64, **routed(1.5)),
 }
 
 # The heads and experts are those of the model that is named. Layers are few, and widths small.

@@ -24,7 +24,7 @@ LEAST_GAP = 0.003
 
 
 class NearTies(TorchFunctionMode):  # type: ignore[misc]
-    """Notes the positions at which any top-k choice (of experts, or of groups) was a close one."""
+    """Notes the positions at which any top-k choice (of experts, groups or keys) was a close one."""
 
     def __init__(self, n_tokens: int) -> None:
         super().__init__()

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from conversion import get_model_class
+from conversion.deepseek import DeepseekV4Model
 from conversion.mistral3 import Mistral3Model
 from safetensors.torch import load_file, save_file
 from sentencepiece import SentencePieceProcessor
@@ -36,6 +38,15 @@ def save(model: Any, folder: Path, published: Json, repack: Callable[[State], St
         else:
             text[key] = value
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_f16_experts(converter: Any, layer: int, projection: str, key: Any) -> list[str]:
+    """In place of the step that expects DeepSeek V4's experts to be MXFP4. Returns the tensors that it has used."""
+    count = converter.hparams["n_routed_experts"]
+    names = [f"layers.{layer}.ffn.experts.{expert}.{projection}.weight" for expert in range(count)]
+    stack = torch.stack([converter.model_tensors[name]() for name in names])
+    converter.gguf_writer.add_tensor(converter.format_tensor_name(key, layer), stack.half().numpy())
+    return names
 
 
 def convert(
@@ -68,6 +79,7 @@ def convert(
         # Otherwise one architecture's names leak into the next.
         mock.patch.dict(gguf.TensorNameMap.block_mappings_cfg),
         mock.patch.object(Mistral3Model.Ministral3Model, "set_vocab", set_vocab),
+        mock.patch.object(DeepseekV4Model, "_write_mxfp4_expert_tensor", write_f16_experts),
     ):
         folder = Path(work)
         save(model, folder, published or {}, repack)

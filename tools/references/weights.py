@@ -46,6 +46,10 @@ def random_tensor(name: str, p: Tensor, q_gain: float, qk_norm: bool) -> Tensor:
     near_one = 0.6 + 0.8 * torch.rand_like(p)
     if name.endswith(("e_score_correction_bias", "expert_bias")):
         return 0.15 * normal
+    if name.endswith("forget_gate.A_log") and p.ndim == 1:  # with less, a bounded gate forgets everything
+        return log_spaced(p.shape, 1.0, 4.0).log()
+    if name.endswith((".base", ".hc_base")):
+        return 0.5 * normal
     if name.endswith("A_log"):
         return log_spaced(p.shape, 0.015, 1.5).log()
     if name.endswith(("dt_bias", "dt_proj.bias")):
@@ -56,7 +60,7 @@ def random_tensor(name: str, p: Tensor, q_gain: float, qk_norm: bool) -> Tensor:
         return 0.3 * normal - 0.5  # keeps the mean after SiLU near zero, so the state holds tokens, not a constant
     if name.endswith("router.scale"):
         return near_one * math.sqrt(p.numel())
-    if name.endswith(("layer_scalar", "per_expert_scale")):
+    if name.endswith(("layer_scalar", "per_expert_scale", "_hc.scale", ".hc_scale")):
         return near_one
     if name.endswith("bias"):
         return 0.3 * normal
@@ -93,6 +97,10 @@ def enliven(model: Any, config: Json, q_gain: float, text: list[int]) -> None:
     qk_norm = any(re.search(r"self_attn\.q_(layer)?norm", n) for n, _ in named)
     for name, p in named:
         p.copy_(random_tensor(name, p, q_gain, qk_norm))
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # for each token, some different experts
+            order = torch.rand(VOCAB, config["n_routed_experts"]).argsort()
+            table.copy_(order[:, : table.shape[1]])
     if "Gemma" not in type(model).__name__:
         embedding.mul_(math.sqrt(embedding.shape[1]) / config.get("embedding_multiplier", 1.0))
     head[: text[0]] *= 0.4  # a server reports nothing when it picks half a character
@@ -105,7 +113,7 @@ def enliven(model: Any, config: Json, q_gain: float, text: list[int]) -> None:
             p.mul_(scale)
         return out * scale
 
-    ends = ("o_proj", "output_linear", "out_proj", "down_proj", "w2", ".experts")
+    ends = ("o_proj", "o_b_proj", "output_linear", "out_proj", "down_proj", "w2", ".experts")
     hooks = [
         module.register_forward_hook(level)
         for name, module in model.named_modules()
