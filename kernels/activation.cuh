@@ -9,6 +9,12 @@ INLINE float gelu_erf(float x) {
     return fmaxf(x, 0.0f) - 0.5f * fabsf(x) * series * fast_exp(-z * z);
 }
 
+// The logarithm loses small values, so they take a series.
+INLINE float softplus(float x) {
+    float e = fast_exp(-fabsf(x)), series = e * (1.0f - e * (0.5f - e * (1.0f / 3 - e * 0.25f)));
+    return fmaxf(x, 0.0f) + (e < 0.05f ? series : fast_log2(1.0f + e) * (1.0f / LOG2_E));
+}
+
 INLINE float activated(u32 activation, float x) {
     if (activation == 1) return silu(x);
     if (activation == 2) return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));

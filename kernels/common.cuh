@@ -185,6 +185,24 @@ INLINE float across_warps(float value, float* shared) {
     return lane_id() < blockDim.x / 32 ? shared[lane_id()] : 0.0f;
 }
 
+// The sum of `value` over the block's earlier threads.
+INLINE u32 sum_before(u32 value, u32* by_warp) {
+    u32 running = value;
+    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+        u32 earlier = __shfl_up_sync(ALL_LANES, running, distance);
+        if (lane_id() >= distance) running += earlier;
+    }
+    if (lane_id() == 31) by_warp[warp_id()] = running;
+    __syncthreads();
+    return running - value + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? by_warp[lane_id()] : 0);
+}
+
+// An integer that sorts as the float does. Adding zero makes -0 and 0 a tie.
+INLINE u32 ordered(float value) {
+    u32 bits = __float_as_uint(__fadd_rn(value, 0.0f));
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
 // Elements `at` to `at + 3` of `count`, with zeros beyond the end.
 INLINE float4 read_four(const float* values, u32 at, u32 count) {
     if (at + 4 <= count && u64(values) % 16 == 0) return __ldg(reinterpret_cast<const float4*>(values + at));

@@ -1,11 +1,13 @@
 // Causal depthwise convolution: out[t][c] = f(bias[c] + sum over j of weight[c][j] * x[t + j - (taps - 1)][c]).
 // Block x takes a tile, and a thread one channel, with a sliding window in registers. Bound by memory.
+//
+// module conv: MAX_TAPS=8
+// module conv_long: MAX_TAPS=12
 #include "activation.cuh"
-
-constexpr u32 MAX_TAPS = 8, HISTORY = MAX_TAPS - 1;
 
 KERNEL(128) conv(View x, const float* weight, const float* bias, const Tile* tiles, States states, View out, u32 taps,
                  u32 activation) {
+    constexpr u32 HISTORY = MAX_TAPS - 1;
     u32 channel = blockIdx.y * blockDim.x + threadIdx.x;
     if (channel >= x.width) return;
     Tile tile = tiles[blockIdx.x];

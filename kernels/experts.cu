@@ -1,4 +1,5 @@
 // Routing, which never leaves the device. The experts' products are those of matmul.cu.
+#include "activation.cuh"
 #include "gemm.cuh"
 
 constexpr u32 MAX_EXPERTS = 1024;
@@ -10,9 +11,9 @@ INLINE u32 choose(u32 experts, u32 top_k, Score score) {
     u32 lane = lane_id(), keys[MAX_EXPERTS / 32];
     UNROLL for (u32 i = 0; i < MAX_EXPERTS / 32; i++) {
         bool real = 32 * i + lane < experts;
-        // Adding zero makes -0 and 0 a tie. Key 0 is kept for what is taken or absent.
-        u32 bits = __float_as_uint(__fadd_rn(real ? score(32 * i + lane) : 0.0f, 0.0f));
-        keys[i] = real ? max(bits >> 31 ? ~bits : bits | 1u << 31, 1u) : 0;
+        // Key 0 is kept for what is taken or absent.
+        u32 key = ordered(real ? score(32 * i + lane) : 0.0f);
+        keys[i] = real ? max(key, 1u) : 0;
     }
     u32 chosen = 0, winner = ~0u;
     ROLLED for (u32 rank = 0; rank < top_k; rank++) {
@@ -78,16 +79,19 @@ KERNEL(32) route_sigmoid(View logits, const float* expert_scale, View out, const
     write_choice(out, expert_scale, chosen, normalised ? share / total : share);
 }
 
-// The sum of `value` over the block's earlier threads.
-INLINE u32 sum_before(u32 value, u32* by_warp) {
-    u32 running = value;
-    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-        u32 earlier = __shfl_up_sync(ALL_LANES, running, distance);
-        if (lane_id() >= distance) running += earlier;
+// A score is sqrt(softplus(logit)) + bias, unless the experts are `given`.
+KERNEL(32) route_root_softplus(View logits, const float* expert_scale, View out, const float* bias, View given) {
+    __shared__ float weights[MAX_EXPERTS];
+    u32 lane = lane_id(), top_k = out.width / 2, chosen;
+    ROLLED for (u32 expert = lane; expert < logits.width; expert += 32) {
+        float square = softplus(logits.read(blockIdx.x, expert));
+        weights[expert] = square * fast_rsqrt(fmaxf(square, 1e-37f));
     }
-    if (lane_id() == 31) by_warp[warp_id()] = running;
-    __syncthreads();
-    return running - value + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? by_warp[lane_id()] : 0);
+    __syncwarp();
+    if (given.data) chosen = min(u32(fmaxf(given.read(blockIdx.x, min(lane, top_k - 1)), 0.0f)), logits.width - 1);
+    else chosen = choose(logits.width, top_k, [&](u32 expert) { return weights[expert] + __ldg(bias + expert); });
+    float share = lane < top_k ? weights[chosen] : 0.0f;
+    write_choice(out, expert_scale, chosen, share / (warp_sum(share) + 1e-20f));
 }
 
 // Sorts all rows' choices by expert into `order`, and cuts each expert's into bundles of at most `size`. One block, with

@@ -2,7 +2,7 @@
 // to N. Lines never mix, so they are divided freely among threads.
 //
 // `scan_rows` takes one row after another: decode, and all of Mamba, whose decay differs for every element. It is bound
-// by reading and writing the state.
+// by reading and writing the state. `scan_channels` does the same for a DeltaNet whose channels each have their decay.
 //
 // Mamba-2 and DeltaNet prefill in chunks of 32 rows. With G the running sum of log-decays in a chunk, both are
 //     out_i = exp(G_i) S q_i + sum over j <= i of M_ij u_j,    M_ij = exp(G_i - G_j) q_i . k_j
@@ -15,6 +15,7 @@
 // module scan_64: N=64
 // module scan_128: N=128
 // module scan_256: N=256
+#include "activation.cuh"
 #include "mma.cuh"
 
 enum Kind : u32 { MAMBA, MAMBA2, DELTA_NET };
@@ -28,17 +29,14 @@ struct Scan {
     Kind kind;
     u32 heads, head_dim, state_dim, groups, tiled_groups;
     float eps;
-    u32 unused;
+    // Of a channel's log-decay, unless it is 0.
+    float floor;
 
     INLINE u32 group_of(u32 head) const { return tiled_groups ? head % groups : head / (heads / groups); }
     INLINE bool leads_group(u32 head) const { return tiled_groups ? head < groups : head % (heads / groups) == 0; }
 
-    // softplus, whose logarithm loses small values, so they take a series.
-    INLINE float delta(u32 row, u32 head) const {
-        float z = dt.read(row, head) + __ldg(dt_bias + head), e = fast_exp(-fabsf(z));
-        float series = e * (1.0f - e * (0.5f - e * (1.0f / 3 - e * 0.25f)));
-        return fmaxf(z, 0.0f) + (e < 0.05f ? series : fast_log2(1.0f + e) * (1.0f / LOG2_E));
-    }
+    INLINE float biased(u32 row, u32 column) const { return dt.read(row, column) + __ldg(dt_bias + column); }
+    INLINE float delta(u32 row, u32 head) const { return softplus(biased(row, head)); }
 
     // What DeltaNet multiplies k and q by, given their sums of squares.
     INLINE float k_factor(float squares) const { return fast_rsqrt(squares + eps); }
@@ -79,6 +77,60 @@ KERNEL(256) scan_rows(Scan s) {
         UNROLL for (u32 i = 0; i < EACH; i++) y += (state[i] += u * b[i]) * c[i];
         y = y_factor * warp_sum<16>(y) + skip * x;
         if (real && first == 0) s.out.row(row)[line] = s.kind == MAMBA ? y * silu(extra) : y;
+    }
+    UNROLL for (u32 i = 0; i < EACH; i++) if (real && exists(i)) s.states.in(tile.state_to)[at + 16 * i] = state[i];
+}
+
+// Block x takes a span by its first tile, y is a head and z a run of 16 lines, half a warp for each. The decays, k and q
+// of several rows at a time are found first, by half a warp for each row.
+KERNEL(256) scan_channels(Scan s) {
+    constexpr u32 EACH = N / 16, ROWS = N <= 128 ? 16 : 8;
+    __shared__ float decays[ROWS][N], keys[ROWS][N], queries[ROWS][N], values[ROWS][16], betas[ROWS];
+    Tile tile = s.tiles[blockIdx.x];
+    if (tile.rows_before > 0) return;
+    u32 head = blockIdx.y, own = threadIdx.x / 16, first = threadIdx.x % 16, column = s.group_of(head) * s.state_dim + first;
+    auto line_of = [&](u32 index) { return head * s.head_dim + min(16 * blockIdx.z + index, s.head_dim - 1); };
+    auto exists = [&](u32 i) { return 16 * i < s.state_dim; };
+    bool real = 16 * blockIdx.z + own < s.head_dim;
+    u32 at = line_of(own) * s.state_dim + first;
+    float state[EACH], rate = __ldg(s.a + head);
+    UNROLL for (u32 i = 0; i < EACH; i++)
+        state[i] = real && exists(i) && tile.state_from != NO_STATE ? s.states.in(tile.state_from)[at + 16 * i] : 0.0f;
+
+    ROLLED for (u32 done = 0; done < tile.span_rows; done += ROWS) {
+        u32 rows = min(ROWS, tile.span_rows - done);
+        // Whole warps, for the sums.
+        if (own / 2 * 2 < rows) {
+            u32 row = tile.first_row + done + min(own, rows - 1);
+            float kk = 0.0f, qq = 0.0f;
+            _Pragma("unroll 2") for (u32 i = 0; i < N; i += 16) {
+                bool used = i < s.state_dim;
+                float k = used ? s.b.read(row, column + i) : 0.0f, q = used ? s.c.read(row, column + i) : 0.0f;
+                float z = used ? s.biased(row, head * s.state_dim + first + i) : 0.0f;
+                decays[own][first + i] = fast_exp(s.floor != 0.0f ? s.floor * sigmoid(-rate * z) : rate * softplus(z));
+                keys[own][first + i] = k;
+                queries[own][first + i] = q;
+                kk += k * k;
+                qq += q * q;
+            }
+            float k_factor = s.k_factor(warp_sum<16>(kk)), q_factor = s.q_factor(warp_sum<16>(qq));
+            _Pragma("unroll 2") for (u32 i = first; i < N; i += 16) {
+                keys[own][i] *= k_factor;
+                queries[own][i] *= q_factor;
+            }
+            values[own][first] = s.x.read(row, line_of(first));
+            if (first == 0) betas[own] = sigmoid(s.extra.read(row, head));
+        }
+        __syncthreads();
+        ROLLED for (u32 row = 0; row < rows; row++) {
+            float recalled = 0.0f, y = 0.0f;
+            UNROLL for (u32 i = 0; i < EACH; i++) recalled += (state[i] *= decays[row][16 * i + first]) * keys[row][16 * i + first];
+            float u = betas[row] * (values[row][own] - warp_sum<16>(recalled));
+            UNROLL for (u32 i = 0; i < EACH; i++) y += (state[i] += u * keys[row][16 * i + first]) * queries[row][16 * i + first];
+            y = warp_sum<16>(y);
+            if (real && first == 0) s.out.row(tile.first_row + done + row)[line_of(own)] = y;
+        }
+        __syncthreads();
     }
     UNROLL for (u32 i = 0; i < EACH; i++) if (real && exists(i)) s.states.in(tile.state_to)[at + 16 * i] = state[i];
 }

@@ -6,6 +6,7 @@
 // each leaves its sums, maximum and total in `partials`, and `merge` joins them.
 //
 // In a step of FEW_ROWS or fewer, each row counts as a span, so that it gets the bits that it would have alone.
+// attend_dense.wgsl or attend_sparse.wgsl says which cells a row sees, and where they are.
 
 @group(0) @binding(6) var<storage, read_write> pool: array<vec4<u32>>;
 
@@ -48,18 +49,10 @@ fn four_columns(i: u32, side: u32) -> mat4x4<f32> {
     return mat4x4(queries[i][side], queries[i + 1][side], queries[i + 2][side], queries[i + 3][side]);
 }
 
-fn first_visible(cell: u32) -> u32 {
-    return cell + 1 - min(cell + 1, p.window);
-}
-
-fn visible_end(span: Span, cell: u32) -> u32 {
-    return max(cell, min(span.common_cell, cell + p.reach)) + 1;
-}
-
 // The span that a row attends as part of.
 fn span_for(row: u32) -> Span {
     var span = span_of(row);
-    if step[0] <= FEW_ROWS {
+    if ROWS_APART || step[0] <= FEW_ROWS {
         span.start += row - span.first_row;
         span.first_row = row;
         span.rows = 1;
@@ -69,7 +62,7 @@ fn span_for(row: u32) -> Span {
 
 // As `splits` in src/backend/wgpu/attend.rs.
 fn splits_of(span: Span) -> u32 {
-    let cells = span.start + span.rows - first_visible(span.start);
+    let cells = cells_read(span);
     return select(min((cells + LEAST_SPLIT_CELLS - 1) / LEAST_SPLIT_CELLS, MAX_SPLITS), 1u, step[0] > SPLIT_ROWS);
 }
 
@@ -104,7 +97,7 @@ fn shares_of(scores: vec4<f32>, most: vec4<f32>) -> vec4<f32> {
 @compute @workgroup_size(LANES)
 fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     var first_row = id.y / p.kv_heads;
-    if step[0] > FEW_ROWS { first_row = span_number(first_row).first_row; }
+    if !ROWS_APART && step[0] > FEW_ROWS { first_row = span_number(first_row).first_row; }
     let span = span_for(first_row);
     let kv_head = id.y % p.kv_heads;
     let first_head = (p.first_kv_head + kv_head) * p.ratio;
@@ -131,12 +124,10 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
     // Each column is four queries.
     var sums: array<mat4x4<f32>, COLUMN_ROUNDS>;
     for (var tile = begin; tile < end; tile += LANES) {
-        let cell = min(tile + t.lane, end - 1);
-        let page = page_of(span, p.group, cell);
-        let key = key_at(page, kv_head, cell);
+        let stored = locate(span, kv_head, min(tile + t.lane, end - 1));
         var scores = array(vec4(0.0), vec4(0.0));
         for (var i = 0u; i < turns(DIM); i += 8) {
-            let k = eight_of_key(key, i / 8);
+            let k = read_key(stored.x, i / 8);
             scores[0] += four_columns(i, 0) * k[0] + four_columns(i + 4, 0) * k[1];
             if 8 * id.x + 4 <= last_query { scores[1] += four_columns(i, 1) * k[0] + four_columns(i + 4, 1) * k[1]; }
         }
@@ -148,7 +139,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
         let before = select(most[0], most[1], side == 1);
         most = array(max(most[0], greatest(t, 0)), max(most[1], greatest(t, 1)));
         weights[t.lane] = array(shares_of(scores[0], most[0]), shares_of(scores[1], most[1]));
-        value_cells[t.lane] = value_at(page, kv_head, cell);
+        value_cells[t.lane] = stored.y;
         workgroupBarrier();
 
         let fade = shares_of(before, select(most[0], most[1], side == 1));
@@ -160,7 +151,7 @@ fn main(t: Thread, @builtin(workgroup_id) id: vec3<u32>) {
             let w = weights[c][side];
             all += w;
             for (var n = 0u; n < COLUMN_ROUNDS; n++) {
-                let v = cached(value_cells[c], min(32 * n + t.lane % 32, DIM / 4 - 1), V_KIND);
+                let v = read_value(value_cells[c], min(32 * n + t.lane % 32, DIM / 4 - 1));
                 sums[n] += mat4x4(w * v.x, w * v.y, w * v.z, w * v.w);
             }
         }

@@ -107,6 +107,17 @@ fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }
 
+fn softplus(x: f32) -> f32 {
+    let e = exp(-min(abs(x), 80.0));
+    // log is too coarse near 1.
+    return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.03);
+}
+
+// An index that is kept as a float.
+fn whole(x: f32) -> u32 {
+    return u32(max(x, 0.0));
+}
+
 fn soft_cap(x: f32, cap: f32) -> f32 {
     return cap * tanh(clamp(x / cap, -10.0, 10.0));
 }
@@ -138,7 +149,7 @@ fn activated(activation: u32, x: f32) -> f32 {
         case 4u: { return max(x, 0.0) * x; }
         case 5u: { return soft_cap(x, 1.0); }
         case 6u: { return sigmoid(x); }
-        case 7u: { return max(x, 0.0) + log(1.0 + exp(-min(abs(x), 80.0))); }
+        case 7u: { return softplus(x); }
         default: { return x; }
     }
 }

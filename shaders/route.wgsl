@@ -8,8 +8,14 @@ fn logit_of(row: u32, expert: u32) -> f32 {
     return arena[at(p.logits, row) + expert];
 }
 
+// Of a router that is no softmax.
+fn weight_of(row: u32, expert: u32) -> f32 {
+    if ROOTS { return sqrt(softplus(logit_of(row, expert))); }
+    return sigmoid(logit_of(row, expert));
+}
+
 fn score_of(row: u32, expert: u32) -> f32 {
-    if SIGMOID { return sigmoid(logit_of(row, expert)) + vector(p.bias + expert); }
+    if SIGMOID || ROOTS { return weight_of(row, expert) + vector(p.bias + expert); }
     return logit_of(row, expert);
 }
 
@@ -70,10 +76,11 @@ fn main(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: v
             }
         }
         workgroupBarrier();
+        if ROOTS && p.given.x != NONE { choice = min(whole(arena[at(p.given, id.x) + turn]), p.experts - 1); }
         if choice % LANES == lane { taken |= 1u << (choice / LANES); }
         if turn == 0 { best = logit; }
         var share = exp(logit - best);
-        if SIGMOID { share = sigmoid(logit_of(id.x, choice)); }
+        if SIGMOID || ROOTS { share = weight_of(id.x, choice); }
         sum += share;
         if turn == lane {
             own = choice;

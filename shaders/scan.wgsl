@@ -23,11 +23,12 @@ var<workgroup> lengths: array<vec2<f32>, CHUNK>;
 // [t][j]: the two sums' coefficients.
 var<workgroup> couplings: array<array<vec2<f32>, CHUNK>, CHUNK>;
 
+fn biased(row: u32, column: u32) -> f32 {
+    return arena[at(p.dt, row) + column] + vector(p.dt_bias + column);
+}
+
 fn step_size(row: u32, head: u32) -> f32 {
-    let x = arena[at(p.dt, row) + head] + vector(p.dt_bias + head);
-    let e = exp(-abs(x));
-    // log is too coarse near 1.
-    return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.03);
+    return softplus(biased(row, head));
 }
 
 fn state_at(page: u32, local_head: u32, line: u32, i: u32) -> u32 {
@@ -147,4 +148,51 @@ fn mamba(@builtin(global_invocation_id) id: vec3<u32>) {
         arena[at(p.out, row) + channel] = y * silu(arena[at(p.own, row) + channel]);
     }
     for (var i = 0u; i < N / 4; i++) { store_state(span.after, id.x, 0, i, state[i]); }
+}
+
+var<workgroup> fades: array<vec4<f32>, N / 4>;
+
+// DeltaNet where each channel has its own decay, a row at a time. A workgroup takes 64 lines of one head of one span, and
+// a thread keeps one in registers.
+@compute @workgroup_size(LANES)
+fn channels(@builtin(local_invocation_index) lane: u32, @builtin(workgroup_id) id: vec3<u32>) {
+    let span = span_number(id.z);
+    let head = p.first_head + id.y;
+    let line = min(LANES * id.x + lane, p.head_dim - 1);
+    let is_real = line == LANES * id.x + lane;
+    let rate = vector(p.a + head);
+    let column = select(head / p.heads_per_group, head % p.groups, p.tiled != 0) * N + 4 * lane;
+    var state: array<vec4<f32>, N / 4>;
+    for (var i = 0u; i < turns(N / 4); i++) { state[i] = load_state(span.before, id.y, line, i); }
+    for (var row = span.first_row; row < span.first_row + span.rows; row++) {
+        if lane < N / 4 {
+            keys[lane][0] = arena4(at(p.b, row) + column);
+            reads[lane][0] = arena4(at(p.c, row) + column);
+            var fade: vec4<f32>;
+            for (var i = 0u; i < 4; i++) {
+                let z = biased(row, head * N + 4 * lane + i);
+                fade[i] = decay(select(p.floor * sigmoid(-rate * z), rate * softplus(z), p.floor == 0.0));
+            }
+            fades[lane] = fade;
+        }
+        workgroupBarrier();
+        var squares = vec2(p.eps);
+        var recalled = 0.0;
+        for (var i = 0u; i < turns(N / 4); i++) {
+            state[i] *= fades[i];
+            recalled += dot(state[i], keys[i][0]);
+            squares += vec2(dot(keys[i][0], keys[i][0]), dot(reads[i][0], reads[i][0]));
+        }
+        let factors = inverseSqrt(squares * vec2(1.0, f32(N)));
+        let x = arena[at(p.x, row) + head * p.head_dim + line];
+        let u = sigmoid(arena[at(p.own, row) + head]) * (x - factors.x * recalled) * factors.x;
+        var y = 0.0;
+        for (var i = 0u; i < turns(N / 4); i++) {
+            state[i] += u * keys[i][0];
+            y += dot(state[i], reads[i][0]);
+        }
+        if is_real { arena[at(p.out, row) + head * p.head_dim + line] = factors.y * y; }
+        workgroupBarrier();
+    }
+    for (var i = 0u; i < turns(N / 4) && is_real; i++) { store_state(span.after, id.y, line, i, state[i]); }
 }

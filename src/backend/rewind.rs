@@ -6,10 +6,10 @@
 use super::Limits;
 use super::step_layout::{MOST_KEPT_ROWS, StepShape, is_kept};
 use crate::Token;
-use crate::program::{AXES, Op, OpKind, Plan, Program, Span, Step};
+use crate::program::{AXES, Op, Plan, Program, Span, Step};
 
 pub fn is_recurrence(op: &Op) -> bool {
-    matches!(op.kind, OpKind::Conv(_) | OpKind::Scan(_))
+    op.kind.is_recurrence()
 }
 
 /// `None` for a program without recurrent state. `is_fused` is as for [`Plan::with_fusions`].

@@ -187,6 +187,11 @@ impl StepShape {
         self.positions_at(AXES)
     }
 
+    /// For each row, where its span's first tile is.
+    pub fn first_tiles_at(&self) -> usize {
+        self.media_at() + self.rows
+    }
+
     pub fn outputs_at(&self) -> usize {
         HEADER_WORDS + ROW_WORDS * self.rows
     }

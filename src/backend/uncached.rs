@@ -52,8 +52,7 @@ fn lower(attend: &SelfAttend, op: &Op, program: &mut Program) {
     let SelfAttend { q, head_dim, scale, reach, .. } = *attend;
     let heads = attend.heads();
     let group = index_of(&mut program.cache.groups, reach.map_or(Group::Full, |reach| Group::Window(reach + 1)));
-    let layer =
-        index_of(&mut program.cache.layers, KvLayer { group, kv_heads: attend.kv_heads(), head_dim, latent: false });
+    let layer = index_of(&mut program.cache.layers, KvLayer { group, ..KvLayer::new(attend.kv_heads(), head_dim) });
 
     let rotated = View { buffer: BufferId(program.buffers.len()), offset: 0, width: q.width };
     program.buffers.push(Buffer { rows: Rows::All, width: q.width });

@@ -54,6 +54,19 @@ impl Work {
                 ((weight_bytes as f64 * (1.0 - unpicked)).round() as usize, op.top_k() * products)
             }
             OpKind::RopeStore(op) => (op.store.as_ref().map_or(0, |_| rows * cell_bytes(op.layer)), 3 * rows * width),
+            OpKind::Attend(Attend { layer, sparse: Some(sparse), .. }) => {
+                let group = program.cache.groups[program.cache.layers[*layer].group];
+                let reads = |span: &Span| span.cells().map(|(_, cell)| sparse.reads(group, cell)).sum::<usize>();
+                let distinct = step.spans.iter().map(|span| reads(span).min(span.start + span.rows.len()));
+                (distinct.sum::<usize>() * cell_bytes(*layer), 4 * width * step.spans.iter().map(reads).sum::<usize>())
+            }
+            OpKind::SelectBlocks(op) => {
+                let KvLayer { block, head_dim, .. } = program.cache.layers[op.layer];
+                let scored = |cell: usize| Some((cell + 1) / block).filter(|&blocks| blocks > op.count).unwrap_or(0);
+                let entries: usize = step.spans.iter().map(|span| scored(span.start + span.rows.len() - 1)).sum();
+                let scores: usize = step.spans.iter().flat_map(Span::cells).map(|(_, cell)| scored(cell)).sum();
+                (2 * entries * head_dim, 2 * scores * op.q.width)
+            }
             OpKind::Attend(op) => {
                 let group = program.cache.groups[program.cache.layers[op.layer].group];
                 let cells =
@@ -65,7 +78,8 @@ impl Work {
             }
             OpKind::Conv(op) => (state_bytes(op.state), 2 * rows * width * op.taps),
             OpKind::Scan(op) => {
-                let passes = if matches!(op.kind, ScanKind::DeltaNet { .. }) { 3 } else { 2 };
+                let passes =
+                    if matches!(op.kind, ScanKind::DeltaNet { .. } | ScanKind::ChannelDeltaNet { .. }) { 3 } else { 2 };
                 (state_bytes(op.state), 2 * passes * rows * width * op.state_dim)
             }
             _ => (0, rows * width),

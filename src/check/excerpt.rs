@@ -11,29 +11,14 @@ use crate::quant::{self, DType};
 /// A product's rows, biases and residual repeat after this many. It is a prime, so that no tile's size divides it.
 pub const PERIOD: usize = 131;
 
-/// One op, or two that a backend may run as one: a rotation and its attention, or a router and its experts.
+/// One op, or those that are checked together: attention with the stores before it, or a router and its experts.
 #[derive(Clone)]
 pub struct Excerpt {
     pub ops: Vec<Op>,
     /// The width of each buffer that they read.
     strides: HashMap<BufferId, usize>,
-    /// Holds only their own layer or state.
+    /// Holds only their own layers or state.
     pub cache: CacheSpec,
-}
-
-enum CacheIndex<'a> {
-    Layer(&'a mut usize),
-    State(&'a mut usize),
-}
-
-fn cache_index(op: &mut OpKind) -> Option<CacheIndex<'_>> {
-    match op {
-        OpKind::RopeStore(RopeStore { layer, .. }) | OpKind::Attend(Attend { layer, .. }) => {
-            Some(CacheIndex::Layer(layer))
-        }
-        OpKind::Conv(Conv { state, .. }) | OpKind::Scan(Scan { state, .. }) => Some(CacheIndex::State(state)),
-        _ => None,
-    }
 }
 
 /// One of each kind and shape, in the program's order.
@@ -43,6 +28,7 @@ pub fn excerpts(program: &Program) -> Vec<Excerpt> {
     let belong_together = |first: &&Op, second: &&Op| {
         use OpKind::*;
         matches!((&first.kind, &second.kind), (RopeStore(_), Attend(_)) | (Route(_), Experts(_)))
+            || matches!((&first.kind, &second.kind), (StoreBlocks(_), RopeStore(rope)) if rope.store.is_some())
     };
     let mut seen = HashSet::new();
     let all = ops.chunk_by(belong_together).map(|ops| Excerpt::new(program, ops));
@@ -53,15 +39,19 @@ impl Excerpt {
     fn new(program: &Program, ops: &[&Op]) -> Self {
         let mut ops: Vec<Op> = ops.iter().map(|&op| op.clone()).collect();
         let mut cache = CacheSpec::default();
+        let mut known = Vec::new();
         for op in &mut ops {
-            match cache_index(&mut op.kind) {
-                Some(CacheIndex::Layer(index)) => {
-                    let layer = program.cache.layers[std::mem::take(index)];
-                    cache.groups = vec![program.cache.groups[layer.group]];
-                    cache.layers = vec![KvLayer { group: 0, ..layer }];
-                }
-                Some(CacheIndex::State(index)) => cache.states = vec![program.cache.states[std::mem::take(index)]],
-                None => {}
+            for index in op.kind.layers_mut() {
+                *index = known.iter().position(|known| known == index).unwrap_or_else(|| {
+                    let layer = program.cache.layers[*index];
+                    known.push(*index);
+                    cache.layers.push(KvLayer { group: cache.groups.len(), ..layer });
+                    cache.groups.push(program.cache.groups[layer.group]);
+                    known.len() - 1
+                });
+            }
+            if let Some(index) = op.kind.state_mut() {
+                cache.states = vec![program.cache.states[std::mem::take(index)]];
             }
         }
         let views = ops.iter().flat_map(|op| op.kind.inputs());
@@ -98,7 +88,7 @@ impl Excerpt {
         };
         let weights: Vec<_> = op.weights().chunk_by(|a, b| (a.dtype, a.cols) == (b.dtype, b.cols)).map(stack).collect();
         let width = op.inputs().first().map_or(0, |view| view.width);
-        let sizes = match (op, self.cache.layers.first(), self.cache.groups.first()) {
+        let sizes = match (op, self.cache.layers.last(), self.cache.groups.last()) {
             (OpKind::Experts(op), ..) => {
                 format!("{} of {}, {}", op.top_k(), op.down.weight.matrices.len(), weights.join(" and "))
             }
@@ -107,17 +97,17 @@ impl Excerpt {
             (OpKind::Scan(op), ..) => format!("{}x{}x{}", op.heads, op.head_dim, op.state_dim),
             (OpKind::RopeStore(RopeStore { heads, .. }) | OpKind::Attend(Attend { heads, .. }), Some(layer), group) => {
                 let window = if let Some(Group::Window(size)) = group { format!(", window {size}") } else { "".into() };
-                format!("{heads}/{}x{}{window}", layer.kv_heads, layer.head_dim)
+                let sparse = if let OpKind::Attend(op) = op { op.sparse } else { None };
+                let blocks = sparse.map_or("".into(), |sparse| format!(", blocks of {}", sparse.block));
+                format!("{heads}/{}x{}{window}{blocks}", layer.kv_heads, layer.head_dim)
             }
+            (OpKind::Streams(op), ..) => format!("{} {width}", variant(op)),
             (OpKind::Matmul(op), ..) => {
                 let fused =
                     [(op.norm.is_some(), ", norm"), (op.glu.is_some(), ", GLU"), (op.residual.is_some(), ", residual")];
                 weights.join(" and ") + &fused.iter().filter(|part| part.0).map(|part| part.1).collect::<String>()
             }
-            (OpKind::Elementwise(op), ..) => {
-                let kind: String = format!("{op:?}").chars().take_while(char::is_ascii_alphanumeric).collect();
-                format!("{kind} {width}")
-            }
+            (OpKind::Elementwise(op), ..) => format!("{} {width}", variant(op)),
             _ if weights.is_empty() => width.to_string(),
             _ => weights.join(" and "),
         };
@@ -126,11 +116,8 @@ impl Excerpt {
 
     /// Adds random inputs and all ops but the last to a program, and gives back the last.
     pub fn copy_into(&self, r: &mut Random) -> OpKind {
-        let window = self.cache.groups.iter().find_map(|group| match group {
-            Group::Window(size) => Some(*size),
-            _ => None,
-        });
-        let layer = self.cache.layers.first().map(|&layer| r.ops.add_layer(window, layer));
+        let add_layer = |&layer: &KvLayer| r.ops.add_layer(self.cache.groups[layer.group].window(), layer);
+        let layers: Vec<usize> = self.cache.layers.iter().map(add_layer).collect();
         let state = self.cache.states.first().map(|&floats| r.ops.state(floats));
         let mut outputs: HashMap<BufferId, BufferId> = HashMap::new();
         let copy = |r: &mut Random, op: &Op, outputs: &HashMap<BufferId, BufferId>| {
@@ -143,8 +130,14 @@ impl Excerpt {
             if let OpKind::Matmul(op) = &mut kind {
                 op.residual = residual.map(|view| r.repeating(view.width, PERIOD));
             }
-            if let Some(CacheIndex::Layer(index) | CacheIndex::State(index)) = cache_index(&mut kind) {
-                *index = layer.or(state).expect("an excerpt has the cache that its ops use");
+            for index in kind.layers_mut() {
+                *index = layers[*index];
+            }
+            if let Some((index, state)) = kind.state_mut().zip(state) {
+                *index = state;
+            }
+            if let Some((view, end)) = indices(&mut kind) {
+                *view = r.indices(view.width, end);
             }
             randomise(&mut kind, r);
             kind
@@ -155,6 +148,23 @@ impl Excerpt {
             outputs.insert(op.out, r.ops.push(kind).buffer);
         }
         copy(r, last, &outputs)
+    }
+}
+
+fn variant(op: &impl std::fmt::Debug) -> String {
+    format!("{op:?}").chars().take_while(char::is_ascii_alphanumeric).collect()
+}
+
+/// The input of an op that holds indices, and how many different ones to try.
+fn indices(op: &mut OpKind) -> Option<(&mut View, usize)> {
+    match op {
+        OpKind::Embed(Embed { index: Lookup::Listed(list), .. }) => Some((list, DIGIT as usize)),
+        OpKind::Ngrams(op) => Some((&mut op.tokens, 1 << 18)),
+        OpKind::Attend(Attend { sparse: Some(Sparse { chosen: Some(chosen), .. }), .. }) => Some((chosen, 70)),
+        OpKind::Route(Route { router: Router::RootSoftplus { given: Some(given), .. }, logits, .. }) => {
+            Some((given, logits.width))
+        }
+        _ => None,
     }
 }
 
@@ -202,6 +212,8 @@ pub fn randomise(op: &mut OpKind, r: &mut Random) {
             redraw(Some(&mut op.a), -1.0, -0.02);
             redraw(Some(&mut op.dt_bias), -2.0, 1.0);
         }
+        OpKind::StoreBlocks(op) => redraw(op.norm.as_mut().map(|norm| &mut norm.weight), 0.5, 1.5),
+        OpKind::Compress(op) => redraw(Some(&mut op.bias), -1.0, 1.0),
         OpKind::Route(op) => redraw(op.expert_scale.as_mut(), 0.5, 2.0),
         OpKind::Experts(op) => {
             for stack in op.stacks_mut() {

@@ -56,6 +56,11 @@ impl Random {
         self.table(width, |rng, _| 3.5 * (rng.f32() - 0.5))
     }
 
+    /// Whole numbers below `end`.
+    pub fn indices(&mut self, width: usize, end: usize) -> View {
+        self.table(width, |rng, _| rng.usize(..end) as f32)
+    }
+
     /// As `input`, but each row repeats after `period` columns. It draws the same numbers whatever the width.
     pub fn repeating(&mut self, width: usize, period: usize) -> View {
         let periods = self.vector(self.tokens * period, -1.75, 1.75);
@@ -89,8 +94,7 @@ pub fn fill_pools(backend: &mut dyn Backend, program: &Program, limits: &Limits,
 fn random_page(cache: &CacheSpec, group: usize, types: CacheType, rng: &mut fastrand::Rng) -> Result<Vec<u8>> {
     let mut parts = Vec::new();
     for (index, _) in cache.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
-        let [keys, values] = cache.layer_bytes(index, types);
-        parts.extend([(types.k, keys.len()), (types.v, values.len())]);
+        parts.extend(cache.stored(index, types).map(|(bytes, dtype)| (dtype, bytes.len())));
     }
     if parts.is_empty() {
         parts.push((DType::F32, cache.page_bytes(group, types)));

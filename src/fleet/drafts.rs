@@ -50,6 +50,11 @@ impl DraftSearch<'_> {
         if !self.options.allows(MTP) || self.target.is_encoder {
             return Ok(None);
         }
+        let has_head = heads::has_mtp(gguf) || beside.is_some();
+        if has_head && heads::has_streams(self.target) && self.options.named_model().is_none() {
+            tracing::info!("the MTP layers of {} are not supported, and are left", self.target.architecture);
+            return Ok(None);
+        }
         if heads::has_mtp(gguf) {
             let head =
                 Head::new(gguf, self.target).map_err(|error| error.during("cannot use the model's MTP layers"))?;

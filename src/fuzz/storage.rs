@@ -22,7 +22,7 @@ const CONTEXT: usize = 200;
 
 /// Its pages are tiny, so that most bytes of a file are its framing.
 fn identity() -> Identity {
-    let layers = [0, 1].map(|group| KvLayer { group, kv_heads: 1, head_dim: 1, latent: false }).into();
+    let layers = [0, 1].map(|group| KvLayer { group, ..KvLayer::new(1, 1) }).into();
     Identity {
         fingerprint: 1,
         types: CacheType::F16,

@@ -6,6 +6,7 @@ mod bert;
 mod blocks;
 mod cohere2;
 mod deepseek2;
+mod deepseek4;
 mod embedding;
 mod falcon_h1;
 #[cfg(test)]
@@ -13,9 +14,11 @@ mod file_tests;
 mod gemma3;
 mod gemma4;
 mod glm;
+mod glm5;
 mod gpt_oss;
 mod granite;
 pub mod heads;
+mod kimi_linear;
 mod laguna;
 mod lfm;
 mod llama;
@@ -24,6 +27,7 @@ mod modern_bert;
 mod muse;
 mod nemotron_h;
 mod olmo2;
+mod qwen4;
 mod qwen_hybrid;
 mod qwen_vl;
 mod step35;
@@ -97,6 +101,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3next", Layers(qwen_hybrid::qwen3next)),
     ("qwen35", Layers(qwen_hybrid::qwen35)),
     ("qwen35moe", Layers(qwen_hybrid::qwen35)),
+    ("qwen4exp", Whole(qwen4::build)),
     ("gemma2", Whole(gemma3::gemma2)),
     ("gemma3", Whole(gemma3::gemma3)),
     ("gemma4", Whole(gemma4::build)),
@@ -106,7 +111,10 @@ const FAMILIES: &[(&str, Family)] = &[
     ("granitehybrid", Whole(granite::build)),
     ("glm4", Layers(glm::glm4)),
     ("glm4moe", Layers(glm::glm4moe)),
+    ("glm5-next", Whole(glm5::build)),
     ("deepseek2", Layers(deepseek2::layer)),
+    ("deepseek4", Whole(deepseek4::build)),
+    ("kimi-linear", Layers(kimi_linear::layer)),
     ("minimax-m2", Layers(llama::qwen)),
     ("laguna", Layers(laguna::layer)),
     ("step35", Layers(step35::layer)),

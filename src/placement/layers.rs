@@ -45,6 +45,10 @@ pub(super) fn is_expert(op: &Op) -> bool {
     matches!(op.kind, OpKind::Route(_) | OpKind::Experts(_))
 }
 
+fn stays_on_host(op: &Op) -> bool {
+    matches!(&op.kind, OpKind::Embed(embed) if embed.stays_on_host) || matches!(op.kind, OpKind::Ngrams(_))
+}
+
 pub(super) fn layers(program: &Program) -> usize {
     program.ops.last().map_or(0, |op| op.layer + 1)
 }

@@ -27,7 +27,11 @@ impl Builder {
     /// Adds an op and returns the whole of its output.
     pub fn push(&mut self, kind: OpKind) -> View {
         let width = match &kind {
-            OpKind::Embed(op) => op.table.cols,
+            OpKind::Embed(op) => op.lookups() * op.table.cols,
+            OpKind::Streams(op) => op.width(),
+            OpKind::Ngrams(op) => 2 * op.heads(),
+            OpKind::Compress(op) => op.width(),
+            OpKind::SelectBlocks(op) => op.count,
             OpKind::Input(input) => input.width,
             OpKind::Elementwise(Elementwise::Concat { left, right }) => left.width + right.width,
             OpKind::Elementwise(Elementwise::Pick { columns, .. }) => columns.len(),
@@ -66,7 +70,7 @@ impl Builder {
 
     /// Adds an attention layer to the cache and returns its index.
     pub fn kv_layer(&mut self, window: Option<usize>, kv_heads: usize, head_dim: usize) -> usize {
-        self.add_layer(window, KvLayer { group: 0, kv_heads, head_dim, latent: false })
+        self.add_layer(window, KvLayer::new(kv_heads, head_dim))
     }
 
     /// As [`Self::kv_layer`], for a layer of any kind. Its group is set here.
@@ -103,7 +107,7 @@ impl Builder {
             use OpKind::*;
             match &op.kind {
                 _ if self.hidden.iter().any(|output| output.buffer == op.out) => false,
-                Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_) => true,
+                Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_) | Streams(_) => true,
                 Attend(attend) => attend.reach == Some(0) && stores_nothing(&self.ops[attend.q.buffer.0]),
                 _ => stores_nothing(op),
             }

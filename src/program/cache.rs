@@ -28,6 +28,10 @@ pub enum Group {
 }
 
 impl Group {
+    pub fn window(self) -> Option<usize> {
+        if let Self::Window(window) = self { Some(window) } else { None }
+    }
+
     /// The first cell that the row in `cell` attends to.
     pub fn first_visible(self, cell: usize) -> usize {
         match self {
@@ -52,13 +56,35 @@ pub struct KvLayer {
     pub head_dim: usize,
     /// A cell is one vector for each head, stored as a key, that serves as the value too.
     pub latent: bool,
+    /// The cells that share one entry, a power of two. With more than one the layer is *compressed*: it is latent, has
+    /// one head, is in a full group and is always f16. A block's entry is in the page of its last cell.
+    pub block: usize,
 }
 
 impl KvLayer {
     pub const MAX_HEAD_DIM: usize = 576;
 
+    pub fn new(kv_heads: usize, head_dim: usize) -> Self {
+        Self { group: 0, kv_heads, head_dim, latent: false, block: 1 }
+    }
+
+    /// One latent for all heads, for each block of so many cells.
+    pub fn latent(head_dim: usize, block: usize) -> Self {
+        Self { latent: true, block, ..Self::new(1, head_dim) }
+    }
+
+    /// The cells of a page that share one of its entries.
+    pub fn entry_cells(&self) -> usize {
+        self.block.min(PAGE_CELLS)
+    }
+
+    pub fn page_entries(&self) -> usize {
+        PAGE_CELLS / self.entry_cells()
+    }
+
     /// The types of its keys and of its values.
     pub fn dtypes(&self, types: CacheType) -> [DType; 2] {
+        let types = if self.block > 1 { CacheType::F16 } else { types };
         [types.k, if self.latent { types.k } else { types.v }]
     }
 }
@@ -83,13 +109,13 @@ impl CacheType {
 /// A backend may lay out its pools as it likes, but reads and writes pages in one portable, little-endian form:
 ///
 /// - full or window group: for each of its layers in order, K then V, each `[kv_head][cell][head_dim]`, or for a
-///   latent layer K alone;
+///   latent layer K alone, or for a compressed one `[entry][head_dim]`;
 /// - recurrent group: each of `states` in order, as f32.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CacheSpec {
     pub groups: Vec<Group>,
     pub layers: Vec<KvLayer>,
-    /// The number of floats in each convolution history and scan state.
+    /// The number of floats in each recurrence's state.
     pub states: Vec<usize>,
 }
 
@@ -100,13 +126,13 @@ impl CacheSpec {
 
     /// Where a layer's K and V lie in a portable page of its group, in bytes.
     pub fn layer_bytes(&self, layer: usize, types: CacheType) -> [Range<usize>; 2] {
-        let half = |of: &KvLayer, dtype: DType| of.kv_heads * PAGE_CELLS * dtype.row_bytes(of.head_dim);
+        let half =
+            |of: &KvLayer, half: usize| of.kv_heads * of.page_entries() * of.dtypes(types)[half].row_bytes(of.head_dim);
         let own = &self.layers[layer];
         let earlier = self.layers[..layer].iter().filter(|other| other.group == own.group);
-        let k: usize =
-            earlier.map(|other| half(other, types.k) + if other.latent { 0 } else { half(other, types.v) }).sum();
-        let v = k + half(own, types.k);
-        [k..v, if own.latent { k..v } else { v..v + half(own, types.v) }]
+        let k: usize = earlier.map(|other| half(other, 0) + if other.latent { 0 } else { half(other, 1) }).sum();
+        let v = k + half(own, 0);
+        [k..v, if own.latent { k..v } else { v..v + half(own, 1) }]
     }
 
     /// As [`Self::layer_bytes`], with their types, and a latent layer's only once.

@@ -13,7 +13,7 @@ pub struct Tap {
     pub norm: Option<Rms>,
 }
 
-/// A program's convolutions and scans, on inputs that were kept from one of its steps. Over the same pools, it brings
+/// A program's recurrences, on inputs that were kept from one of its steps. Over the same pools, it brings
 /// the states to any earlier row of that step.
 pub struct Recurrences {
     pub program: Program,
@@ -53,7 +53,7 @@ impl Program {
     pub fn recurrences(&self) -> Option<Recurrences> {
         let mut builder = Builder::with_cache(self.cache.clone());
         let mut kept = HashMap::new();
-        for op in self.ops.iter().filter(|op| matches!(op.kind, OpKind::Conv(_) | OpKind::Scan(_))) {
+        for op in self.ops.iter().filter(|op| op.kind.is_recurrence()) {
             let mut kind = op.kind.clone();
             let mut views = Vec::new();
             for view in kind.inputs_mut() {

@@ -6,21 +6,27 @@
 mod builder;
 mod cache;
 mod derived;
+mod ngrams;
 mod op;
 mod plan;
 mod sampling;
+mod sparse;
 mod stages;
 mod step;
+mod streams;
 mod vector;
 
 pub use builder::Builder;
 pub use cache::{CacheSpec, CacheType, Group, KvLayer, PAGE_CELLS, PageId};
 pub use derived::{Recurrences, Tap};
+pub use ngrams::*;
 pub use op::*;
 pub use plan::Plan;
 pub use sampling::{MOST_BANNED, MOST_TOP_K, Sampling};
+pub use sparse::*;
 pub use stages::{IMPORTS, Stage};
 pub use step::*;
+pub use streams::*;
 pub use vector::Vector;
 
 use crate::error::{Context, Result};
@@ -189,6 +195,14 @@ impl Weight {
     pub fn row(&self, expert: usize, row: usize) -> &[u8] {
         let length = self.dtype.row_bytes(self.cols);
         &self.matrices[expert][row * length..][..length]
+    }
+
+    /// One matrix as a stack of so many, which its rows fill in turn.
+    pub fn divided(&self, count: usize) -> Self {
+        let rows = self.rows / count;
+        let bytes = rows * self.dtype.row_bytes(self.cols);
+        let matrices = (0..count).map(|index| self.matrices[0].slice(index * bytes..(index + 1) * bytes)).collect();
+        Self { rows, matrices, ..self.clone() }
     }
 
     pub fn bytes(&self) -> usize {

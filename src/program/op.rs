@@ -1,6 +1,6 @@
 //! The ops. Each comment gives the formula for one row; `backend::reference` is the exact specification.
 
-use super::{BufferId, Span, Vector, View, Weight};
+use super::{BufferId, Compress, Ngrams, SelectBlocks, Span, Sparse, StoreBlocks, Streams, Vector, View, Weight};
 
 #[derive(Debug, Clone)]
 pub struct Op {
@@ -28,6 +28,11 @@ pub enum OpKind {
     /// `out[i] = x[step.outputs[i]]`: from all rows to the output rows.
     GatherRows(View),
     Elementwise(Elementwise),
+    Streams(Streams),
+    Ngrams(Ngrams),
+    Compress(Compress),
+    StoreBlocks(StoreBlocks),
+    SelectBlocks(SelectBlocks),
 }
 
 /// Rows that a step brings under this name. Those that it leaves out may hold anything.
@@ -56,11 +61,18 @@ pub enum Lookup {
     Token,
     /// The row's position on this axis.
     Position(usize),
+    /// Each two columns name a row, as [`super::table_row`] says. Those rows stand side by side in the output.
+    Listed(View),
 }
 
 impl Embed {
     pub fn new(table: Weight, scale: f32) -> Self {
         Self { table, scale, index: Lookup::Token, media: None, stays_on_host: false }
+    }
+
+    /// How many of the table's rows a row of the output has.
+    pub fn lookups(&self) -> usize {
+        if let Lookup::Listed(list) = self.index { list.width / 2 } else { 1 }
     }
 }
 
@@ -267,11 +279,13 @@ pub struct Attend {
     pub gate: Option<(View, usize)>,
     /// In a bidirectional span, a row sees at most this many cells after its own.
     pub reach: Option<usize>,
+    /// With it, attention is causal in every span, and has no soft cap.
+    pub sparse: Option<Sparse>,
 }
 
 impl Attend {
     pub fn new(q: View, heads: usize, layer: usize, scale: f32) -> Self {
-        Self { q, heads, layer, scale, soft_cap: None, sinks: None, gate: None, reach: None }
+        Self { q, heads, layer, scale, soft_cap: None, sinks: None, gate: None, reach: None, sparse: None }
     }
 
     /// One past the last cell that the row in `cell` attends to.
@@ -321,7 +335,7 @@ pub struct Conv {
     pub state: usize,
 }
 
-pub const MAX_TAPS: usize = 8;
+pub const MAX_TAPS: usize = 12;
 
 /// A recurrence over a span's rows, with `Δ = softplus(dt + dt_bias)` for each head. The output is as wide as `x`.
 #[derive(Debug, Clone)]
@@ -333,7 +347,7 @@ pub struct Scan {
     pub b: View,
     /// `[groups][state_dim]`: what reads from it, or DeltaNet's Q.
     pub c: View,
-    /// `[heads]`
+    /// `[heads]`, like its bias. Where each channel has its own decay, `[heads][state_dim]`.
     pub dt: View,
     pub dt_bias: Vector,
     /// Negative log-decay rates: `[heads]`, or for Mamba `[heads][state_dim]`.
@@ -361,6 +375,9 @@ pub enum ScanKind {
     /// With `k = b / sqrt(Σb² + eps)`, `q = c / sqrt(Σc² + eps) / sqrt(state_dim)` and one `beta` for each head:
     /// `S = exp(Δ a) S`, `S += sigmoid(beta) (x - S k) kᵀ`, `out = S q`.
     DeltaNet { beta: View, eps: f32 },
+    /// DeltaNet where each of the state's `state_dim` channels has its own `Δ`. With a `floor`, the logarithm of its
+    /// decay is not `Δ a` but `floor * sigmoid(-a (dt + dt_bias))`.
+    ChannelDeltaNet { beta: View, eps: f32, floor: Option<f32> },
 }
 
 impl Scan {
@@ -389,6 +406,12 @@ pub enum Router {
     /// The same, but the softmax is over all the logits.
     WholeSoftmax,
     Sigmoid(SigmoidRouter),
+    /// A weight is `sqrt(softplus(logit))` over the sum of the chosen ones, and a score that root plus `bias`. With
+    /// `given`, its `top_k` columns name the experts and scores play no part.
+    RootSoftplus {
+        bias: Vector,
+        given: Option<View>,
+    },
 }
 
 /// A weight is `sigmoid(logit)`, and a score that plus `bias`.
@@ -526,6 +549,40 @@ impl OpKind {
             Self::Experts(_) => "experts",
             Self::GatherRows(_) => "gather_rows",
             Self::Elementwise(_) => "elementwise",
+            Self::Streams(_) => "streams",
+            Self::Ngrams(_) => "ngrams",
+            Self::Compress(_) => "compress",
+            Self::StoreBlocks(_) => "store_blocks",
+            Self::SelectBlocks(_) => "select_blocks",
+        }
+    }
+
+    /// Whether it carries a state from row to row.
+    pub fn is_recurrence(&self) -> bool {
+        matches!(self, Self::Conv(_) | Self::Scan(_) | Self::Ngrams(_) | Self::Compress(_))
+    }
+
+    /// The index of that state in the cache.
+    pub fn state_mut(&mut self) -> Option<&mut usize> {
+        match self {
+            Self::Conv(Conv { state, .. })
+            | Self::Scan(Scan { state, .. })
+            | Self::Ngrams(Ngrams { state, .. })
+            | Self::Compress(Compress { state, .. }) => Some(state),
+            _ => None,
+        }
+    }
+
+    /// The indices of the cache's layers that it uses.
+    pub fn layers_mut(&mut self) -> Vec<&mut usize> {
+        match self {
+            Self::RopeStore(RopeStore { layer, .. })
+            | Self::StoreBlocks(StoreBlocks { layer, .. })
+            | Self::SelectBlocks(SelectBlocks { layer, .. }) => vec![layer],
+            Self::Attend(Attend { layer, sparse, .. }) => {
+                [layer].into_iter().chain(sparse.as_mut().and_then(|sparse| sparse.compressed.as_mut())).collect()
+            }
+            _ => Vec::new(),
         }
     }
 
@@ -547,7 +604,9 @@ impl OpKind {
     pub fn inputs_mut(&mut self) -> Vec<&mut View> {
         let views = match self {
             Self::Input(_) => vec![],
-            Self::Embed(op) => vec![op.media.as_mut()],
+            Self::Embed(op) => {
+                vec![op.media.as_mut(), if let Lookup::Listed(list) = &mut op.index { Some(list) } else { None }]
+            }
             Self::SelfAttend(op) => vec![Some(&mut op.q), Some(&mut op.keys.k), Some(&mut op.keys.v)],
             Self::Norm(op) => vec![Some(&mut op.x), op.gate.as_mut().map(|gate| &mut gate.1), op.residual.as_mut()],
             Self::Matmul(op) => vec![Some(&mut op.x), op.residual.as_mut()],
@@ -555,16 +614,29 @@ impl OpKind {
                 let (k, v) = op.store.as_mut().map(|store| (&mut store.k, &mut store.v)).unzip();
                 vec![Some(&mut op.q), k, v]
             }
-            Self::Attend(op) => vec![Some(&mut op.q), op.gate.as_mut().map(|gate| &mut gate.0)],
+            Self::Attend(op) => {
+                let chosen = op.sparse.as_mut().and_then(|sparse| sparse.chosen.as_mut());
+                vec![Some(&mut op.q), op.gate.as_mut().map(|gate| &mut gate.0), chosen]
+            }
+            Self::Streams(op) => op.views_mut(),
+            Self::Ngrams(op) => vec![Some(&mut op.tokens)],
+            Self::Compress(op) => vec![Some(&mut op.x), op.scores.as_mut()],
+            Self::StoreBlocks(op) => vec![Some(&mut op.x)],
+            Self::SelectBlocks(op) => vec![Some(&mut op.q), op.weights.as_mut()],
             Self::Conv(Conv { x, .. }) | Self::HeadMatmul(HeadMatmul { x, .. }) => vec![Some(x)],
             Self::Scan(op) => {
                 let own = match &mut op.kind {
-                    ScanKind::Mamba { gate: view, .. } | ScanKind::DeltaNet { beta: view, .. } => Some(view),
+                    ScanKind::Mamba { gate: view, .. }
+                    | ScanKind::DeltaNet { beta: view, .. }
+                    | ScanKind::ChannelDeltaNet { beta: view, .. } => Some(view),
                     ScanKind::Mamba2 { .. } => None,
                 };
                 vec![Some(&mut op.x), Some(&mut op.b), Some(&mut op.c), Some(&mut op.dt), own]
             }
-            Self::Route(op) => vec![Some(&mut op.logits)],
+            Self::Route(op) => {
+                let given = if let Router::RootSoftplus { given, .. } = &mut op.router { given.as_mut() } else { None };
+                vec![Some(&mut op.logits), given]
+            }
             Self::Experts(op) => vec![Some(&mut op.x), Some(&mut op.route), op.residual.as_mut()],
             Self::GatherRows(x)
             | Self::Elementwise(

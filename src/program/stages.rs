@@ -124,21 +124,16 @@ impl Program {
                     None => own[&view.buffer].columns(view.offset, view.width),
                 };
             }
-            match &mut kind {
-                OpKind::RopeStore(RopeStore { layer, .. }) | OpKind::Attend(Attend { layer, .. }) => {
-                    let shape = self.cache.layers[*layer];
-                    let window =
-                        if let Group::Window(window) = self.cache.groups[shape.group] { Some(window) } else { None };
-                    *layer = layers.iter().position(|known| known == layer).unwrap_or_else(|| {
-                        layers.push(*layer);
-                        builder.add_layer(window, shape)
-                    });
-                }
-                OpKind::Conv(Conv { state, .. }) | OpKind::Scan(Scan { state, .. }) => {
-                    states.push(*state);
-                    *state = builder.state(self.cache.states[*state]);
-                }
-                _ => {}
+            for layer in kind.layers_mut() {
+                let shape = self.cache.layers[*layer];
+                *layer = layers.iter().position(|known| known == layer).unwrap_or_else(|| {
+                    layers.push(*layer);
+                    builder.add_layer(self.cache.groups[shape.group].window(), shape)
+                });
+            }
+            if let Some(state) = kind.state_mut() {
+                states.push(*state);
+                *state = builder.state(self.cache.states[*state]);
             }
             builder.layer = op.layer;
             own.insert(op.out, builder.push(kind));

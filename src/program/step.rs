@@ -149,23 +149,26 @@ impl Step {
         }
     }
 
+    /// A row's span and cell.
+    pub fn locate(&self, row: usize) -> (&Span, usize) {
+        let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
+        (span, span.start + row - span.rows.start)
+    }
+
     /// The output rows as a step of their own, for causal attention. Its page tables may list more than it needs.
     pub fn of_outputs(&self) -> Self {
         let mut own = Self::default();
         let mut next_in_run = None;
         for (output, &row) in self.outputs.iter().enumerate() {
             let row = row as usize;
-            let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
+            let (span, cell) = self.locate(row);
             own.tokens.push(self.tokens[row]);
             own.positions.push(self.positions[row]);
             match own.spans.last_mut() {
                 Some(last) if next_in_run == Some(row) => last.rows.end += 1,
-                _ => own.spans.push(Span {
-                    rows: output..output + 1,
-                    start: span.start + row - span.rows.start,
-                    bidirectional: false,
-                    ..span.clone()
-                }),
+                _ => {
+                    own.spans.push(Span { rows: output..output + 1, start: cell, bidirectional: false, ..span.clone() })
+                }
             }
             next_in_run = Some(row + 1).filter(|next| span.rows.contains(next));
         }

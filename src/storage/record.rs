@@ -73,7 +73,7 @@ impl Writer {
             for half in identity.spec.layer_bytes(index, identity.types) {
                 let head = half.len() / layer.kv_heads;
                 for bytes in page[half].chunks_mut(head) {
-                    bytes[head / PAGE_CELLS * cells..].fill(0);
+                    bytes[head / layer.page_entries() * (cells / layer.entry_cells())..].fill(0);
                 }
             }
         }

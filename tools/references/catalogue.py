@@ -267,11 +267,13 @@ def qwen4exp(layers: str, heads: int, head_dim: int, budget: int, **more: Any) -
 
 
 def glm5(layers: str, heads: int, head_dim: int, budget: int, **more: Any) -> Family:
+    """The last layer reads what the indexer of the one before it has picked."""
     config = shape(
         len(layers),
         heads,
         heads,
         layer_types=kinds(layers),
+        indexer_types=["full"] * (len(layers) - 1) + ["shared"],
         mlp_layer_types=["dense"] + ["sparse"] * (len(layers) - 1),
         linear_attn_config={**channel_decay(layers, heads, head_dim), "gate_lower_bound": -5.0},
         index_topk=budget,
@@ -380,7 +382,7 @@ FAMILIES = {
     "step35": step35("fssf", {"f": 4, "s": 6}, 2, 64, 8, 3),
     "kimi-linear": kimi_linear("llfl", 4, 64, 8, 3, moe_intermediate_size=64, **latent(None, 64, 32, 64)),
     "qwen4exp": qwen4exp("lllf", 4, 128, WINDOW, heads_per_ngram=2, **experts(8, 3, 64, 64)),
-    "glm5-next": glm5("llfl", 4, 64, WINDOW, **latent(96, 64, 0, 64), **routed(2.5)),
+    "glm5-next": glm5("llff", 4, 64, WINDOW, **latent(96, 64, 0, 64), **routed(2.5)),
     "deepseek4": deepseek4([0, 4, 128, 4], 4, 128, 32, 12, o_groups=2, index_head_dim=64, **routed(1.5)),
 }
 

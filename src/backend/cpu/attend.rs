@@ -5,15 +5,19 @@
 //! are merged from first to last. A span of few rows gives too few tasks, so each of its segments is a task, and a second
 //! round merges them. The arithmetic is the same both ways, and cells that a row does not see add exact zeros, so a
 //! row's bits do not depend on its span. Decoding is bound by memory, prefill by the multipliers.
+//!
+//! In sparse attention a task has one row, and its cells are places in the list of what that row reads.
+
+mod sparse;
 
 use std::ops::Range;
 
 use half::f16;
 
-use super::cells::{decode_keys, decode_latents, decode_values};
+use super::cells::{Scorer, decode_keys, decode_latents, decode_values};
 use super::gemm::Gemm;
 use super::memory::{Input, Output, Scratch, Shared};
-use super::pools::{KEYS, Layer, VALUES};
+use super::pools::{KEYS, Layer, Pools, VALUES};
 use super::simd::{MAX_LANES, Simd, prefetch};
 use super::{Context, math};
 use crate::program::{Attend, Group, PAGE_CELLS, Span};
@@ -53,6 +57,7 @@ struct Workspace<'a> {
     q: &'a [f32],
     scores: &'a mut [f32],
     decoded: &'a mut [f32],
+    /// A latent page as it is stored, or what sparse attention transposes.
     by_dimension: &'a mut [f32],
 }
 
@@ -60,6 +65,8 @@ struct Attention<'a, S> {
     s: S,
     op: &'a Attend,
     layer: Layer<'a>,
+    compressed: Option<Layer<'a>>,
+    chosen: Option<Input<'a>>,
     spans: &'a [Span],
     q: Input<'a>,
     gate: Option<(Input<'a>, usize)>,
@@ -71,11 +78,14 @@ struct Attention<'a, S> {
     state_len: usize,
 }
 
-pub fn run<S: Simd>(cx: Context<S>, op: &Attend, layer: Layer, work: &mut Tasks, out: Output) {
+pub fn run<S: Simd>(cx: Context<S>, op: &Attend, pools: &mut Pools, work: &mut Tasks, out: Output) {
+    let (layer, compressed) = pools.layers(op.layer, op.sparse.and_then(|sparse| sparse.compressed));
+    let chosen = op.sparse.and_then(|sparse| sparse.chosen).map(|view| cx.input(view));
     let (head_dim, ratio) = (layer.shape.head_dim, op.heads / layer.shape.kv_heads);
     let (q, gate) = (cx.input(op.q), op.gate.map(|(view, stride)| (cx.input(view), stride)));
     let (spans, state_len) = (&cx.step.spans[..], head_dim + MAX_LANES);
-    let attention = Attention { s: cx.s, op, layer, spans, q, gate, out, head_dim, ratio, state_len };
+    let attention =
+        Attention { s: cx.s, op, layer, compressed, chosen, spans, q, gate, out, head_dim, ratio, state_len };
     let floats = attention.plan(work);
     let Tasks { tasks, merges, partials } = work;
     let partials = Shared::new(partials.items::<f32>(floats));
@@ -115,12 +125,16 @@ impl<S: Simd> Attention<'_, S> {
     fn plan(&self, Tasks { tasks, merges, .. }: &mut Tasks) -> usize {
         tasks.clear();
         merges.clear();
-        let (tile, mut floats) = ((QUERIES / self.ratio).max(1), 0);
+        let tile = if self.op.sparse.is_some() { 1 } else { (QUERIES / self.ratio).max(1) };
+        let mut floats = 0;
         for (index, span) in self.spans.iter().enumerate() {
             for kv_head in 0..self.layer.shape.kv_heads {
                 for (row, cell) in span.cells().step_by(tile) {
                     let rows = row..span.rows.end.min(row + tile);
-                    let cells = self.layer.group.first_visible(cell)..self.op.visible_end(span, cell + rows.len() - 1);
+                    let cells = match self.op.sparse {
+                        Some(sparse) => 0..sparse.reads(self.layer.group, cell),
+                        None => self.layer.group.first_visible(cell)..self.op.visible_end(span, cell + rows.len() - 1),
+                    };
                     let task = Task { span: index, kv_head, rows, cells: cells.clone(), partial: None };
                     if span.rows.len() > SPLIT_ROWS || self.segments(cells.clone()).nth(1).is_none() {
                         tasks.push(task);
@@ -156,14 +170,17 @@ impl<S: Simd> Attention<'_, S> {
         let Self { s, head_dim, ratio, state_len, layer, .. } = *self;
         let queries = task.rows.len() * ratio;
         let page_floats = PAGE_CELLS * head_dim;
-        let latent_floats = if layer.shape.latent { page_floats } else { 0 };
+        let transposed_floats = match self.op.sparse {
+            Some(_) => Scorer::floats(queries, head_dim),
+            None => usize::from(layer.shape.latent) * page_floats,
+        };
         let [states, later, q, scores, decoded, by_dimension] = scratch.floats([
             queries * state_len,
             queries * state_len,
             queries * head_dim,
             queries * STRIDE,
             page_floats,
-            latent_floats,
+            transposed_floats,
         ]);
         for (row, q) in task.rows.clone().zip(q.chunks_exact_mut(ratio * head_dim)) {
             let heads = &self.q.row(row)[task.kv_head * ratio * head_dim..];
@@ -171,7 +188,15 @@ impl<S: Simd> Attention<'_, S> {
         }
         let mut work = Workspace { q, scores, decoded, by_dimension };
         for (index, cells) in self.segments(task.cells.clone()).enumerate() {
-            self.walk(task, cells, &mut work, if index == 0 { states } else { later });
+            let fresh = if index == 0 { &mut *states } else { &mut *later };
+            fresh.fill(0.0);
+            for state in fresh.chunks_exact_mut(state_len) {
+                state[head_dim] = f32::MIN;
+            }
+            match &self.op.sparse {
+                Some(sparse) => self.walk_listed(sparse, task, cells, &mut work, fresh),
+                None => self.walk(task, cells, &mut work, fresh),
+            }
             if index > 0 {
                 self.merge(states, later);
             }
@@ -179,17 +204,13 @@ impl<S: Simd> Attention<'_, S> {
         states
     }
 
-    /// Sets `states` to those after some cells of one segment.
+    /// Takes empty `states` through some cells of one segment.
     #[inline(always)]
     fn walk(&self, task: &Task, cells: Range<usize>, work: &mut Workspace, states: &mut [f32]) {
         let Self { s, head_dim, ratio, state_len, layer, .. } = *self;
         let Workspace { q, scores, decoded, by_dimension } = work;
         let span = &self.spans[task.span];
         let queries = task.rows.len() * ratio;
-        states.fill(0.0);
-        for state in states.chunks_exact_mut(state_len) {
-            state[head_dim] = f32::MIN;
-        }
 
         // SAFETY: nothing writes the cache during this op.
         let page = |half: usize, cell: usize| unsafe {

@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use super::formats::PIECE;
+use super::gemm::Gemm;
 use super::rounding;
 use super::simd::{MAX_LANES, Simd, prefetch};
 use crate::program::PAGE_CELLS;
@@ -106,5 +107,43 @@ pub fn decode_values<S: Simd>(s: S, dtype: DType, page: &[u8], next: &[u8], out:
             }
         }
         _ => decode_floats(s, dtype, page, next, out),
+    }
+}
+
+/// Scores decoded keys, up to a page's worth at a time, with the queries along the lanes.
+pub struct Scorer<'a> {
+    /// `[head_dim][width]`
+    queries: &'a [f32],
+    scores: &'a mut [f32],
+    width: usize,
+}
+
+impl<'a> Scorer<'a> {
+    /// The room that it needs.
+    pub fn floats(queries: usize, head_dim: usize) -> usize {
+        queries.next_multiple_of(MAX_LANES) * (head_dim + PAGE_CELLS)
+    }
+
+    #[inline(always)]
+    pub fn new<'q>(queries: impl Iterator<Item = &'q [f32]>, head_dim: usize, room: &'a mut [f32]) -> Self {
+        let width = room.len() / (head_dim + PAGE_CELLS);
+        let (transposed, scores) = room.split_at_mut(head_dim * width);
+        transposed.fill(0.0);
+        for (index, query) in queries.enumerate() {
+            for (line, &value) in transposed.chunks_exact_mut(width).zip(query) {
+                line[index] = value;
+            }
+        }
+        Self { queries: transposed, scores, width }
+    }
+
+    /// For each key, its product with each query.
+    #[inline(always)]
+    pub fn score<S: Simd>(&mut self, s: S, keys: &[f32]) -> impl Iterator<Item = &[f32]> {
+        let Self { queries, width, .. } = *self;
+        let head_dim = queries.len() / width;
+        let count = keys.len() / head_dim;
+        Gemm::new(count, head_dim, width).run(s, (keys, head_dim), (queries, width), (self.scores, width));
+        self.scores.chunks_exact(width).take(count)
     }
 }

@@ -1,5 +1,6 @@
 //! Routing, and the experts that it picks. Rows are sorted by expert, so each matrix is read once in a step.
 
+use super::math::sigmoid;
 use super::matmul::{Batch, Product};
 use super::memory::{Input, Output, Scratch, Shared};
 use super::simd::Simd;
@@ -20,8 +21,8 @@ fn choose(scores: &[f32], count: usize, best: &mut [(usize, f32)]) {
     }
 }
 
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
+fn root_softplus(x: f32) -> f32 {
+    (x.max(0.0) + (-x.abs()).exp().ln_1p()).sqrt()
 }
 
 /// Minus infinity outside the groups that are kept.
@@ -46,25 +47,41 @@ fn sigmoid_scores(router: &SigmoidRouter, logits: &[f32], scores: &mut [f32]) {
 
 pub fn route<S: Simd>(cx: Context<S>, op: &Route, out: Output) {
     let logits = cx.input(op.logits);
+    let buffers = cx.buffers;
     cx.each_row(out, |row, out, scratch| {
         let logits = logits.row(row);
         let mut best = [(0, 0.0); MAX_TOP_K + 1];
-        if let Router::Sigmoid(router) = &op.router {
-            let scores = scratch.items(logits.len());
-            sigmoid_scores(router, logits, scores);
-            choose(scores, op.top_k, &mut best);
-        } else {
-            choose(logits, op.top_k, &mut best);
+        match &op.router {
+            Router::Softmax | Router::WholeSoftmax => choose(logits, op.top_k, &mut best),
+            Router::Sigmoid(router) => {
+                let scores = scratch.items(logits.len());
+                sigmoid_scores(router, logits, scores);
+                choose(scores, op.top_k, &mut best);
+            }
+            Router::RootSoftplus { given: Some(given), .. } => {
+                for (best, &expert) in best.iter_mut().zip(buffers.input(*given).row(row)) {
+                    best.0 = (expert as usize).min(logits.len() - 1);
+                }
+            }
+            Router::RootSoftplus { bias, given: None } => {
+                let scores = scratch.items(logits.len());
+                for (expert, score) in scores.iter_mut().enumerate() {
+                    *score = root_softplus(logits[expert]) + bias[expert];
+                }
+                choose(scores, op.top_k, &mut best);
+            }
         }
         let chosen = best[..op.top_k].iter().map(|&(expert, _)| expert);
         let share = |expert: usize| match op.router {
             Router::Softmax | Router::WholeSoftmax => (logits[expert] - best[0].1).exp(),
             Router::Sigmoid(_) => sigmoid(logits[expert]),
+            Router::RootSoftplus { .. } => root_softplus(logits[expert]),
         };
         let total: f32 = match op.router {
             Router::WholeSoftmax => (0..logits.len()).map(share).sum(),
             Router::Sigmoid(SigmoidRouter { normalised: false, .. }) => 1.0,
             Router::Softmax | Router::Sigmoid(_) => chosen.clone().map(share).sum(),
+            Router::RootSoftplus { .. } => chosen.clone().map(share).sum::<f32>() + 1e-20,
         };
         let (indices, weights) = out.split_at_mut(op.top_k);
         for (slot, expert) in chosen.enumerate() {

@@ -12,7 +12,10 @@ use super::rewind::Rewinder;
 use super::shared::Weights;
 use super::simd::Simd;
 use super::team::{Team, Threads};
-use super::{attend, conv, elementwise, experts, matmul, norm, rope_store, scan, summary};
+use super::{
+    attend, compress, conv, elementwise, experts, matmul, ngrams, norm, rope_store, scan, select_blocks, store_blocks,
+    streams, summary,
+};
 use crate::backend::results::Synchronous;
 use crate::backend::{Backend, Limits, Results, Ticket};
 use crate::error::Result;
@@ -40,6 +43,7 @@ pub struct Loaded<S> {
     choices: experts::Choices,
     angles: rope_store::Angles,
     attention: attend::Tasks,
+    block_scores: Scratch,
     /// When each op began, while a step is profiled.
     starts: Option<Vec<Instant>>,
 }
@@ -70,8 +74,20 @@ impl<S: Simd> Loaded<S> {
             choices: Default::default(),
             angles: Default::default(),
             attention: Default::default(),
+            block_scores: Default::default(),
             starts: None,
         })
+    }
+}
+
+/// Runs an op if it is a recurrence.
+fn recur<S: Simd>(cx: Context<S>, op: &OpKind, conv_weights: &[Vec<f32>], pools: &mut Pools, out: Output) {
+    match op {
+        OpKind::Conv(op) => conv::run(cx, op, &conv_weights[op.state], pools.state(op.state), out),
+        OpKind::Scan(op) => scan::run(cx, op, pools.state(op.state), out),
+        OpKind::Ngrams(op) => ngrams::run(cx, op, pools.state(op.state), out),
+        OpKind::Compress(op) => compress::run(cx, op, pools.state(op.state), out),
+        _ => {}
     }
 }
 
@@ -118,9 +134,15 @@ impl<S: Simd> Backend for Loaded<S> {
                     OpKind::Matmul(op) => matmul::run(cx, op, batch, out),
                     OpKind::HeadMatmul(op) => experts::by_head(cx, op, &mut self.choices, batch, out),
                     OpKind::RopeStore(op) => rope_store::run(cx, op, pools.layer(op.layer), &mut self.angles, out),
-                    OpKind::Attend(op) => attend::run(cx, op, pools.layer(op.layer), &mut self.attention, out),
-                    OpKind::Conv(op) => conv::run(cx, op, &self.conv_weights[op.state], pools.state(op.state), out),
-                    OpKind::Scan(op) => scan::run(cx, op, pools.state(op.state), out),
+                    OpKind::Attend(op) => attend::run(cx, op, pools, &mut self.attention, out),
+                    OpKind::Conv(_) | OpKind::Scan(_) | OpKind::Ngrams(_) | OpKind::Compress(_) => {
+                        recur(cx, &op.kind, &self.conv_weights, pools, out);
+                    }
+                    OpKind::Streams(op) => streams::run(cx, op, out),
+                    OpKind::StoreBlocks(op) => store_blocks::run(cx, op, pools.layer(op.layer), out),
+                    OpKind::SelectBlocks(op) => {
+                        select_blocks::run(cx, op, pools.layer(op.layer), &mut self.block_scores, out);
+                    }
                     OpKind::Route(op) => experts::route(cx, op, out),
                     OpKind::Experts(op) => experts::run(cx, op, &mut self.choices, batch, out),
                     OpKind::GatherRows(x) => {
@@ -168,12 +190,7 @@ impl<S: Simd> Backend for Loaded<S> {
         self.threads.enter(|team| {
             let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows: step.tokens.len() };
             for op in &program.ops {
-                let out = buffers.whole(op.out).0;
-                match &op.kind {
-                    OpKind::Conv(op) => conv::run(cx, op, &conv_weights[op.state], pools.state(op.state), out),
-                    OpKind::Scan(op) => scan::run(cx, op, pools.state(op.state), out),
-                    _ => {}
-                }
+                recur(cx, &op.kind, conv_weights, pools, buffers.whole(op.out).0);
             }
         });
         Ok(true)

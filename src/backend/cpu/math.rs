@@ -28,6 +28,10 @@ fn polynomial<S: Simd>(s: S, x: S::F, coefficients: [f32; 7]) -> S::F {
     sum
 }
 
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 /// `y * sigmoid(x)`
 #[inline(always)]
 pub fn gated<S: Simd>(s: S, y: S::F, x: S::F) -> S::F {

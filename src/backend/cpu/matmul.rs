@@ -9,7 +9,7 @@ use super::panels::{Pack, Packed};
 use super::rounding::{Quantised, Rounding};
 use super::simd::Simd;
 use super::{Context, floats, math, product};
-use crate::program::{Embed, Glu, Linear, Lookup, Matmul, Rms};
+use crate::program::{Embed, Glu, Linear, Lookup, Matmul, Rms, table_row};
 use crate::quant::{self, DType};
 
 /// About the most rows in a tile, whose sums must stay in the L1 cache and whose activations in the L2.
@@ -22,17 +22,27 @@ pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
     let table = &op.table;
     let packed = cx.weights.find(table);
     let media = op.media.map(|view| cx.input(view));
-    let index_of = |row: usize| match op.index {
-        Lookup::Token if step.tokens[row].is_media() => 0,
-        Lookup::Token => step.tokens[row].0 as usize,
-        Lookup::Position(axis) => step.positions[row][axis] as usize,
+    let buffers = cx.buffers;
+    let lookups = cx.rows * op.lookups();
+    let index_of = |lookup: usize| {
+        let row = lookup / op.lookups();
+        match op.index {
+            Lookup::Token if step.tokens[row].is_media() => 0,
+            Lookup::Token => step.tokens[row].0 as usize,
+            Lookup::Position(axis) => step.positions[row][axis] as usize,
+            Lookup::Listed(list) => {
+                table_row(buffers.input(list).row(row).as_chunks().0[lookup % op.lookups()], table.rows)
+            }
+        }
     };
-    cx.weights.request_rows(table, (0..cx.rows).map(index_of));
-    cx.each_row(out, |row, out, scratch| {
+    cx.weights.request_rows(table, (0..lookups).map(index_of));
+    // A task for each of the table's rows, so that those which must come from the disk are waited for together.
+    cx.with_rows(lookups).each_row(Output { width: table.cols, ..out }, |lookup, out, scratch| {
+        let row = lookup / op.lookups();
         if let Some(media) = media.filter(|_| step.tokens[row].is_media()) {
             return out.copy_from_slice(media.row(row));
         }
-        let index = index_of(row);
+        let index = index_of(lookup);
         let bytes = match &packed {
             Some((pack, packed)) => {
                 let bytes = scratch.items(table.dtype.row_bytes(table.cols));

@@ -1,6 +1,7 @@
 //! The cache's pages. They have the portable layout, except that each head's keys are transposed, so that a vector
 //! holds one dimension of many cells: `[head_dim][cell]` for floats, and for each quantised block the cells'
-//! scales, then `[byte][cell]`. A scan's state is transposed in tiles.
+//! scales, then `[byte][cell]`. Layers that are read sparsely keep each key in one piece. A scan's state
+//! is transposed in tiles.
 
 use memmap2::MmapMut;
 
@@ -8,7 +9,7 @@ use super::memory::{self, Shared};
 use super::state_tiles::Layout;
 use crate::backend::Limits;
 use crate::error::Result;
-use crate::program::{CacheSpec, CacheType, OpKind, PAGE_CELLS, PageId, Program, Span};
+use crate::program::{Attend, CacheSpec, CacheType, OpKind, PAGE_CELLS, PageId, Program, Span};
 use crate::quant::DType;
 
 pub struct Pools {
@@ -20,6 +21,8 @@ pub struct Pools {
     starts: Vec<[usize; 2]>,
     /// The states that scans keep, by their index.
     scans: Vec<(usize, Layout)>,
+    /// For each layer, whether its keys are transposed.
+    transposed: Vec<bool>,
 }
 
 /// The offset and size of each field of a key, which is the unit of transposition.
@@ -43,7 +46,13 @@ impl Pools {
             OpKind::Scan(op) => Some((op.state, Layout::of(op, lanes))),
             _ => None,
         });
-        Ok(Self { spec: spec.clone(), types, groups, starts, scans: scans.collect() })
+        let mut transposed: Vec<bool> = spec.layers.iter().map(|layer| layer.block == 1).collect();
+        for op in &program.ops {
+            if let OpKind::Attend(Attend { layer, sparse: Some(_), .. }) = op.kind {
+                transposed[layer] = false;
+            }
+        }
+        Ok(Self { spec: spec.clone(), types, groups, starts, scans: scans.collect(), transposed })
     }
 
     pub fn copy(&mut self, group: usize, from: PageId, to: PageId) {
@@ -54,7 +63,15 @@ impl Pools {
     pub fn read(&self, group: usize, pages: &[PageId], out: &mut [u8]) {
         let (memory, size) = &self.groups[group];
         for (page, out) in pages.iter().zip(out.chunks_mut(*size)) {
-            convert::<true>(&self.spec, self.types, &self.scans, group, &memory[page.index() * size..][..*size], out);
+            convert::<true>(
+                &self.spec,
+                self.types,
+                &self.scans,
+                &self.transposed,
+                group,
+                &memory[page.index() * size..][..*size],
+                out,
+            );
         }
     }
 
@@ -65,6 +82,7 @@ impl Pools {
                 &self.spec,
                 self.types,
                 &self.scans,
+                &self.transposed,
                 group,
                 data,
                 &mut memory[page.index() * *size..][..*size],
@@ -73,18 +91,30 @@ impl Pools {
     }
 
     pub fn layer(&mut self, layer: usize) -> Layer<'_> {
-        let shape = self.spec.layers[layer];
-        let (memory, page_bytes) = &mut self.groups[shape.group];
-        let dtypes = shape.dtypes(self.types);
-        Layer {
-            shape,
-            group: self.spec.groups[shape.group],
-            dtypes,
-            memory: Shared::new(memory),
-            page_bytes: *page_bytes,
-            starts: self.starts[layer],
-            head_bytes: dtypes.map(|dtype| PAGE_CELLS * dtype.row_bytes(shape.head_dim)),
+        self.layers(layer, None).0
+    }
+
+    pub fn layers(&mut self, first: usize, second: Option<usize>) -> (Layer<'_>, Option<Layer<'_>>) {
+        let mut found = [None; 2];
+        for (group, (memory, page_bytes)) in self.groups.iter_mut().enumerate() {
+            let memory = Shared::new(memory);
+            for (found, layer) in found.iter_mut().zip([Some(first), second]) {
+                let Some(layer) = layer.filter(|&layer| self.spec.layers[layer].group == group) else { continue };
+                let shape = self.spec.layers[layer];
+                let dtypes = shape.dtypes(self.types);
+                *found = Some(Layer {
+                    shape,
+                    group: self.spec.groups[group],
+                    dtypes,
+                    is_transposed: self.transposed[layer],
+                    memory,
+                    page_bytes: *page_bytes,
+                    starts: self.starts[layer],
+                    head_bytes: dtypes.map(|dtype| shape.page_entries() * dtype.row_bytes(shape.head_dim)),
+                });
+            }
         }
+        (found[0].expect("every layer has a group"), found[1])
     }
 
     pub fn state(&mut self, state: usize) -> State<'_> {
@@ -100,6 +130,7 @@ fn convert<const TO_PORTABLE: bool>(
     spec: &CacheSpec,
     types: CacheType,
     scans: &[(usize, Layout)],
+    transposed: &[bool],
     group: usize,
     from: &[u8],
     to: &mut [u8],
@@ -109,7 +140,9 @@ fn convert<const TO_PORTABLE: bool>(
         let floats = spec.state_floats(*state);
         layout.convert::<TO_PORTABLE>(&from.as_chunks().0[floats.clone()], &mut to.as_chunks_mut().0[floats]);
     }
-    for (index, layer) in spec.layers.iter().enumerate().filter(|(_, layer)| layer.group == group) {
+    for (index, layer) in
+        spec.layers.iter().enumerate().filter(|&(index, layer)| layer.group == group && transposed[index])
+    {
         let ([keys, _], key_bytes) = (spec.layer_bytes(index, types), types.k.row_bytes(layer.head_dim));
         let heads = from[keys.clone()].chunks(PAGE_CELLS * key_bytes).zip(to[keys].chunks_mut(PAGE_CELLS * key_bytes));
         for (from, to) in heads {
@@ -135,6 +168,7 @@ pub struct Layer<'a> {
     pub group: crate::program::Group,
     pub dtypes: [DType; 2],
     pub head_bytes: [usize; 2],
+    pub is_transposed: bool,
     memory: Shared<'a, u8>,
     page_bytes: usize,
     starts: [usize; 2],
@@ -147,6 +181,37 @@ impl<'a> Layer<'a> {
         let page = span.tables[self.shape.group].page_of(cell);
         let start = page.index() * self.page_bytes + self.starts[half] + head * self.head_bytes[half];
         self.memory.slice(start..start + self.head_bytes[half])
+    }
+
+    /// One head's value in a cell, or its key if those are not transposed. In a compressed layer, the cell's entry.
+    #[inline(always)]
+    fn cell(&self, span: &Span, half: usize, head: usize, cell: usize) -> (Shared<'a, u8>, usize) {
+        let shift = self.shape.entry_cells().trailing_zeros();
+        let bytes = (self.head_bytes[half] << shift) / PAGE_CELLS;
+        let start = ((cell % PAGE_CELLS) >> shift) * bytes;
+        (self.head(span, half, head, cell).slice(start..start + bytes), bytes)
+    }
+
+    /// The same, to read.
+    ///
+    /// # Safety
+    /// Nothing may write the cell while the result lives.
+    #[inline(always)]
+    pub unsafe fn read(&self, span: &Span, half: usize, head: usize, cell: usize) -> &'a [u8] {
+        let (memory, bytes) = self.cell(span, half, head, cell);
+        // SAFETY: passed on to the caller.
+        unsafe { memory.read(0, bytes) }
+    }
+
+    /// The same, to write.
+    ///
+    /// # Safety
+    /// Nothing else may use the cell while the result lives.
+    #[inline(always)]
+    pub unsafe fn write(&self, span: &Span, half: usize, head: usize, cell: usize) -> &'a mut [u8] {
+        let (memory, bytes) = self.cell(span, half, head, cell);
+        // SAFETY: passed on to the caller.
+        unsafe { memory.write(0, bytes) }
     }
 }
 

@@ -6,7 +6,7 @@ use super::memory::{Input, Output, Scratch, Shared};
 use super::pools::{KEYS, Layer, VALUES};
 use super::simd::Simd;
 use super::{Context, math};
-use crate::program::{KvLayer, PAGE_CELLS, Pairing, Rope, RopeStore};
+use crate::program::{KvLayer, PAGE_CELLS, Pairing, Position, Rope, RopeStore};
 use crate::quant::DType;
 
 /// Each row's cosines, then sines, for each rotation in a program. Layers share a few, so a step computes few.
@@ -34,18 +34,24 @@ impl Angles {
         let [table] = table.floats([cx.rows * 2 * pairs]);
         if !std::mem::replace(fresh, true) {
             cx.each_row(Output { values: Shared::new(table), width: 2 * pairs }, |row, out, _| {
-                for (pair, frequency) in rope.frequencies.iter().enumerate() {
-                    let (sin, cos) = (positions[row][rope.axis(pair)] as f32 * frequency).sin_cos();
-                    (out[pair], out[pairs + pair]) = (rope.magnitude * cos, rope.magnitude * sin);
-                }
+                fill_angles(rope, positions[row], out);
             });
         }
         Input::dense(table, 2 * pairs)
     }
 }
 
+/// The cosines, then the sines.
+pub fn fill_angles(rope: &Rope, position: Position, out: &mut [f32]) {
+    for (pair, frequency) in rope.frequencies.iter().enumerate() {
+        let (sin, cos) = (position[rope.axis(pair)] as f32 * frequency).sin_cos();
+        out[pair] = rope.magnitude * cos;
+        out[rope.frequencies.len() + pair] = rope.magnitude * sin;
+    }
+}
+
 #[inline(always)]
-fn rotate(x: &mut [f32], pairing: Pairing, angles: &[f32]) {
+pub fn rotate(x: &mut [f32], pairing: Pairing, angles: &[f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let turns = cosines.iter().zip(sines);
     let turn =
@@ -86,11 +92,11 @@ unsafe fn scatter(dtype: DType, key: &[u8], page: Shared<u8>, cell: usize) {
 }
 
 pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut Angles, out: Output) {
-    let (s, spans, q, angles) = (cx.s, &cx.step.spans, cx.input(op.q), angles.table(cx, &op.rope));
+    let (s, step, q, angles) = (cx.s, cx.step, cx.input(op.q), angles.table(cx, &op.rope));
     let positions = &cx.step.positions;
     let store = op.store.as_ref().map(|store| (store, cx.input(store.k), cx.input(store.v)));
     let KvLayer { kv_heads, head_dim, latent, .. } = layer.shape;
-    let [key_bytes, value_bytes] = layer.dtypes.map(|dtype| dtype.row_bytes(head_dim));
+    let key_bytes = layer.dtypes[KEYS].row_bytes(head_dim);
     cx.each_row(
         out,
         #[inline(always)]
@@ -104,22 +110,25 @@ pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut A
                 update!(s, out, |_, q| q * factor);
             }
             let Some((store, k, v)) = store else { return };
-            let span = &spans[spans.partition_point(|span| span.rows.end <= row)];
-            let cell = span.start + row - span.rows.start;
+            let (span, cell) = step.locate(row);
             let [x, key] = scratch.floats([head_dim; 2]);
             let key = &mut bytemuck::cast_slice_mut(key)[..key_bytes];
             for head in 0..kv_heads {
                 math::copy_normalised(s, &k.row(row)[head * head_dim..][..head_dim], store.k_norm.as_ref(), x);
                 rotate(x, op.rope.pairing, angles.row(row));
                 encode(s, layer.dtypes[KEYS], x, key);
-                // SAFETY: each row has a cell of its own.
-                unsafe { scatter(layer.dtypes[KEYS], key, layer.head(span, KEYS, head, cell), cell % PAGE_CELLS) };
+                if layer.is_transposed {
+                    // SAFETY: each row has a cell of its own.
+                    unsafe { scatter(layer.dtypes[KEYS], key, layer.head(span, KEYS, head, cell), cell % PAGE_CELLS) };
+                } else {
+                    // SAFETY: as above.
+                    unsafe { layer.write(span, KEYS, head, cell) }.copy_from_slice(key);
+                }
                 if latent {
                     continue;
                 }
-                let values = layer.head(span, VALUES, head, cell);
                 // SAFETY: as above.
-                let value = unsafe { values.write(cell % PAGE_CELLS * value_bytes, value_bytes) };
+                let value = unsafe { layer.write(span, VALUES, head, cell) };
                 math::copy_normalised(s, &v.row(row)[head * head_dim..][..head_dim], store.v_norm.as_ref(), x);
                 encode(s, layer.dtypes[VALUES], x, value);
             }

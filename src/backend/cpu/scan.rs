@@ -3,7 +3,7 @@
 //! Mamba has a channel in each lane. The others have a task for each span and head, and share one form:
 //! `S = decay S + w bᵀ`, `out = S c`, where `w` is `Δ x`, or for DeltaNet `beta (x - decay S b)`. A tile of the state's
 //! lines lies along the lanes and stays in the L1 cache while the span's rows pass. One pass over it updates it, and
-//! reads both this row's output and the next row's `S b`.
+//! reads both this row's output and the next row's `S b`. Where each channel has its own decay, `b` takes it in for that.
 
 use super::memory::{Input, Output, Scratch};
 use super::pools::State;
@@ -44,7 +44,9 @@ struct Rates {
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Scan, state: State, out: Output) {
     let extra = match op.kind {
-        ScanKind::Mamba { gate: view, .. } | ScanKind::DeltaNet { beta: view, .. } => view,
+        ScanKind::Mamba { gate: view, .. }
+        | ScanKind::DeltaNet { beta: view, .. }
+        | ScanKind::ChannelDeltaNet { beta: view, .. } => view,
         ScanKind::Mamba2 { .. } => op.dt,
     };
     let [x, b, c, dt, extra] = [op.x, op.b, op.c, op.dt, extra].map(|view| cx.input(view));
@@ -63,8 +65,9 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Scan, state: State, out: Output) {
                         scan.mamba(span, first, skip, scratch);
                     }
                 }
-                ScanKind::Mamba2 { skip } => scan.head::<false>(span, task, skip[task], scratch),
-                ScanKind::DeltaNet { .. } => scan.head::<true>(span, task, 0.0, scratch),
+                ScanKind::Mamba2 { skip } => scan.head::<false, false>(span, task, skip[task], scratch),
+                ScanKind::DeltaNet { .. } => scan.head::<true, false>(span, task, 0.0, scratch),
+                ScanKind::ChannelDeltaNet { .. } => scan.head::<true, true>(span, task, 0.0, scratch),
             }
         },
     );
@@ -139,7 +142,7 @@ impl<'a, S: Simd> Recurrence<'a, S> {
         let Self { s, op, .. } = *self;
         let delta = s.max_lane(math::softplus(s, s.splat(self.dt.row(row)[head] + op.dt_bias[head])));
         let mut rates = Rates { decay: (delta * op.a[head]).exp(), write: delta, b_scale: 1.0, c_scale: 1.0 };
-        if let ScanKind::DeltaNet { eps, .. } = op.kind {
+        if let ScanKind::DeltaNet { eps, .. } | ScanKind::ChannelDeltaNet { eps, .. } = op.kind {
             let b_squares = math::sum_of_squares(s, self.of_head(self.b, row, head));
             let c_squares = math::sum_of_squares(s, self.of_head(self.c, row, head));
             rates.write = (1.0 + (-self.extra.row(row)[head]).exp()).recip();
@@ -149,15 +152,48 @@ impl<'a, S: Simd> Recurrence<'a, S> {
         rates
     }
 
-    /// `CORRECTS` is for DeltaNet. So much of `x` as `skip` says goes straight to the output.
+    /// Each channel's decay in a row, and then that times `b`.
     #[inline(always)]
-    fn head<const CORRECTS: bool>(&self, span: &Span, head: usize, skip: f32, scratch: &mut Scratch) {
+    fn channel_decays(&self, row: usize, head: usize, out: &mut [f32]) {
+        let Self { s, op, .. } = *self;
+        let (decays, decayed_b) = out.split_at_mut(op.state_dim);
+        let first = head * op.state_dim;
+        update!(s, decays, |i, _| {
+            let dt = s.load(&self.dt.row(row)[first + i..]) + s.load(&op.dt_bias[first + i..]);
+            let log_decay = match op.kind {
+                ScanKind::ChannelDeltaNet { floor: Some(floor), .. } => {
+                    math::gated(s, s.splat(floor), dt * s.splat(-op.a[head]))
+                }
+                _ => math::softplus(s, dt) * s.splat(op.a[head]),
+            };
+            math::exp(s, log_decay)
+        });
+        let b = self.of_head(self.b, row, head);
+        update!(s, decayed_b, |i, _| s.load(&decays[i..]) * s.load(&b[i..]));
+    }
+
+    /// `CORRECTS` is for DeltaNet, and `BY_CHANNEL` for its decays. So much of `x` as `skip` says goes straight to the
+    /// output.
+    #[inline(always)]
+    fn head<const CORRECTS: bool, const BY_CHANNEL: bool>(
+        &self,
+        span: &Span,
+        head: usize,
+        skip: f32,
+        scratch: &mut Scratch,
+    ) {
         let Scan { head_dim, state_dim, .. } = *self.op;
         let lines = VECTORS * S::LANES;
-        let [padded, rates] = scratch.floats([lines * state_dim, span.rows.len() * size_of::<Rates>() / 4]);
+        let rows = span.rows.len();
+        let decay_floats = if BY_CHANNEL { 2 * rows * state_dim } else { 0 };
+        let [padded, rates, decays] = scratch.floats([lines * state_dim, rows * size_of::<Rates>() / 4, decay_floats]);
         let rates: &mut [Rates] = bytemuck::cast_slice_mut(rates);
         for (rates, row) in rates.iter_mut().zip(span.rows.clone()) {
             *rates = self.rates(row, head);
+            if BY_CHANNEL {
+                rates.decay = 1.0;
+                self.channel_decays(row, head, &mut decays[2 * (row - span.rows.start) * state_dim..][..2 * state_dim]);
+            }
         }
         for first in (0..head_dim).step_by(lines) {
             let column = head * head_dim + first;
@@ -169,19 +205,28 @@ impl<'a, S: Simd> Recurrence<'a, S> {
                 padded,
                 lines,
                 #[inline(always)]
-                |tile| self.pass_rows::<CORRECTS>(span, head, column..column + width, skip, rates, tile),
+                |tile| {
+                    self.pass_rows::<CORRECTS, BY_CHANNEL>(
+                        span,
+                        head,
+                        column..column + width,
+                        skip,
+                        (rates, decays),
+                        tile,
+                    )
+                },
             );
         }
     }
 
     #[inline(always)]
-    fn pass_rows<const CORRECTS: bool>(
+    fn pass_rows<const CORRECTS: bool, const BY_CHANNEL: bool>(
         &self,
         span: &Span,
         head: usize,
         columns: std::ops::Range<usize>,
         skip: f32,
-        rates: &[Rates],
+        (rates, decays): (&[Rates], &[f32]),
         tile: &mut [f32],
     ) {
         let s = self.s;
@@ -191,10 +236,15 @@ impl<'a, S: Simd> Recurrence<'a, S> {
                 prefetch::<2>(lanes.as_ptr().cast::<u8>().wrapping_add(AHEAD + line));
             }
         };
+        // Part 0 or 1 of a row's `channel_decays`. Without those, `b`.
+        let by_channel = |row: usize, part: usize| match self.op.state_dim {
+            n if BY_CHANNEL => &decays[(2 * (row - span.rows.start) + part) * n..][..n],
+            _ => self.of_head(self.b, row, head),
+        };
         // `S b`, for the row to come.
         let mut held = [s.splat(0.0); VECTORS];
         if CORRECTS {
-            for (lanes, &b) in tile.chunks_exact(lines).zip(self.of_head(self.b, span.rows.start, head)) {
+            for (lanes, &b) in tile.chunks_exact(lines).zip(by_channel(span.rows.start, 1)) {
                 ahead(lanes);
                 held = each!(v in [0 1] => s.fma(s.load(&lanes[v * S::LANES..]), s.splat(b), held[v]));
             }
@@ -206,16 +256,18 @@ impl<'a, S: Simd> Recurrence<'a, S> {
             let w = each!(v in [0 1] => s.splat(rates.write * rates.b_scale) * (x[v] - known * held[v]));
             let b = self.of_head(self.b, row, head);
             let c = self.of_head(self.c, row, head);
-            let next_b = self.of_head(self.b, (row + 1).min(span.rows.end - 1), head);
+            let next_b = by_channel((row + 1).min(span.rows.end - 1), 1);
+            let channels = b.iter().zip(c).zip(next_b).zip(by_channel(row, 0));
             let mut y = [s.splat(0.0); VECTORS];
             held = y;
-            for (lanes, ((&b, &c), &next_b)) in tile.chunks_exact_mut(lines).zip(b.iter().zip(c).zip(next_b)) {
+            for (lanes, (((&b, &c), &next_b), &own_decay)) in tile.chunks_exact_mut(lines).zip(channels) {
+                let decay = if BY_CHANNEL { own_decay } else { rates.decay };
                 if !CORRECTS {
                     ahead(lanes);
                 }
                 each!(v in [0 1] => {
                     let lanes = &mut lanes[v * S::LANES..];
-                    let value = s.fma(w[v], s.splat(b), s.splat(rates.decay) * s.load(lanes));
+                    let value = s.fma(w[v], s.splat(b), s.splat(decay) * s.load(lanes));
                     s.store(lanes, value);
                     y[v] = s.fma(value, s.splat(c), y[v]);
                     if CORRECTS {

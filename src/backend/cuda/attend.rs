@@ -41,7 +41,7 @@ pub fn fusable(program: &Program) -> Vec<bool> {
     let mut readers = vec![0; program.buffers.len()];
     program.ops.iter().flat_map(|op| op.kind.inputs()).for_each(|view| readers[view.buffer.0] += 1);
     let fuses = |pair: &[Op]| match (&pair[0].kind, &pair[1].kind) {
-        (OpKind::RopeStore(rope), OpKind::Attend(attend)) => {
+        (OpKind::RopeStore(rope), OpKind::Attend(attend @ Attend { sparse: None, .. })) => {
             let same = (pair[0].out, rope.layer, rope.heads) == (attend.q.buffer, attend.layer, attend.heads);
             let layer = program.cache.layers[rope.layer];
             // More queries take several blocks, which would all write the newest cell while the others read it.
@@ -77,7 +77,7 @@ impl Lowering<'_> {
 
     fn rotation(&mut self, op: &RopeStore) -> Result<Rotation> {
         let (layout, shape) = (self.layout, self.shape);
-        let KvLayer { group, kv_heads, head_dim, latent } = layout.program.cache.layers[op.layer];
+        let KvLayer { group, kv_heads, head_dim, latent, .. } = layout.program.cache.layers[op.layer];
         let value_heads = if latent { 0 } else { kv_heads };
         let mut heads = |view: View, norm: &Option<Rms>, count: usize, stride: usize| {
             let norm = self.rms(norm.as_ref());
@@ -125,6 +125,9 @@ impl Lowering<'_> {
             cap: op.soft_cap.unwrap_or(0.0),
             ..Attention::default()
         };
+        if let Some(sparse) = op.sparse {
+            return self.attend_sparse(op, sparse, common);
+        }
         let has_row_tiles = self.shape.has_few_rows() || self.shape.only_decodes();
         match decoder(layout.program.cache.layers[op.layer]).filter(|_| has_row_tiles) {
             Some(decoder) => self.attend_decode(op, common, decoder),

@@ -97,7 +97,7 @@ impl Lowering<'_> {
         Self::run_chosen(layout, resources, shape, |index, _| index < shape.ops)
     }
 
-    /// The convolutions and scans alone.
+    /// The recurrences alone.
     pub fn run_recurrences(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
         Self::run_chosen(layout, resources, shape, |_, op| rewind::is_recurrence(op))
     }
@@ -183,6 +183,11 @@ impl Lowering<'_> {
             OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
             OpKind::Conv(op) => self.conv(op),
             OpKind::Scan(op) => self.scan(op),
+            OpKind::Streams(op) => self.streams(op),
+            OpKind::Ngrams(op) => self.ngrams(op),
+            OpKind::Compress(op) => self.compress(op),
+            OpKind::StoreBlocks(op) => self.store_blocks(op),
+            OpKind::SelectBlocks(op) => self.select_blocks(op),
             OpKind::Route(op) => self.route(op),
             OpKind::Experts(op) => self.experts(op),
             &OpKind::GatherRows(x) => {

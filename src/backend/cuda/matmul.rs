@@ -104,12 +104,13 @@ impl Lowering<'_> {
     pub fn embed(&mut self, op: &Embed) -> Result<()> {
         let table = self.resources.matrix(Stack { parts: &[&Linear::new(op.table.clone())], paired: false })?;
         let indices = match op.index {
-            Lookup::Token => self.shape.tokens_at(),
-            Lookup::Position(axis) => self.shape.positions_at(axis),
+            Lookup::Token => self.layout.word(self.shape.tokens_at()),
+            Lookup::Position(axis) => self.layout.word(self.shape.positions_at(axis)),
+            Lookup::Listed(list) => self.table_rows(list, op.table.rows)?,
         };
         let units = op.table.cols.div_ceil(32);
-        let arguments = arguments![table, self.layout.word(indices), self.out, op.scale];
-        let grid = [self.rows, units.div_ceil(128), 1];
+        let arguments = arguments![table, indices, params::View::dense(self.out.data, op.table.cols), op.scale];
+        let grid = [self.rows * op.lookups(), units.div_ceil(128), 1];
         self.launch((module_of(op.table.dtype), "embed"), grid, threads_for(units, 128), 0, arguments)?;
         let Some(media) = op.media.filter(|_| self.shape.has_media) else { return Ok(()) };
         self.fill("take_media", arguments![self.out, self.layout.view(media), self.layout.word(self.shape.media_at())])
@@ -153,6 +154,11 @@ impl Lowering<'_> {
                     [router.groups as u32, router.kept_groups as u32, router.normalised.into()],
                 );
                 "route_sigmoid"
+            }
+            Router::RootSoftplus { bias, given } => {
+                params::push(&mut arguments, self.resources.vector(bias)?);
+                params::push(&mut arguments, self.layout.view(*given));
+                "route_root_softplus"
             }
         };
         self.launch((EXPERTS, kernel), [self.rows, 1, 1], 32, 0, arguments)

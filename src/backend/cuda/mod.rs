@@ -13,13 +13,16 @@ mod loaded;
 mod lower;
 mod matmul;
 mod memory;
+mod ngrams;
 mod params;
 mod pools;
 mod repack;
 mod resources;
 mod scan;
 mod slots;
+mod sparse;
 mod stack;
+mod streams;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 mod tuning;

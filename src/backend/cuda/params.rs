@@ -40,8 +40,11 @@ structs! {
     Scan {
         x: View, b: View, c: View, dt: View, extra: View, out: View, dt_bias: u64, a: u64, skip: u64, tiles: u64,
         states: States, kind: u32, heads: u32, head_dim: u32, state_dim: u32, groups: u32, tiled_groups: u32,
-        eps: f32, unused: u32
+        eps: f32, floor: f32
     }
+    StepRows { words: u64, first_tiles: u64 }
+    Entries { cells: Cells, group: u32, block: u32 }
+    Listing { step: StepRows, chosen: View, entries: Entries }
 }
 
 impl View {

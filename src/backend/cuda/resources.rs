@@ -26,6 +26,7 @@ pub enum Scratch {
     Partials,
     ChunkKeys,
     ChunkMixing,
+    BlockScores,
     Maxima,
     Picked,
 }

@@ -20,7 +20,8 @@ impl Lowering<'_> {
         let arguments =
             arguments![layout.view(op.x), weight, bias, tiles, states, self.out, op.taps as u32, op.activation as u32];
         let grid = [shape.narrow.count + shape.wide.count, op.x.width.div_ceil(128), 1];
-        self.launch((module!("conv"), "conv"), grid, threads_for(op.x.width, 128), 0, arguments)
+        let module = if op.taps <= 8 { module!("conv") } else { module!("conv_long") };
+        self.launch((module, "conv"), grid, threads_for(op.x.width, 128), 0, arguments)
     }
 
     pub fn scan(&mut self, op: &Scan) -> Result<()> {
@@ -34,7 +35,9 @@ impl Lowering<'_> {
         let (kind, skip, extra, eps) = match &op.kind {
             ScanKind::Mamba { skip, gate } => (0, Some(skip), Some(*gate), 0.0),
             ScanKind::Mamba2 { skip } => (1, Some(skip), None, 0.0),
-            ScanKind::DeltaNet { beta, eps } => (2, None, Some(*beta), *eps),
+            ScanKind::DeltaNet { beta, eps } | ScanKind::ChannelDeltaNet { beta, eps, .. } => {
+                (2, None, Some(*beta), *eps)
+            }
         };
         let [x, b, c, dt] = [op.x, op.b, op.c, op.dt].map(|view| layout.view(view));
         let scan = params::Scan {
@@ -56,8 +59,13 @@ impl Lowering<'_> {
             groups: op.groups as u32,
             tiled_groups: op.tiled_groups.into(),
             eps,
-            unused: 0,
+            floor: 0.0,
         };
+        if let ScanKind::ChannelDeltaNet { floor, .. } = op.kind {
+            let grid = [shape.narrow.count + shape.wide.count, op.heads, op.head_dim.div_ceil(16)];
+            let arguments = arguments![params::Scan { floor: floor.unwrap_or(0.0), ..scan }];
+            return self.launch((module, "scan_channels"), grid, 256, 0, arguments);
+        }
         let chunked = !matches!(op.kind, ScanKind::Mamba { .. });
         let by_rows = shape.narrow.count + if chunked { 0 } else { shape.wide.count };
         self.launch((module, "scan_rows"), [by_rows, op.x.width.div_ceil(16), 1], 256, 0, arguments![scan])?;

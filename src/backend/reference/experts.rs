@@ -2,12 +2,12 @@
 
 use super::Activations;
 use super::attend::softmax;
-use super::elementwise::{activate, glu, sigmoid};
+use super::elementwise::{activate, glu, sigmoid, softplus};
 use super::matmul::linear;
 use crate::program::{ExpertUnit, Experts, Route, Router, SigmoidRouter};
 
 /// The indices of the largest scores, best first.
-fn best(scores: &[f32], count: usize) -> Vec<usize> {
+pub fn best(scores: &[f32], count: usize) -> Vec<usize> {
     let mut order: Vec<usize> = (0..scores.len()).collect();
     // Adding zero makes -0 and 0 a tie.
     order.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
@@ -27,10 +27,19 @@ fn sigmoid_scores(router: &SigmoidRouter, logits: &[f32]) -> Vec<f32> {
     scores
 }
 
-pub fn route(op: &Route, logits: &[f32]) -> Vec<f32> {
+pub fn route(op: &Route, all: &Activations, row: usize) -> Vec<f32> {
+    let logits = all.row(op.logits, row);
+    let root = |&logit: &f32| softplus(logit).sqrt();
     let order = match &op.router {
         Router::Softmax | Router::WholeSoftmax => best(logits, op.top_k),
         Router::Sigmoid(router) => best(&sigmoid_scores(router, logits), op.top_k),
+        Router::RootSoftplus { given: Some(given), .. } => {
+            all.row(*given, row).iter().map(|&expert| (expert as usize).min(logits.len() - 1)).collect()
+        }
+        Router::RootSoftplus { bias, given: None } => {
+            let scores: Vec<f32> = logits.iter().zip(bias.iter()).map(|(logit, bias)| root(logit) + bias).collect();
+            best(&scores, op.top_k)
+        }
     };
     let chosen = |values: &[f32]| -> Vec<f32> { order.iter().map(|&expert| values[expert]).collect() };
     let shares = match &op.router {
@@ -40,6 +49,10 @@ pub fn route(op: &Route, logits: &[f32]) -> Vec<f32> {
             let shares = chosen(logits).into_iter().map(sigmoid);
             let total = if router.normalised { shares.clone().sum() } else { 1.0 };
             shares.map(|share| share / total).collect()
+        }
+        Router::RootSoftplus { .. } => {
+            let total: f32 = chosen(logits).iter().map(root).sum();
+            chosen(logits).iter().map(|logit| root(logit) / (total + 1e-20)).collect()
         }
     };
     let scale = |expert: usize| op.expert_scale.as_ref().map_or(1.0, |scales| scales[expert]);

@@ -2,7 +2,7 @@
 
 use super::elementwise::glu;
 use super::{Activations, decode, dot, norm};
-use crate::program::{Embed, HeadMatmul, Linear, Lookup, Matmul, Step};
+use crate::program::{Embed, HeadMatmul, Linear, Lookup, Matmul, Step, table_row};
 use crate::quant::DType;
 
 pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32> {
@@ -10,12 +10,17 @@ pub fn embed(op: &Embed, all: &Activations, step: &Step, row: usize) -> Vec<f32>
     if let Some(media) = op.media.filter(|_| token.is_media()) {
         return all.row(media, row).to_vec();
     }
-    let index = match op.index {
-        Lookup::Token if token.is_media() => 0,
-        Lookup::Token => token.0,
-        Lookup::Position(axis) => step.positions[row][axis],
+    let table = &op.table;
+    let indices = match op.index {
+        Lookup::Token if token.is_media() => vec![0],
+        Lookup::Token => vec![token.0 as usize],
+        Lookup::Position(axis) => vec![step.positions[row][axis] as usize],
+        Lookup::Listed(list) => {
+            all.row(list, row).as_chunks().0.iter().map(|&digits| table_row(digits, table.rows)).collect()
+        }
     };
-    decode(op.table.dtype, op.table.row(0, index as usize), op.table.cols).iter().map(|x| op.scale * x).collect()
+    let values = indices.into_iter().flat_map(|index| decode(table.dtype, table.row(0, index), table.cols));
+    values.map(|x| op.scale * x).collect()
 }
 
 /// One expert's matrix, scales and bias applied to each of `inputs`.

@@ -3,13 +3,18 @@
 //! Sums are taken in f64 and rows never influence each other, so a result does not depend on the batch's shape.
 
 mod attend;
+mod compress;
 mod conv;
 mod elementwise;
 mod experts;
 mod matmul;
+mod ngrams;
 mod norm;
 mod rope_store;
 mod scan;
+mod select_blocks;
+mod store_blocks;
+mod streams;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -106,14 +111,26 @@ impl Pools {
         self.pages.entry((group, page)).or_insert_with(|| vec![0; self.spec.page_bytes(group, self.types)])
     }
 
-    /// One head's key or value in one cell.
+    /// One head's key or value in one cell, or in a compressed layer the entry that goes with that cell.
     fn cell(&mut self, span: &Span, layer: usize, half: Half, head: usize, cell: usize) -> (DType, &mut [u8]) {
-        let KvLayer { group, head_dim, .. } = self.spec.layers[layer];
-        let dtype = self.spec.layers[layer].dtypes(self.types)[half as usize];
+        let shape @ KvLayer { group, head_dim, .. } = self.spec.layers[layer];
+        let dtype = shape.dtypes(self.types)[half as usize];
         let length = dtype.row_bytes(head_dim);
         let start = self.spec.layer_bytes(layer, self.types)[half as usize].start;
         let page = self.page(group, span.tables[group].page_of(cell));
-        (dtype, &mut page[start + (head * PAGE_CELLS + cell % PAGE_CELLS) * length..][..length])
+        let entry = (head * PAGE_CELLS + cell % PAGE_CELLS) / shape.entry_cells();
+        (dtype, &mut page[start + entry * length..][..length])
+    }
+
+    fn read(&mut self, span: &Span, layer: usize, half: Half, head: usize, cell: usize) -> Vec<f32> {
+        let head_dim = self.spec.layers[layer].head_dim;
+        let (dtype, bytes) = self.cell(span, layer, half, head, cell);
+        decode(dtype, bytes, head_dim)
+    }
+
+    /// A block's entry in a compressed layer.
+    fn entry(&mut self, span: &Span, layer: usize, block: usize) -> Vec<f32> {
+        self.read(span, layer, Half::K, 0, (block + 1) * self.spec.layers[layer].block - 1)
     }
 
     /// Runs `update` on a span's recurrent state, between its two slots.
@@ -187,10 +204,15 @@ impl Backend for Loaded {
                 OpKind::Attend(op) => spans.flat_map(|span| attend::run(op, &x, span, pools)).collect(),
                 OpKind::Conv(op) => spans.flat_map(|span| conv::run(op, &x, span, pools)).collect(),
                 OpKind::Scan(op) => spans.flat_map(|span| scan::run(op, &x, span, pools)).collect(),
-                OpKind::Route(op) => rows.map(|row| experts::route(op, x.row(op.logits, row))).collect(),
+                OpKind::Route(op) => rows.map(|row| experts::route(op, &x, row)).collect(),
                 OpKind::Experts(op) => rows.map(|row| experts::run(op, &x, row)).collect(),
                 OpKind::GatherRows(view) => step.outputs.iter().map(|&row| x.row(*view, row as usize).into()).collect(),
                 OpKind::Elementwise(op) => rows.map(|row| elementwise::run(op, &x, row)).collect(),
+                OpKind::Streams(op) => rows.map(|row| streams::run(op, &x, row)).collect(),
+                OpKind::Ngrams(op) => spans.flat_map(|span| ngrams::run(op, &x, span, pools)).collect(),
+                OpKind::Compress(op) => spans.flat_map(|span| compress::run(op, &x, span, pools)).collect(),
+                OpKind::StoreBlocks(op) => store_blocks::run(op, &x, step, pools)?,
+                OpKind::SelectBlocks(op) => spans.flat_map(|span| select_blocks::run(op, &x, span, pools)).collect(),
             };
             x.buffers[op.out.0] = out.concat();
         }

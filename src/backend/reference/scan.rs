@@ -14,7 +14,8 @@ fn advance(op: &Scan, all: &Activations, row: usize, head: usize, state: &mut [f
     let n = op.state_dim;
     let x = &all.row(op.x, row)[head * op.head_dim..][..op.head_dim];
     let [b, c] = [op.b, op.c].map(|view| &all.row(view, row)[op.group_of(head) * n..][..n]);
-    let delta = softplus(all.row(op.dt, row)[head] + op.dt_bias[head]);
+    let dt = |at: usize| all.row(op.dt, row)[at] + op.dt_bias[at];
+    let delta = softplus(dt(head));
     let lines = state.chunks_mut(n).zip(x);
     match &op.kind {
         ScanKind::Mamba { skip, gate } => {
@@ -36,13 +37,20 @@ fn advance(op: &Scan, all: &Activations, row: usize, head: usize, state: &mut [f
             };
             lines.map(line).collect()
         }
-        ScanKind::DeltaNet { beta, eps } => {
+        ScanKind::DeltaNet { beta, eps } | ScanKind::ChannelDeltaNet { beta, eps, .. } => {
             let k = unit(b, *eps, 1.0);
             let q = unit(c, *eps, (n as f32).sqrt().recip());
-            let decay = (delta * op.a[head]).exp();
+            let log_decay = |channel: usize| match op.kind {
+                ScanKind::ChannelDeltaNet { floor: None, .. } => softplus(dt(head * n + channel)) * op.a[head],
+                ScanKind::ChannelDeltaNet { floor: Some(floor), .. } => {
+                    floor * sigmoid(-op.a[head] * dt(head * n + channel))
+                }
+                _ => delta * op.a[head],
+            };
+            let decays: Vec<f32> = (0..n).map(|channel| log_decay(channel).exp()).collect();
             let beta = sigmoid(all.row(*beta, row)[head]);
             let line = |(s, &v): (&mut [f32], &f32)| {
-                for s in s.iter_mut() {
+                for (s, decay) in s.iter_mut().zip(&decays) {
                     *s *= decay;
                 }
                 let correction = beta * (v - dot(s, &k));

@@ -3,7 +3,7 @@
 use super::dispatch::{Compiler, Params, shader};
 use super::pools::Shard;
 use crate::backend::step_layout::FEW_ROWS;
-use crate::program::{Attend, BufferId, CacheType, Group, KvLayer, Pairing, Rms, RopeStore, Span, Step};
+use crate::program::{Attend, BufferId, CacheType, Group, KvLayer, Rms, RopeStore, Span, Sparse, Step};
 
 const MAX_SPLITS: usize = 64;
 /// The most floats in a row's partial results. Heads that need more fill the device with fewer splits.
@@ -24,10 +24,11 @@ fn max_splits(op: &Attend) -> usize {
 }
 
 /// Into how many parts a span's cells are divided. In a step of few rows, that is for its last row, which has the most.
-fn splits(step: &Step, span: &Span, group: Group, most: usize) -> usize {
+/// Sparse attention may use fewer.
+fn splits(step: &Step, span: &Span, group: Group, sparse: Option<Sparse>, most: usize) -> usize {
     let end = span.start + span.rows.len();
     let first = if step.tokens.len() <= FEW_ROWS { end - 1 } else { span.start };
-    let cells = end - group.first_visible(first);
+    let cells = sparse.map_or(end - group.first_visible(first), |sparse| sparse.most_reads(group, end - 1));
     if step.tokens.len() > SPLIT_ROWS { 1 } else { cells.div_ceil(LEAST_SPLIT_CELLS).min(most) }
 }
 
@@ -64,13 +65,10 @@ impl Compiler<'_> {
                 .int("q_stride", op.q_stride)
                 .int("first_head", ratio * shard.heads.start)
                 .int("heads", heads)
-                .vector("frequencies", Some(&op.rope.frequencies))
+                .rope(&op.rope)
                 .vector("axes", op.rope.axes.as_deref())
-                .int("pairs", op.rope.frequencies.len())
-                .int("adjacent", usize::from(op.rope.pairing == Pairing::Adjacent))
                 .float("slope", op.temperature.map_or(0.0, |temperature| temperature.slope))
-                .int("period", op.temperature.map_or(1, |temperature| temperature.period as usize))
-                .float("magnitude", op.rope.magnitude);
+                .int("period", op.temperature.map_or(1, |temperature| temperature.period as usize));
             let norms: [Option<&Rms>; 3] = [
                 op.q_norm.as_ref(),
                 store.and_then(|store| store.k_norm.as_ref()),
@@ -82,9 +80,20 @@ impl Compiler<'_> {
             }
             let halves = if layer.latent { 1 } else { 2 };
             let all = heads + store.map_or(0, |_| halves * shard.heads.len());
-            let source = [shader!(self.gpu, "cells"), shader!(self.gpu, "rope_store")];
+            let source = [shader!(self.gpu, "cells"), shader!(self.gpu, "rotation"), shader!(self.gpu, "rope_store")];
             self.add(&self.bind(params), "main", &source, move |step| [all, step.tokens.len(), 1]);
         }
+    }
+
+    /// Adds what shaders/attend_sparse.wgsl needs.
+    fn listing(&self, mut params: Params, sparse: Sparse) -> Params {
+        params.weights[0] = sparse.compressed.map(|layer| self.pools.layer(layer)[0].buffer.clone());
+        params
+            .view("chosen", self.places(sparse.chosen))
+            .int("most_blocks", sparse.chosen.map_or(usize::MAX, |chosen| chosen.width))
+            .int("block", sparse.block)
+            .int("entry_group", sparse.compressed.map_or(0, |layer| self.program.cache.layers[layer].group))
+            .flag("COMPRESSED", sparse.compressed.is_some())
     }
 
     pub fn attend(&mut self, op: &Attend, out: BufferId) {
@@ -92,10 +101,12 @@ impl Compiler<'_> {
         let (group, ratio, (gate, gate_stride)) =
             (self.program.cache.groups[layer.group], op.heads / layer.kv_heads, op.gate.unzip());
         let limit = max_splits(op);
-        let most_splits =
-            move |step: &Step| step.spans.iter().map(|span| splits(step, span, group, limit)).max().unwrap_or(0);
+        let sparse = op.sparse;
+        let most_splits = move |step: &Step| {
+            step.spans.iter().map(|span| splits(step, span, group, sparse, limit)).max().unwrap_or(0)
+        };
         for shard in self.pools.layer(op.layer) {
-            let params = self
+            let mut params = self
                 .cells(out, layer, shard)
                 .view("q", self.place(op.q))
                 .view("gate", self.places(gate))
@@ -112,10 +123,17 @@ impl Compiler<'_> {
                 .size("FEW_ROWS", FEW_ROWS)
                 .size("SPLIT_ROWS", SPLIT_ROWS)
                 .size("LEAST_SPLIT_CELLS", LEAST_SPLIT_CELLS);
-            let (bound, source, kv_heads) =
-                (self.bind(params), [shader!(self.gpu, "cells"), shader!(self.gpu, "attend")], shard.heads.len());
+            let mut source = vec![shader!(self.gpu, "cells"), shader!(self.gpu, "attend")];
+            if let Some(sparse) = sparse {
+                params = self.listing(params, sparse);
+                source.extend([shader!(self.gpu, "entries"), shader!(self.gpu, "attend_sparse")]);
+            } else {
+                source.push(shader!(self.gpu, "attend_dense"));
+            }
+            let bound = self.bind(params);
+            let kv_heads = shard.heads.len();
             self.add(&bound, "main", &source, move |step| {
-                if step.tokens.len() <= FEW_ROWS {
+                if sparse.is_some() || step.tokens.len() <= FEW_ROWS {
                     return [ratio.div_ceil(QUERIES), step.tokens.len() * kv_heads, most_splits(step)];
                 }
                 let longest = step.spans.iter().map(|span| span.rows.len()).max().unwrap_or(0);

@@ -8,7 +8,7 @@ use super::pools::Pools;
 use super::slots::SlotBuffers;
 use crate::backend::Limits;
 use crate::backend::shared_weights::Uploaded;
-use crate::program::{BufferId, Glu, Plan, Program, Rows, Step, View};
+use crate::program::{BufferId, Glu, Pairing, Plan, Program, Rope, Rows, Step, View};
 
 /// The text of a file in shaders/.
 macro_rules! shader {
@@ -75,6 +75,14 @@ impl Params {
             Some(Glu::Limited { gate_limit, up_limit }) => (3, gate_limit, up_limit),
         };
         self.int("glu", kind).float("alpha", alpha).float("limit", limit)
+    }
+
+    /// What shaders/rotation.wgsl needs.
+    pub fn rope(self, rope: &Rope) -> Self {
+        self.vector("frequencies", Some(&rope.frequencies))
+            .int("pairs", rope.frequencies.len())
+            .int("adjacent", usize::from(rope.pairing == Pairing::Adjacent))
+            .float("magnitude", rope.magnitude)
     }
 
     /// Where the step's header has the number of such rows.

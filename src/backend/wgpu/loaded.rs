@@ -9,8 +9,8 @@ use super::in_parts::{InParts, Parts};
 use super::kept::KeptRows;
 use super::pools::Pools;
 use super::slots::SlotBuffers;
-use super::{attend, matmul, rowwise, timing};
 use crate::backend::expert_cache::ExpertCache;
+use super::{attend, matmul, rowwise, sparse, timing};
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
 use crate::backend::rewind::{self, Tentative};
@@ -92,6 +92,7 @@ impl Loaded {
         let planned = plan.floats.max(kept_plan.as_ref().map_or(0, |plan| plan.floats));
         let scratch = |op: &Op| match &op.kind {
             OpKind::Attend(op) => attend::scratch(op, max_rows),
+            OpKind::SelectBlocks(op) => sparse::score_shape(op, &program.cache, limits).iter().product(),
             OpKind::Experts(op) => matmul::experts_scratch(op, max_rows).iter().sum(),
             _ => 0,
         };
@@ -144,6 +145,11 @@ impl Loaded {
                     OpKind::Attend(op) => compiler.attend(op, out),
                     OpKind::Conv(op) => compiler.conv(op, out),
                     OpKind::Scan(op) => compiler.scan(op, out),
+                    OpKind::Streams(op) => compiler.streams(op, out),
+                    OpKind::Ngrams(op) => compiler.ngrams(op, out),
+                    OpKind::Compress(op) => compiler.compress(op, out),
+                    OpKind::StoreBlocks(op) => compiler.store_blocks(op, out),
+                    OpKind::SelectBlocks(op) => compiler.select_blocks(op, out),
                     OpKind::Route(op) => compiler.route(op, out),
                     OpKind::Experts(op) => compiler.experts(op, out)?,
                     OpKind::GatherRows(x) => compiler.gather_rows(*x, out),

@@ -63,9 +63,11 @@ pub fn experts_scratch(op: &Experts, rows: usize) -> [usize; 4] {
 impl Compiler<'_> {
     pub fn embed(&mut self, op: &Embed, out: BufferId) -> Result<()> {
         let cols = op.table.cols;
-        let indices = match op.index {
-            Lookup::Token => 0,
-            Lookup::Position(axis) => 1 + axis,
+        let lookups = op.lookups();
+        let (indices, list) = match op.index {
+            Lookup::Token => (0, None),
+            Lookup::Position(axis) => (1 + axis, None),
+            Lookup::Listed(list) => (0, Some(list)),
         };
         for run in self.upload(&[&op.table], rows_per_run(self.gpu, &op.table))? {
             let params = self
@@ -73,9 +75,11 @@ impl Compiler<'_> {
                 .int("first_row", run.rows.start)
                 .int("rows", run.rows.len())
                 .float("scale", op.scale)
+                .view("list", self.places(list))
+                .int("all_rows", op.table.rows)
                 .int("indices", indices);
             let (params, source) = weights::read(self.gpu, params, [&run, &run], cols);
-            let grid = move |step: &Step| [cols.div_ceil(32 * LANES), step.tokens.len(), 1];
+            let grid = move |step: &Step| [cols.div_ceil(32 * LANES), step.tokens.len(), lookups];
             self.add(&self.bind(params), "main", &[&source, shader!(self.gpu, "embed")], grid);
         }
         if let Some(media) = op.media {

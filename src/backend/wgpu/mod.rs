@@ -14,6 +14,7 @@ mod product;
 mod rowwise;
 mod scan;
 mod slots;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod timing;

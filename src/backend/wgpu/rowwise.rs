@@ -3,7 +3,7 @@
 use super::dispatch::{Compiler, LANES, Params, shader};
 use crate::backend::readback::Readback;
 use crate::backend::shortlist::{self, RUN, RUN_WORDS};
-use crate::program::{Activation, BufferId, Elementwise, Gating, Glu, Norm, Route, Router, Step, View};
+use crate::program::{Activation, BufferId, Elementwise, Gating, Glu, Norm, Route, Router, Step, Streams, View};
 
 /// The floats that picking runs of logits needs.
 pub fn shortlist_scratch(width: usize, outputs: usize) -> usize {
@@ -36,15 +36,51 @@ impl Compiler<'_> {
             Router::Softmax => (None, true),
             Router::WholeSoftmax => (None, false),
             Router::Sigmoid(router) => (Some(router), router.normalised),
+            Router::RootSoftplus { .. } => (None, true),
         };
+        let roots = if let Router::RootSoftplus { bias, given } = &op.router { Some((bias, *given)) } else { None };
         let params = params
-            .vector("bias", sigmoid.map(|router| &*router.bias))
+            .vector("bias", sigmoid.map(|router| &*router.bias).or(roots.map(|(bias, _)| &**bias)))
+            .view("given", self.places(roots.and_then(|(_, given)| given)))
+            .flag("ROOTS", roots.is_some())
             .int("groups", sigmoid.map_or(1, |router| router.groups))
             .int("kept_groups", sigmoid.map_or(1, |router| router.kept_groups))
             .flag("SIGMOID", sigmoid.is_some())
             .flag("NORMALISED", normalised);
         let rows = self.program.buffer(out).rows;
         self.add(&self.bind(params), "main", &[shader!(self.gpu, "route")], move |step| [step.count(rows), 1, 1]);
+    }
+
+    pub fn streams(&mut self, op: &Streams, out: BufferId) {
+        let by_value = op.width().div_ceil(LANES);
+        let (entry, groups, views, count) = match *op {
+            Streams::Read { x, gates, count, .. } => ("read", by_value, [Some(x), None, gates, None], count),
+            Streams::Write { x, y, gates, mixing } => {
+                ("write", by_value, [Some(x), Some(y), Some(gates), mixing], gates.width)
+            }
+            Streams::Balance { logits, count, .. } => ("balance", 1, [Some(logits), None, None, None], count),
+            Streams::Offer { keys, queries, value } => {
+                let count = keys.width / value.width;
+                ("offer", count, [Some(keys), Some(value), Some(queries), None], count)
+            }
+        };
+        let [all, _, gates, _] = views.map(|view| view.map_or(1, |view| view.width));
+        let [floor, scale] = if let Streams::Read { floor, scale, .. } = *op { [floor, scale] } else { [0.0; 2] };
+        let (rounds, eps) = if let Streams::Balance { rounds, eps, .. } = *op { (rounds, eps) } else { (0, 0.0) };
+        let mut params = self
+            .params(out)
+            .int("count", count)
+            .int("width", all / count)
+            .int("run", all / gates)
+            .float("floor", floor)
+            .float("scale", scale)
+            .int("rounds", rounds)
+            .float("eps", eps);
+        for (name, view) in ["x", "y", "gates", "mixing"].into_iter().zip(views) {
+            params = params.view(name, self.places(view));
+        }
+        let rows = self.program.buffer(out).rows;
+        self.add(&self.bind(params), entry, &[shader!(self.gpu, "streams")], move |step| [groups, step.count(rows), 1]);
     }
 
     /// Returns where in the arena the picked runs are left.

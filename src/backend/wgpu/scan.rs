@@ -2,7 +2,7 @@
 
 use super::dispatch::{Compiler, LANES, shader};
 use crate::backend::step_layout::FEW_ROWS;
-use crate::program::{BufferId, Conv, Scan, ScanKind, Step};
+use crate::program::{BufferId, Conv, Ngrams, Scan, ScanKind, Step};
 
 /// A chunk's keys and queries take 16 KiB of workgroup memory at most.
 fn chunk_rows(state_dim: usize) -> usize {
@@ -23,12 +23,27 @@ impl Compiler<'_> {
         self.add(&self.bind(params), "main", &[shader!(self.gpu, "conv")], move |step| [groups, step.spans.len(), 1]);
     }
 
+    pub fn ngrams(&mut self, op: &Ngrams, out: BufferId) {
+        let params = self
+            .params(out)
+            .pool(&self.pools.state(op.state)[0].buffer)
+            .view("tokens", self.place(op.tokens))
+            .vector("multipliers", Some(&op.multipliers.0))
+            .vector("sizes", Some(&op.sizes.0))
+            .vector("offsets", Some(&op.offsets.0))
+            .int("order", op.order())
+            .int("heads_per_order", op.heads_per_order())
+            .int("boundary", op.boundary as usize);
+        self.add(&self.bind(params), "main", &[shader!(self.gpu, "ngrams")], |step| [step.spans.len(), 1, 1]);
+    }
+
     pub fn scan(&mut self, op: &Scan, out: BufferId) {
         let (skip, own, eps) = match &op.kind {
             ScanKind::Mamba { skip, gate } => (Some(&**skip), Some(*gate), 0.0),
             ScanKind::Mamba2 { skip } => (Some(&**skip), None, 0.0),
-            ScanKind::DeltaNet { beta, eps } => (None, Some(*beta), *eps),
+            ScanKind::DeltaNet { beta, eps } | ScanKind::ChannelDeltaNet { beta, eps, .. } => (None, Some(*beta), *eps),
         };
+        let floor = if let ScanKind::ChannelDeltaNet { floor, .. } = op.kind { floor } else { None };
         for shard in self.pools.state(op.state) {
             let heads = shard.heads.len();
             let params = self
@@ -43,6 +58,7 @@ impl Compiler<'_> {
                 .vector("a", Some(&op.a))
                 .vector("skip", skip)
                 .float("eps", eps)
+                .float("floor", floor.unwrap_or(0.0))
                 .int("first_head", shard.heads.start)
                 .int("heads", heads)
                 .int("head_dim", op.head_dim)
@@ -59,6 +75,10 @@ impl Compiler<'_> {
                 continue;
             }
             let groups = op.head_dim.div_ceil(LANES);
+            if let ScanKind::ChannelDeltaNet { .. } = op.kind {
+                self.add(&bound, "channels", &[&chunked(1)], move |step| [groups, heads, step.spans.len()]);
+                continue;
+            }
             for (rows, by_row) in [(1, true), (chunk_rows(op.state_dim), false)] {
                 let spans = move |step: &Step| step.spans.len() * usize::from(by_row == goes_by_row(step));
                 self.add(&bound, "main", &[&chunked(rows)], move |step| [groups, heads, spans(step)]);

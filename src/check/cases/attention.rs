@@ -44,7 +44,7 @@ impl Heads {
         let Self { heads, kv_heads, dim, extras, .. } = self;
         // Another layer comes first, so that this one does not start its page.
         r.ops.kv_layer(self.window, 1, 32);
-        let layer = r.ops.add_layer(self.window, KvLayer { group: 0, kv_heads, head_dim: dim, latent: self.latent });
+        let layer = r.ops.add_layer(self.window, KvLayer { latent: self.latent, ..KvLayer::new(kv_heads, dim) });
         let q_stride = if extras { 2 * dim } else { dim };
         let widths = [heads * q_stride, kv_heads * dim, kv_heads * dim];
         let [q, k, v] = if extras { r.inset(widths.iter().sum()) } else { r.input(widths.iter().sum()) }.split(widths);

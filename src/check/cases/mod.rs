@@ -4,7 +4,9 @@ mod attention;
 mod products;
 mod recurrences;
 mod rows;
+mod sparse;
 mod steps;
+mod streams;
 
 pub use self::products::plain;
 pub use self::steps::Passing;
@@ -116,6 +118,9 @@ pub fn all() -> Vec<Case> {
         recurrences::scans,
         products::routes,
         steps::all,
+        streams::streams,
+        streams::ngrams,
+        sparse::all,
     ];
     cases.extend(families.into_iter().flat_map(|family| family()));
     cases.push(products::experts(DType::Q4_0, 512, 10));

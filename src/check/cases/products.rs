@@ -83,9 +83,23 @@ pub fn routes() -> Vec<Case> {
             OpKind::Route(Route { logits: r.inset(count), top_k, expert_scale, router: Router::Sigmoid(router) })
         })
     };
+    let roots = |is_given: bool| {
+        let name = format!("route 6 of 256, root of softplus{}", if is_given { ", given" } else { "" });
+        Case::new(name, 1e-5, ROWS, move |r| {
+            let given = is_given.then(|| r.indices(6, 256));
+            let router = Router::RootSoftplus { bias: r.vector(256, -0.3, 0.3), given };
+            OpKind::Route(Route { router, ..Route::softmax(r.inset(256), 6) })
+        })
+    };
     let softmaxes = [(8, 2, false), (37, 5, true), (3, 3, false), (512, 10, false), (MAX_EXPERTS, MAX_TOP_K, true)];
     let sigmoids = [([4, 37], [1, 1], false), ([8, 256], [4, 8], true), ([3, 12], [2, 6], true)];
-    softmaxes.map(case).into_iter().chain([whole]).chain(sigmoids.map(sigmoid)).collect()
+    softmaxes
+        .map(case)
+        .into_iter()
+        .chain([whole])
+        .chain(sigmoids.map(sigmoid))
+        .chain([false, true].map(roots))
+        .collect()
 }
 
 pub fn experts(dtype: DType, count: usize, top_k: usize) -> Case {

@@ -14,7 +14,8 @@ pub fn convolutions() -> Vec<Case> {
     [
         (300, 4, Activation::Silu),
         (37, 2, Activation::Silu),
-        (64, MAX_TAPS, Activation::Silu),
+        (64, 8, Activation::Silu),
+        (50, MAX_TAPS, Activation::Silu),
         (70, 3, Activation::Identity),
     ]
     .map(case)
@@ -28,12 +29,18 @@ fn scan(kind: &'static str, steps: &[&[usize]], sizes: [usize; 4], tiled_groups:
         let (kind, rates) = match kind {
             "mamba" => (ScanKind::Mamba { skip: r.vector(heads, -1.0, 1.0), gate: r.inset(heads) }, heads * state_dim),
             "mamba2" => (ScanKind::Mamba2 { skip: r.vector(heads, -1.0, 1.0) }, heads),
+            "channels" | "floored channels" => {
+                let floor = (kind != "channels").then_some(-5.0);
+                (ScanKind::ChannelDeltaNet { beta: r.inset(heads), eps: 1e-6, floor }, heads)
+            }
             _ => (ScanKind::DeltaNet { beta: r.inset(heads), eps: 1e-6 }, heads),
         };
         // From a memory of hundreds of rows to decay that underflows within a chunk.
         let a = (0..rates).map(|index| -[0.02, 12.0, 0.3][index % 3]).collect();
         let [x, b, c] = r.inset(width + 2 * bc).split([width, bc, bc]);
-        let (dt, dt_bias) = (r.inset(heads), r.vector(heads, -2.0, 1.0));
+        let decays = if let ScanKind::ChannelDeltaNet { .. } = kind { heads * state_dim } else { heads };
+        let dt = r.inset(decays);
+        let dt_bias = r.vector(decays, -2.0, 1.0);
         r.ops.state(7);
         let state = r.ops.state(width * state_dim);
         OpKind::Scan(Scan { kind, x, b, c, dt, dt_bias, a, heads, head_dim, state_dim, groups, tiled_groups, state })
@@ -50,5 +57,8 @@ pub fn scans() -> Vec<Case> {
         scan("deltanet", RAGGED, [6, 32, 48, 2], false),
         scan("deltanet", RAGGED, [4, 64, 64, 2], true),
         scan("deltanet", CHUNKS, [2, 128, 128, 1], true),
+        scan("channels", RAGGED, [6, 24, 48, 3], false),
+        scan("channels", SHORT, [1, 16, 256, 1], false),
+        scan("floored channels", SHORT, [3, 128, 128, 3], false),
     ]
 }

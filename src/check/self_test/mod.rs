@@ -69,7 +69,7 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
         let mut shape = format!("{size:?} {}", excerpt.shape());
         let kind = if matches!(
             excerpt.last(),
-            Embed(_) | Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_)
+            Embed(_) | Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_) | Streams(_)
         ) {
             Kind::Rowwise(RowwiseCase::of(excerpt, size))
         } else {
@@ -102,8 +102,12 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
 /// prefill, in decode and as drafts. Every second span is bidirectional.
 fn sequential(mut excerpt: Excerpt, cache_type: CacheType, size: Size) -> Case {
     let depth = if size == Size::Full { 1100 } else { 300 };
-    if let Some(Group::Window(window)) = excerpt.cache.groups.first_mut() {
+    if let Some(Group::Window(window)) = excerpt.cache.groups.last_mut() {
         *window = (depth - 70).min(*window);
+    }
+    // So that there is a choice to make.
+    if let OpKind::SelectBlocks(op) = &mut excerpt.ops[0].kind {
+        op.count = op.count.min(12);
     }
     let has_cache = !excerpt.cache.groups.is_empty() || !excerpt.cache.states.is_empty();
     let has_state = !excerpt.cache.states.is_empty();

@@ -21,6 +21,7 @@ pub struct Attention {
     pub normalised_v: bool,
     /// An earlier cache layer to read instead of making one.
     pub shared_layer: Option<usize>,
+    pub sparse: Option<Sparse>,
 }
 
 impl Attention {
@@ -66,6 +67,7 @@ impl Attention {
             is_always_causal: false,
             normalised_v: false,
             shared_layer: None,
+            sparse: None,
         }
     }
 
@@ -127,7 +129,8 @@ impl Attention {
         let soft_cap = net.factor("attn_logit_softcapping")?;
         let sinks = net.opt_vector("attn_sinks.weight", heads)?;
         let temperature = rope::temperature(net)?;
-        let Self { rope, scale, .. } = self;
+        let Self { rope, scale, sparse, .. } = self;
+        ensure!(sparse.is_none() || soft_cap.is_none(), "sparse attention with a soft cap is not supported");
 
         let mut mixed = if net.is_encoder {
             let is_plain = fused_gate.is_none() && soft_cap.is_none() && sinks.is_none() && temperature.is_none();
@@ -139,7 +142,17 @@ impl Attention {
             let rotation = RopeStore { q, q_stride, heads, q_norm, rope, temperature, layer, store };
             let q = net.ops.push(OpKind::RopeStore(rotation));
             let reach = self.is_always_causal.then_some(0);
-            net.ops.push(OpKind::Attend(Attend { q, heads, layer, scale, soft_cap, sinks, gate: fused_gate, reach }))
+            net.ops.push(OpKind::Attend(Attend {
+                q,
+                heads,
+                layer,
+                scale,
+                soft_cap,
+                sinks,
+                gate: fused_gate,
+                reach,
+                sparse,
+            }))
         };
         if let Some(activation) = self.projected_gate.filter(|_| !is_fused) {
             let factors = net.activate(gate, activation);

@@ -41,16 +41,33 @@ impl FeedForward {
         Self { normalised: false, sigmoid: true, ..Self::new(unit) }
     }
 
+    /// The same where the file limits the gate and the up projection of every SwiGLU.
+    pub fn limited(net: &Net) -> Result<Self> {
+        let unit = |key: &str| -> Result<Unit> {
+            let limit = net.per_layer::<f32>(key)?.filter(|&limit| limit > 0.0);
+            Ok(Unit::Gated(limit.map_or(Glu::Silu, |limit| Glu::Limited { gate_limit: limit, up_limit: limit })))
+        };
+        Ok(Self { expert_unit: unit("swiglu_clamp_exp")?, ..Self::with_sigmoids(unit("swiglu_clamp_shexp")?) })
+    }
+
     /// Whichever kind the layer has, after the norm of this name.
-    pub fn apply(self, net: &mut Net, norm: &str, x: View, mut join: Join) -> Result<View> {
+    pub fn apply(self, net: &mut Net, norm: &str, x: View, join: Join) -> Result<View> {
         if !net.has("ffn_gate_inp") {
             return self.dense(net, "", x, Some(net.rms(norm, net.width)?), join);
         }
         let x = net.norm(norm, x, None, 1.0)?;
-        if let Some(base) = join.residual.filter(|_| net.has("ffn_gate_inp_shexp")) {
+        self.mixture(net, x, join)
+    }
+
+    /// The routed experts, and the shared one if the layer has it.
+    pub fn mixture(self, net: &mut Net, x: View, mut join: Join) -> Result<View> {
+        if net.has("ffn_gate_inp_shexp") {
             let shared = self.dense(net, "_shexp", x, None, Join { residual: None, ..join })?;
             let gate = net.project(x, None, vec![net.linear("ffn_gate_inp_shexp", net.width, Some(1))?]);
-            join.residual = Some(net.ops.elementwise(Elementwise::GatedAdd { base, x: shared, gate }));
+            join.residual = Some(match join.residual {
+                Some(base) => net.ops.elementwise(Elementwise::GatedAdd { base, x: shared, gate }),
+                None => net.gate(shared, gate),
+            });
         } else if net.has("ffn_up_shexp") {
             join.residual = Some(self.dense(net, "_shexp", x, None, join)?);
         }
@@ -98,7 +115,7 @@ impl FeedForward {
         Ok(net.ops.push(OpKind::Route(Route { logits, top_k, expert_scale, router })))
     }
 
-    fn router(self, net: &Net, count: usize, top_k: usize) -> Result<Router> {
+    fn router(self, net: &mut Net, count: usize, top_k: usize) -> Result<Router> {
         let bias = net.opt_vector("exp_probs_b.bias", count)?;
         let normalised = net.opt("expert_weights_norm")?.unwrap_or(self.normalised);
         let mut groups = net.opt_size("expert_group_count")?.unwrap_or(1);
@@ -112,7 +129,16 @@ impl FeedForward {
             Some(2) => true,
             // A softmax over the chosen logits.
             Some(3) if bias.is_none() && groups == 1 => return Ok(Router::Softmax),
-            Some(other) => bail!("expert_gating_func is {other}: the known routers are 1 (softmax) and 2 (sigmoid)"),
+            Some(4) if normalised && groups == 1 => {
+                // The second bias is for images.
+                net.ignore(&["exp_probs_b_vl.bias"]);
+                let bias = bias.unwrap_or_else(|| vec![0.0; count].into());
+                return Ok(Router::RootSoftplus { bias, given: experts_by_token(net, count, top_k)? });
+            }
+            Some(other) => bail!(
+                "expert_gating_func is {other}: the known routers are 1 (softmax), 2 (sigmoid), \
+                 and 4 (the root of softplus) if it is normalised and has no groups"
+            ),
         };
         if !is_sigmoid {
             ensure!(groups == 1, "a softmax router with groups (expert_group_count) is not supported");
@@ -146,6 +172,18 @@ impl FeedForward {
         let scale = scale * net.factor("expert_weights_scale")?.unwrap_or(1.0);
         Ok(net.ops.push(OpKind::Experts(Experts { x, route, unit, up, down, scale, residual })))
     }
+}
+
+/// Each row's experts, where a table lists them for every token.
+fn experts_by_token(net: &mut Net, count: usize, top_k: usize) -> Result<Option<View>> {
+    if !net.has("ffn_gate_tid2eid") {
+        return Ok(None);
+    }
+    let table = net.tensor("ffn_gate_tid2eid.weight")?;
+    let is_expert = |&expert: &f32| expert.fract() == 0.0 && (0.0..count as f32).contains(&expert);
+    ensure!(table.floats().iter().all(is_expert), "tensor {} names other experts than the layer's {count}", table.name);
+    let op = net.lookup("ffn_gate_tid2eid", top_k, 1.0)?;
+    Ok(Some(net.ops.push(OpKind::Embed(op))))
 }
 
 /// Whether the route's weights can take in each expert's last scale, which must not reach a bias.

@@ -17,12 +17,22 @@ pub struct LatentAttention {
     pub scale: f32,
 }
 
+/// What the block's input is projected to.
+pub struct Projected {
+    /// In a buffer of their own.
+    queries: View,
+    /// The latent beside the rotated part of the key.
+    compressed: View,
+    /// The low rank that the queries are made from, before its norm.
+    pub reduced: Option<View>,
+}
+
 impl LatentAttention {
     /// Without rotation.
     pub fn new(net: &Net) -> Result<Self> {
         let heads = net.size("attention.head_count")?;
         let latent = net.size("attention.kv_lora_rank")?;
-        let rotated = net.size("rope.dimension_count")?;
+        let rotated = net.opt_size("rope.dimension_count")?.unwrap_or(0);
         let cell = rotated + latent;
         let most = KvLayer::MAX_HEAD_DIM;
         ensure!(cell <= most && cell % 16 == 0, "a latent of {cell} values is not a multiple of 16 up to {most}");
@@ -36,47 +46,53 @@ impl LatentAttention {
     }
 
     pub fn apply(self, net: &mut Net, x: View, join: Join) -> Result<View> {
+        let projected = self.project(net, x)?;
+        self.attend(net, projected, None, join)
+    }
+
+    pub fn attend(self, net: &mut Net, projected: Projected, sparse: Option<Sparse>, join: Join) -> Result<View> {
         let Self { heads, latent, rotated, unrotated, .. } = self;
         let cell = rotated + latent;
         let [keys, values] = self.expansions(net)?;
-        let [q, compressed] = self.project(net, x)?;
+        let Projected { queries, compressed, .. } = projected;
 
-        let absorbed = net.ops.push(OpKind::HeadMatmul(HeadMatmul { x: q, first: 0, stack: keys }));
-        let of_head = |head: usize| {
-            let end = (head + 1) * (unrotated + rotated);
-            (end - rotated..end).chain(q.width + head * latent..q.width + (head + 1) * latent)
-        };
-        let columns = (0..heads).flat_map(of_head).map(|column| column as f32).collect();
-        let q = net.ops.elementwise(Elementwise::Pick { left: q, right: absorbed, columns });
-
+        let mut q = net.ops.push(OpKind::HeadMatmul(HeadMatmul { x: queries, first: 0, stack: keys }));
         let [unnormalised, left] = compressed.split([latent, rotated]);
-        let right = net.norm("attn_kv_a_norm", unnormalised, None, 1.0)?;
-        let k = net.ops.elementwise(Elementwise::Concat { left, right });
+        let mut k = net.norm("attn_kv_a_norm", unnormalised, None, 1.0)?;
+        if rotated > 0 {
+            let of_head = |head: usize| {
+                let end = (head + 1) * (unrotated + rotated);
+                (end - rotated..end).chain(queries.width + head * latent..queries.width + (head + 1) * latent)
+            };
+            let columns = (0..heads).flat_map(of_head).map(|column| column as f32).collect();
+            q = net.ops.elementwise(Elementwise::Pick { left: queries, right: q, columns });
+            k = net.ops.elementwise(Elementwise::Concat { left, right: k });
+        }
 
-        let layer = net.ops.add_layer(None, KvLayer { group: 0, kv_heads: 1, head_dim: cell, latent: true });
+        let layer = net.ops.add_layer(None, KvLayer::latent(cell, 1));
         let store = Some(Store { k, v: k, k_norm: None, v_norm: None });
         let temperature = rope::temperature(net)?;
         let rotation = RopeStore { q, q_stride: cell, heads, q_norm: None, rope: self.rope, temperature, layer, store };
         let q = net.ops.push(OpKind::RopeStore(rotation));
-        let mixed = net.ops.push(OpKind::Attend(Attend::new(q, heads, layer, self.scale)));
+        let mixed = net.ops.push(OpKind::Attend(Attend { sparse, ..Attend::new(q, heads, layer, self.scale) }));
         let expanded = net.ops.push(OpKind::HeadMatmul(HeadMatmul { x: mixed, first: rotated, stack: values }));
         net.join("attn_output", expanded, join)
     }
 
-    /// The queries, in a buffer of their own, and the latent beside the rotated part of the key.
-    fn project(&self, net: &mut Net, x: View) -> Result<[View; 2]> {
+    pub fn project(&self, net: &mut Net, x: View) -> Result<Projected> {
         let norm = Some(net.rms("attn_norm", net.width)?);
         let q_width = Some(self.heads * (self.unrotated + self.rotated));
         let compress = net.linear("attn_kv_a_mqa", net.width, Some(self.latent + self.rotated))?;
         if !net.has("attn_q_b") {
-            let q = net.project(x, norm.clone(), vec![net.linear("attn_q", net.width, q_width)?]);
-            return Ok([q, net.project(x, norm, vec![compress])]);
+            let queries = net.project(x, norm.clone(), vec![net.linear("attn_q", net.width, q_width)?]);
+            return Ok(Projected { queries, compressed: net.project(x, norm, vec![compress]), reduced: None });
         }
         let reduce = net.linear("attn_q_a", net.width, None)?;
         let widths = [reduce.weight.rows, compress.weight.rows];
         let [reduced, compressed] = net.project(x, norm, vec![reduce, compress]).split(widths);
         let norm = Some(net.rms("attn_q_a_norm", reduced.width)?);
-        Ok([net.project(reduced, norm, vec![net.linear("attn_q_b", reduced.width, q_width)?]), compressed])
+        let queries = net.project(reduced, norm, vec![net.linear("attn_q_b", reduced.width, q_width)?]);
+        Ok(Projected { queries, compressed, reduced: Some(reduced) })
     }
 
     /// For each head, the matrix from its query to the latent's space, and that from the latent to its value.
@@ -92,10 +108,7 @@ impl LatentAttention {
         let each = both.weight.rows / heads;
         let is_plain = each > unrotated && each * heads == both.weight.rows;
         ensure!(is_plain, "tensor {} does not hold keys and values for {heads} heads", both.weight.name);
-        let bytes = each * both.weight.dtype.row_bytes(latent);
-        both.weight.matrices =
-            (0..heads).map(|head| both.weight.matrices[0].slice(head * bytes..(head + 1) * bytes)).collect();
-        both.weight.rows = each;
+        both.weight = both.weight.divided(heads);
 
         let mut transposed = Vec::new();
         for head in net.tensor("attn_kv_b.weight")?.floats().chunks(each * latent) {

@@ -40,6 +40,7 @@ const HARMLESS_KEYS: &[&str] = &[
     "expert_shared_feed_forward_length",
     "feed_forward_length",
     "full_attention_interval",
+    "hash_layer_count",
     "image_token_index",
     "leading_dense_block_count",
     "moe_every_n_layers",

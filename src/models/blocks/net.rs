@@ -354,6 +354,17 @@ impl<'a> Net<'a> {
         self.matmul(Matmul { x, norm, parts, glu: None, scale: 1.0, residual: None })
     }
 
+    /// The same for tensors of these names and numbers of rows, with a view of each one's result.
+    pub fn project_each<const N: usize>(
+        &mut self,
+        x: View,
+        norm: Option<Rms>,
+        shapes: [(&str, usize); N],
+    ) -> Result<[View; N]> {
+        let parts = shapes.iter().map(|&(name, rows)| self.linear(name, x.width, Some(rows))).collect::<Result<_>>()?;
+        Ok(self.project(x, norm, parts).split(shapes.map(|(_, rows)| rows)))
+    }
+
     /// Projects `x` back to the residual stream's width.
     pub fn join(&mut self, name: &str, x: View, Join { residual, scale }: Join) -> Result<View> {
         let parts = vec![self.linear(name, x.width, Some(self.width))?];
@@ -379,6 +390,11 @@ impl<'a> Net<'a> {
 
     pub fn multiply(&mut self, x: View, factors: View) -> View {
         self.ops.elementwise(Elementwise::Multiply { x, factors })
+    }
+
+    /// `x * sigmoid(gates)`, with one gate or one for each value.
+    pub fn gate(&mut self, x: View, gates: View) -> View {
+        self.ops.push(OpKind::Streams(Streams::Read { x, gates: Some(gates), count: 1, floor: 0.0, scale: 1.0 }))
     }
 
     /// The activation that a key names as transformers does.

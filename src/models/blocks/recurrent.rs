@@ -1,4 +1,4 @@
-//! The recurrent blocks: Mamba, Mamba-2, gated DeltaNet and the gated short convolution.
+//! The recurrent blocks: Mamba, Mamba-2, two kinds of gated DeltaNet and the gated short convolution.
 
 use super::net::{Join, Net, repeat};
 use crate::error::{Result, ensure};
@@ -14,9 +14,7 @@ struct Sizes {
 
 impl Sizes {
     fn new(net: &Net) -> Result<Self> {
-        let state_dim = net.size("ssm.state_size")?;
-        let fits = state_dim % 16 == 0 && state_dim <= MAX_STATE_DIM;
-        ensure!(fits, "state size {state_dim} is not a multiple of 16 from 16 to {MAX_STATE_DIM}");
+        let state_dim = state_dim(net, "ssm.state_size")?;
         let groups = net.opt_size("ssm.group_count")?.unwrap_or(1);
         Ok(Self { inner: net.size("ssm.inner_size")?, state_dim, rank: net.size("ssm.time_step_rank")?, groups })
     }
@@ -32,17 +30,52 @@ impl Sizes {
     }
 }
 
+fn state_dim(net: &Net, key: &str) -> Result<usize> {
+    let state_dim = net.size(key)?;
+    let fits = state_dim % 16 == 0 && state_dim <= MAX_STATE_DIM;
+    ensure!(fits, "state size {state_dim} is not a multiple of 16 from 16 to {MAX_STATE_DIM}");
+    Ok(state_dim)
+}
+
+/// Whether this layer of one of Qwen's hybrids is recurrent.
+pub fn is_between_attention(net: &Net, layer: usize) -> Result<bool> {
+    let period = net.opt_size("full_attention_interval")?.unwrap_or(4);
+    Ok(net.per_layer("attention.recurrent_layers")?.unwrap_or(!(layer + 1).is_multiple_of(period)))
+}
+
 /// Whether this layer has no attention, which most hybrids' files mark by giving it no KV heads.
 pub fn has_no_keys(net: &Net) -> Result<bool> {
     Ok(net.per_layer::<usize>("attention.head_count_kv")? == Some(0))
 }
 
-fn convolve(net: &mut Net, name: &str, x: View, taps: usize, activation: Activation) -> Result<View> {
+fn check_taps(taps: usize) -> Result<()> {
     ensure!((2..=MAX_TAPS).contains(&taps), "a convolution of {taps} taps is outside the limits of 2 to {MAX_TAPS}");
-    let weight = net.vector(&format!("{name}.weight"), x.width * taps)?;
-    let bias = net.opt_vector(&format!("{name}.bias"), x.width)?.unwrap_or_else(|| vec![0.0; x.width].into());
+    Ok(())
+}
+
+fn push_conv(net: &mut Net, x: View, weight: Vector, bias: Option<Vector>, activation: Activation) -> View {
+    let taps = weight.len() / x.width;
+    let bias = bias.unwrap_or_else(|| vec![0.0; x.width].into());
     let state = net.ops.state((taps - 1) * x.width);
-    Ok(net.ops.push(OpKind::Conv(Conv { x, taps, weight, bias, activation, state })))
+    net.ops.push(OpKind::Conv(Conv { x, taps, weight, bias, activation, state }))
+}
+
+fn convolve(net: &mut Net, name: &str, x: View, taps: usize, activation: Activation) -> Result<View> {
+    check_taps(taps)?;
+    let weight = net.vector(&format!("{name}.weight"), x.width * taps)?;
+    let bias = net.opt_vector(&format!("{name}.bias"), x.width)?;
+    Ok(push_conv(net, x, weight, bias, activation))
+}
+
+/// Taps that lie `dilation` rows apart are a longer convolution with zeros between them.
+pub fn dilated_conv(net: &mut Net, name: &str, x: View, taps: usize, dilation: usize) -> Result<View> {
+    let reach = (taps - 1) * dilation + 1;
+    check_taps(reach)?;
+    let spread = |own: &[f32]| -> Vec<f32> {
+        (0..reach).map(|tap| if tap % dilation == 0 { own[tap / dilation] } else { 0.0 }).collect()
+    };
+    let weight = net.vector(&format!("{name}.weight"), x.width * taps)?.chunks(taps).flat_map(spread).collect();
+    Ok(push_conv(net, x, weight, None, Activation::Silu))
 }
 
 fn conv(net: &mut Net, x: View) -> Result<View> {
@@ -60,10 +93,10 @@ pub fn short_conv(net: &mut Net, x: View, join: Join) -> Result<View> {
 }
 
 fn scan(net: &mut Net, kind: ScanKind, [x, b, c, dt]: [View; 4], state_dim: usize, tiled_groups: bool) -> Result<View> {
-    let heads = dt.width;
+    let heads = if matches!(kind, ScanKind::ChannelDeltaNet { .. }) { dt.width / state_dim } else { dt.width };
     let rates = if matches!(kind, ScanKind::Mamba { .. }) { heads * state_dim } else { heads };
     let a = net.vector("ssm_a", rates)?;
-    let dt_bias = net.vector("ssm_dt.bias", heads)?;
+    let dt_bias = net.vector("ssm_dt.bias", dt.width)?;
     let head_dim = x.width / heads;
     let groups = b.width / state_dim;
     let state = net.ops.state(x.width * state_dim);
@@ -110,33 +143,80 @@ pub fn mamba2(net: &mut Net, x: View, join: Join) -> Result<View> {
     net.join("ssm_out", y, join)
 }
 
-pub fn delta_net(net: &mut Net, x: View, tiled_groups: bool, join: Join) -> Result<View> {
-    let Sizes { inner, state_dim, rank: heads, groups } = Sizes::with_heads(net)?;
-    let qk = groups * state_dim;
-    let ratio = heads / groups;
-    let linear = |net: &Net, name: &str, rows: usize| net.linear(name, net.width, Some(rows));
-    let mut parts = if net.has("attn_qkv_gate") {
-        vec![linear(net, "attn_qkv_gate", 2 * qk + 2 * inner)?]
-    } else if net.has("ssm_in") {
-        vec![ungroup(net, "ssm_in", 2 * qk + 2 * inner, &[state_dim, state_dim, inner / groups, inner / groups])?]
+pub struct DeltaNet {
+    /// The order of the heads, unless the file says.
+    pub tiled_groups: bool,
+    /// The output's gate is a sigmoid, not SiLU.
+    pub sigmoid_gate: bool,
+}
+
+impl DeltaNet {
+    /// The block, on `norm(x)`.
+    pub fn apply(self, net: &mut Net, x: View, norm: Option<Rms>, join: Join) -> Result<View> {
+        let tiled_groups = net.opt("ssm.v_head_reordered")?.unwrap_or(self.tiled_groups);
+        let Sizes { inner, state_dim, rank: heads, groups } = Sizes::with_heads(net)?;
+        let qk = groups * state_dim;
+        let ratio = heads / groups;
+        let linear = |net: &Net, name: &str, rows: usize| net.linear(name, net.width, Some(rows));
+        let mut parts = if net.has("attn_qkv_gate") {
+            vec![linear(net, "attn_qkv_gate", 2 * qk + 2 * inner)?]
+        } else if net.has("ssm_in") {
+            vec![ungroup(net, "ssm_in", 2 * qk + 2 * inner, &[state_dim, state_dim, inner / groups, inner / groups])?]
+        } else {
+            vec![linear(net, "attn_qkv", 2 * qk + inner)?, linear(net, "attn_gate", inner)?]
+        };
+        parts.extend(if net.has("ssm_beta_alpha") {
+            vec![linear(net, "ssm_beta_alpha", 2 * heads)?]
+        } else if net.has("ssm_ba") {
+            vec![ungroup(net, "ssm_ba", 2 * heads, &[ratio, ratio])?]
+        } else {
+            vec![linear(net, "ssm_beta", heads)?, linear(net, "ssm_alpha", heads)?]
+        });
+        let projected = net.project(x, norm, parts);
+        let [qkv, gate, beta, alpha] = projected.split([2 * qk + inner, inner, heads, heads]);
+        let [q, k, v] = conv(net, qkv)?.split([qk, qk, inner]);
+        let x = scan(net, ScanKind::DeltaNet { beta, eps: net.eps }, [v, k, q, alpha], state_dim, tiled_groups)?;
+        let y = gated_norm(net, x, heads, gate, self.sigmoid_gate)?;
+        net.join("ssm_out", y, join)
+    }
+}
+
+/// The norm of each head, times a function of the gate.
+fn gated_norm(net: &mut Net, x: View, heads: usize, gate: View, is_sigmoid: bool) -> Result<View> {
+    let group = x.width / heads;
+    let rms = repeat(net.rms("ssm_norm", group)?, heads);
+    let silu = (!is_sigmoid).then_some((Gating::After, gate));
+    let y = net.ops.push(OpKind::Norm(Norm { group, gate: silu, ..Norm::new(x, rms) }));
+    Ok(if is_sigmoid { net.gate(y, gate) } else { y })
+}
+
+/// Kimi's DeltaNet, where each channel has its own decay. That and the output's gate come through a low rank.
+pub fn channel_delta_net(net: &mut Net, x: View, join: Join) -> Result<View> {
+    let heads = net.size("attention.head_count")?;
+    let dim = state_dim(net, "kda.head_dim")?;
+    let inner = heads * dim;
+    let norm = Some(net.rms("attn_norm", net.width)?);
+    let qkv = if net.has("attn_qkv") {
+        net.project_each(x, norm.clone(), [("attn_qkv", 3 * inner)])?[0]
     } else {
-        vec![linear(net, "attn_qkv", 2 * qk + inner)?, linear(net, "attn_gate", inner)?]
+        let [q, ..] = net.project_each(x, norm.clone(), ["attn_q", "attn_k", "attn_v"].map(|name| (name, inner)))?;
+        View { width: 3 * inner, ..q }
     };
-    parts.extend(if net.has("ssm_beta_alpha") {
-        vec![linear(net, "ssm_beta_alpha", 2 * heads)?]
-    } else if net.has("ssm_ba") {
-        vec![ungroup(net, "ssm_ba", 2 * heads, &[ratio, ratio])?]
-    } else {
-        vec![linear(net, "ssm_beta", heads)?, linear(net, "ssm_alpha", heads)?]
-    });
-    let projected = net.project(x, Some(net.rms("attn_norm", net.width)?), parts);
-    let [qkv, gate, beta, alpha] = projected.split([2 * qk + inner, inner, heads, heads]);
-    let [q, k, v] = conv(net, qkv)?.split([qk, qk, inner]);
-    let x = scan(net, ScanKind::DeltaNet { beta, eps: net.eps }, [v, k, q, alpha], state_dim, tiled_groups)?;
-    let rms = repeat(net.rms("ssm_norm", inner / heads)?, heads);
-    let gate = Some((Gating::After, gate));
-    let y = net.ops.push(OpKind::Norm(Norm { group: inner / heads, gate, ..Norm::new(x, rms) }));
-    net.join("ssm_out", y, join)
+    let [forget, gate, beta] = net.project_each(x, norm, [("ssm_f_a", dim), ("ssm_g_a", dim), ("ssm_beta", heads)])?;
+    let [forget] = net.project_each(forget, None, [("ssm_f_b", inner)])?;
+    let [gate] = net.project_each(gate, None, [("ssm_g_b", inner)])?;
+
+    let taps = net.size("ssm.conv_kernel")?;
+    check_taps(taps)?;
+    let mut weight = Vec::new();
+    for part in ["q", "k", "v"] {
+        weight.extend_from_slice(&net.vector(&format!("ssm_conv1d_{part}.weight"), inner * taps)?);
+    }
+    let [q, k, v] = push_conv(net, qkv, weight.into(), None, Activation::Silu).split([inner; 3]);
+    let kind = ScanKind::ChannelDeltaNet { beta, eps: 1e-6, floor: net.factor("kda.gate_lower_bound")? };
+    let x = scan(net, kind, [v, k, q, forget], dim, false)?;
+    let y = gated_norm(net, x, heads, gate, true)?;
+    net.join("attn_output", y, join)
 }
 
 /// Reorders rows that are grouped by K head, each group holding fields of these sizes, into one run for each field.

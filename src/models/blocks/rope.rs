@@ -38,7 +38,11 @@ pub fn rotated_dims(net: &Net, key: &str, head_dim: usize) -> Result<usize> {
 /// The table of window layers that have their own base, or else this one, and no scaling.
 pub fn local(net: &Net, head_dim: usize, usual_base: f32) -> Result<Rope> {
     let base = net.factor("rope.freq_base_swa")?.unwrap_or(usual_base);
-    Ok(finish(frequencies(base, rotated_dims(net, "rope.dimension_count_swa", head_dim)?), 1.0, Pairing::Halves))
+    Ok(unscaled(base, rotated_dims(net, "rope.dimension_count_swa", head_dim)?, Pairing::Halves))
+}
+
+pub fn unscaled(base: f32, dims: usize, pairing: Pairing) -> Rope {
+    finish(frequencies(base, dims), 1.0, pairing)
 }
 
 pub fn base(net: &Net) -> Result<f32> {
@@ -52,7 +56,11 @@ pub fn scaled(net: &Net, head_dim: usize, pairing: Pairing) -> Result<Rope> {
 
 /// As [`scaled`], for so many rotated elements.
 pub fn over(net: &Net, dims: usize, pairing: Pairing) -> Result<Rope> {
-    let base = base(net)?;
+    from_base(net, base(net)?, dims, pairing)
+}
+
+/// As [`over`], with another base than the file's.
+pub fn from_base(net: &Net, base: f32, dims: usize, pairing: Pairing) -> Result<Rope> {
     let mut table = frequencies(base, dims);
     let divisors = divisors(net, table.len())?;
     for (frequency, &divisor) in table.iter_mut().zip(&divisors) {

@@ -89,6 +89,11 @@ pub fn has_mtp(gguf: &Gguf) -> bool {
     gguf.tensors().iter().any(|tensor| tensor.name.ends_with(".nextn.eh_proj.weight"))
 }
 
+/// No head can follow a model that has several residual streams.
+pub fn has_streams(target: &Model) -> bool {
+    target.program.ops.iter().any(|op| matches!(op.kind, OpKind::Streams(Streams::Write { .. })))
+}
+
 /// Whether a file has a head and no model.
 pub fn is_head(gguf: &Gguf) -> bool {
     let architecture: String = gguf.req("general.architecture").unwrap_or_default();
@@ -111,6 +116,7 @@ impl Head {
         let kind = own_architecture(&architecture);
         ensure!(kind.is_some() || has_mtp(gguf), "it has no draft head");
         let mut net = Net::draft_head(gguf, &architecture)?;
+        ensure!(!has_streams(target), "draft heads for {} are not supported: use a draft model", target.architecture);
         let traits = kind.unwrap_or(&mtp::Mtp).build(&mut net, &Target(target))?;
         if kind.is_some() {
             net.check_head_is_read()?;
