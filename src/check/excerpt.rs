@@ -27,8 +27,14 @@ pub fn excerpts(program: &Program) -> Vec<Excerpt> {
     let ops: Vec<&Op> = program.ops.iter().filter(computes).collect();
     let belong_together = |first: &&Op, second: &&Op| {
         use OpKind::*;
-        matches!((&first.kind, &second.kind), (RopeStore(_), Attend(_)) | (Route(_), Experts(_)))
-            || matches!((&first.kind, &second.kind), (StoreBlocks(_), RopeStore(rope)) if rope.store.is_some())
+        match (&first.kind, &second.kind) {
+            (RopeStore(_), Attend(_)) | (Route(_), Experts(_)) => true,
+            // A check is too short to complete a longer block, whose entry attention would then never read.
+            (StoreBlocks(blocks), RopeStore(rope)) => {
+                rope.store.is_some() && program.cache.layers[blocks.layer].block <= PAGE_CELLS
+            }
+            _ => false,
+        }
     };
     let mut seen = HashSet::new();
     let all = ops.chunk_by(belong_together).map(|ops| Excerpt::new(program, ops));

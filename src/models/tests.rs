@@ -53,6 +53,35 @@ fn a_latent_cache_holds_one_vector_for_all_heads() {
     assert_eq!(cache.page_bytes(0, CacheType::F16), PAGE_CELLS * 576 * 2);
 }
 
+#[test]
+fn a_compressed_layer_holds_an_entry_for_each_block_or_page() {
+    let Some(folder) = references("families") else { return };
+    let cache = Model::new(&Gguf::open(&folder.join("deepseek4.gguf")).unwrap()).unwrap().program.cache;
+    let full = cache.groups.iter().position(|&group| group == crate::program::Group::Full).unwrap();
+    // Two layers by 4, with heads of 128 and indexers of 64, and one by 128.
+    assert_eq!(cache.page_bytes(full, CacheType::F16), 2 * (2 * 8 * (128 + 64) + 128));
+}
+
+#[test]
+fn what_sparse_attention_streams_and_ngrams_cannot_do_is_refused() {
+    let Some(folder) = references("families") else { return };
+    for (name, setting, words) in [
+        ("qwen4exp", "hyper_connection.count=int:8", "8 residual streams"),
+        ("qwen4exp", "attention.indexer.top_k=int:41", "multiple of 4"),
+        ("qwen4exp", "ple.layers=int:9", "ple.layers"),
+        ("qwen4exp", "ple.conv_kernel=int:5", "13 taps"),
+        ("glm5-next", "attention.indexer.kpool=int:5", "power of two"),
+        ("glm5-next", "attention.indexer.kpool_select_tail=bool:false", "kpool_select_tail"),
+        ("glm5-next", "attention.indexer.types=bool:false", "no indexer"),
+        ("deepseek4", "expert_count=int:4", "ffn_gate_tid2eid"),
+    ] {
+        let mut gguf = Gguf::open(&folder.join(format!("{name}.gguf"))).unwrap();
+        gguf.set_override(&format!("{name}.{setting}")).unwrap();
+        let message = Model::new(&gguf).err().expect(setting).to_string();
+        assert!(message.contains(words), "{setting}: {message}");
+    }
+}
+
 fn load(name: &str, overrides: &[&str]) -> Result<Model> {
     let mut gguf = Gguf::open(&fixture(&format!("{name}.gguf")))?;
     overrides.iter().try_for_each(|setting| gguf.set_override(setting))?;

@@ -18,6 +18,7 @@ struct ExpertCounts {
 }
 
 const QWEN35_SCAN: ScanSizes = ScanSizes { groups: 16, heads: 32, head_dim: 128, state_dim: 128 };
+const QWEN4_SCAN: ScanSizes = ScanSizes { heads: 48, ..QWEN35_SCAN };
 const NEMOTRON_SCAN: ScanSizes = ScanSizes { groups: 8, heads: 128, head_dim: 80, state_dim: 128 };
 const SCAN_TAPS: usize = 4;
 /// Each layer's block: Mamba-2, attention (`*`) or feed-forward (`-`).
@@ -26,6 +27,7 @@ const NEMOTRON_LAYERS: &[u8] = b"M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M
 const LFM2_LAYERS: &[u8] = b"cc*cc*cc*c*c*c*c";
 const LFM2_TAPS: usize = 3;
 const QWEN3_EXPERTS: ExpertCounts = ExpertCounts { all: 128, used: 8 };
+const QWEN4_EXPERTS: ExpertCounts = ExpertCounts { all: 512, used: 10 };
 
 const GLM_EXPERTS: ExpertCounts = ExpertCounts { all: 64, used: 4 };
 /// The width of the first layer's feed-forward block, which is dense.
@@ -72,12 +74,13 @@ impl Shape {
             "gemma3" => &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"],
             "qwen35" => &["attn_norm", "post_attention_norm"],
             "nemotron_h" => &["attn_norm"],
+            "qwen4exp" => return self.qwen4(t, layer, types),
             _ => &["attn_norm", "ffn_norm"],
         };
         t.norms(norms, self.width);
         match self.architecture {
             "nemotron_h" => return self.nemotron(t, kind(NEMOTRON_LAYERS, layer), types),
-            "qwen35" if layer % 4 != 3 && layer < self.layers => self.delta_net(t, types.base),
+            "qwen35" if layer % 4 != 3 && layer < self.layers => self.delta_net(t, &QWEN35_SCAN, types.base),
             "lfm2" if kind(LFM2_LAYERS, layer) == b'c' => self.short_conv(t, types.base),
             "deepseek2" => self.latent_attention(t, types.base),
             _ => self.attention(t, types),
@@ -94,10 +97,29 @@ impl Shape {
         }
     }
 
+    fn qwen4(&self, t: &mut Tensors, layer: usize, types: Types) {
+        for name in ["hc_attn", "hc_ffn"] {
+            self.connection(t, name, true, types.base);
+        }
+        if layer % 4 == 3 {
+            self.attention(t, types);
+            self.indexer(t, types.base);
+        } else {
+            self.delta_net(t, &QWEN4_SCAN, types.base);
+        }
+        self.experts(t, &QWEN4_EXPERTS, types);
+        self.gated(t, "_shexp", self.hidden, &[], types);
+        t.matrix("ffn_gate_inp_shexp", DType::F32, &[self.width]);
+    }
+
     fn attention(&self, t: &mut Tensors, Types { base, sensitive }: Types) {
         let q = self.heads * self.head_dim;
         let kv = self.kv_heads * self.head_dim;
-        t.matrix("attn_q", base, &[self.width, if self.architecture == "qwen35" { 2 * q } else { q }]);
+        t.matrix(
+            "attn_q",
+            base,
+            &[self.width, if ["qwen35", "qwen4exp"].contains(&self.architecture) { 2 * q } else { q }],
+        );
         t.matrix("attn_k", base, &[self.width, kv]);
         t.matrix("attn_v", sensitive, &[self.width, kv]);
         t.matrix("attn_output", base, &[q, self.width]);
@@ -131,8 +153,8 @@ impl Shape {
         t.constant("ssm_dt.bias", 0.0, &[sizes.heads]);
     }
 
-    fn delta_net(&self, t: &mut Tensors, base: DType) {
-        let sizes @ ScanSizes { heads, head_dim, .. } = &QWEN35_SCAN;
+    fn delta_net(&self, t: &mut Tensors, sizes: &ScanSizes, base: DType) {
+        let ScanSizes { heads, head_dim, .. } = sizes;
         t.matrix("attn_qkv", base, &[self.width, sizes.channels()]);
         t.matrix("attn_gate", base, &[self.width, sizes.inner()]);
         t.matrix("ssm_alpha", base, &[self.width, *heads]);
@@ -181,6 +203,9 @@ impl Shape {
             "qwen35" => {
                 [vec![("rope.dimension_count", 64), ("full_attention_interval", 4)], QWEN35_SCAN.keys()].concat()
             }
+            "qwen4exp" => {
+                [vec![("rope.dimension_count", 64)], QWEN4_SCAN.keys(), QWEN4_EXPERTS.keys(self.hidden)].concat()
+            }
             "lfm2" => vec![("shortconv.l_cache", LFM2_TAPS)],
             "nemotron_h" => NEMOTRON_SCAN.keys(),
             "deepseek2" => {
@@ -210,8 +235,10 @@ impl Shape {
             let own = |layer| if kind(layers, layer) == wanted { size as u32 } else { 0 };
             Value::from((0..self.layers).map(own).collect::<Vec<_>>())
         };
+        let sections = vec![("rope.dimension_sections", vec![11, 11, 10, 0_i32].into())];
         match self.architecture {
-            "qwen35" => vec![("rope.dimension_sections", vec![11, 11, 10, 0_i32].into())],
+            "qwen35" => sections,
+            "qwen4exp" => [sections, self.qwen4_settings()].concat(),
             "lfm2" => vec![("attention.head_count_kv", only_in(LFM2_LAYERS, b'*', self.kv_heads))],
             "nemotron_h" => vec![
                 ("attention.head_count_kv", only_in(NEMOTRON_LAYERS, b'*', self.kv_heads)),

@@ -1,6 +1,7 @@
 //! GGUF files with a real model's shapes and quant mix but random weights, for benchmarks without a network.
 
 mod families;
+mod qwen4;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -30,6 +31,8 @@ pub enum Preset {
     NemotronNano9b,
     #[value(name = "glm-4.7-flash")]
     Glm47Flash,
+    #[value(name = "qwen3.8-flash-next")]
+    Qwen38FlashNext,
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +69,7 @@ impl Preset {
             Self::Lfm2_1b => ("lfm2", [16, 65_536, 2048, 8192, 32, 8, 64], true),
             Self::NemotronNano9b => ("nemotron_h", [56, 131_072, 4480, 15_680, 40, 8, 128], false),
             Self::Glm47Flash => ("deepseek2", [47, 154_880, 2048, 1536, 20, 1, 576], false),
+            Self::Qwen38FlashNext => ("qwen4exp", [48, 248_320, 2560, 640, 24, 2, 256], false),
         };
         let [layers, vocabulary, width, hidden, heads, kv_heads, head_dim] = sizes;
         Shape { architecture, layers, vocabulary, width, hidden, heads, kv_heads, head_dim, tied, has_head: false }
@@ -151,7 +155,14 @@ impl Shape {
         let mut t = Tensors::default();
         let dims = [self.width, self.vocabulary];
         t.matrix("token_embd", if self.tied { mix.output() } else { mix.base }, &dims);
-        t.norms(&[if self.architecture == "lfm2" { "token_embd_norm" } else { "output_norm" }], self.width);
+        match self.architecture {
+            "lfm2" => t.norms(&["token_embd_norm"], self.width),
+            "qwen4exp" => {
+                self.connection(&mut t, "output_hc", false, mix.base);
+                self.ngrams(&mut t, mix.base);
+            }
+            _ => t.norms(&["output_norm"], self.width),
+        }
         if !self.tied {
             t.matrix("output", mix.output(), &dims);
         }
@@ -264,7 +275,7 @@ mod tests {
     #[test]
     fn presets_have_their_models_parameter_counts() {
         for (preset, billions) in
-            Preset::value_variants().iter().zip([1.24, 6.74, 8.03, 3.88, 8.95, 30.53, 1.17, 8.89, 29.94])
+            Preset::value_variants().iter().zip([1.24, 6.74, 8.03, 3.88, 8.95, 30.53, 1.17, 8.89, 29.94, 176.94])
         {
             let tensors = preset.shape().tensors("f16".parse().unwrap()).list;
             let count: usize = tensors.iter().map(|tensor| tensor.2.iter().product::<usize>()).sum();

@@ -25,7 +25,7 @@ pub fn skip(reason: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
 }
 
-/// The program of a model in tests/models.
+/// The program of a model in tests/models, or at an absolute path without its extension.
 pub fn test_program(name: &str) -> Program {
     Model::new(&Gguf::open(&fixture(&format!("{name}.gguf"))).unwrap()).unwrap().program
 }
@@ -64,6 +64,12 @@ pub fn references(part: &str) -> Option<PathBuf> {
         skip(format_args!("{} is missing: run .ci/references", folder.display()));
     }
     folder.is_dir().then_some(folder)
+}
+
+/// The families whose kinds of state no model in tests/models has, as [`test_program`] takes them.
+pub fn families_with_other_state() -> Vec<String> {
+    let Some(folder) = references("families") else { return Vec::new() };
+    ["kimi-linear", "qwen4exp", "glm5-next", "deepseek4"].map(|name| folder.join(name).display().to_string()).into()
 }
 
 /// The models in tests/models against transformers, fed in every way.

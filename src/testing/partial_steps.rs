@@ -101,3 +101,11 @@ pub fn assert_steps_end_early(device: &dyn Device) {
         assert!(pool_after(Some(&step)) == expected, "{rows} rows");
     }
 }
+
+/// The same for n-grams, pooled blocks and decays by channel.
+pub fn assert_other_state_rewinds(device: &dyn Device) {
+    // The first has no op that the third lacks.
+    for name in super::families_with_other_state().iter().skip(1) {
+        assert_rewinds(device, name);
+    }
+}

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, fixture, start_file_on, tokens, with};
+use crate::support::{Server, families_with_other_state, fixture, start_file_on, tokens, with};
 
 fn assert_same_bits(device: &str, model: &str, length: usize) {
     let folder = tempfile::tempdir().unwrap();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, tokens, with};
+use crate::support::{Server, families_with_other_state, start_file_on, tokens, with};
 
 fn start(model: &str, folder: &tempfile::TempDir) -> Server {
     Server::start(model, &["-c", "1024", "--slot-save-path", folder.path().to_str().unwrap()])
@@ -33,6 +33,29 @@ fn a_slot_restored_in_another_process_goes_on_as_the_live_one() {
         assert_eq!(resume(&second, &prompt, 3), live, "{model}");
         assert_eq!(second.slot_action(3, "erase", "")["n_erased"], 153);
         assert_eq!(resume(&second, &prompt, 3).0, 0, "{model}");
+    }
+}
+
+#[test]
+fn pooled_blocks_and_ngrams_are_restored_in_another_process_and_on_other_devices() {
+    for model in families_with_other_state() {
+        let folder = tempfile::tempdir().unwrap();
+        let flags = ["-c", "1024", "--slot-save-path", folder.path().to_str().unwrap()];
+        let prompt = tokens(1, 150);
+        let first = start_file_on("cpu", &model, &flags).unwrap();
+        resume(&first, &prompt, 1);
+        first.slot_action(1, "save", "slot");
+        let live = resume(&first, &prompt, 1);
+        for devices in ["cpu", "cpu,cuda"] {
+            let split: &[&str] = if devices == "cpu" { &[] } else { &["-ts", "1,3"] };
+            let second = start_file_on(devices, &model, &[&flags, split].concat()).unwrap();
+            second.slot_action(3, "restore", "slot");
+            let (reused, reply) = resume(&second, &prompt, 3);
+            assert_eq!(reused, 149, "{model} on {devices}");
+            let best = |reply: &Value| reply[0]["top_logprobs"][0]["logprob"].as_f64().unwrap();
+            let is_same = if devices == "cpu" { reply == live.1 } else { (best(&reply) - best(&live.1)).abs() < 0.1 };
+            assert!(is_same, "{model} on {devices}: {reply} where {} is expected", live.1);
+        }
     }
 }
 

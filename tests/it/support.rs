@@ -297,6 +297,13 @@ pub fn references(part: &str) -> Option<PathBuf> {
     folder.is_dir().then_some(folder)
 }
 
+/// The files of the families whose kinds of state no model in tests/models has.
+pub fn families_with_other_state() -> Vec<String> {
+    let Some(folder) = references("families") else { return Vec::new() };
+    let path = |name| folder.join(format!("{name}.gguf")).display().to_string();
+    ["kimi-linear", "qwen4exp", "glm5-next", "deepseek4"].map(path).into()
+}
+
 /// As [`start_on`], for any file.
 pub fn start_file_on(devices: &str, path: &str, flags: &[&str]) -> Option<Server> {
     let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();

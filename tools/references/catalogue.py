@@ -18,6 +18,7 @@ class Family:
     vision: Json | None = None  # an unused tower, for classes that cannot be built without one
     repack: Callable[[State], State] = dict
     q_gain: float = 2.0  # sets the spread of the attention scores
+    mxfp4: bool = False  # whether its experts are published in that type
 
 
 def repack_qwen3vl(state: State) -> State:
@@ -312,7 +313,7 @@ def deepseek4(ratios: list[int], heads: int, head_dim: int, rotated: int, chosen
         **more,
     )
     fault = (r"compress_rope_freq_base", 0.25)
-    return Family("DeepseekV4ForCausalLM", config, fault, published, repack=repack_deepseek4)
+    return Family("DeepseekV4ForCausalLM", config, fault, published, repack=repack_deepseek4, mxfp4=True)
 
 
 # One family to an entry reads better than one argument to a line.

@@ -73,6 +73,13 @@ fn no_chunk_batch_thread_count_or_kernel_set_changes_a_bit() {
 }
 
 #[test]
+fn the_bits_hold_with_sparse_attention_streams_and_ngrams() {
+    for name in crate::testing::families_with_other_state() {
+        assert_same_bits(Path::new(&format!("{name}.gguf")), 650, 768);
+    }
+}
+
+#[test]
 fn the_bits_hold_where_attention_takes_longer_segments() {
     assert_same_bits(&fixture("qwen3.gguf"), 4700, 768);
 }

@@ -97,6 +97,15 @@ fn a_rewound_state_is_that_of_a_shorter_step() {
 }
 
 #[test]
+fn other_kinds_of_state_are_rewound_and_keep_their_bits() {
+    let Some(device) = open(None, u64::MAX) else { return };
+    crate::testing::partial_steps::assert_other_state_rewinds(&device);
+    assert_ops_keep_their_bits(&device, |name| {
+        name == "attend 6/2x48 sparse by 4" || name.ends_with("compressed by 128")
+    });
+}
+
+#[test]
 fn a_step_that_asks_for_nothing_ends_after_its_stores() {
     open(None, u64::MAX).inspect(|device| assert_steps_end_early(device));
 }

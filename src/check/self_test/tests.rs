@@ -3,17 +3,21 @@ use crate::backend::select::DeviceId;
 use crate::program::*;
 use crate::quant::DType;
 use crate::testing::faulty::Faulty;
-use crate::testing::test_programs;
+use crate::testing::{families_with_other_state, test_program, test_programs};
 
 const Q8_0: CacheType = CacheType { k: DType::Q8_0, v: DType::Q8_0 };
+
+fn programs_of_every_kind() -> impl Iterator<Item = (String, Program)> {
+    let encoders = ["bert", "modern-bert"].map(|name| format!("encoders/{name}"));
+    let others = encoders.into_iter().chain(families_with_other_state());
+    test_programs().into_iter().chain(others.map(|name| (name.clone(), test_program(&name))))
+}
 
 #[test]
 fn the_cpu_passes_for_every_model_with_room_to_spare() {
     let cpu = DeviceId::Cpu.open(Some(1)).unwrap();
     let mut seen = std::collections::HashSet::new();
-    let encoders =
-        ["bert", "modern-bert"].map(|name| (name.into(), crate::testing::test_program(&format!("encoders/{name}"))));
-    for (model, program) in test_programs().into_iter().chain(encoders) {
+    for (model, program) in programs_of_every_kind() {
         let small = cases(&*cpu, &program, Q8_0, Size::Small);
         for case in small.into_iter().chain(cases(&*cpu, &program, CacheType::F16, Size::Full)) {
             if seen.insert(case.shape.clone()) {
@@ -78,7 +82,9 @@ const FAULTS: &[(&str, Plant)] = &[
     }),
     ("no sinks", |op| if let OpKind::Attend(op) = op { op.sinks.take().is_some() } else { false }),
     ("other pairs", |op| {
-        let OpKind::RopeStore(RopeStore { rope, .. }) = op else { return false };
+        let (OpKind::RopeStore(RopeStore { rope, .. }) | OpKind::StoreBlocks(StoreBlocks { rope, .. })) = op else {
+            return false;
+        };
         rope.pairing = if rope.pairing == Pairing::Halves { Pairing::Adjacent } else { Pairing::Halves };
         !rope.frequencies.is_empty()
     }),
@@ -97,6 +103,29 @@ const FAULTS: &[(&str, Plant)] = &[
     ("other experts' shares", |op| {
         let OpKind::Route(op) = op else { return false };
         op.expert_scale = Some(vec![0.3; op.logits.width].into());
+        true
+    }),
+    ("other blocks or rows", |op| {
+        match op {
+            OpKind::Compress(op) => op.block /= 2,
+            OpKind::StoreBlocks(op) => op.norm = Some(Rms { weight: vec![0.5; op.x.width].into(), eps: 0.0 }),
+            OpKind::SelectBlocks(op) => {
+                op.q.width /= 2;
+                op.heads /= 2;
+            }
+            OpKind::Ngrams(op) => op.multipliers = Integers::new(&vec![3; op.order()]),
+            _ => return false,
+        }
+        true
+    }),
+    ("streams mixed up", |op| {
+        let OpKind::Streams(op) = op else { return false };
+        match op {
+            Streams::Read { scale, .. } => *scale *= 1.3,
+            Streams::Write { x, y, .. } => *y = x.columns(0, y.width),
+            Streams::Balance { rounds, .. } => *rounds = 1,
+            Streams::Offer { keys, queries, .. } => *keys = *queries,
+        }
         true
     }),
     ("operands mixed up", |op| {
@@ -123,9 +152,7 @@ fn product(op: &mut OpKind) -> &mut Matmul {
 #[test]
 fn a_fault_in_any_op_of_any_model_is_caught() {
     let mut seen = std::collections::HashSet::new();
-    let encoders =
-        ["bert", "modern-bert"].map(|name| (name.into(), crate::testing::test_program(&format!("encoders/{name}"))));
-    for (model, program) in test_programs().into_iter().chain(encoders) {
+    for (model, program) in programs_of_every_kind() {
         let cpu = DeviceId::Cpu.open(Some(1)).unwrap();
         for (excerpt, case) in excerpts(&program).iter().zip(cases(&*cpu, &program, CacheType::F16, Size::Small)) {
             if !seen.insert(case.shape.clone()) {

@@ -186,6 +186,35 @@ fn drafts_take_one_more_launch_in_a_layer_and_no_new_graph_at_any_depth() {
 }
 
 #[test]
+fn past_the_indexers_budget_attention_reads_no_more_cells() {
+    let mut shape = Preset::Qwen38FlashNext.shape();
+    shape.layers = 4;
+    shape.vocabulary = 300;
+    shape.width = 32;
+    shape.hidden = 32;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    shape.write("q8_0".parse().unwrap(), file.path()).unwrap();
+    let program = Model::new(&Gguf::open(file.path()).unwrap()).unwrap().program;
+    let mut sequences = Sequences::new(&program.cache, 1, 32_768, 0);
+    let limits = sequences.limits(1, 1, CacheType::F16);
+    let mut backend = simulated().load(&program, &limits).unwrap();
+    crate::check::random::fill_pools(&mut *backend, &program, &limits, 17).unwrap();
+    for cells in [1024, 2048, 8192, 32_768] {
+        let mut step = Step::default();
+        sequences.rewind(0, cells - 1);
+        sequences.extend(&mut step, 0, &[Token(7)], 1);
+        let lines = count_step(&mut *backend, &step);
+        let read = |kernel| named(&lines, kernel).traffic.iter().filter(|traffic| !traffic.write);
+        let of_cache = read("attend_sparse").max_by_key(|traffic| traffic.distinct_sectors).unwrap();
+        // Two heads of keys and values, of 256 f16 each.
+        let expected = cells.min(2048) as u64 * 2 * 2 * 256 * 2;
+        assert_eq!([of_cache.bytes, SECTOR * of_cache.distinct_sectors], [expected; 2], "{cells} cells");
+        let scored: u64 = read("score_blocks").map(|traffic| SECTOR * traffic.distinct_sectors).sum();
+        println!("{cells} cells: attention reads {} KiB, and the indexer {} KiB", expected >> 10, scored >> 10);
+    }
+}
+
+#[test]
 fn eight_rows_share_one_read_of_the_weights() {
     let (lines, _) = count_kernel("matmul Q4_K 4096x4096, rows 8");
     let weights = named(&lines, "matvec").streams().next().unwrap();

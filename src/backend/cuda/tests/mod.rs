@@ -78,6 +78,7 @@ fn a_rewound_state_is_that_of_a_shorter_step() {
     for name in ["mamba", "mamba2", "qwen3next"] {
         assert_rewinds(&simulated(), name);
     }
+    crate::testing::partial_steps::assert_other_state_rewinds(&simulated());
 }
 
 #[test]
