@@ -20,7 +20,7 @@ struct Attention {
 
     // What turns sums into results, given that score, in base 2, and the sum of the weights.
     INLINE float normaliser(u32 head, float most, float total) const {
-        return fast_reciprocal(total + (sinks ? fast_exp2(__ldg(sinks + head) * LOG2_E - most) : 0.0f));
+        return fast_reciprocal(total + (sinks ? fast_exp2(read_constant(sinks + head) * LOG2_E - most) : 0.0f));
     }
 
     INLINE void write(u32 row, u32 head, u32 column, float value) const {

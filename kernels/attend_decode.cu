@@ -3,16 +3,16 @@
 //
 // Block x is (KV head, run of 8 of its queries), y is the row and z a split of the cells. How many splits are used
 // follows from the row's own length, so the launch is the same at any depth. The last split to finish merges them all,
-// in a fixed order. A cell has one writer: where a KV head has several runs, or a span several rows, the host fills it
-// by rope_store.cu first.
+// in a fixed order. Each block fills those of the step's cells that it reads, so it waits for no other. Several may so
+// store the same bits to one cell.
 //
 // Speed is bound by reading the cache. A warp takes items of 16 cells, straight from global memory into tensor-core
-// fragments, and asks for the next item's keys and values as soon as it has used the last. Scores are Q K^T, with a
+// fragments. It prefetches its first while it rotates, and each next one while it works. Scores are Q K^T, with a
 // query in each of 8 rows; the sums are V^T P^T, so they need no registers for rows that do not exist.
 //
 // module attend_decode_64: DIM=64 SLICE=64 WARPS=8 RESIDENT=2
 // module attend_decode_128: DIM=128 SLICE=128 WARPS=8 RESIDENT=2
-// module attend_decode_256: DIM=256 SLICE=128 WARPS=4 RESIDENT=3
+// module attend_decode_256: DIM=256 SLICE=128 WARPS=4 RESIDENT=2
 // module attend_decode_512: DIM=512 SLICE=128 WARPS=4 RESIDENT=2
 #include "attend.cuh"
 #include "rope_store.cuh"
@@ -22,13 +22,6 @@ constexpr u32 ITEM_CELLS = 16, QUERIES = 8;
 constexpr u32 SLICES = DIM / SLICE;
 // Rows of Q in 16-byte pieces, and of partial results in floats. The gaps keep a quarter of a warp in different banks.
 constexpr u32 Q_STRIDE = DIM / 8 + 4, PARTIAL_STRIDE = DIM + 4;
-
-// The lane, asked for anew, so that what follows from it takes no registers throughout the main loop.
-INLINE u32 lane_anew() {
-    u32 lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
-}
 
 // A lane's part of an item: for each of CELLS cells, 8 of every STRIDE columns.
 template <u32 CELLS, u32 STRIDE>
@@ -73,6 +66,15 @@ struct Pieces {
     }
 };
 
+// A warp asks for an item's codes, and for their scales.
+INLINE void prefetch_cells(const Cells& cells, u32 page, u32 head, u32 item) {
+    constexpr u32 VALUES = ITEM_CELLS * DIM;
+    u32 half = item % (PAGE_CELLS / ITEM_CELLS), bytes = has_scales(cells.kind) ? code_bytes(cells.kind, VALUES) : 2 * VALUES;
+    const u8* first = cells.head(page, head);
+    prefetch(first + half * bytes, bytes, lane_anew(), 32);
+    if (has_scales(cells.kind)) prefetch(first + 2 * bytes + half * VALUES / 16, VALUES / 16, lane_anew(), 32);
+}
+
 // Four columns of one query's result over some of the cells.
 struct Partial {
     float4 sums = {};
@@ -114,21 +116,24 @@ INLINE Partial read_published(const float* row, u32 at) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs, u32 reach, Ahead ahead) {
     __shared__ uint4 queries[QUERIES * Q_STRIDE];
-    __shared__ u32 arrived, kept[3];
+    __shared__ u32 kept[3];
     u32 lane = lane_id(), g = lane / 4, t = lane % 4, row = blockIdx.y, split = blockIdx.z;
     u32 kv_head = blockIdx.x / runs, skipped = (blockIdx.x - kv_head * runs) * QUERIES;
     u32 first_head = kv_head * a.ratio + skipped, count = min(QUERIES, a.ratio - skipped);
-    u32 own_cell = __ldg(&a.tiles[row].first_cell), table = __ldg(a.words + __ldg(&a.tiles[row].tables) + a.group);
-    u32 high_cell = max(own_cell, min(__ldg(&a.tiles[row].common_cell), own_cell + reach));
+    u32 own_cell = read_constant(&a.tiles[row].first_cell), table = read_constant(a.words + read_constant(&a.tiles[row].tables) + a.group);
+    u32 high_cell = max(own_cell, min(read_constant(&a.tiles[row].common_cell), own_cell + reach));
     u32 low_cell = a.first_visible(own_cell), newest = high_cell / ITEM_CELLS, items = newest + 1 - low_cell / ITEM_CELLS;
     u32 splits = min(a.splits, (items + least_items - 1) / least_items);
-    if (split >= splits) return ahead.fetch();
+    if (split >= splits) {
+        await_earlier_launches();
+        return ahead.fetch();
+    }
     auto start_of = [&](u32 split) { return low_cell / ITEM_CELLS + split * items / splits; };
     u32 item = start_of(split) + warp_id(), end = start_of(split + 1);
 
     // Cells out of sight may hold NaN, which even a weight of zero would spread, so the nearest in sight stands in.
     auto cell_in_page = [&](u32 item, u32 i) { return min(max(item * ITEM_CELLS + i, low_cell), high_cell) % PAGE_CELLS; };
-    auto page_of = [&](u32 item) { return item < end ? __ldg(a.words + (table + item * ITEM_CELLS / PAGE_CELLS)) : 0; };
+    auto page_of = [&](u32 item) { return item < end ? read_constant(a.words + (table + item * ITEM_CELLS / PAGE_CELLS)) : 0; };
     Pieces<2, 32> k;
     Pieces<4, 64> v;
     auto load_keys = [&](u32 item, u32 page, u32 slice) {
@@ -139,14 +144,22 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         v.load(r.values.head(page, kv_head), r.values.kind, slice * SLICE + 8 * g,
                [&](u32 i) { return cell_in_page(item, i / 2 * 8 + 2 * t + i % 2); });
     };
+    auto prefetch_item = [&](u32 item, u32 page) {
+        prefetch_cells(r.keys, page, kv_head, item);
+        prefetch_cells(r.values, page, kv_head, item);
+    };
     u32 page = page_of(item);
-    if (item < min(end, newest)) load_keys(item, page, 0), load_values(item, page, 0);
+    if (item < end) prefetch_item(item, page);
+    u32 first_new = max(own_cell - read_constant(&a.tiles[row].rows_before), max(low_cell, start_of(split) * ITEM_CELLS));
+    u32 new_cells = r.k.count ? max(min(high_cell + 1, end * ITEM_CELLS), first_new) - first_new : 0;
+    await_earlier_launches();
 
-    // While those loads are on their way, the warps rotate the queries, and the last split fills the newest cell.
+    // The warps rotate the queries, and fill the new cells.
     float* own = reinterpret_cast<float*>(dynamic_shared) + warp_id() * QUERIES * PARTIAL_STRIDE;
-    ROLLED for (u32 job = warp_id(); job < count + (end > newest && r.k.count ? 2 : 0); job += WARPS) {
-        auto of = job < count ? Rotation::Q : job == count ? Rotation::K : Rotation::V;
-        r.apply(of, row, job < count ? first_head + job : kv_head, DIM, own);
+    ROLLED for (u32 job = warp_id(); job < count + 2 * new_cells; job += WARPS) {
+        auto of = job < count ? Rotation::Q : (job - count) % 2 ? Rotation::V : Rotation::K;
+        u32 from = job < count ? row : row + first_new + (job - count) / 2 - own_cell;
+        r.apply<true>(of, from, gridDim.y, job < count ? first_head + job : kv_head, DIM, own);
         UNROLL for (u32 i = 2 * lane; i < DIM && job < count; i += 64) {
             float2 pair = *reinterpret_cast<float2*>(own + i);
             reinterpret_cast<u32*>(queries + job * Q_STRIDE)[i / 2] = to_halves(pair.x, pair.y);
@@ -156,13 +169,16 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
     // The main loop has no registers to spare for these.
     if (threadIdx.x == 0) kept[0] = splits, kept[1] = first_head, kept[2] = count;
     __syncthreads();
-    if (item < end && item == newest) load_keys(item, page, 0), load_values(item, page, 0);
 
     // `most` and `total` are query g's. sums[4j + w] has columns 64j + 8g + 2w and the next, of queries 2t and 2t + 1.
     float sums[DIM / 16][4] = {}, most = LOWEST, total = 0.0f;
     const uint4* q = queries + min(g, count - 1) * Q_STRIDE + t;
     ROLLED for (; item < end; item += WARPS) {
+        // These share a scoreboard, so each would be waited for with the other wherever it stood.
         u32 next = item + WARPS, next_page = page_of(next);
+        load_keys(item, page, 0);
+        load_values(item, page, 0);
+        if (next < end) prefetch_item(next, next_page);
         float scores[2][4] = {};
         UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
             k.to_f16(r.keys.kind, lane_anew() % 4 * 8);
@@ -172,7 +188,6 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
                 UNROLL for (u32 n = 0; n < 2; n++) mma_f16(scores[n], {eight.z, eight.w}, {}, {k.pieces[n][i].z, k.pieces[n][i].w});
             }
             if (slice + 1 < SLICES) load_keys(item, page, slice + 1);
-            else if (next < end) load_keys(next, next_page, 0);
         }
 
         float s[4], highest = most;
@@ -203,7 +218,6 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
                 mma_f16(sums[slice * SLICE / 16 + n], column(0x5410), column(0x7632), weights);
             }
             if (slice + 1 < SLICES) load_values(item, page, slice + 1);
-            else if (next < end) load_values(next, next_page, 0);
         }
         page = next_page;
     }
@@ -222,7 +236,11 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
     auto finish = [&](u32 query, u32 at, const Partial& p) {
         u32 head = first_head + query, column = at / 64 * 64 + at % 32 * 2 + at / 32 % 2 * 4;
         float factor = a.normaliser(head, p.most, p.total), four[4] = {p.sums.x, p.sums.y, p.sums.z, p.sums.w};
-        UNROLL for (u32 i = 0; i < 4; i++) a.write(row, head, column + i, factor * four[i]);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            four[i] *= factor;
+            if (a.gate.data) four[i] *= sigmoid(a.gate.load(row, head * a.gate_stride + column + i));
+        }
+        UNROLL for (u32 i = 0; i < 4; i++) a.out.row(row)[head * DIM + column + i] = four[i];
     };
     u32 team = row * gridDim.x + blockIdx.x;
     auto published = [&](u32 split, u32 query) { return a.partials + ((team * a.splits + split) * QUERIES + query) * PARTIAL_STRIDE; };
@@ -239,12 +257,8 @@ attend_decode(Attention a, Rotation r, u32* arrivals, u32 least_items, u32 runs,
         *reinterpret_cast<float4*>(published(split, query) + at) = p.sums;
         if (at == 0) *reinterpret_cast<float2*>(published(split, query) + DIM) = {p.most, p.total};
     }
-    if (splits > 1) {
-        __threadfence();
-        __syncthreads();
-        if (threadIdx.x == 0) arrived = atomicInc(arrivals + team, splits - 1), __threadfence();
-        __syncthreads();
-        ROLLED for (u32 i = 4 * threadIdx.x; i < count * DIM && arrived == splits - 1; i += 4 * 32 * WARPS)
+    if (splits > 1 && arrives_last(arrivals + team, splits)) {
+        ROLLED for (u32 i = 4 * threadIdx.x; i < count * DIM; i += 4 * 32 * WARPS)
             finish(i / DIM, i % DIM, Partial::join<8>(splits, [&](u32 split) { return read_published(published(split, i / DIM), i % DIM); }));
     }
     ahead.fetch();

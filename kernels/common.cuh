@@ -19,12 +19,65 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 extern __shared__ uint4 dynamic_shared[];
 
+// Under dependent launch a kernel starts while the one before it runs. Until this call it may only prefetch and read
+// constants, and it never uses `__ldg`. The host takes the comment marks away for that variant of a module.
+INLINE void await_earlier_launches() {
+    asm volatile("//sm_90 griddepcontrol.wait;\n//sm_90 griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// What no kernel writes: a weight, or a word that the host has sent. The qualifier is the default one, and is spelt out
+// so that `tools/build-ptx check` can tell these loads from `__ldg`.
+INLINE u32 read_constant(const u32* at) {
+    u32 value;
+    asm("ld.global.nc.L1::evict_normal.u32 %0, [%1];" : "=r"(value) : "l"(at));
+    return value;
+}
+
+INLINE float read_constant(const float* at) { return __uint_as_float(read_constant(reinterpret_cast<const u32*>(at))); }
+
+INLINE float4 read_constant(const float4* at) {
+    float4 v;
+    asm("ld.global.nc.L1::evict_normal.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(at));
+    return v;
+}
+
+// What another block of this launch has written.
+INLINE float read_published(const float* at) {
+    float value;
+    asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(at) : "memory");
+    return value;
+}
+
+// Whether this is the last of `count` blocks to get here. If so, it may read what they have all written. `arrivals` is
+// zero before and after.
+INLINE bool arrives_last(u32* arrivals, u32 count) {
+    __shared__ u32 earlier;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        earlier = atomicInc(arrivals, count - 1);
+        __threadfence();
+    }
+    __syncthreads();
+    return earlier == count - 1;
+}
+
+// Asks for a range to be brought to the L2 cache, as one of `threads`. Unlike a load, it gives nothing to wait for, so
+// the assembler cannot make other loads wait for it by putting them on its scoreboard.
+INLINE void prefetch(const void* first, u32 bytes, u32 thread, u32 threads) {
+    ROLLED for (u32 at = 64 * thread; at < bytes; at += 64 * threads)
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(static_cast<const u8*>(first) + at));
+}
+
 // Columns of a row-major matrix. An absent view has no data.
 struct View {
     float* data;
     u32 stride, width;
 
     INLINE float* row(u32 index) const { return data + u64(index) * stride; }
+    // For a kernel that awaits earlier launches. Unlike `read`, it cannot move ahead of a store.
+    INLINE float load(u32 index, u32 column) const { return row(index)[column]; }
+    INLINE float load_or_zero(u32 index, u32 column) const { return data ? load(index, column) : 0.0f; }
     INLINE float read(u32 index, u32 column) const { return __ldg(row(index) + column); }
     INLINE float read_or_zero(u32 index, u32 column) const { return data ? read(index, column) : 0.0f; }
 };
@@ -47,6 +100,13 @@ struct Tile {
     // Where the step's words list the span's page table for each group.
     u32 tables;
 };
+
+INLINE Tile read_constant(const Tile* at) {
+    Tile tile;
+    UNROLL for (u32 i = 0; i < sizeof(Tile) / 4; i++)
+        reinterpret_cast<u32*>(&tile)[i] = read_constant(reinterpret_cast<const u32*>(at) + i);
+    return tile;
+}
 
 constexpr u32 NO_STATE = ~0u;
 
@@ -94,6 +154,13 @@ struct Ahead {
 INLINE u32 lane_id() { return threadIdx.x % 32; }
 INLINE u32 warp_id() { return threadIdx.x / 32; }
 INLINE float infinity() { return __uint_as_float(0x7F800000); }
+
+// The lane, asked for anew, so that what follows from it takes no registers throughout a loop.
+INLINE u32 lane_anew() {
+    u32 lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
 
 #define APPROXIMATE(name, instruction)                              \
     INLINE float name(float x) {                                    \
@@ -204,18 +271,22 @@ INLINE u32 ordered(float value) {
 }
 
 // Elements `at` to `at + 3` of `count`, with zeros beyond the end.
+template <bool CONSTANT>
 INLINE float4 read_four(const float* values, u32 at, u32 count) {
-    if (at + 4 <= count && u64(values) % 16 == 0) return __ldg(reinterpret_cast<const float4*>(values + at));
-    auto one = [&](u32 i) { return at + i < count ? __ldg(values + at + i) : 0.0f; };
+    const float4* four = reinterpret_cast<const float4*>(values + at);
+    if (at + 4 <= count && u64(values) % 16 == 0) return CONSTANT ? read_constant(four) : *four;
+    auto one = [&](u32 i) { return at + i >= count ? 0.0f : CONSTANT ? read_constant(values + at + i) : values[at + i]; };
     return {one(0), one(1), one(2), one(3)};
 }
 
 // Four of a row's elements with the norm's weights for them.
 struct Four {
-    float4 values, weights;
+    float4 values, weights = {1, 1, 1, 1};
 
-    INLINE Four(const float* row, u32 width, const Rms& norm, u32 at)
-        : values(read_four(row, at, width)), weights(norm.weight ? read_four(norm.weight, at, width) : float4{1, 1, 1, 1}) {}
+    INLINE Four(const float* row, u32 width, const Rms& norm, u32 at) {
+        values = read_four<false>(row, at, width);
+        if (norm.weight) weights = read_four<true>(norm.weight, at, width);
+    }
 
     // The caller applies the RMS, which `squares` gathers, later.
     INLINE float4 weighted(float& squares) const {

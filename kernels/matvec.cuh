@@ -1,9 +1,10 @@
 // Up to 8 rows of activations times a matrix, with the norm before it and the GLU or residual after it. Block row y
 // serves `rows` of them. With `route`, it serves choice y of all the rows' experts, and reads row y / share of x.
+// With `mix` too, the last of a row's choices to finish some columns adds them up.
 //
 // Speed is bound by reading the weights. Each multiprocessor has 1024 threads, in one block or two, and blocks have an
 // equal share of the row groups. Each block rounds its rows to int8 for itself, in shared memory, while its first
-// weights are on their way; that is cheaper than a launch. A warp then takes items of DEPTH slabs, all loaded before
+// weights are prefetched; that is cheaper than a launch. A warp then takes items of DEPTH slabs, all loaded before
 // any is used, and leaves each item's 8 sums for each row in shared memory, where they are added in a fixed order.
 //
 // Every row passes through the same instructions, and no sum's order depends on the launch's shape, so a row has the
@@ -105,13 +106,23 @@ struct Matvec {
         if constexpr (Unit::BYTES & 1) asm volatile("" : "+r"(unit.one));
     }
 
-    static INLINE void run(const Job& job, const View& x, const Rms& norm, const View& route, const Ahead& ahead) {
+    // The first 32 items of a block's slabs.
+    static INLINE void prefetch_start(const Matrix& m, u32 first_slab, u32 groups) {
+        constexpr u32 SLAB_BYTES = 32 * Unit::BYTES, HEADERS_BYTES = 8 * Unit::HEADER_BYTES;
+        u32 slabs = min(groups * m.steps, 32 * DEPTH);
+        prefetch(m.slabs + u64(first_slab) * SLAB_BYTES, slabs * SLAB_BYTES, threadIdx.x, blockDim.x);
+        prefetch(m.headers + u64(first_slab / 2) * HEADERS_BYTES, slabs / 2 * HEADERS_BYTES, threadIdx.x, blockDim.x);
+    }
+
+    static INLINE void run(const Job& job, const View& x, const Rms& norm, const View& route, const Mix& mix,
+                           const Ahead& ahead) {
         const auto& [m, o, d] = job;
         u32 lane = lane_id(), warps = blockDim.x / 32, token = blockIdx.y * d.rows, expert = 0, chunks = d.chunks;
         u32 input = token;
         if (route.data) {
             u32 top_k = route.width / 2;
-            expert = int(route.read(token / top_k, token % top_k));
+            await_earlier_launches();
+            expert = int(route.load(token / top_k, token % top_k));
             input = token / d.share;
         }
         u32 block = blockIdx.x - d.first_block, first = block * d.each + min(block, d.longer) << m.paired;
@@ -140,14 +151,14 @@ struct Matvec {
             }
         };
 
-        // The first activations are asked for ahead of the weights, so that they do not queue behind them.
+        prefetch_start(m, first_slab, groups);
+        await_earlier_launches();
         Turns slabs(d.rows, m.steps);
         auto read = [&] {
             bool real = slabs.remain() && token + slabs.row < d.all_rows;
             return Four(x.row(input + slabs.row), real ? x.width : 0, norm, slabs.piece * SLAB_COLUMNS + 4 * lane);
         };
         Four four = read();
-        load();
         while (slabs.remain()) {
             float own_squares = 0.0f;
             float4 values = four.weighted(own_squares);
@@ -159,6 +170,7 @@ struct Matvec {
             own_squares = warp_sum(own_squares);
             if (lane == 0) squares[slab] = own_squares;
         }
+        load();
         __syncthreads();
 
         while (group < groups) {
@@ -211,5 +223,9 @@ struct Matvec {
             }
             column.write(m, o, token + runs.row, prior, factor * sum, factor * up_sum);
         }
+        if (!mix.arrivals) return;
+        u32 top_k = route.width / 2, row = token / top_k;
+        if (!arrives_last(mix.arrivals + row * gridDim.x + blockIdx.x, top_k)) return;
+        ROLLED for (u32 index = begin + threadIdx.x; index < end; index += blockDim.x) mix.write(o.out, route, row, index);
     }
 };

@@ -13,6 +13,24 @@ INLINE void mma_f16(float (&sums)[4], uint2 upper, uint2 lower, uint2 b) {
         : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
 }
 
+// Four such products, summed in f16, which a GeForce card does twice as fast, and then added to `sums`.
+INLINE void mma_through_f16(float (&sums)[4], const uint2 (&upper)[4], const uint2 (&lower)[4], const uint4 (&b)[2]) {
+#define MMA "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {p,q}, "
+#define A(j) "r"(upper[j].x), "r"(lower[j].x), "r"(upper[j].y), "r"(lower[j].y)
+    asm("{.reg .b32 p, q; .reg .b16 low, high; .reg .f32 part; mov.b32 p, 0;"
+        MMA "{%4,%5,%6,%7}, {%20,%21}, {p,p};"
+        MMA "{%8,%9,%10,%11}, {%22,%23}, {p,q};"
+        MMA "{%12,%13,%14,%15}, {%24,%25}, {p,q};"
+        MMA "{%16,%17,%18,%19}, {%26,%27}, {p,q};"
+        "mov.b32 {low,high}, p; cvt.f32.f16 part, low; add.f32 %0, %0, part; cvt.f32.f16 part, high; add.f32 %1, %1, part;"
+        "mov.b32 {low,high}, q; cvt.f32.f16 part, low; add.f32 %2, %2, part; cvt.f32.f16 part, high; add.f32 %3, %3, part;}"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : A(0), A(1), A(2), A(3),
+          "r"(b[0].x), "r"(b[0].y), "r"(b[0].z), "r"(b[0].w), "r"(b[1].x), "r"(b[1].y), "r"(b[1].z), "r"(b[1].w));
+#undef A
+#undef MMA
+}
+
 // The tensor core would cut the low bits off, which biases long sums.
 INLINE float round_tf32(float value) {
     u32 bits;

@@ -26,8 +26,8 @@ struct Column {
         auto read = [&](const float* rows, float& own, float& up) {
             if (!rows) return;
             rows += expert * m.groups * 8 + row;
-            own = __ldg(rows);
-            if (m.paired) up = __ldg(rows + 8);
+            own = read_constant(rows);
+            if (m.paired) up = read_constant(rows + 8);
         };
         read(m.bias, bias, up_bias);
         read(m.scales, scale, up_scale);
@@ -35,12 +35,40 @@ struct Column {
 
     INLINE Prior prior(const Matrix& m, const Output& o, u32 token) const {
         bool gate_is_done = o.glu.linear != 0.0f && !m.paired;
-        return {o.residual.read_or_zero(token, index), gate_is_done ? o.out.row(token)[index] : 0.0f};
+        return {o.residual.load_or_zero(token, index), gate_is_done ? o.out.row(token)[index] : 0.0f};
     }
 
     INLINE void write(const Matrix& m, const Output& o, u32 token, Prior prior, float sum, float up_sum) const {
         float y = scale * sum + bias;
         if (o.glu.linear != 0.0f) y = o.glu(m.paired ? y : prior.gate, m.paired ? up_scale * up_sum + up_bias : y);
         o.out.row(token)[index] = prior.residual + o.scale * y;
+    }
+};
+
+// out = residual + shared * sigmoid(gate) + scale * the weighted sum of a row's experts' results. `shared` is a shared
+// expert's result, where it has a gate.
+struct Mix {
+    View out, residual, shared, gate;
+    // In `matvec`, a counter for each row and block.
+    u32* arrivals;
+    float scale;
+    u32 unused;
+
+    // `results` has a row for each choice.
+    INLINE void write(const View& results, const View& route, u32 row, u32 column) const {
+        constexpr u32 BATCH = 8;
+        u32 top_k = route.width / 2;
+        float base = residual.load_or_zero(row, column), sum = 0.0f;
+        if (shared.data) base = fmaf(shared.load(row, column), sigmoid(gate.load(row, 0)), base);
+        ROLLED for (u32 first = 0; first < top_k; first += BATCH) {
+            float weights[BATCH], values[BATCH];
+            UNROLL for (u32 i = 0; i < BATCH; i++) {
+                u32 choice = min(first + i, top_k - 1);
+                weights[i] = route.load(row, top_k + choice);
+                values[i] = read_published(results.row(row * top_k + choice) + column);
+            }
+            UNROLL for (u32 i = 0; i < BATCH; i++) sum = first + i < top_k ? fmaf(weights[i], values[i], sum) : sum;
+        }
+        out.row(row)[column] = fmaf(scale, sum, base);
     }
 };

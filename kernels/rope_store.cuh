@@ -28,6 +28,15 @@ INLINE u32 to_bf16(float value) {
     return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+// With COMMON, other blocks of the launch may store the same value there.
+template <bool COMMON, class T>
+INLINE void put(T* at, u32 value) {
+    if constexpr (!COMMON) *at = value;
+    else if constexpr (sizeof(T) == 1) asm volatile("st.relaxed.gpu.global.u8 [%0], %1;" :: "l"(at), "r"(value) : "memory");
+    else asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" :: "l"(at), "r"(value) : "memory");
+}
+
+template <bool COMMON>
 INLINE void store(const Cells& cells, u32 place, u32 head, u32 dim, const float* values) {
     u8* start = cells.head(place / PAGE_CELLS, head);
     u32 first = place % PAGE_CELLS * dim, kind = cells.kind;
@@ -40,20 +49,20 @@ INLINE void store(const Cells& cells, u32 place, u32 head, u32 dim, const float*
             ROLLED for (u32 i = 0; i < 32; i++) extreme = fabsf(block[i]) > fabsf(extreme) ? block[i] : extreme;
             float scale = -0.125f * extreme, inverse = scale != 0.0f ? 1.0f / scale : 0.0f;
             auto code = [&](u32 i) { return min(int(__fmul_rn(block[i], inverse) + 8.5f), 15); };
-            start[first / 2 + byte] = code(byte % 16) | code(byte % 16 + 16) << 4;
-            if (byte % 16 == 0) scales[first / 32 + byte / 16] = to_halves(scale, 0.0f);
+            put<COMMON>(start + first / 2 + byte, code(byte % 16) | code(byte % 16 + 16) << 4);
+            if (byte % 16 == 0) put<COMMON>(scales + first / 32 + byte / 16, to_halves(scale, 0.0f));
         }
         return;
     }
     ROLLED for (u32 i = lane_id(); i < dim; i += 32) {
         float value = values[i];
         if (!has_scales(kind)) {
-            reinterpret_cast<u16*>(start)[first + i] = kind == CELL_F16 ? to_halves(value, 0.0f) : to_bf16(value);
+            put<COMMON>(reinterpret_cast<u16*>(start) + first + i, kind == CELL_F16 ? to_halves(value, 0.0f) : to_bf16(value));
             continue;
         }
         float scale = warp_max(fabsf(value)) / 127.0f;
-        start[first + i] = __float2int_rn(scale > 0.0f ? value / scale : 0.0f);
-        if (lane_id() == 0) scales[(first + i) / 32] = to_halves(scale, 0.0f);
+        put<COMMON>(start + first + i, __float2int_rn(scale > 0.0f ? value / scale : 0.0f));
+        if (lane_id() == 0) put<COMMON>(scales + (first + i) / 32, to_halves(scale, 0.0f));
     }
 }
 
@@ -63,35 +72,37 @@ struct Rotation {
     Rope rope;
     // A row's place is its page * PAGE_CELLS + its cell in the page.
     const u32 *positions, *places;
+    // If present, it says for each pair which of several lists of positions turns it.
+    const float* axes;
     Cells keys, values;
 
     enum Of { Q, K, V };
 
     // Leaves the head in `x`, normalised and rotated. One of K or V also goes to the row's cell.
-    // With `axes`, each pair takes its position from one of several lists of `rows`.
-    INLINE void apply(Of of, u32 row, u32 head, u32 dim, float* x, const float* axes = nullptr, u32 rows = 0) const {
+    template <bool COMMON>
+    INLINE void apply(Of of, u32 row, u32 rows, u32 head, u32 dim, float* x) const {
         Heads own = q;
         if (of == K) own = k;
         if (of == V) own = v;
-        u32 lane = lane_id(), place = __ldg(places + row), pairs = of == V ? 0 : rope.pairs;
-        float position = float(__ldg(positions + row)), squares = 0.0f;
+        u32 lane = lane_id(), place = read_constant(places + row), pairs = of == V ? 0 : rope.pairs;
+        float position = float(read_constant(positions + row)), squares = 0.0f;
         for (u32 i = lane; i < dim; i += 32) {
-            x[i] = own.from.read(row, head * own.stride + i);
+            x[i] = own.from.load(row, head * own.stride + i);
             squares += x[i] * x[i];
         }
         if (own.norm.weight) {
             float factor = inverse_rms(warp_sum(squares), dim, own.norm.eps);
-            for (u32 i = lane; i < dim; i += 32) x[i] *= factor * __ldg(own.norm.weight + i);
+            for (u32 i = lane; i < dim; i += 32) x[i] *= factor * read_constant(own.norm.weight + i);
         }
         if (of == Q && rope.period) {
-            float factor = 1.0f + rope.slope / LOG2_E * fast_log2(float(1 + __ldg(positions + row) / rope.period));
+            float factor = 1.0f + rope.slope / LOG2_E * fast_log2(float(1 + read_constant(positions + row) / rope.period));
             ROLLED for (u32 i = lane; i < dim; i += 32) x[i] *= factor;
         }
         __syncwarp();
         _Pragma("unroll 2") for (u32 pair = lane; pair < pairs; pair += 32) {
             u32 i = rope.adjacent ? 2 * pair : pair, j = i + (rope.adjacent ? 1 : pairs);
-            if (axes) position = float(__ldg(positions + int(__ldg(axes + pair)) * rows + row));
-            float angle = within_a_turn(__fmul_rn(position, __ldg(rope.frequencies + pair)));
+            if (axes) position = float(read_constant(positions + int(read_constant(axes + pair)) * rows + row));
+            float angle = within_a_turn(__fmul_rn(position, read_constant(rope.frequencies + pair)));
             float sine = rope.magnitude * fast_sin(angle), cosine = rope.magnitude * fast_cos(angle), a = x[i], b = x[j];
             // Two kernels must give the same bits here, so the assembler has no choice of which product to fuse.
             x[i] = fmaf(a, cosine, -__fmul_rn(b, sine));
@@ -100,6 +111,6 @@ struct Rotation {
         __syncwarp();
         Cells cells = keys;
         if (of == V) cells = values;
-        if (of != Q) store(cells, place, head, dim, x);
+        if (of != Q) store<COMMON>(cells, place, head, dim, x);
     }
 };

@@ -2,7 +2,8 @@
 // to N. Lines never mix, so they are divided freely among threads.
 //
 // `scan_rows` takes one row after another: decode, and all of Mamba, whose decay differs for every element. It is bound
-// by reading and writing the state. `scan_channels` does the same for a DeltaNet whose channels each have their decay.
+// by reading and writing the state. `conv_scan` does the same with the convolution before it and the norm after it, and
+// `scan_channels` for a DeltaNet whose channels each have their decay.
 //
 // Mamba-2 and DeltaNet prefill in chunks of 32 rows. With G the running sum of log-decays in a chunk, both are
 //     out_i = exp(G_i) S q_i + sum over j <= i of M_ij u_j,    M_ij = exp(G_i - G_j) q_i . k_j
@@ -15,7 +16,7 @@
 // module scan_64: N=64
 // module scan_128: N=128
 // module scan_256: N=256
-#include "activation.cuh"
+#include "conv.cuh"
 #include "mma.cuh"
 
 enum Kind : u32 { MAMBA, MAMBA2, DELTA_NET };
@@ -33,9 +34,10 @@ struct Scan {
     float floor;
 
     INLINE u32 group_of(u32 head) const { return tiled_groups ? head % groups : head / (heads / groups); }
+    INLINE u32 head_of(u32 group, u32 index) const { return tiled_groups ? index * groups + group : group * (heads / groups) + index; }
     INLINE bool leads_group(u32 head) const { return tiled_groups ? head < groups : head % (heads / groups) == 0; }
 
-    INLINE float biased(u32 row, u32 column) const { return dt.read(row, column) + __ldg(dt_bias + column); }
+    INLINE float biased(u32 row, u32 column) const { return dt.load(row, column) + read_constant(dt_bias + column); }
     INLINE float delta(u32 row, u32 head) const { return softplus(biased(row, head)); }
 
     // What DeltaNet multiplies k and q by, given their sums of squares.
@@ -43,28 +45,30 @@ struct Scan {
     INLINE float q_factor(float squares) const { return fast_rsqrt((squares + eps) * float(state_dim)); }
 };
 
-// Block x takes a span by its first tile. Half a warp takes a line.
-KERNEL(256) scan_rows(Scan s) {
+// A block takes so many lines, and half a warp one of them.
+constexpr u32 LINES = 16;
+
+// `inputs` gives x for a row and a line, and b and c for a row, a group and a column of the state.
+template <class Inputs>
+INLINE void scan_line(const Scan& s, const Tile& tile, Inputs inputs) {
     constexpr u32 EACH = N / 16;
-    Tile tile = s.tiles[blockIdx.x];
-    if (tile.rows_before > 0) return;
-    u32 wanted = (blockIdx.y * blockDim.x + threadIdx.x) / 16, first = threadIdx.x % 16;
+    u32 wanted = blockIdx.y * LINES + threadIdx.x / 16, first = threadIdx.x % 16;
     bool real = wanted < s.x.width;
-    u32 line = real ? wanted : 0, head = line / s.head_dim, column = s.group_of(head) * s.state_dim + first;
+    u32 line = real ? wanted : 0, head = line / s.head_dim, group = s.group_of(head);
     u32 at = line * s.state_dim + first;
     auto exists = [&](u32 i) { return 16 * i < s.state_dim; };
 
-    float state[EACH], rates[EACH], skip = s.skip ? s.skip[head] : 0.0f;
+    float state[EACH], rates[EACH], skip = s.skip ? read_constant(s.skip + head) : 0.0f;
     UNROLL for (u32 i = 0; i < EACH; i++) {
         state[i] = real && exists(i) && tile.state_from != NO_STATE ? s.states.in(tile.state_from)[at + 16 * i] : 0.0f;
-        rates[i] = __ldg(s.a + (s.kind == MAMBA && exists(i) ? at + 16 * i : head)) * LOG2_E;
+        rates[i] = read_constant(s.a + (s.kind == MAMBA && exists(i) ? at + 16 * i : head)) * LOG2_E;
     }
     ROLLED for (u32 row = tile.first_row; row < tile.first_row + tile.span_rows; row++) {
-        float x = s.x.read(row, line), delta = s.delta(row, head), extra = s.extra.read_or_zero(row, head);
+        float x = inputs.x(row, line), delta = s.delta(row, head), extra = s.extra.load_or_zero(row, head);
         float b[EACH], c[EACH], u = delta * x, y = 0.0f, y_factor = 1.0f;
         UNROLL for (u32 i = 0; i < EACH; i++) {
-            b[i] = exists(i) ? s.b.read(row, column + 16 * i) : 0.0f;
-            c[i] = exists(i) ? s.c.read(row, column + 16 * i) : 0.0f;
+            b[i] = exists(i) ? inputs.b(row, group, first + 16 * i) : 0.0f;
+            c[i] = exists(i) ? inputs.c(row, group, first + 16 * i) : 0.0f;
             state[i] *= fast_exp2(delta * rates[i]);
         }
         if (s.kind == DELTA_NET) {
@@ -133,6 +137,84 @@ KERNEL(256) scan_channels(Scan s) {
         __syncthreads();
     }
     UNROLL for (u32 i = 0; i < EACH; i++) if (real && exists(i)) s.states.in(tile.state_to)[at + 16 * i] = state[i];
+}
+
+struct GlobalInputs {
+    const Scan& s;
+
+    INLINE float x(u32 row, u32 line) const { return s.x.read(row, line); }
+    INLINE float b(u32 row, u32 group, u32 column) const { return s.b.read(row, group * s.state_dim + column); }
+    INLINE float c(u32 row, u32 group, u32 column) const { return s.c.read(row, group * s.state_dim + column); }
+};
+
+// Block x takes a span by its first tile.
+KERNEL(16 * LINES) scan_rows(Scan s) {
+    Tile tile = s.tiles[blockIdx.x];
+    if (tile.rows_before == 0) scan_line(s, tile, GlobalInputs{s});
+}
+
+constexpr u32 NARROW_ROWS = 8;
+
+// For each row: the b and c of a block's group, and the x of its lines.
+struct SharedInputs {
+    float (*rows)[2 * N + LINES];
+    u32 first_row, state_dim;
+
+    INLINE float x(u32 row, u32 line) const { return rows[row - first_row][2 * state_dim + line % LINES]; }
+    INLINE float b(u32 row, u32, u32 column) const { return rows[row - first_row][column]; }
+    INLINE float c(u32 row, u32, u32 column) const { return rows[row - first_row][state_dim + column]; }
+};
+
+// out = rms(a head of the scan's output) * silu(gate), unless the norm is absent.
+struct HeadNorm {
+    Rms rms;
+    View gate, out;
+
+    // A warp takes a head of up to 256 lines.
+    INLINE void apply(const Scan& s, u32 row, u32 head) const {
+        float values[8], squares = 0.0f;
+        u32 first = head * s.head_dim + lane_id();
+        auto exists = [&](u32 i) { return lane_id() + 32 * i < s.head_dim; };
+        UNROLL for (u32 i = 0; i < 8; i++) values[i] = exists(i) ? read_published(s.out.row(row) + first + 32 * i) : 0.0f;
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            squares += values[i] * values[i];
+            if (exists(i)) values[i] *= read_constant(rms.weight + first + 32 * i) * silu(gate.load(row, first + 32 * i));
+        }
+        float factor = inverse_rms(warp_sum(squares), s.head_dim, rms.eps);
+        UNROLL for (u32 i = 0; i < 8; i++)
+            if (exists(i)) out.row(row)[first + 32 * i] = factor * values[i];
+    }
+};
+
+// Block x takes a span of up to 8 rows, and y some lines of one head. It convolves the channels that it needs, which
+// start at `x_at`, `b_at` and `c_at`; a ninth warp makes that one turn for a state of 128. A group's blocks all read the
+// old state of its b and c, so the last of them to finish writes the new one. It also normalises the group's heads.
+KERNEL(16 * LINES + 32) conv_scan(Scan s, Convolution conv, HeadNorm norm, u32* arrivals, u32 x_at, u32 b_at, u32 c_at) {
+    __shared__ float convolved[NARROW_ROWS][2 * N + LINES];
+    Tile tile = read_constant(s.tiles + blockIdx.x);
+    u32 first_line = blockIdx.y * LINES, group = s.group_of(first_line / s.head_dim), common = 2 * s.state_dim;
+    auto channel = [&](u32 i) {
+        if (i >= common) return x_at + first_line + i - common;
+        return group * s.state_dim + (i < s.state_dim ? b_at + i : c_at + i - s.state_dim);
+    };
+    if (tile.state_from != NO_STATE)
+        prefetch(s.states.in(tile.state_from) + first_line * s.state_dim, 4 * LINES * s.state_dim, threadIdx.x, blockDim.x);
+    await_earlier_launches();
+
+    ROLLED for (u32 i = threadIdx.x; i < common + LINES; i += blockDim.x) {
+        Window<8> window(conv, tile, channel(i));
+        ROLLED for (u32 row = 0; row < tile.rows; row++)
+            convolved[row][i] = window.slide(conv.x.load(tile.first_row + row, channel(i)), conv.activation);
+    }
+    __syncthreads();
+    if (threadIdx.x < 16 * LINES) scan_line(s, tile, SharedInputs{convolved, tile.first_row, s.state_dim});
+    else if (lane_id() < LINES) conv.save(tile, channel(common + lane_id()));
+
+    u32 heads = s.heads / s.groups;
+    if (!arrives_last(arrivals + blockIdx.x * s.groups + group, heads * s.head_dim / LINES)) return;
+    ROLLED for (u32 job = warp_id(); job < tile.rows * heads && norm.rms.weight; job += blockDim.x / 32)
+        norm.apply(s, tile.first_row + job / heads, s.head_of(group, job % heads));
+    ROLLED for (u32 i = threadIdx.x; i < common; i += blockDim.x) conv.save(tile, channel(i));
 }
 
 constexpr u32 CHUNK = 32;

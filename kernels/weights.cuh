@@ -47,7 +47,7 @@ INLINE void stream(const u8* from, u32* to) {
 // the unit. A weight is scale * (code - ZERO) - min.
 template <u32 SIZE, u32 HEADER = 0>
 struct Record {
-    static constexpr u32 BYTES = SIZE, ZERO = 0;
+    static constexpr u32 BYTES = SIZE, HEADER_BYTES = HEADER, ZERO = 0;
     static constexpr bool FLOAT = SIZE >= 64, SIGNED = false, HAS_MIN = false, TWO_SCALES = false;
 
     u32 words[SIZE / 4], two, one, header;
@@ -240,7 +240,7 @@ struct Q2_0 : Record<10> {
 
 // A lattice point of -1, 0 and 1, shifted by an eighth, in eighths and plus 9.
 INLINE u32 shifted_point(const Matrix& m, u32 index, u32 j, bool negative) {
-    u32 point = ((__ldg(m.grid + 2 * index + j % 2) & 0x03030303) + 0x01010101) & 0x03030303;
+    u32 point = ((read_constant(m.grid + 2 * index + j % 2) & 0x03030303) + 0x01010101) & 0x03030303;
     return 8 * point + (negative ? 0 : 0x02020202);
 }
 
@@ -262,7 +262,7 @@ struct IQ1_M : Record<7, 2> {
 
 // Word j from a lattice of eight magnitudes a point.
 INLINE u32 signed_point(const Matrix& m, u32 index, u32 j, u32 signs) {
-    return with_signs(__ldg(m.grid + 2 * index + j % 2), signs >> j % 2 * 4);
+    return with_signs(read_constant(m.grid + 2 * index + j % 2), signs >> j % 2 * 4);
 }
 
 struct IQ2_XXS : Record<8, 2> {
@@ -290,7 +290,7 @@ struct IQ3_XXS : Record<12, 2> {
     static constexpr bool SIGNED = true;
     CODES {
         u32 signs = eight_signs(bits(words[2], j / 2 * 7, 7));
-        return with_signs(__ldg(m.grid + bits(words[j / 4], j % 4 * 8, 8)), signs >> j % 2 * 4);
+        return with_signs(read_constant(m.grid + bits(words[j / 4], j % 4 * 8, 8)), signs >> j % 2 * 4);
     }
     SCALE { return 0.25f * times_d(2 * (words[2] >> 28) + 1); }
 };
@@ -298,7 +298,7 @@ struct IQ3_XXS : Record<12, 2> {
 struct IQ3_S : Record<14, 2> {
     static constexpr bool SIGNED = true;
     CODES {
-        return with_signs(__ldg(m.grid + (bits(words[j / 4], j % 4 * 8, 8) | bits(two, j, 1) << 8)), words[2] >> 4 * j);
+        return with_signs(read_constant(m.grid + (bits(words[j / 4], j % 4 * 8, 8) | bits(two, j, 1) << 8)), words[2] >> 4 * j);
     }
     SCALE { return times_d(two >> 8); }
 };

@@ -12,8 +12,8 @@ pub fn is_recurrence(op: &Op) -> bool {
     op.kind.is_recurrence()
 }
 
-/// `None` for a program without recurrent state. `is_fused` is as for [`Plan::with_fusions`].
-pub fn plan(program: &Program, limits: &Limits, is_fused: impl Fn(usize) -> bool) -> Option<Plan> {
+/// `None` for a program without recurrent state. `latest` is as for [`Plan::with_fusions`].
+pub fn plan(program: &Program, limits: &Limits, latest: impl Fn(usize) -> usize) -> Option<Plan> {
     if program.cache.states.is_empty() {
         return None;
     }
@@ -21,7 +21,7 @@ pub fn plan(program: &Program, limits: &Limits, is_fused: impl Fn(usize) -> bool
     let buffers = |op: &Op| op.kind.inputs().into_iter().map(|view| view.buffer).chain([op.out]);
     let lasting: Vec<_> = program.ops.iter().filter(|op| is_recurrence(op)).flat_map(buffers).collect();
     let [rows, outputs] = [limits.max_rows, limits.max_outputs].map(|most| most.min(MOST_KEPT_ROWS));
-    Some(Plan::with_lasting(program, rows, outputs, is_fused, &lasting))
+    Some(Plan::with_lasting(program, rows, outputs, latest, &lasting))
 }
 
 /// The spans of the last step that can be rewound, by their index in it.

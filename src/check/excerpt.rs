@@ -11,14 +11,16 @@ use crate::quant::{self, DType};
 /// A product's rows, biases and residual repeat after this many. It is a prime, so that no tile's size divides it.
 pub const PERIOD: usize = 131;
 
-/// One op, or those that are checked together: attention with the stores before it, or a router and its experts.
+/// One op, or those that are checked together: attention with the stores before it, or what a backend may run as one.
 #[derive(Clone)]
 pub struct Excerpt {
     pub ops: Vec<Op>,
     /// The width of each buffer that they read.
     strides: HashMap<BufferId, usize>,
-    /// Holds only their own layers or state.
+    /// Holds only their own layers or states.
     pub cache: CacheSpec,
+    /// Whether they all run on every row. Otherwise the last ones may run on the output rows.
+    stays_together: bool,
 }
 
 /// One of each kind and shape, in the program's order.
@@ -41,6 +43,30 @@ pub fn excerpts(program: &Program) -> Vec<Excerpt> {
     all.filter(|excerpt| seen.insert(excerpt.shape())).collect()
 }
 
+/// The longer runs of ops that a GPU may fuse: from a convolution to the norm of its scan, and from a shared expert or an
+/// F32 router to the experts. A router of another type is rounded, and may then rightly choose other experts.
+pub fn fused_excerpts(program: &Program) -> Vec<Excerpt> {
+    use OpKind::*;
+    let ops: Vec<&Op> = program.ops.iter().filter(|op| !matches!(op.kind, GatherRows(_))).collect();
+    let run_from = |at: usize| match ops[at..].iter().take(3).map(|op| &op.kind).collect::<Vec<_>>()[..] {
+        [Conv(_), Scan(_), Norm(_)] => Some(at..at + 3),
+        [Conv(_), Scan(_), ..] => Some(at..at + 2),
+        [Matmul(router), Route(_), Experts(_)] if router.parts[0].weight.dtype == DType::F32 => {
+            let is_shared = |op: &&&Op| {
+                op.out != router.x.buffer
+                    && matches!(op.kind, Matmul(_) | Elementwise(crate::program::Elementwise::GatedAdd { .. }))
+            };
+            Some(at - ops[..at].iter().rev().take_while(is_shared).count()..at + 3)
+        }
+        _ => None,
+    };
+    let mut seen = HashSet::new();
+    let all = (0..ops.len())
+        .filter_map(run_from)
+        .map(|run| Excerpt { stays_together: true, ..Excerpt::new(program, &ops[run]) });
+    all.filter(|excerpt| seen.insert(excerpt.shape())).collect()
+}
+
 impl Excerpt {
     fn new(program: &Program, ops: &[&Op]) -> Self {
         let mut ops: Vec<Op> = ops.iter().map(|&op| op.clone()).collect();
@@ -57,12 +83,13 @@ impl Excerpt {
                 });
             }
             if let Some(index) = op.kind.state_mut() {
-                cache.states = vec![program.cache.states[std::mem::take(index)]];
+                let own = std::mem::replace(index, cache.states.len());
+                cache.states.push(program.cache.states[own]);
             }
         }
         let views = ops.iter().flat_map(|op| op.kind.inputs());
         let strides = views.map(|view| (view.buffer, program.buffer(view.buffer).width)).collect();
-        Self { ops, strides, cache }
+        Self { ops, strides, cache, stays_together: false }
     }
 
     pub fn last(&self) -> &OpKind {
@@ -117,14 +144,15 @@ impl Excerpt {
             _ if weights.is_empty() => width.to_string(),
             _ => weights.join(" and "),
         };
-        format!("{} {sizes}", op.name())
+        let before = if self.stays_together { format!(", from {}", self.ops[0].kind.name()) } else { String::new() };
+        format!("{} {sizes}{before}", op.name())
     }
 
     /// Adds random inputs and all ops but the last to a program, and gives back the last.
     pub fn copy_into(&self, r: &mut Random) -> OpKind {
         let add_layer = |&layer: &KvLayer| r.ops.add_layer(self.cache.groups[layer.group].window(), layer);
         let layers: Vec<usize> = self.cache.layers.iter().map(add_layer).collect();
-        let state = self.cache.states.first().map(|&floats| r.ops.state(floats));
+        let states: Vec<usize> = self.cache.states.iter().map(|&floats| r.ops.state(floats)).collect();
         let mut outputs: HashMap<BufferId, BufferId> = HashMap::new();
         let copy = |r: &mut Random, op: &Op, outputs: &HashMap<BufferId, BufferId>| {
             let mut kind = op.kind.clone();
@@ -139,8 +167,8 @@ impl Excerpt {
             for index in kind.layers_mut() {
                 *index = layers[*index];
             }
-            if let Some((index, state)) = kind.state_mut().zip(state) {
-                *index = state;
+            if let Some(index) = kind.state_mut() {
+                *index = states[*index];
             }
             if let Some((view, end)) = indices(&mut kind) {
                 *view = r.indices(view.width, end);
@@ -153,7 +181,8 @@ impl Excerpt {
             let kind = copy(r, op, &outputs);
             outputs.insert(op.out, r.ops.push(kind).buffer);
         }
-        copy(r, last, &outputs)
+        let last = copy(r, last, &outputs);
+        if self.stays_together { OpKind::GatherRows(r.ops.push(last)) } else { last }
     }
 }
 

@@ -18,17 +18,17 @@ impl Plan {
     /// An op's output never overlaps a buffer that it or a later op reads. Inputs have their room from the start of a
     /// step, and outputs keep theirs to its end.
     pub fn new(program: &Program, max_rows: usize, max_outputs: usize) -> Self {
-        Self::with_fusions(program, max_rows, max_outputs, |_| false)
+        Self::with_fusions(program, max_rows, max_outputs, |index| index)
     }
 
-    /// As [`Self::new`], for a backend that may run the ops whose index `is_fused` inside the op after them.
+    /// As [`Self::new`], for a backend that may put an op off until the op whose index `latest` gives for it.
     pub fn with_fusions(
         program: &Program,
         max_rows: usize,
         max_outputs: usize,
-        is_fused: impl Fn(usize) -> bool,
+        latest: impl Fn(usize) -> usize,
     ) -> Self {
-        Self::with_lasting(program, max_rows, max_outputs, is_fused, &[])
+        Self::with_lasting(program, max_rows, max_outputs, latest, &[])
     }
 
     /// As [`Self::with_fusions`], where these buffers too keep their room to the end of a step.
@@ -36,13 +36,13 @@ impl Plan {
         program: &Program,
         max_rows: usize,
         max_outputs: usize,
-        is_fused: impl Fn(usize) -> bool,
+        latest: impl Fn(usize) -> usize,
         lasting: &[BufferId],
     ) -> Self {
         let mut last_read = vec![0; program.buffers.len()];
         for (index, op) in program.ops.iter().enumerate() {
             for view in op.kind.inputs() {
-                last_read[view.buffer.0] = index + usize::from(is_fused(index));
+                last_read[view.buffer.0] = latest(index).max(last_read[view.buffer.0]);
             }
         }
         for output in

@@ -30,6 +30,18 @@ fn cuda_failures_name_their_cause_and_a_remedy() {
     }
 }
 
+#[test]
+fn hoppers_paths_are_refused_on_cards_that_lack_them() {
+    for (card, tuning, words) in [
+        ("rtx4090", "dependent_launch=1", "9.0 or later"),
+        ("rtx4090", "wgmma=1", "has 8.9"),
+        ("rtx5090", "wgmma=1", "has 12.0"),
+    ] {
+        let error = refusal(&mut decode("cuda", &[("PTXSIM_CARD", card), ("SEGNO_CUDA_TUNING", tuning)], &[]));
+        assert!(error.contains("SEGNO_CUDA_TUNING") && error.contains(words), "{error}");
+    }
+}
+
 /// A folder in which a kernel starts with one more instruction.
 fn changed_ptx(module: &str, kernel: &str, instruction: &str) -> tempfile::TempDir {
     let packed = std::fs::read(format!("{}/kernels/ptx/{module}.ptx.gz", env!("CARGO_MANIFEST_DIR"))).unwrap();

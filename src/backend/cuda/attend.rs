@@ -36,42 +36,16 @@ fn reach(op: &Attend) -> u32 {
     op.reach.unwrap_or(UNBOUNDED).min(UNBOUNDED) as u32
 }
 
-/// For each op, whether it is a rotation that `attend_decode` can do for the attention after it.
-pub fn fusable(program: &Program) -> Vec<bool> {
-    let mut readers = vec![0; program.buffers.len()];
-    program.ops.iter().flat_map(|op| op.kind.inputs()).for_each(|view| readers[view.buffer.0] += 1);
-    let fuses = |pair: &[Op]| match (&pair[0].kind, &pair[1].kind) {
-        (OpKind::RopeStore(rope), OpKind::Attend(attend @ Attend { sparse: None, .. })) => {
-            let same = (pair[0].out, rope.layer, rope.heads) == (attend.q.buffer, attend.layer, attend.heads);
-            let layer = program.cache.layers[rope.layer];
-            // More queries take several blocks, which would all write the newest cell while the others read it.
-            let one_writer = rope.store.is_none() || rope.heads / layer.kv_heads <= DECODE_QUERIES;
-            same && one_writer && readers[pair[0].out.0] == 1 && rope.rope.axes.is_none() && decoder(layer).is_some()
-        }
-        _ => false,
-    };
-    program.ops.windows(2).map(fuses).chain([false]).collect()
-}
-
 impl Lowering<'_> {
-    /// Whether this step leaves the op at `index` to the `attend_decode` after it.
-    fn is_fused(&self, index: usize) -> bool {
-        self.shape.only_decodes() && self.layout.fusable[index] && index + 1 < self.shape.ops
-    }
-
     pub fn rope_store(&mut self, op: &RopeStore) -> Result<()> {
-        if self.is_fused(self.index) {
-            return Ok(());
-        }
         let (rotation, head_dim) = (self.rotation(op)?, self.layout.program.cache.layers[op.layer].head_dim);
-        let axes = self.resources.vector(op.rope.axes.as_ref())?;
         let grid = [self.rows, (rotation.q.count + rotation.k.count + rotation.v.count).div_ceil(4) as usize, 1];
         self.launch(
             (module!("rope_store"), "rope_store"),
             grid,
             128,
             0,
-            arguments![rotation, self.out, head_dim as u32, axes],
+            arguments![rotation, self.out, head_dim as u32],
         )
     }
 
@@ -99,7 +73,8 @@ impl Lowering<'_> {
         };
         let [keys, values] = layout.pools.cells(op.layer);
         let [positions, places] = [shape.positions_at(0), shape.places_at(group)].map(|at| self.word(at));
-        Ok(Rotation { q, k, v, rope, positions, places, keys, values })
+        let axes = self.resources.vector(op.rope.axes.as_ref())?;
+        Ok(Rotation { q, k, v, rope, positions, places, axes, keys, values })
     }
 
     pub fn attend(&mut self, op: &Attend) -> Result<()> {
@@ -142,8 +117,8 @@ impl Lowering<'_> {
         (module, warps, resident): (Module, usize, usize),
     ) -> Result<()> {
         let (layout, head_dim, ratio) = (self.layout, common.dim as usize, common.ratio as usize);
-        let rotation = match &layout.program.ops[self.index - 1].kind {
-            OpKind::RopeStore(rope) if self.is_fused(self.index - 1) => self.rotation(rope)?,
+        let rotation = match self.put_off_writer(op.q).map(|op| &op.kind) {
+            Some(OpKind::RopeStore(rope)) => self.rotation(rope)?,
             _ => {
                 let q = Heads { from: common.q, count: common.heads, stride: common.dim, ..Heads::default() };
                 let ([keys, values], any) = (layout.pools.cells(op.layer), self.word(0));
@@ -152,7 +127,8 @@ impl Lowering<'_> {
         };
         let (partial_bytes, card) = (4 * DECODE_QUERIES * (head_dim + 4), self.card());
         let footprint = warps * partial_bytes + DECODE_QUERIES * (2 * head_dim + 64) + 1024;
-        let full_card = card.multiprocessors * (card.shared_memory / footprint).clamp(1, resident);
+        let full_card =
+            card.multiprocessors * layout.tuning.share_of((card.shared_memory / footprint).clamp(1, resident));
         let (runs, least_items) = (ratio.div_ceil(DECODE_QUERIES), warps * layout.tuning[Knob::AttendPasses]);
         let across = op.heads / ratio * runs;
         let most_items = layout.limits.max_cells.min(common.window as usize).div_ceil(16) + 1;

@@ -14,7 +14,7 @@ pub fn measure(stream: &Stream, bytes: usize) -> Result<Ceilings> {
     let [to, from] = [Memory::new(context, bytes.max(4 * 256 * blocks))?, Memory::new(context, bytes)?];
     stream.fill(from.address, bytes, 1)?;
     let time = |name, blocks, arguments| {
-        let launch = [context.prepare((module!("ceilings"), name), [blocks, 1, 1], 256, 0, arguments)?];
+        let launch = [context.prepare((module!("ceilings"), name), false, [blocks, 1, 1], 256, 0, arguments)?];
         best_time(|| Ok(stream.time(&launch, &[0, 1])?[0]))
     };
     let copying = time("copy", bytes / (16 * 256), arguments![to.address, from.address])?;

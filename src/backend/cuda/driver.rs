@@ -1,6 +1,7 @@
 //! The few driver calls that the backend needs, as owned objects with errors for people.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::{CStr, CString, c_void};
 use std::ops::Range;
 use std::ptr::{self, null_mut};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use flate2::bufread::GzDecoder;
 
+use super::variant::Variant;
 use crate::backend::changed::ChangedKernels;
 use crate::error::{Context as _, Error, Result, ensure};
 
@@ -58,7 +60,7 @@ pub struct Card {
     /// The version of CUDA, and of the driver itself where the system tells.
     pub driver: String,
     pub memory: usize,
-    capability: (usize, usize),
+    pub capability: (usize, usize),
     pub multiprocessors: usize,
     /// The most that one block can have, which is nearly all of a multiprocessor's.
     pub shared_memory: usize,
@@ -146,14 +148,20 @@ pub struct Launch {
     threads: usize,
     shared: usize,
     pub arguments: Vec<u8>,
+    /// Whether it may start before the kernel ahead of it has ended.
+    is_dependent: bool,
 }
+
+/// A module's name, and whether it is wanted for dependent launch.
+type ModuleKey = (&'static str, bool);
 
 /// What the driver has compiled so far.
 #[derive(Default)]
 struct Compiled {
-    modules: HashMap<&'static str, Handle<sys::CUmod_st>>,
+    /// With [`Variant::waiting`].
+    modules: HashMap<ModuleKey, (Handle<sys::CUmod_st>, Vec<String>)>,
     /// By module and name, with the dynamic shared memory that each may have.
-    functions: HashMap<(&'static str, &'static str), (Handle<sys::CUfunc_st>, usize)>,
+    functions: HashMap<(ModuleKey, &'static str), (Handle<sys::CUfunc_st>, usize)>,
 }
 
 pub struct Context {
@@ -198,6 +206,7 @@ impl Context {
     pub fn prepare(
         &self,
         (module, name): (Module, &'static str),
+        is_dependent: bool,
         grid: [usize; 3],
         threads: usize,
         shared: usize,
@@ -206,23 +215,27 @@ impl Context {
         let Compiled { modules, functions } = &mut *self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
         let failed = || format!("kernel module {}", module.name);
         let c_string = |text: &str| CString::new(text).context(failed);
-        if !modules.contains_key(module.name) {
+        let module_key = (module.name, is_dependent);
+        if let Entry::Vacant(place) = modules.entry(module_key) {
             let text = match self.changed.get(&format!("{}.ptx", module.name)) {
                 Some(text) => text.into(),
                 None => std::io::read_to_string(GzDecoder::new(module.ptx)).context(failed)?,
             };
-            let (mut loaded, ptx) = (null_mut(), c_string(&text)?);
+            let variant = Variant::new(text, is_dependent);
+            let ptx = c_string(&variant.ptx)?;
+            let mut loaded = null_mut();
             // SAFETY: `ptx` is a C string, which the driver has read when it returns. The module goes with the context.
             unsafe { call!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast())) }
                 .map_err(|error| error.during(module.name))?;
-            modules.insert(module.name, Handle(loaded));
+            place.insert((Handle(loaded), variant.waiting));
         }
-        let key = (module.name, name);
+        let (loaded, waiting) = &modules[&module_key];
+        let key = (module_key, name);
         let (mut function, mut allowed) = functions.get(&key).map_or((null_mut(), DEFAULT_SHARED), |f| (f.0.0, f.1));
         if function.is_null() {
             let name = c_string(name)?;
             // SAFETY: `name` is a C string, and no module is unloaded before its context.
-            unsafe { call!(cuModuleGetFunction(&mut function, modules[module.name].0, name.as_ptr())) }?;
+            unsafe { call!(cuModuleGetFunction(&mut function, loaded.0, name.as_ptr())) }?;
         }
         if shared > allowed {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -231,13 +244,20 @@ impl Context {
             allowed = shared;
         }
         functions.insert(key, (Handle(function), allowed));
-        Ok(Launch { function: Handle(function), grid, threads, shared, arguments })
+        let is_dependent = waiting.iter().any(|kernel| kernel == name);
+        Ok(Launch { function: Handle(function), grid, threads, shared, arguments, is_dependent })
     }
 
     /// The name of each loaded module, by its handle.
     #[cfg(test)]
     pub fn modules(&self) -> HashMap<usize, &'static str> {
-        self.compiled.lock().unwrap().modules.iter().map(|(name, handle)| (handle.0 as usize, *name)).collect()
+        self.compiled
+            .lock()
+            .unwrap()
+            .modules
+            .iter()
+            .map(|((name, _), (handle, _))| (handle.0 as usize, *name))
+            .collect()
     }
 
     /// Releases one of this context's objects. After a failure there is nothing left to release or to report.
@@ -435,16 +455,49 @@ impl Stream {
         unsafe { call!(cuMemsetD8Async(address, byte, bytes, self.handle.0)) }
     }
 
-    pub fn launch(&self, launch: &Launch) -> Result<()> {
+    /// The first starts when all before it has ended, which need not be a kernel.
+    pub fn launch_all(&self, launches: &[Launch]) -> Result<()> {
+        for (index, launch) in launches.iter().enumerate() {
+            self.launch(launch, launch.is_dependent && index > 0)?;
+        }
+        Ok(())
+    }
+
+    fn launch(&self, launch: &Launch, is_dependent: bool) -> Result<()> {
         const BUFFER: usize = 1;
         const BUFFER_SIZE: usize = 2;
         let size = launch.arguments.len();
         let mut extra = [BUFFER, launch.arguments.as_ptr() as usize, BUFFER_SIZE, &raw const size as usize, 0];
         let ([x, y, z], threads) = (launch.grid.map(|side| side as u32), launch.threads as u32);
         let (function, shared, extra) = (launch.function.0, launch.shared as u32, extra.as_mut_ptr().cast());
-        // SAFETY: `extra` ends in 0, and names a buffer and its size, which the driver copies before it returns.
-        // A kernel is given only addresses on the device, so one that strays ends the context and no more.
-        unsafe { call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, self.handle.0, null_mut(), extra)) }
+        let stream = self.handle.0;
+        if !is_dependent {
+            // SAFETY: `extra` ends in 0, and names a buffer and its size, which the driver copies before it returns.
+            // A kernel is given only addresses on the device, so one that strays ends the context and no more.
+            return unsafe {
+                call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, null_mut(), extra))
+            };
+        }
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared,
+            hStream: stream,
+            attrs: &mut attribute,
+            numAttrs: 1,
+        };
+        // SAFETY: as above, and `config` names its one attribute, which outlives the call.
+        unsafe { call!(cuLaunchKernelEx(&config, function, null_mut(), extra)) }
     }
 
     /// Records what `work` puts on this stream, without running it.
@@ -481,11 +534,11 @@ impl Stream {
             let external = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
             let mut done = 0;
             for (&cut, event) in cuts.iter().zip(&events) {
-                launches[std::mem::replace(&mut done, cut)..cut].iter().try_for_each(|launch| self.launch(launch))?;
+                self.launch_all(&launches[std::mem::replace(&mut done, cut)..cut])?;
                 // SAFETY: the events outlive the graph that records them.
                 unsafe { call!(cuEventRecordWithFlags(event.handle.0, self.handle.0, external)) }?;
             }
-            launches[done..].iter().try_for_each(|launch| self.launch(launch))
+            self.launch_all(&launches[done..])
         })?;
         // A graph's first launch also sends it to the card. The second sets the events again.
         self.replay(&graph)?;

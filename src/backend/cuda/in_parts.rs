@@ -98,7 +98,7 @@ impl StepInParts for Running<'_> {
         let Parts { shape, lowered, graphs } = &mut *self.parts;
         let first = lowered.starts[ops.start];
         let launches = &lowered.launches[first..lowered.starts[ops.end]];
-        let launch = || launches.iter().try_for_each(|launch| self.stream.launch(launch));
+        let launch = || self.stream.launch_all(launches);
         if shape.wide.count > 0 || launches.len() < 2 {
             return launch();
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::attend;
 use super::driver::{Event, Memory, Pinned, Stream};
+use super::fusion::Fusions;
 use super::graphs::{self, Graphs};
 use super::in_parts::InParts;
 use super::kept::KeptRows;
@@ -61,20 +62,14 @@ struct Submitted {
     end: Option<Event>,
 }
 
-/// The plan of the arena in which a step can be rewound, if the program has recurrent state.
-pub fn rewind_plan(program: &Program, limits: &Limits) -> Option<Plan> {
-    let fusable = attend::fusable(program);
-    rewind::plan(program, limits, |op| fusable[op])
-}
-
 impl Loaded {
     pub fn new(queue: &Arc<Queue>, program: &Program, limits: &Limits, tuning: LaunchShapes) -> Result<Self> {
         let _turn = queue.take_turn()?;
         let context = &queue.stream.context;
         let mut resources = Resources::new(queue.clone());
-        let fusable = attend::fusable(program);
-        let plan = Plan::with_fusions(program, limits.max_rows, limits.max_outputs, |op| fusable[op]);
-        let kept = match rewind_plan(program, limits) {
+        let fusions = Fusions::of(program);
+        let plan = Plan::with_fusions(program, limits.max_rows, limits.max_outputs, fusions.latest());
+        let kept = match rewind::plan(program, limits, fusions.latest()) {
             Some(plan) => Some((Memory::new(context, 4 * plan.floats)?, plan)),
             None => None,
         };
@@ -91,7 +86,7 @@ impl Loaded {
             words: Memory::new(context, 4 * (words + SUMMARY_WORDS * limits.max_outputs))?,
             outputs_at,
             summaries_at: words,
-            fusable,
+            fusions,
             tuning,
         };
         // Between them, these two shapes ask for every module and all the memory that any step needs.
@@ -194,7 +189,7 @@ impl Loaded {
         let lowered = Lowering::run(&self.layout, &mut self.resources, shape)?;
         let this = &*self;
         Ok(move || {
-            lowered.launches.iter().try_for_each(|launch| this.resources.queue.stream.launch(launch))?;
+            this.resources.queue.stream.launch_all(&lowered.launches)?;
             let mut downloads = shape.readback.downloads(this.layout.program.output_width());
             downloads.try_for_each(|download| this.download(download, lowered.picked, turn))
         })
@@ -294,7 +289,7 @@ impl Backend for Loaded {
         queue.stream.upload(self.layout.word(0), bytemuck::cast_slice(&rerun.words))?;
         self.layout.is_kept = true;
         let lowered = Lowering::run_recurrences(&self.layout, &mut self.resources, rerun.shape)?;
-        lowered.launches.iter().try_for_each(|launch| queue.stream.launch(launch))?;
+        queue.stream.launch_all(&lowered.launches)?;
         Ok(true)
     }
 

@@ -1,6 +1,7 @@
 //! Turns a program into the launches for one shape of step. The simple ops are here; the others have a file each.
 
 use super::driver::{Card, Launch, Memory, Module, module};
+use super::fusion::Fusions;
 use super::params::{self, Ahead, Matrix, arguments};
 use super::pools::Pools;
 use super::resources::{Resources, Scratch};
@@ -28,8 +29,7 @@ pub struct Layout {
     pub words: Memory,
     pub outputs_at: usize,
     pub summaries_at: usize,
-    /// For each op, whether it is a rotation that only the attention after it reads.
-    pub fusable: Vec<bool>,
+    pub fusions: Fusions,
     pub tuning: LaunchShapes,
 }
 
@@ -92,13 +92,16 @@ pub fn threads_for(items: usize, most: usize) -> usize {
     items.next_multiple_of(32).min(most)
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
     pub fn run(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
         Self::run_chosen(layout, resources, shape, |index, _| index < shape.ops)
     }
 
     /// The recurrences alone.
     pub fn run_recurrences(layout: &Layout, resources: &mut Resources, shape: StepShape) -> Result<Lowered> {
+        // With no ops to follow, a scan is left to none.
+        let mut shape = shape;
+        shape.ops = 0;
         Self::run_chosen(layout, resources, shape, |_, op| rewind::is_recurrence(op))
     }
 
@@ -121,7 +124,7 @@ impl Lowering<'_> {
                 this.shape = shape.of_outputs();
                 this.first_word = layout.outputs_at;
             }
-            if this.rows > 0 && is_chosen(index, op) {
+            if this.rows > 0 && is_chosen(index, op) && !this.is_put_off(index) {
                 this.op(&op.kind)?;
             }
             this.shape = shape;
@@ -182,7 +185,7 @@ impl Lowering<'_> {
             OpKind::Attend(op) => self.attend(op),
             OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
             OpKind::Conv(op) => self.conv(op),
-            OpKind::Scan(op) => self.scan(op),
+            OpKind::Scan(op) => self.scan_into(op, out, params::HeadNorm::default()),
             OpKind::Streams(op) => self.streams(op),
             OpKind::Ngrams(op) => self.ngrams(op),
             OpKind::Compress(op) => self.compress(op),
@@ -225,6 +228,24 @@ impl Lowering<'_> {
         }
     }
 
+    pub fn is_put_off(&self, index: usize) -> bool {
+        self.layout.fusions.is_put_off(&self.layout.program, index, &self.shape)
+    }
+
+    /// The op that would make a view, if this step has put it off.
+    pub fn put_off_writer(&self, view: View) -> Option<&'a Op> {
+        let index = self.layout.fusions.writer(view);
+        self.is_put_off(index).then(|| &self.layout.program.ops[index])
+    }
+
+    /// What a product reads for `x`, and the norm that it applies.
+    pub fn normed(&mut self, x: View, norm: Option<&Rms>) -> Result<(params::View, params::Rms)> {
+        Ok(match self.put_off_writer(x).map(|op| &op.kind) {
+            Some(OpKind::Norm(op)) => (self.layout.view(op.x), self.rms(Some(&op.rms))?),
+            _ => (self.layout.view(x), self.rms(norm)?),
+        })
+    }
+
     /// The address of one of the words of the step that `shape` describes.
     pub fn word(&self, index: usize) -> u64 {
         self.layout.word(self.first_word + index)
@@ -243,7 +264,9 @@ impl Lowering<'_> {
         shared: usize,
         arguments: Vec<u8>,
     ) -> Result<()> {
-        let launch = self.resources.queue.stream.context.prepare(kernel, grid, threads, shared, arguments)?;
+        let is_dependent = self.layout.tuning.is_on(Knob::DependentLaunch);
+        let launch =
+            self.resources.queue.stream.context.prepare(kernel, is_dependent, grid, threads, shared, arguments)?;
         self.lowered.launches.extend((!grid.contains(&0)).then_some(launch));
         Ok(())
     }
@@ -283,6 +306,11 @@ impl Lowering<'_> {
     }
 
     fn norm(&mut self, op: &Norm) -> Result<()> {
+        if let Some(Op { kind: OpKind::Scan(scan), out, .. }) = self.put_off_writer(op.x) {
+            let gate = self.layout.view(op.gate.map(|gate| gate.1));
+            let norm = params::HeadNorm { rms: self.rms(Some(&op.rms))?, gate, out: self.out };
+            return self.scan_into(scan, self.layout.buffer(*out), norm);
+        }
         let [x, gate, residual] =
             [Some(op.x), op.gate.map(|gate| gate.1), op.residual].map(|view| self.layout.view(view));
         let gate_first = u32::from(matches!(op.gate, Some((Gating::Before, _))));

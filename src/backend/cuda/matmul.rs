@@ -1,18 +1,24 @@
 //! The ops that read weights, and the choice among the kernels of kernels/matmul.cu.
 
 use super::driver::{MAX_SHARED, Module, module};
+use super::gemm_wide::PEAK;
 use super::lower::{Lowering, ROWS, threads_for};
-use super::params::{self, Batch, Bundle, Division, Job, Matrix, Output, arguments};
+use super::params::{self, Batch, Bundle, Division, Job, Matrix, Mix, Output, arguments};
 use super::repack::{Format, SLAB_COLUMNS};
 use super::resources::Scratch;
 use super::stack::Stack;
 use super::tuning::Knob;
 use crate::backend::step_layout::FEW_ROWS;
 use crate::error::Result;
-use crate::program::{Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, Route, Router};
+use crate::program::{Elementwise, Embed, ExpertUnit, Experts, Glu, HeadMatmul, Linear, Lookup, Matmul, OpKind};
 use crate::quant::DType;
 
-const EXPERTS: Module = module!("experts");
+pub const EXPERTS: Module = module!("experts");
+/// The types that have `matvec_route`.
+const BESIDE_ROUTER: [DType; 7] = {
+    use DType::*;
+    [F32, F16, Q4_0, Q8_0, Q4_K, Q5_K, Q6_K]
+};
 /// Tokens that a block serves.
 const SKINNY_TOKENS: usize = 16;
 const GEMM_TOKENS: usize = 64;
@@ -44,8 +50,8 @@ struct Input {
     max_rows: usize,
     /// How many products each row has: with experts, one for each of its choices.
     share: usize,
-    /// Whether the scratch memory holds these rows as f32 or as f16, once it holds them.
-    prepared_as_f32: Option<bool>,
+    /// How the scratch memory holds these rows, once it does.
+    prepared: Option<Order>,
 }
 
 /// Which expert each product uses.
@@ -59,6 +65,8 @@ struct Routing {
     order: u64,
     /// The size of the bundles that have been made.
     bundled: Option<usize>,
+    /// The sum of the results, which a `matvec` takes if it can.
+    mix: Option<Mix>,
 }
 
 /// One matrix's part of a `matvec` launch.
@@ -67,6 +75,22 @@ struct MatvecPortion {
     blocks: usize,
     warps: usize,
     shared: usize,
+}
+
+/// A router's part of a launch.
+pub struct RouterPortion {
+    pub job: params::RouterJob,
+    pub blocks: usize,
+    pub warps: usize,
+    pub shared: usize,
+}
+
+/// How `prepare` orders a row. Its twin is in kernels/rows.cu.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    F32Pieces,
+    F16Pieces,
+    F16Pairs,
 }
 
 /// How a `matvec` launch divides its rows of activations.
@@ -117,8 +141,17 @@ impl Lowering<'_> {
     }
 
     pub fn matmul(&mut self, op: &Matmul) -> Result<()> {
-        let mut input = Input { norm: self.rms(op.norm.as_ref())?, ..self.input(self.layout.view(op.x), 1, 1) };
-        let output = Output { residual: self.layout.view(op.residual), scale: op.scale, ..plain(self.out) };
+        self.matmul_into(op, self.out)
+    }
+
+    fn output(&self, op: &Matmul, out: params::View) -> Output {
+        Output { residual: self.layout.view(op.residual), scale: op.scale, ..plain(out) }
+    }
+
+    pub fn matmul_into(&mut self, op: &Matmul, out: params::View) -> Result<()> {
+        let (x, norm) = self.normed(op.x, op.norm.as_ref())?;
+        let mut input = Input { norm, ..self.input(x, 1, 1) };
+        let output = self.output(op, out);
         let parts: Vec<&Linear> = op.parts.iter().collect();
         if let Some(glu) = op.glu {
             return self.gated(&parts, glu, &mut input, &mut Routing::default(), output);
@@ -141,27 +174,31 @@ impl Lowering<'_> {
             .try_for_each(|(stack, output)| self.product(stack, &mut input, &mut Routing::default(), output))
     }
 
-    pub fn route(&mut self, op: &Route) -> Result<()> {
-        let mut arguments =
-            arguments![self.layout.view(op.logits), self.resources.vector(op.expert_scale.as_ref())?, self.out];
-        let kernel = match &op.router {
-            Router::Softmax => "route",
-            Router::WholeSoftmax => "route_whole",
-            Router::Sigmoid(router) => {
-                params::push(&mut arguments, self.resources.vector(&router.bias)?);
-                params::push(
-                    &mut arguments,
-                    [router.groups as u32, router.kept_groups as u32, router.normalised.into()],
-                );
-                "route_sigmoid"
-            }
-            Router::RootSoftplus { bias, given } => {
-                params::push(&mut arguments, self.resources.vector(bias)?);
-                params::push(&mut arguments, self.layout.view(*given));
-                "route_root_softplus"
-            }
-        };
-        self.launch((EXPERTS, kernel), [self.rows, 1, 1], 32, 0, arguments)
+    /// Launches a GLU's two products together with a router, or says that it cannot.
+    pub fn matvec_beside_router(&mut self, op: &Matmul, out: params::View, router: &RouterPortion) -> Result<bool> {
+        let (Some(glu), [gate, up]) = (op.glu, &op.parts[..]) else { return Ok(false) };
+        let dtype = gate.weight.dtype;
+        let steps = op.x.width.div_ceil(SLAB_COLUMNS);
+        if up.weight.dtype != dtype || !BESIDE_ROUTER.contains(&dtype) || !fits_matvec(dtype, steps) {
+            return Ok(false);
+        }
+        let matrix = self.resources.matrix(Stack { parts: &[gate, up], paired: true })?;
+        self.announce(Some(&matrix));
+        let rows = MatvecRows::dense(dtype, steps, self.rows);
+        let left = self.matvec_blocks().saturating_sub(router.blocks).max(self.matvec_blocks() / 2);
+        let output = Output { glu: glu.into(), ..self.output(op, out) };
+        let mut own = self.divide(dtype, matrix, output, rows, (left / rows.batches()).max(1));
+        own.job.division.first_block = router.blocks as u32;
+        let (x, norm) = self.normed(op.x, op.norm.as_ref())?;
+        self.launch(
+            (module_of(dtype), "matvec_route"),
+            [router.blocks + own.blocks, rows.batches(), 1],
+            32 * own.warps.max(router.warps),
+            own.shared.max(router.shared),
+            arguments![own.job, x, norm, router.job],
+        )?;
+        self.look_ahead();
+        Ok(true)
     }
 
     /// For at most so many choices in a step.
@@ -193,7 +230,8 @@ impl Lowering<'_> {
         let hidden = by_choice(Scratch::Hidden, op.up.weight.rows)?;
         let results = by_choice(Scratch::ExpertResults, op.down.weight.rows)?;
 
-        let mut input = self.input(self.layout.view(op.x), 1, top_k);
+        let (x, norm) = self.normed(op.x, None)?;
+        let mut input = Input { norm, ..self.input(x, 1, top_k) };
         match op.unit {
             ExpertUnit::Gated(ref gate, glu) => {
                 self.gated(&[gate, &op.up], glu, &mut input, &mut routing, plain(hidden))?;
@@ -205,14 +243,31 @@ impl Lowering<'_> {
             }
         }
         let down = Stack { parts: &[&op.down], paired: false };
+        routing.mix = Some(self.mix(op, down.groups())?);
         self.product(down, &mut self.input(hidden, top_k, 1), &mut routing, plain(results))?;
-        self.fill("mix_experts", arguments![self.out, results, route, self.layout.view(op.residual), op.scale])
+        let Some(mix) = routing.mix else { return Ok(()) };
+        let width = op.down.weight.rows;
+        let grid = [self.rows, width.div_ceil(256), 1];
+        self.launch((EXPERTS, "mix_experts"), grid, threads_for(width, 256), 0, arguments![mix, results, route])
+    }
+
+    /// A `matvec` has at most a block for each of the down projection's `groups`.
+    fn mix(&mut self, op: &Experts, groups: usize) -> Result<Mix> {
+        let layout = self.layout;
+        let arrivals = self.resources.counters(FEW_ROWS * groups)?;
+        let mix = Mix { out: self.out, arrivals, scale: op.scale, ..Mix::default() };
+        Ok(match op.residual.and_then(|residual| self.put_off_writer(residual)).map(|op| &op.kind) {
+            Some(&OpKind::Elementwise(Elementwise::GatedAdd { base, x, gate })) => {
+                Mix { residual: layout.view(base), shared: layout.view(x), gate: layout.view(gate), ..mix }
+            }
+            _ => Mix { residual: layout.view(op.residual), ..mix },
+        })
     }
 
     /// `each` rows of `x` for every row of the op.
     fn input(&self, x: params::View, each: usize, share: usize) -> Input {
         let (rows, max_rows) = (self.rows * each, self.max_rows * each);
-        Input { x, norm: params::Rms::default(), rows, max_rows, share, prepared_as_f32: None }
+        Input { x, norm: params::Rms::default(), rows, max_rows, share, prepared: None }
     }
 
     fn gated(
@@ -238,6 +293,8 @@ impl Lowering<'_> {
         let x = self.resources.scratch(Scratch::Prepared, input.max_rows * row_bytes)?;
         let factors = self.resources.scratch(Scratch::Factors, 4 * input.max_rows)?;
 
+        let wide = if routing.experts == 0 { self.wide_kernel(dtype)? } else { None };
+
         // With so few choices that they seldom share an expert, nothing is gained by sorting them.
         let alone = self.rows <= FEW_ROWS || 2 * tokens <= routing.experts;
         self.announce((routing.experts == 0).then_some(&matrix));
@@ -248,22 +305,31 @@ impl Lowering<'_> {
             };
             let wave = (self.matvec_blocks() / rows.batches()).max(1);
             let MatvecPortion { job, blocks, warps, shared } = self.divide(dtype, matrix, output, rows, wave);
-            let arguments = arguments![job, input.x, input.norm, routing.route];
+            let mix = routing.mix.take_if(|_| self.rows <= FEW_ROWS).unwrap_or_default();
+            let arguments = arguments![job, input.x, input.norm, routing.route, mix];
             self.launch((module_of(dtype), "matvec"), [blocks, rows.batches(), 1], 32 * warps, shared, arguments)?;
             self.look_ahead();
             return Ok(());
         }
 
-        if input.prepared_as_f32.replace(as_f32) != Some(as_f32) {
-            let arguments = arguments![input.x, input.norm, x, factors, matrix.steps, u32::from(as_f32)];
+        let row_tiles = (matrix.groups as usize).div_ceil(4);
+        let use_gemm = !as_f32 && self.gemm_pays(tokens, routing.experts, row_tiles, steps);
+        let wide = wide.filter(|_| use_gemm && tokens > GEMM_TOKENS);
+        let (order, peak) = match wide {
+            Some(wide) => (Order::F16Pairs, wide.peak),
+            None => (if as_f32 { Order::F32Pieces } else { Order::F16Pieces }, PEAK),
+        };
+        if input.prepared.replace(order) != Some(order) {
+            let arguments = arguments![input.x, input.norm, x, factors, matrix.steps, order as u32, peak];
             let threads = (32 * steps).min(if input.rows > self.card().multiprocessors { 256 } else { 1024 });
             self.launch((ROWS, "prepare"), [input.rows, 1, 1], threads, 0, arguments)?;
         }
-        let row_tiles = (matrix.groups as usize).div_ceil(4);
-        let use_gemm = !as_f32 && self.gemm_pays(tokens, routing.experts, row_tiles, steps);
         let token_tiles = self.bundle(routing, tokens, if use_gemm { GEMM_TOKENS } else { SKINNY_TOKENS })?;
         let Routing { bundles, order, .. } = *routing;
         let batch = Batch { x, factors, bundles, order, tokens: tokens as u32, share: input.share as u32 };
+        if let Some(wide) = wide {
+            return self.gemm_wide(wide, matrix, batch, output);
+        }
         let multiprocessors = self.card().multiprocessors;
         let (kernel, blocks, warps, shared) = if use_gemm {
             // Larger blocks read the activations less often, but there must be about one for each multiprocessor.
@@ -290,6 +356,11 @@ impl Lowering<'_> {
     /// The `matvec` blocks that the card runs at once.
     fn matvec_blocks(&self) -> usize {
         self.card().multiprocessors * self.layout.tuning[Knob::MatvecBlocks]
+    }
+
+    /// The most warps that one of them has.
+    pub fn matvec_warps(&self) -> usize {
+        self.layout.tuning.share_of(32) / self.layout.tuning[Knob::MatvecBlocks]
     }
 
     /// Two matrices in one launch, with blocks in proportion to their bytes.
@@ -337,7 +408,7 @@ impl Lowering<'_> {
             all_rows: rows.all as u32,
         };
         // Enough warps to stage the rows in a few turns, too.
-        let warps = items.max(rows.together * steps / 2).min(32 / self.layout.tuning[Knob::MatvecBlocks]);
+        let warps = items.max(rows.together * steps / 2).min(self.matvec_warps());
         MatvecPortion {
             job: Job { matrix, output, division },
             blocks,

@@ -6,6 +6,8 @@
 mod attend;
 mod ceilings;
 mod driver;
+mod fusion;
+mod gemm_wide;
 mod graphs;
 mod in_parts;
 mod kept;
@@ -18,6 +20,7 @@ mod params;
 mod pools;
 mod repack;
 mod resources;
+mod route;
 mod scan;
 mod slots;
 mod sparse;
@@ -26,6 +29,7 @@ mod streams;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 mod tuning;
+mod variant;
 
 use std::sync::Arc;
 
@@ -36,6 +40,7 @@ use super::{Backend, Ceilings, Device, DeviceInfo, Limits};
 use crate::error::Result;
 use crate::program::Program;
 use driver::{Card, Context, Stream};
+use fusion::Fusions;
 use resources::Queue;
 use tuning::LaunchShapes;
 
@@ -69,6 +74,7 @@ impl Cuda {
         let shapes = tuning.and_then(|tuning| LaunchShapes::new(&tuning));
         let shapes = shapes.map_err(|error| error.during(TUNING_VARIABLE))?;
         let context = Arc::new(Context::new(index, changed)?);
+        shapes.ensure_supported(&context.card).map_err(|error| error.during(TUNING_VARIABLE))?;
         let queue = Arc::new(Queue::new(Stream::new(&context)?));
         let side_queue = Arc::new(Queue::new(Stream::new(&context)?));
         Ok(Self { info: describe(index, &context.card), queue, side_queue, shapes, is_fixed: fixed.is_some() })
@@ -97,7 +103,8 @@ impl Device for Cuda {
     }
 
     fn rewind_bytes(&self, program: &Program, limits: &Limits) -> u64 {
-        loaded::rewind_plan(program, limits).map_or(0, |plan| memory::allocation_bytes(4 * plan.floats as u64))
+        let plan = super::rewind::plan(program, limits, Fusions::of(program).latest());
+        plan.map_or(0, |plan| memory::allocation_bytes(4 * plan.floats as u64))
     }
 
     fn load(&self, program: &Program, limits: &Limits) -> Result<Box<dyn Backend>> {

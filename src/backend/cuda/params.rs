@@ -26,12 +26,21 @@ structs! {
         each: u32, longer: u32, chunks: u32, inverse_chunks: u32, share: u32, first_block: u32, rows: u32, all_rows: u32
     }
     Job { matrix: Matrix, output: Output, division: Division }
+    Mix { out: View, residual: View, shared: View, gate: View, arrivals: u64, scale: f32, unused: u32 }
+    Router {
+        logits: View, out: View, given: View, expert_scale: u64, bias: u64, kind: u32, groups: u32, kept: u32,
+        normalised: u32
+    }
+    Projection { slabs: u64, bias: u64, scales: u64, x: View, out: View, norm: Rms }
+    RouterJob { logits: Projection, gate: Projection, router: Router, arrivals: u64, groups: u32, rows: u32 }
+    Convolution { x: View, weight: u64, bias: u64, states: States, taps: u32, activation: u32 }
+    HeadNorm { rms: Rms, gate: View, out: View }
     Ahead { first: u64, bytes: u64 }
     Bundle { expert: u32, first: u32, count: u32 }
     Batch { x: u64, factors: u64, bundles: u64, order: u64, tokens: u32, share: u32 }
     Heads { from: View, norm: Rms, count: u32, stride: u32 }
     Rope { frequencies: u64, pairs: u32, adjacent: u32, magnitude: f32, slope: f32, period: u32, unused: u32 }
-    Rotation { q: Heads, k: Heads, v: Heads, rope: Rope, positions: u64, places: u64, keys: Cells, values: Cells }
+    Rotation { q: Heads, k: Heads, v: Heads, rope: Rope, positions: u64, places: u64, axes: u64, keys: Cells, values: Cells }
     Attention {
         q: View, gate: View, out: View, sinks: u64, tiles: u64, words: u64, partials: u64,
         group: u32, window: u32, dim: u32, heads: u32, ratio: u32, gate_stride: u32, tile_rows: u32, splits: u32,

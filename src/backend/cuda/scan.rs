@@ -1,30 +1,43 @@
 //! Launches for kernels/conv.cu and kernels/scan.cu.
 
 use super::driver::module;
+use super::fusion::{SCAN_LINES, SHORT_TAPS};
 use super::lower::{Lowering, threads_for};
 use super::params::{self, arguments};
 use super::resources::Scratch;
 use crate::backend::step_layout::{WIDE_ROWS, max_wide_tiles};
 use crate::error::Result;
-use crate::program::{Conv, Scan, ScanKind};
+use crate::program::{Conv, OpKind, Scan, ScanKind};
 
 const CHUNK: usize = 32;
 /// The size of the kernel's `Mixing`.
 const MIXING_BYTES: usize = 4 * CHUNK * (2 * (CHUNK + 8) + 3);
 
 impl Lowering<'_> {
+    fn convolution(&mut self, op: &Conv) -> Result<params::Convolution> {
+        Ok(params::Convolution {
+            x: self.layout.view(op.x),
+            weight: self.resources.vector(&op.weight)?,
+            bias: self.resources.vector(&op.bias)?,
+            states: self.layout.pools.states(op.state),
+            taps: op.taps as u32,
+            activation: op.activation as u32,
+        })
+    }
+
     pub fn conv(&mut self, op: &Conv) -> Result<()> {
-        let (layout, shape) = (self.layout, self.shape);
-        let (weight, bias) = (self.resources.vector(&op.weight)?, self.resources.vector(&op.bias)?);
-        let (tiles, states) = (layout.word(shape.narrow_at()), layout.pools.states(op.state));
-        let arguments =
-            arguments![layout.view(op.x), weight, bias, tiles, states, self.out, op.taps as u32, op.activation as u32];
-        let grid = [shape.narrow.count + shape.wide.count, op.x.width.div_ceil(128), 1];
-        let module = if op.taps <= 8 { module!("conv") } else { module!("conv_long") };
+        self.conv_tiles(op, self.shape.narrow.count + self.shape.wide.count)
+    }
+
+    fn conv_tiles(&mut self, op: &Conv, tiles: usize) -> Result<()> {
+        let arguments = arguments![self.convolution(op)?, self.layout.word(self.shape.narrow_at()), self.out];
+        let grid = [tiles, op.x.width.div_ceil(128), 1];
+        let module = if op.taps <= SHORT_TAPS { module!("conv") } else { module!("conv_long") };
         self.launch((module, "conv"), grid, threads_for(op.x.width, 128), 0, arguments)
     }
 
-    pub fn scan(&mut self, op: &Scan) -> Result<()> {
+    /// Only a scan that does its own convolution can have a `norm`.
+    pub fn scan_into(&mut self, op: &Scan, out: params::View, norm: params::HeadNorm) -> Result<()> {
         let (layout, shape) = (self.layout, self.shape);
         let (module, padded) = match op.state_dim {
             ..=16 => (module!("scan_16"), 32),
@@ -46,7 +59,7 @@ impl Lowering<'_> {
             c,
             dt,
             extra: layout.view(extra),
-            out: self.out,
+            out,
             dt_bias: self.resources.vector(&op.dt_bias)?,
             a: self.resources.vector(&op.a)?,
             skip: self.resources.vector(skip)?,
@@ -68,7 +81,17 @@ impl Lowering<'_> {
         }
         let chunked = !matches!(op.kind, ScanKind::Mamba { .. });
         let by_rows = shape.narrow.count + if chunked { 0 } else { shape.wide.count };
-        self.launch((module, "scan_rows"), [by_rows, op.x.width.div_ceil(16), 1], 256, 0, arguments![scan])?;
+        let grid = [by_rows, op.x.width.div_ceil(SCAN_LINES), 1];
+        if let Some(OpKind::Conv(conv)) = self.put_off_writer(op.x).map(|op| &op.kind) {
+            // Longer steps need the module, so it is loaded now.
+            self.conv_tiles(conv, 0)?;
+            let arrivals = self.resources.counters(layout.limits.max_spans * op.groups)?;
+            let offsets = [op.x, op.b, op.c].map(|view| view.offset as u32);
+            let arguments = arguments![scan, self.convolution(conv)?, norm, arrivals, offsets];
+            self.launch((module, "conv_scan"), grid, 16 * SCAN_LINES + 32, 0, arguments)?;
+        } else {
+            self.launch((module, "scan_rows"), grid, 16 * SCAN_LINES, 0, arguments![scan])?;
+        }
         if !chunked {
             return Ok(());
         }

@@ -9,8 +9,8 @@ use super::in_parts::{InParts, Parts};
 use super::kept::KeptRows;
 use super::pools::Pools;
 use super::slots::SlotBuffers;
-use crate::backend::expert_cache::ExpertCache;
 use super::{attend, matmul, rowwise, sparse, timing};
+use crate::backend::expert_cache::ExpertCache;
 use crate::backend::readback::{self, Download, Readback, SUMMARY_WORDS, Source};
 use crate::backend::results::InFlight;
 use crate::backend::rewind::{self, Tentative};
@@ -88,7 +88,7 @@ impl Loaded {
     pub fn new(gpu: Arc<Gpu>, program: &Program, limits: &Limits) -> Result<Self> {
         let Limits { max_rows, max_outputs, .. } = *limits;
         let plan = Plan::new(program, max_rows, max_outputs);
-        let kept_plan = rewind::plan(program, limits, |_| false);
+        let kept_plan = rewind::plan(program, limits, |index| index);
         let planned = plan.floats.max(kept_plan.as_ref().map_or(0, |plan| plan.floats));
         let scratch = |op: &Op| match &op.kind {
             OpKind::Attend(op) => attend::scratch(op, max_rows),

@@ -117,6 +117,8 @@ pub fn all() -> Vec<Case> {
         recurrences::convolutions,
         recurrences::scans,
         products::routes,
+        products::blocks_of_experts,
+        products::prefills,
         steps::all,
         streams::streams,
         streams::ngrams,

@@ -45,11 +45,12 @@ pub fn fused_matmuls() -> Vec<Case> {
             OpKind::Matmul(Matmul { norm, residual, glu: Some(glu), ..plain(r.input(256), parts) })
         }));
     }
-    let shapes: [(_, _, _, &[&[usize]]); 7] = [
+    let shapes: [(_, _, _, &[&[usize]]); 8] = [
         (F16, 9, 20_000, &[&[1]]),
         (F16, 9, 2048, &[&[6], &[13]]),
         (Q4_0, 15_400, 32, &[&[66]]),
         (Q4_K, 20, 14_336, &[&[1], &[7], &[18]]),
+        (Q6_K, 500, 256, &[&[66]]),
         (MXFP4, 20, 2880, &[&[1], &[18]]),
         (Q8_0, 262_144, 32, &[&[1]]),
         (Q4_0, 290, 64, &[&[150, 131]]),
@@ -60,6 +61,24 @@ pub fn fused_matmuls() -> Vec<Case> {
         }));
     }
     cases
+}
+
+/// More than a tile of 128 tokens, for the types that have kernels for those.
+pub fn prefills() -> Vec<Case> {
+    use DType::*;
+    let case = |(index, dtype): (usize, DType)| {
+        let glu = (index % 2 == 1).then_some(Glu::Silu);
+        // Two rounded products meet in a GLU.
+        let tolerance = tolerance(dtype) * if glu.is_some() { 2.0 } else { 1.0 };
+        Case::new(format!("prefill {dtype}"), tolerance, &[&[139]], move |r| {
+            let columns = awkward(dtype).min(512);
+            let parts = (0..=index % 2).map(|_| r.linear(dtype, 1, 43, columns, true)).collect();
+            let norm = Some(r.rms(columns));
+            let residual = Some(r.inset(43));
+            OpKind::Matmul(Matmul { norm, glu, residual, scale: 0.7, ..plain(r.inset(columns), parts) })
+        })
+    };
+    [F16, BF16, Q4_0, Q5_0, Q8_0, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS].into_iter().enumerate().map(case).collect()
 }
 
 pub fn routes() -> Vec<Case> {
@@ -127,6 +146,47 @@ pub fn experts(dtype: DType, count: usize, top_k: usize) -> Case {
             residual,
         })
     })
+}
+
+/// A norm, an F32 router and experts, with a shared expert of this type and its gate where they are wanted.
+fn block_of_experts(count: usize, shared: Option<DType>, has_gate: bool) -> Case {
+    let beside = shared
+        .map_or(String::new(), |dtype| format!(", shared {dtype}{}", if has_gate { " and its gate" } else { "" }));
+    Case::new(format!("block of {count} experts{beside}"), 2.0 * INT8, &[&[1], &[1, 2], &[8], &[11]], move |r| {
+        let mut residual = r.inset(256);
+        let norm = Norm::new(residual, r.rms(256));
+        let x = r.ops.push(OpKind::Norm(norm));
+        let project = |r: &mut Random, rows: usize| {
+            let parts = vec![r.linear(DType::F32, 1, rows, 256, has_gate)];
+            r.ops.push(OpKind::Matmul(plain(x, parts)))
+        };
+        if let Some(dtype) = shared {
+            let parts = [(); 2].map(|()| r.linear(dtype, 1, 96, 256, false)).into();
+            let hidden = r.ops.push(OpKind::Matmul(Matmul { glu: Some(Glu::Silu), ..plain(x, parts) }));
+            let down = plain(hidden, vec![r.linear(DType::Q8_0, 1, 256, 96, false)]);
+            let base = residual;
+            residual = r.ops.push(OpKind::Matmul(Matmul { residual: (!has_gate).then_some(base), ..down }));
+            if has_gate {
+                let gate = project(r, 1);
+                residual = r.ops.elementwise(Elementwise::GatedAdd { base, x: residual, gate });
+            }
+        }
+        let logits = project(r, count);
+        let route = r.ops.push(OpKind::Route(Route::softmax(logits, count.min(9))));
+        let [gate, up] = [(); 2].map(|()| r.linear(DType::Q4_0, count, 32, 256, false));
+        let down = r.linear(DType::Q8_0, count, 256, 32, false);
+        let unit = ExpertUnit::Gated(gate, Glu::Silu);
+        OpKind::Experts(Experts { x, route, unit, up, down, scale: 4.0, residual: Some(residual) })
+    })
+}
+
+pub fn blocks_of_experts() -> Vec<Case> {
+    vec![
+        block_of_experts(37, None, false),
+        block_of_experts(3, Some(DType::Q4_K), true),
+        block_of_experts(4, Some(DType::Q8_0), false),
+        block_of_experts(2, Some(DType::Q5_1), true),
+    ]
 }
 
 pub fn plain_experts(dtype: DType) -> Case {

@@ -6,7 +6,7 @@ mod rowwise;
 mod tests;
 
 use super::cases::{self, Case};
-use super::excerpt::{Excerpt, excerpts};
+use super::excerpt::{Excerpt, excerpts, fused_excerpts};
 use crate::backend::Device;
 use crate::error::Result;
 use crate::program::{CacheType, Group, OpKind, Program};
@@ -57,7 +57,8 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
     let room = (device.free_memory().unwrap_or(2 << 30) / 4) as usize;
     let mut cases = Vec::new();
     let mut names = Vec::new();
-    for mut excerpt in excerpts(program) {
+    let fused = if device.is_host() { Vec::new() } else { fused_excerpts(program) };
+    for mut excerpt in excerpts(program).into_iter().chain(fused) {
         use OpKind::*;
         let mut name = excerpt.name();
         names.push(name.clone());
@@ -67,10 +68,11 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
         }
         resize::fit(&mut excerpt, size, room);
         let mut shape = format!("{size:?} {}", excerpt.shape());
-        let kind = if matches!(
-            excerpt.last(),
-            Embed(_) | Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_) | Streams(_)
-        ) {
+        let kind = if excerpt.cache.states.is_empty()
+            && matches!(
+                excerpt.last(),
+                Embed(_) | Norm(_) | Matmul(_) | HeadMatmul(_) | Route(_) | Experts(_) | Elementwise(_) | Streams(_)
+            ) {
             Kind::Rowwise(RowwiseCase::of(excerpt, size))
         } else {
             let cache_type = if excerpt.cache.layers.is_empty() { CacheType::F16 } else { cache_type };

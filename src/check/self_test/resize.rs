@@ -21,7 +21,8 @@ fn shorten(length: usize, most: usize) -> usize {
 
 /// `room` is the most bytes that the weights should take.
 pub fn fit(excerpt: &mut Excerpt, size: Size, room: usize) {
-    for op in &mut excerpt.ops {
+    // The ops before the last keep the sizes that it reads.
+    if let Some(op) = excerpt.ops.last_mut() {
         let bytes: usize = op.kind.weights().iter().map(|weight| weight.bytes()).sum();
         let is_plain = has_only_parts(&op.kind);
         match &mut op.kind {

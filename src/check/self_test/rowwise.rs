@@ -55,7 +55,8 @@ fn step(program: &Program, tokens: &[Token]) -> (Step, Limits) {
 impl RowwiseCase {
     pub fn of(excerpt: Excerpt, size: Size) -> Self {
         let op = excerpt.last();
-        let rounding = op.weights().iter().map(|weight| cases::tolerance(weight.dtype)).fold(cases::EXACT, f32::max);
+        let weights = excerpt.ops.iter().flat_map(|op| op.kind.weights());
+        let rounding = weights.map(|weight| cases::tolerance(weight.dtype)).fold(cases::EXACT, f32::max);
         let tolerance = match op {
             OpKind::Embed(_) => cases::HALF,
             // Two rounded products meet in a GLU, and experts round its result again.

@@ -33,9 +33,12 @@ pub struct Counts {
     pub traffic: BTreeMap<(u64, bool), Traffic>,
     /// PTX instructions, each counted once for a warp.
     pub instructions: u64,
+    /// The lanes that reach them, whatever their guards say.
+    pub busy_lanes: u64,
     pub shared_requests: u64,
     /// Passes through the banks beyond the least that accesses of that width need.
     pub bank_conflicts: u64,
+    /// Products of 16 rows and 8 columns, of which a warp's `wgmma` has several.
     pub mma: u64,
     /// Addresses that lanes ask to be brought to the L2 cache. They are not traffic.
     pub prefetches: u64,
@@ -81,8 +84,8 @@ impl Counts {
 /// The members of a JSON object.
 impl Display for Counts {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { instructions, shared_requests, bank_conflicts, mma, prefetches, traffic } = self;
-        write!(out, r#""instructions":{instructions},"prefetches":{prefetches},"#)?;
+        let Self { instructions, busy_lanes, shared_requests, bank_conflicts, mma, prefetches, traffic } = self;
+        write!(out, r#""instructions":{instructions},"busy_lanes":{busy_lanes},"prefetches":{prefetches},"#)?;
         write!(
             out,
             r#""shared_requests":{shared_requests},"bank_conflicts":{bank_conflicts},"mma":{mma},"traffic":["#

@@ -7,7 +7,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use crate::counts::Counts;
+use crate::dependency::{Allocations, Dependency};
 use crate::global::Global;
+use crate::products::Products;
 use crate::ptx::{Kernel, Preset};
 use crate::settings::DEFAULT_SHARED;
 use crate::shared::{PendingCopies, Shared};
@@ -28,6 +30,8 @@ pub struct Launch {
     pub block: [u32; 3],
     pub dynamic_shared: usize,
     pub parameters: Vec<u8>,
+    /// Whether it may start before the kernel ahead of it has ended.
+    pub is_dependent: bool,
 }
 
 fn volume(size: [u32; 3]) -> usize {
@@ -68,6 +72,9 @@ impl Launch {
         if !self.threads().is_multiple_of(32) {
             fault!("a block of {block:?} has a partial warp, which is not modelled");
         }
+        if kernel.has_products && !self.threads().is_multiple_of(128) {
+            fault!("a block of {block:?} has a partial warpgroup");
+        }
         let limit = dynamic_limit.unwrap_or(DEFAULT_SHARED.saturating_sub(kernel.static_shared));
         if *dynamic_shared > limit || kernel.static_shared > DEFAULT_SHARED {
             fault!("{dynamic_shared} bytes of dynamic shared memory are over the limit of {limit}");
@@ -78,7 +85,14 @@ impl Launch {
         Ok(())
     }
 
-    pub fn run(&self, global: &Global, order: u64, counts: Option<&mut Counts>) -> Result<(), Fault> {
+    /// Gives the allocations that it writes to. `unsettled` are those of the launches that it may overlap.
+    pub fn run(
+        &self,
+        global: &Global,
+        unsettled: &Allocations,
+        order: u64,
+        counts: Option<&mut Counts>,
+    ) -> Result<Allocations, Fault> {
         let blocks = self.blocks();
         let next = AtomicUsize::new(1);
         let work = |mut worker: Worker| loop {
@@ -89,15 +103,16 @@ impl Launch {
             worker.run_block(order, step).inspect_err(|_| next.store(blocks, Ordering::Relaxed))?;
         };
         let counting = counts.is_some();
-        let mut worker = Worker::new(self, global, counts);
+        let mut worker = Worker::new(self, global, unsettled, counts);
         let start = Instant::now();
         worker.run_block(order, 0)?;
         if counting || start.elapsed().mul_f64(blocks as f64 - 1.0) < WORTH_THREADS {
             return work(worker)?.check(&self.kernel.name);
         }
         std::thread::scope(|scope| {
-            let helpers: Vec<_> =
-                (1..THREADS.min(blocks - 1)).map(|_| scope.spawn(|| work(Worker::new(self, global, None)))).collect();
+            let helpers: Vec<_> = (1..THREADS.min(blocks - 1))
+                .map(|_| scope.spawn(|| work(Worker::new(self, global, unsettled, None))))
+                .collect();
             let results = helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| Err("a panic".into())));
             let writes = results.fold(work(worker), |all, more| Ok(all?.join(more?)));
             writes?.check(&self.kernel.name)
@@ -108,7 +123,33 @@ impl Launch {
 struct Warp {
     registers: Vec<Register>,
     copies: PendingCopies,
+    products: Products,
+    /// As in [`Dependency`].
+    waited: u32,
     at: usize,
+}
+
+impl Warp {
+    /// Puts its state in the machine, or takes it back.
+    fn exchange(&mut self, machine: &mut Machine) {
+        swap(&mut machine.registers, &mut self.registers);
+        swap(&mut machine.copies, &mut self.copies);
+        swap(&mut machine.products, &mut self.products);
+        if let Some(dependency) = &mut machine.dependency {
+            swap(&mut dependency.waited, &mut self.waited);
+        }
+    }
+}
+
+/// What must hold when the running warp ends.
+fn check_exit(machine: &Machine) -> Result<(), Fault> {
+    if !machine.copies.is_empty() {
+        fault!("the warp exits with a cp.async in flight");
+    }
+    if !machine.products.is_empty() {
+        fault!("the warp exits with a wgmma in flight");
+    }
+    machine.dependency.as_ref().map_or(Ok(()), Dependency::check_exit)
 }
 
 /// One thread's stand-in for a multiprocessor.
@@ -119,7 +160,7 @@ struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    fn new(launch: &'a Launch, global: &'a Global, counts: Option<&'a mut Counts>) -> Self {
+    fn new(launch: &'a Launch, global: &'a Global, unsettled: &'a Allocations, counts: Option<&'a mut Counts>) -> Self {
         let kernel = &launch.kernel;
         let warp = |index: usize| {
             let mut registers = vec![Register([u32::MAX; 32]); kernel.slots];
@@ -134,11 +175,13 @@ impl<'a> Worker<'a> {
                     Preset::Block(_) => continue,
                 };
             }
-            Warp { registers, copies: PendingCopies::default(), at: 0 }
+            Warp { registers, copies: PendingCopies::default(), products: Products::default(), waited: 0, at: 0 }
         };
         let machine = Machine {
             registers: Vec::new(),
             copies: PendingCopies::default(),
+            products: Products::default(),
+            dependency: launch.is_dependent.then_some(Dependency { unsettled, waited: 0 }),
             shared: Shared::new(kernel.static_shared + launch.dynamic_shared),
             global,
             writes: Writes::default(),
@@ -157,7 +200,11 @@ impl<'a> Worker<'a> {
                 self.warps.iter_mut().for_each(|warp| warp.registers[usize::from(slot)].0 = [place[axis]; 32]);
             }
         }
-        self.warps.iter_mut().for_each(|warp| warp.at = 0);
+        for warp in &mut self.warps {
+            warp.at = 0;
+            warp.waited = 0;
+            warp.products = Products::new(if kernel.has_products { kernel.slots } else { 0 });
+        }
         self.machine.shared.start_block();
         self.machine.writes.block = block;
         self.run_warps(order.wrapping_add(step as u64)).map_err(|fault| {
@@ -174,17 +221,19 @@ impl<'a> Worker<'a> {
             for step in 0..count {
                 machine.shared.warp = in_order(order, step, count);
                 let warp = &mut self.warps[machine.shared.warp];
-                swap(&mut machine.registers, &mut warp.registers);
-                swap(&mut machine.copies, &mut warp.copies);
+                warp.exchange(machine);
                 let barrier = warp::run(machine, &self.launch.kernel, &mut warp.at)?.then_some(warp.at);
-                swap(&mut machine.registers, &mut warp.registers);
-                swap(&mut machine.copies, &mut warp.copies);
                 if *agreed.get_or_insert(barrier) != barrier {
                     fault!("the block's warps do not all reach the same barrier");
                 }
-                if barrier.is_none() && !warp.copies.is_empty() {
-                    fault!("the warp exits with a cp.async in flight");
+                if barrier.is_none() {
+                    check_exit(machine)?;
                 }
+                warp.exchange(machine);
+            }
+            let differs = |group: &[Warp]| group.iter().any(|warp| warp.products.history != group[0].products.history);
+            if self.warps.chunks(4).any(differs) {
+                fault!("the warps of a warpgroup do not all issue the same wgmma instructions");
             }
             if agreed == Some(None) {
                 return Ok(());

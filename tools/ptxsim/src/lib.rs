@@ -5,10 +5,12 @@
 //! `driver` is the C interface with its streams and graphs.
 
 mod counts;
+mod dependency;
 mod driver;
 mod global;
 mod grid;
 mod isa;
+mod products;
 mod ptx;
 mod settings;
 mod shared;

@@ -15,6 +15,9 @@ pub struct Shared {
     last_write: u32,
     block_synced: u32,
     warp_synced: [u32; 32],
+    /// For each warp, when it last fenced its writes for `wgmma`, and the same as of the last barrier.
+    proxy_fenced: [u32; 32],
+    proxy_published: [u32; 32],
     /// The warp that is running.
     pub warp: usize,
 }
@@ -31,12 +34,15 @@ impl Shared {
             last_write: 0,
             block_synced: 0,
             warp_synced: [0; 32],
+            proxy_fenced: [0; 32],
+            proxy_published: [0; 32],
             warp: 0,
         }
     }
 
     pub fn start_block(&mut self) {
         self.bytes.fill(0xFF);
+        self.proxy_fenced = [self.now + (1 << THREAD_BITS); 32];
         self.sync_block();
     }
 
@@ -44,10 +50,27 @@ impl Shared {
         if self.now >> 31 != 0 {
             self.written.fill(0);
             self.read.fill(0);
-            (self.now, self.warp_synced) = (0, [0; 32]);
+            self.now = 0;
+            self.warp_synced = [0; 32];
+            self.proxy_fenced = [1 << THREAD_BITS; 32];
         }
         self.now += 1 << THREAD_BITS;
         self.block_synced = self.now;
+        self.proxy_published = self.proxy_fenced;
+    }
+
+    pub fn fence_proxy(&mut self) {
+        self.now += 1 << THREAD_BITS;
+        self.proxy_fenced[self.warp] = self.now;
+    }
+
+    /// Checks that whoever wrote these runs of 16 bytes has since passed a proxy fence, and then a barrier.
+    pub fn check_proxy_fence(&self, addresses: &[u32]) -> Result<(), Fault> {
+        let mut stamps = addresses.iter().flat_map(|&address| &self.written[address as usize / 4..][..4]);
+        if stamps.any(|&stamp| stamp >= self.proxy_published[(stamp % (1 << THREAD_BITS) / 32) as usize]) {
+            fault!("a wgmma reads shared memory that has had no proxy fence and barrier since it was written");
+        }
+        Ok(())
     }
 
     pub fn sync_warp(&mut self) {

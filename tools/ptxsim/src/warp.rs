@@ -1,7 +1,9 @@
 //! One warp: 32 lanes that execute each instruction together, split at branches and join again.
 
 use crate::counts::Counts;
+use crate::dependency::Dependency;
 use crate::global::Global;
+use crate::products::Products;
 use crate::ptx::Kernel;
 use crate::shared::{PendingCopies, Shared};
 use crate::writes::Writes;
@@ -34,6 +36,8 @@ pub enum Flow {
     Next,
     /// Needs all 32 lanes.
     Collective,
+    /// Eight columns of a `wgmma`, which is collective too.
+    Product,
     Branch,
     Barrier,
     Exit,
@@ -45,6 +49,8 @@ pub struct Instruction {
     pub flow: Flow,
     pub guard: Slot,
     pub negated: bool,
+    /// Whether it is an `ld.global.nc`.
+    pub is_read_only: bool,
     /// How many of the slots are written. They come first.
     pub targets: u8,
     pub slots: [Slot; MAX_OPERANDS],
@@ -56,6 +62,9 @@ pub struct Instruction {
 pub struct Machine<'a> {
     pub registers: Vec<Register>,
     pub copies: PendingCopies,
+    pub products: Products,
+    /// Only in a dependent launch.
+    pub dependency: Option<Dependency<'a>>,
     pub shared: Shared,
     pub global: &'a Global,
     pub writes: Writes,
@@ -127,18 +136,25 @@ pub fn run(machine: &mut Machine, kernel: &Kernel, at: &mut usize) -> Result<boo
     let (mut active, mut meeting, mut turns) = (ALL_LANES, usize::MAX, 0);
     loop {
         let instruction = &kernel.code[*at];
-        if let Some(counts) = &mut machine.counts {
+        let is_product = instruction.flow == Flow::Product;
+        if let Some(counts) = &mut machine.counts
+            && (!is_product || instruction.immediate == 0)
+        {
             counts.instructions += 1;
+            counts.busy_lanes += u64::from(active.count_ones());
+        }
+        if !is_product {
+            machine.products.observe(instruction)?;
         }
         let mut mask = active;
         if instruction.guard != ZERO {
             mask &= machine.ballot(instruction.guard) ^ if instruction.negated { ALL_LANES } else { 0 };
         }
         match instruction.flow {
-            Flow::Collective | Flow::Barrier if active != ALL_LANES => {
+            Flow::Collective | Flow::Product | Flow::Barrier if active != ALL_LANES => {
                 others.push(Group { at: *at, mask: active, waiting: true });
             }
-            Flow::Collective | Flow::Barrier if mask != 0 && mask != ALL_LANES => {
+            Flow::Collective | Flow::Product | Flow::Barrier if mask != 0 && mask != ALL_LANES => {
                 fault!("only lanes {mask:#010x} execute an instruction that needs the whole warp")
             }
             Flow::Barrier if mask != 0 => {

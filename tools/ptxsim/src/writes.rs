@@ -1,8 +1,13 @@
-//! Finds bytes of global memory that two blocks of one launch both write. Nothing orders them on a GPU.
+//! Finds bytes of global memory that two blocks of one launch both write. Nothing orders them on a GPU, so that is sound
+//! only with relaxed stores of one value.
 
+use crate::dependency::Allocations;
 use crate::global::start_of;
 use crate::warp::lanes;
 use crate::{Fault, fault};
+
+/// Stands for all the blocks that make a relaxed store.
+const ANY_BLOCK: usize = usize::MAX;
 
 struct Write {
     start: u64,
@@ -10,12 +15,14 @@ struct Write {
     block: usize,
 }
 
-/// The plain stores of a launch so far. Atomics are not among them.
+/// The stores of a launch so far. Atomics are not among them.
 #[derive(Default)]
 pub struct Writes {
     /// The block that is running.
     pub block: usize,
     ranges: Vec<Write>,
+    /// Each byte of the relaxed stores, by its address.
+    common: Vec<(u64, u8)>,
 }
 
 impl Writes {
@@ -31,12 +38,26 @@ impl Writes {
         }
     }
 
+    pub fn add_common(&mut self, start: u64, bytes: &[u8]) {
+        self.ranges.push(Write { start, end: start + bytes.len() as u64, block: ANY_BLOCK });
+        self.common.extend((start..).zip(bytes.iter().copied()));
+    }
+
     pub fn join(mut self, mut other: Self) -> Self {
+        self.common.append(&mut other.common);
         self.ranges.append(&mut other.ranges);
         self
     }
 
-    pub fn check(mut self, kernel: &str) -> Result<(), Fault> {
+    /// Gives the allocations that were written to.
+    pub fn check(mut self, kernel: &str) -> Result<Allocations, Fault> {
+        self.common.sort_unstable();
+        if let Some(pair) = self.common.windows(2).find(|pair| pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1) {
+            fault!(
+                "{kernel}: relaxed stores race to write different values at offset {}",
+                pair[0].0 - start_of(pair[0].0)
+            );
+        }
         self.ranges.sort_unstable_by_key(|write| write.start);
         // Of the ranges so far, the one that ends last. Any other that reaches the next overlaps it, so is its block's.
         let mut furthest = &Write { start: 0, end: 0, block: 0 };
@@ -49,6 +70,7 @@ impl Writes {
                 furthest = write;
             }
         }
-        Ok(())
+        let runs = self.ranges.chunk_by(|a, b| start_of(a.start) == start_of(b.start));
+        Ok(runs.map(|run| start_of(run[0].start)).collect())
     }
 }

@@ -18,7 +18,7 @@ use crate::quant::DType;
 use crate::synth::Preset;
 
 const MULTIPROCESSORS: u64 = 132;
-const SECTOR: u64 = 32;
+pub const SECTOR: u64 = 32;
 
 /// A line of ptxsim's log: a kernel that ran, or a call of the driver.
 #[derive(Debug, Default, Deserialize)]
@@ -32,7 +32,10 @@ pub struct Line {
     pub module: usize,
     pub blocks: u64,
     pub threads: u64,
-    mma: u64,
+    pub dependent: bool,
+    pub instructions: u64,
+    busy_lanes: u64,
+    pub mma: u64,
     prefetches: u64,
     shared_requests: u64,
     bank_conflicts: u64,
@@ -40,18 +43,18 @@ pub struct Line {
 }
 
 #[derive(Debug, Deserialize)]
-struct Traffic {
+pub struct Traffic {
     allocation: u64,
     write: bool,
-    bytes: u64,
+    pub bytes: u64,
     wide_bytes: u64,
     sectors: u64,
-    distinct_sectors: u64,
+    pub distinct_sectors: u64,
 }
 
 impl Line {
     /// The reads of the allocations that a kernel streams through: its matrices, or the cache.
-    fn streams(&self) -> impl Iterator<Item = &Traffic> {
+    pub fn streams(&self) -> impl Iterator<Item = &Traffic> {
         self.traffic.iter().filter(|traffic| !traffic.write && traffic.distinct_sectors * SECTOR >= 1 << 20)
     }
 }
@@ -73,7 +76,7 @@ pub fn count(work: impl FnOnce()) -> Vec<Line> {
     log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn count_step(backend: &mut dyn Backend, step: &Step) -> Vec<Line> {
+pub fn count_step(backend: &mut dyn Backend, step: &Step) -> Vec<Line> {
     count(|| _ = backend.run(step).unwrap())
 }
 
@@ -81,11 +84,11 @@ pub fn calls<'a>(lines: &'a [Line], call: &'a str) -> impl Iterator<Item = &'a L
     lines.iter().filter(move |line| line.call == call)
 }
 
-fn named<'a>(lines: &'a [Line], name: &str) -> &'a Line {
+pub fn named<'a>(lines: &'a [Line], name: &str) -> &'a Line {
     lines.iter().find(|line| line.name == name).unwrap_or_else(|| panic!("{name} did not run"))
 }
 
-fn ratio(part: u64, whole: u64) -> f64 {
+pub fn ratio(part: u64, whole: u64) -> f64 {
     part as f64 / whole as f64
 }
 
@@ -128,6 +131,9 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
     );
     let (efficiency, in_wide_loads) = (ratio(bytes, SECTOR * sectors), ratio(total(|t| t.wide_bytes), bytes));
     assert!(efficiency >= 0.9 && in_wide_loads >= wide, "{efficiency}, {in_wide_loads}");
+    let lanes =
+        ratio(matvecs.clone().map(|line| line.busy_lanes).sum(), matvecs.clone().map(|line| line.instructions).sum());
+    assert!(lanes >= 30.0, "{lanes}");
     let blocks = matvecs.map(|line| line.blocks).min().unwrap();
     assert!(blocks >= MULTIPROCESSORS);
 
@@ -147,7 +153,7 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
     assert!(spare < 150, "{spare} MiB");
     println!(
         "{preset:?} {mix}: {in_layer} launches a layer, {touched:.3} times the bytes needed, sectors {efficiency:.3} full, \
-         {in_wide_loads:.3} in 16-byte loads, at least {blocks} blocks, {spare} MiB beyond weights and cache"
+         {in_wide_loads:.3} in 16-byte loads, {lanes:.1} busy lanes, at least {blocks} blocks, {spare} MiB beyond weights and cache"
     );
 }
 
@@ -167,7 +173,7 @@ fn gemma_3_4b_decodes_within_its_counts() {
 }
 
 #[test]
-fn drafts_take_one_more_launch_in_a_layer_and_no_new_graph_at_any_depth() {
+fn drafts_take_no_more_launches_and_no_new_graph_at_any_depth() {
     let program = crate::testing::test_program("quantised/llama-q4_k_m");
     let mut sequences = Sequences::new(&program.cache, 1, 600, 0);
     let mut backend = simulated().load(&program, &sequences.limits(8, 8, CacheType::F16)).unwrap();
@@ -178,7 +184,7 @@ fn drafts_take_one_more_launch_in_a_layer_and_no_new_graph_at_any_depth() {
         let lines = count_step(&mut *backend, &step);
         ["kernel", "instantiate"].map(|call| calls(&lines, call).count())
     };
-    let launches = calls_at(0, 1)[0] + program.cache.layers.len();
+    let launches = calls_at(0, 1)[0];
     for rows in [2, 5, 8] {
         assert_eq!(calls_at(0, rows)[0], launches, "{rows} rows");
         assert_eq!(calls_at(500, rows), [launches, 0], "{rows} rows");
@@ -230,7 +236,7 @@ fn count_kernel(name: &str) -> (Vec<Line>, f64) {
     (count_step(&mut *simulated().load(&program, &limits).unwrap(), &step), work.bytes)
 }
 
-fn assert_free_of_conflicts(line: &Line, what: &str) {
+pub fn assert_free_of_conflicts(line: &Line, what: &str) {
     let Line { name, blocks, mma, shared_requests, bank_conflicts, .. } = line;
     println!(
         "{what}: {name} has {blocks} blocks, {mma} mma, {shared_requests} shared requests, {bank_conflicts} bank conflicts"

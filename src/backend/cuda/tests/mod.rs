@@ -1,8 +1,11 @@
 //! The real host code and the real kernels, on ptxsim.
 
 mod counts;
+mod dependent;
+mod launches;
 mod planted;
 mod small_card;
+mod wide;
 
 use std::ffi::{CString, c_void};
 use std::os::unix::ffi::OsStrExt;

@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::context::{Context, Handle, Work, new_handle};
+use super::context::{Context, Handle, LaunchConfig, Work, new_handle};
 use super::{Code, Result};
 use crate::settings::SETTINGS;
 
@@ -43,6 +43,39 @@ fn device(ordinal: i32) -> Result<usize> {
 
 fn modelled(holds: bool) -> Result<()> {
     Code::NotSupported.unless(holds, "this flag, attribute or option is not modelled")
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct ExtendedConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared: u32,
+    stream: Handle,
+    attributes: *const LaunchAttribute,
+    attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`, as far as the first word of its value.
+#[repr(C)]
+#[derive(PartialEq)]
+struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: i32,
+}
+
+/// Parameters must come as one buffer in `extra`, the only form whose size can be checked.
+///
+/// # Safety
+/// `extra` must be null or as `cuLaunchKernel` documents it.
+unsafe fn launch(function: Handle, config: LaunchConfig, parameters: *const c_void, extra: *const usize) -> Result<()> {
+    // SAFETY: each word is read only once those before it say that it is there, and they name a buffer and its size.
+    let buffer = unsafe {
+        modelled(parameters.is_null() && !extra.is_null() && *extra == 1 && *extra.add(2) == 2 && *extra.add(4) == 0)?;
+        std::slice::from_raw_parts(*extra.add(1) as *const u8, *(*extra.add(3) as *const usize))
+    };
+    current(|context| context.launch(function, config, buffer))
 }
 
 macro_rules! entry_points {
@@ -145,15 +178,22 @@ entry_points! {
         modelled(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
         current(|context| context.allow_shared(function, value as usize))?;
     }
-    /// Parameters must come as one buffer in `extra`, the only form whose size can be checked.
     fn cuLaunchKernel(
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
         shared: u32, stream: Handle, parameters: *const c_void, extra: *const usize
     ) {
-        modelled(parameters.is_null() && !extra.is_null() && *extra == 1 && *extra.add(2) == 2 && *extra.add(4) == 0)?;
-        let buffer = std::slice::from_raw_parts(*extra.add(1) as *const u8, *(*extra.add(3) as *const usize));
-        let shape = [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]];
-        current(|context| context.launch(stream, function, shape, shared as usize, buffer))?;
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
+        let config = LaunchConfig { stream, grid, block, dynamic_shared: shared as usize, is_dependent: false };
+        launch(function, config, parameters, extra)?;
+    }
+    /// Only a dependent launch is modelled.
+    fn cuLaunchKernelEx(config: *const ExtendedConfig, function: Handle, parameters: *const c_void, extra: *const usize) {
+        const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute = LaunchAttribute { id: 6, padding: 0, value: 1 };
+        let ExtendedConfig { grid, block, shared, stream, attributes, attribute_count } = *config;
+        modelled(attribute_count == 1 && *attributes == PROGRAMMATIC_STREAM_SERIALIZATION)?;
+        let config = LaunchConfig { stream, grid, block, dynamic_shared: shared as usize, is_dependent: true };
+        launch(function, config, parameters, extra)?;
     }
 
     /// Only non-blocking streams are modelled, and the default stream is not.

@@ -13,6 +13,7 @@ use std::time::Instant;
 use super::{Code, Refusal, Result};
 use crate::Fault;
 use crate::counts::Counts;
+use crate::dependency::Allocations;
 use crate::global::{Global, reserved};
 use crate::grid::Launch;
 use crate::ptx::{self, Kernel};
@@ -79,6 +80,16 @@ struct Stream {
     capture: Option<(Vec<Work>, ThreadId)>,
     /// A call that is illegal during capture has spoilt it.
     invalidated: bool,
+    /// If the last work to run was a kernel: what it writes to, and what those do that it may have overlapped.
+    unsettled: Option<Allocations>,
+}
+
+pub struct LaunchConfig {
+    pub stream: Handle,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared: usize,
+    pub is_dependent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -236,6 +247,7 @@ impl Context {
         // CUDA 12.4 brought PTX 8.4.
         let newest = (SETTINGS.driver_version / 1000 - 4) * 10 + SETTINGS.driver_version % 1000 / 10;
         Code::UnsupportedPtxVersion.unless(parsed.version <= newest, "the PTX is newer than the driver")?;
+        Code::InvalidPtx.unless(parsed.target.runs_on(SETTINGS.card.capability), "the PTX is for another card")?;
         let module = new_handle();
         for kernel in parsed.kernels {
             insert(&mut self.functions, Function { module, kernel: Arc::new(kernel), dynamic_shared: None });
@@ -257,18 +269,14 @@ impl Context {
         Ok(())
     }
 
-    pub fn launch(
-        &mut self,
-        stream: Handle,
-        function: Handle,
-        [grid, block]: [[u32; 3]; 2],
-        dynamic_shared: usize,
-        parameters: &[u8],
-    ) -> Result<()> {
+    pub fn launch(&mut self, function: Handle, config: LaunchConfig, parameters: &[u8]) -> Result<()> {
+        let LaunchConfig { stream, grid, block, dynamic_shared, is_dependent } = config;
+        Code::NotSupported
+            .unless(!is_dependent || SETTINGS.card.capability >= [9, 0], "the card has no dependent launch")?;
         let function = find(&mut self.functions, function)?;
         let kernel = function.kernel.clone();
-        let launch =
-            Launch { kernel, module: function.module, grid, block, dynamic_shared, parameters: parameters.to_vec() };
+        let parameters = parameters.to_vec();
+        let launch = Launch { kernel, module: function.module, grid, block, dynamic_shared, parameters, is_dependent };
         let refuse = |fault| Code::InvalidValue.because(format_args!("{}: {fault}", launch.kernel.name));
         launch.validate(function.dynamic_shared).map_err(refuse)?;
         self.enqueue(stream, Work::Launch(launch))
@@ -312,9 +320,17 @@ impl Context {
             let own = find(&mut self.streams, stream)?;
             let Some(work) = own.queue.pop_front() else { break };
             own.done += 1;
-            if let Err(fault) = self.execute(work) {
-                self.failure = Some(Code::LaunchFailed.because(fault));
-                break;
+            let earlier = own.unsettled.take();
+            let outcome = match work {
+                Work::Launch(launch) => self.run(&launch, earlier).map(Some),
+                other => self.execute(other).map(|()| None),
+            };
+            match outcome {
+                Ok(unsettled) => find(&mut self.streams, stream)?.unsettled = unsettled,
+                Err(fault) => {
+                    self.failure = Some(Code::LaunchFailed.because(fault));
+                    break;
+                }
             }
         }
         self.healthy()
@@ -326,26 +342,33 @@ impl Context {
         streams.into_iter().try_for_each(|stream| self.drain(stream, usize::MAX))
     }
 
+    /// `earlier` and the result are the stream's `unsettled` before and after.
+    fn run(&mut self, launch: &Launch, earlier: Option<Allocations>) -> std::result::Result<Allocations, Fault> {
+        if self.launches >= SETTINGS.lose_after {
+            return Err("the device is lost, as PTXSIM_LOSE_AFTER asks".into());
+        }
+        let Launch { kernel, module, is_dependent, .. } = launch;
+        let mut unsettled = match earlier {
+            _ if !is_dependent => Allocations::new(),
+            Some(earlier) => earlier,
+            None => return Err(format!("{}: a dependent launch follows no kernel", kernel.name).into()),
+        };
+        self.launches += 1;
+        let mut counts = (self.log.is_some() || SETTINGS.count_file.is_some()).then(Counts::default);
+        let written =
+            launch.run(&self.global, &unsettled, SETTINGS.seed.wrapping_add(self.launches), counts.as_mut())?;
+        unsettled.extend(written);
+        if let Some(counts) = counts {
+            let what = format!(r#""name":"{}","module":{module},"dependent":{is_dependent}"#, kernel.name);
+            let size = format!(r#""blocks":{},"threads":{}"#, launch.blocks(), launch.threads());
+            self.note("kernel", format_args!(",{what},{size},{counts}"));
+        }
+        Ok(unsettled)
+    }
+
     fn execute(&mut self, work: Work) -> std::result::Result<(), Fault> {
         match work {
-            Work::Launch(launch) => {
-                if self.launches >= SETTINGS.lose_after {
-                    return Err("the device is lost, as PTXSIM_LOSE_AFTER asks".into());
-                }
-                self.launches += 1;
-                let mut counts = (self.log.is_some() || SETTINGS.count_file.is_some()).then(Counts::default);
-                launch.run(&self.global, SETTINGS.seed.wrapping_add(self.launches), counts.as_mut())?;
-                if let Some(counts) = counts {
-                    let (name, blocks, threads) = (&launch.kernel.name, launch.blocks(), launch.threads());
-                    self.note(
-                        "kernel",
-                        format_args!(
-                            r#","name":"{name}","module":{},"blocks":{blocks},"threads":{threads},{counts}"#,
-                            launch.module
-                        ),
-                    );
-                }
-            }
+            Work::Launch(_) => unreachable!("`run` takes it"),
             Work::Upload { to, from, bytes } => {
                 // SAFETY: the range is pinned, and stays so for the reasons given for a download.
                 self.global.write(to, unsafe { std::slice::from_raw_parts(from as _, bytes) })?;

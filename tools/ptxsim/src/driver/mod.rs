@@ -4,7 +4,7 @@ mod api;
 mod context;
 
 #[cfg(test)]
-pub use context::{Context, Work};
+pub use context::{Context, LaunchConfig, Work};
 
 /// A `CUresult` other than success.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
 use super::{arithmetic, handler};
+use crate::dependency::Access;
 use crate::ptx::{Builder, Operand, Width, literal};
 use crate::warp::{Flow, Handler, Instruction, Machine, Row, Slot, ZERO, each_lane, lanes};
 use crate::{Fault, fault};
@@ -10,6 +11,8 @@ use crate::{Fault, fault};
 const GLOBAL: u8 = 0;
 const SHARED: u8 = 1;
 const PARAM: u8 = 2;
+/// Global memory, by `st.relaxed.gpu`, with which several blocks may store to one place.
+const COMMON: u8 = 3;
 
 /// Each lane's address in global memory, whose base is in the slots from `at`.
 #[inline(always)]
@@ -30,6 +33,10 @@ fn global_pointers(
 ) -> Result<[*mut u8; 32], Fault> {
     let addresses = global_addresses(machine, instruction, at);
     let pointers = machine.global.locate(&addresses, mask, bytes)?;
+    if let Some(dependency) = &machine.dependency {
+        let load = if instruction.is_read_only { Access::ReadOnlyLoad } else { Access::Load };
+        dependency.check(&addresses, mask, if write { Access::Store } else { load })?;
+    }
     if let Some(counts) = &mut machine.counts {
         counts.global(&addresses, mask, bytes, write);
     }
@@ -115,10 +122,16 @@ fn store<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
             value[index * ITEM..][..ITEM].copy_from_slice(&word.to_le_bytes()[..ITEM]);
         }
     }
-    if SPACE == GLOBAL {
+    if SPACE != SHARED {
         let pointers = global_pointers(machine, instruction, count, mask, (BYTES, true))?;
         let addresses = global_addresses(machine, instruction, count);
-        machine.writes.add(&addresses, mask, BYTES);
+        if SPACE == COMMON {
+            for lane in lanes(mask) {
+                machine.writes.add_common(addresses[lane], &values[lane]);
+            }
+        } else {
+            machine.writes.add(&addresses, mask, BYTES);
+        }
         values.as_flattened_mut().iter_mut().for_each(|byte| *byte = !*byte);
         for lane in lanes(mask) {
             // SAFETY: `locate` has checked the range.
@@ -148,7 +161,8 @@ macro_rules! by_shape {
 }
 
 /// Cache hints, which change no value.
-const HINTS: [&str; 8] = ["nc", "ca", "cg", "cs", "volatile", "L1::no_allocate", "L2::128B", "L2::256B"];
+const HINTS: [&str; 9] =
+    ["nc", "ca", "cg", "cs", "volatile", "L1::evict_normal", "L1::no_allocate", "L2::128B", "L2::256B"];
 
 fn access<'a>(
     builder: &mut Builder<'a>,
@@ -159,6 +173,7 @@ fn access<'a>(
     let (space, shape) = match &parts[1..] {
         ["shared", shape @ ..] => (SHARED, shape),
         ["param", shape @ ..] => (PARAM, shape),
+        ["relaxed", "gpu", "global", shape @ ..] => (COMMON, shape),
         ["global", shape @ ..] | shape => (GLOBAL, shape),
     };
     let (words, kind) = match (shape, data) {
@@ -169,7 +184,7 @@ fn access<'a>(
     };
     let width = Width::of(kind)?;
     let shape = (width.bytes().min(4), width.bytes() * words.len());
-    let address = builder.source(base, if space == GLOBAL { Width::B64 } else { Width::B32 })?;
+    let address = builder.source(base, if matches!(space, GLOBAL | COMMON) { Width::B64 } else { Width::B32 })?;
     let mut registers = Vec::new();
     for word in words {
         registers.push(match builder.register(word) {
@@ -185,6 +200,7 @@ fn access<'a>(
         ("ld", SHARED) => by_shape!(load, SHARED, shape),
         ("ld", PARAM) => by_shape!(load_parameter, PARAM, shape),
         ("st", GLOBAL) => by_shape!(store, GLOBAL, shape),
+        ("st", COMMON) => by_shape!(store, COMMON, shape, (1, 1), (2, 2), (4, 4)),
         ("st", SHARED) => by_shape!(store, SHARED, shape),
         _ => return Ok(false),
     };
@@ -261,7 +277,12 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
     let parts: Vec<&str> = opcode.split('.').filter(|part| !HINTS.contains(part)).collect();
     match (&parts[..], operands) {
         (["ld", ..], [data, Address(base, offset)]) | (["st", ..], [Address(base, offset), data]) => {
-            return access(builder, &parts, data, (base, *offset));
+            let at = builder.kernel.code.len();
+            let is_modelled = access(builder, &parts, data, (base, *offset))?;
+            if is_modelled {
+                builder.kernel.code[at].is_read_only = opcode.contains(".nc.");
+            }
+            return Ok(is_modelled);
         }
         (["red", rest @ ..], [_, _]) => {
             return decode(builder, &format!("atom.{}", rest.join(".")), &[&[Word("_")], operands].concat());

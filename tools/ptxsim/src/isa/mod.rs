@@ -3,6 +3,7 @@
 mod arithmetic;
 mod collective;
 pub mod half;
+mod hopper;
 mod memory;
 mod tensor;
 
@@ -43,7 +44,8 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
             return Ok(arithmetic::decode(builder, opcode, operands)?
                 || memory::decode(builder, opcode, operands)?
                 || collective::decode(builder, opcode, operands)?
-                || tensor::decode(builder, opcode, operands)?);
+                || tensor::decode(builder, opcode, operands)?
+                || hopper::decode(builder, opcode, operands)?);
         }
     }
     Ok(true)

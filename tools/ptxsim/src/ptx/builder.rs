@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::syntax::Variable;
-use super::{Kernel, Operand, Preset, compact};
+use super::{Kernel, Operand, Preset, Target, compact};
 use crate::warp::{Flow, Handler, Instruction, MAX_OPERANDS, Slot, ZERO};
 use crate::{Fault, fault, isa};
 
@@ -39,6 +39,7 @@ pub type Pair = [Slot; 2];
 
 pub struct Builder<'a> {
     pub kernel: Kernel,
+    pub target: Target,
     pub shared: Vec<Variable<'a>>,
     /// Declarations such as `%r<20>`, by their prefix.
     families: HashMap<&'a str, Width>,
@@ -54,19 +55,21 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(name: &str, shared: &[Variable<'a>]) -> Self {
+    pub fn new(name: &str, target: Target, shared: &[Variable<'a>]) -> Self {
         let kernel = Kernel {
             name: name.to_owned(),
             parameter_bytes: 0,
             max_threads: 1024,
             static_shared: 0,
             slots: 1,
+            has_products: false,
             presets: Vec::new(),
             code: Vec::new(),
             lines: Vec::new(),
         };
         Self {
             kernel,
+            target,
             shared: shared.to_vec(),
             families: HashMap::new(),
             registers: HashMap::new(),
@@ -217,6 +220,7 @@ impl<'a> Builder<'a> {
             flow,
             guard,
             negated,
+            is_read_only: false,
             targets: targets.len() as u8,
             slots,
             immediate,

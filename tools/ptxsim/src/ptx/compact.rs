@@ -56,6 +56,8 @@ fn lives(kernel: &Kernel) -> Vec<Option<Life>> {
         for (&slot, temporary) in reads.chain(targets.iter().map(|slot| (slot, instruction.guard == ZERO))) {
             let life = lives[usize::from(slot)].get_or_insert(Life { block, last: at, temporary });
             life.temporary &= life.block == block;
+            // A product goes on using its registers.
+            life.temporary &= instruction.flow != Flow::Product;
             life.last = at;
         }
     }

@@ -28,13 +28,34 @@ pub struct Kernel {
     /// Bytes of statically sized shared memory, which is also where the dynamic part starts.
     pub static_shared: usize,
     pub slots: usize,
+    /// Whether it uses `wgmma`.
+    pub has_products: bool,
     pub presets: Vec<(Slot, Preset)>,
     pub code: Vec<Instruction>,
     /// The line of the module that each instruction comes from.
     pub lines: Vec<u32>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    Sm80,
+    Sm90,
+    /// With instructions that no later card has.
+    Sm90a,
+}
+
+impl Target {
+    pub fn runs_on(self, capability: [i32; 2]) -> bool {
+        match self {
+            Self::Sm80 => capability >= [8, 0],
+            Self::Sm90 => capability >= [9, 0],
+            Self::Sm90a => capability == [9, 0],
+        }
+    }
+}
+
 pub struct Module {
+    pub target: Target,
     /// The PTX ISA version, as 84 for 8.4.
     pub version: i32,
     pub kernels: Vec<Kernel>,

@@ -1,6 +1,6 @@
 //! The grammar of the PTX that NVRTC emits for kernels without calls, local memory or module-level data.
 
-use super::{Builder, Kernel, Module, Width};
+use super::{Builder, Kernel, Module, Target, Width};
 use crate::{Fault, fault};
 
 #[derive(Debug, Clone)]
@@ -120,14 +120,20 @@ impl<'a> Tokens<'a> {
     fn module(&mut self) -> Result<Module, Fault> {
         self.expect(".version")?;
         let version = (self.number::<f32>()? * 10.0).round() as i32;
-        for token in [".target", "sm_80", ".address_size", "64"] {
-            self.expect(token)?;
-        }
+        self.expect(".target")?;
+        let target = match self.next()? {
+            "sm_80" => Target::Sm80,
+            "sm_90" => Target::Sm90,
+            "sm_90a" => Target::Sm90a,
+            other => fault!("the target `{other}` is not modelled"),
+        };
+        self.expect(".address_size")?;
+        self.expect("64")?;
         let (mut kernels, mut shared) = (Vec::new(), Vec::new());
         while !self.peek().is_empty() {
             match self.next()? {
                 ".visible" | ".extern" | ".weak" => {}
-                ".entry" => kernels.push(self.kernel(&shared)?),
+                ".entry" => kernels.push(self.kernel(target, &shared)?),
                 ".shared" => {
                     shared.push(self.variable()?);
                     self.expect(";")?;
@@ -135,11 +141,11 @@ impl<'a> Tokens<'a> {
                 other => fault!("`{other}` is not modelled"),
             }
         }
-        Ok(Module { version, kernels })
+        Ok(Module { target, version, kernels })
     }
 
-    fn kernel(&mut self, shared: &[Variable<'a>]) -> Result<Kernel, Fault> {
-        let mut builder = Builder::new(self.next()?, shared);
+    fn kernel(&mut self, target: Target, shared: &[Variable<'a>]) -> Result<Kernel, Fault> {
+        let mut builder = Builder::new(self.next()?, target, shared);
         self.expect("(")?;
         while self.eat(".param") {
             builder.parameter(self.variable()?);

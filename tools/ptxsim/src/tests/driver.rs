@@ -1,5 +1,5 @@
 use super::{Rig, assert_refused, module};
-use crate::driver::{Code, Context, Work};
+use crate::driver::{Code, Context, LaunchConfig, Work};
 
 const INCREMENT: &str = "ld.global.u32 %r3, [%rd1]; add.s32 %r3, %r3, 1; st.global.u32 [%rd1], %r3;";
 
@@ -11,10 +11,10 @@ fn launch_limits_are_enforced() {
     assert_refused(rig.launch(0, 32), "empty");
     assert_refused(rig.launch(1, 48), "partial warp");
     let Rig { mut context, stream, kernel, .. } = rig;
-    let launch = |context: &mut Context, height, shared, parameters: &[u8]| {
-        context
-            .launch(stream, kernel, [[1, height, 1], [32, 1, 1]], shared, parameters)
-            .map_err(|refusal| refusal.message)
+    let launch = |context: &mut Context, height, dynamic_shared, parameters: &[u8]| {
+        let config =
+            LaunchConfig { stream, grid: [1, height, 1], block: [32, 1, 1], dynamic_shared, is_dependent: false };
+        context.launch(kernel, config, parameters).map_err(|refusal| refusal.message)
     };
     assert_refused(launch(&mut context, 65536, 0, &[0; 8]), "too large");
     assert_refused(launch(&mut context, 1, 0, &[0; 12]), "takes 8 bytes");

@@ -71,7 +71,7 @@ fn lanes_that_part_meet_again_even_when_the_join_comes_first_in_the_code() {
 }
 
 /// A line of CuTe's table: for each lane in turn, the indices of its elements.
-fn cute(name: &str) -> Vec<usize> {
+pub fn cute(name: &str) -> Vec<usize> {
     let table = include_str!("../../tests/cute_layouts.txt");
     let line = table.lines().find_map(|line| line.strip_prefix(&format!("{name} "))).unwrap();
     line.split(' ').map(|index| index.parse().unwrap()).collect()
@@ -109,6 +109,25 @@ fn mma_takes_its_fragments_where_cute_puts_them() {
         let expected = fragments("c", 1, &|index| output(c(index) + product(index)));
         assert_eq!(run(&body, 32, &data.concat()).unwrap()[..128], expected, "{kind}");
     }
+}
+
+#[test]
+fn mma_rounds_f16_sums_and_packs_them_as_cute_says() {
+    let [a, b, c] = [1, 2, 3].map(|seed: usize| move |index: usize| ((index + seed).pow(3) % 61) as f32 - 30.0);
+    let fragments = |part: &str, value: &dyn Fn(usize) -> f32| -> Vec<u32> {
+        let bits = |index: usize| u32::from(f16::from_f32(value(index)).to_bits());
+        cute(&format!("f16sums.{part}")).chunks(2).map(|pair| bits(pair[0]) | bits(pair[1]) << 16).collect()
+    };
+    let body =
+        "mul.wide.u32 %rd2, %r0, 16; add.s64 %rd2, %rd2, %rd0; mul.wide.u32 %rd3, %r0, 8; add.s64 %rd3, %rd3, %rd0;
+        ld.global.v2.u32 {%r9, %r10}, [%rd3]; ld.global.v4.u32 {%r3, %r4, %r5, %r6}, [%rd2+256];
+        ld.global.v2.u32 {%r7, %r8}, [%rd3+768];
+        mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%r9, %r10}, {%r3, %r4, %r5, %r6}, {%r7, %r8}, {%r9, %r10};
+        st.global.v2.u32 [%rd3], {%r9, %r10};";
+    let data = [fragments("c", &c), fragments("a", &a), fragments("b", &b)].concat();
+    let sum = |index: usize| c(index) + (0..16).map(|k| a(index % 16 + 16 * k) * b(index / 16 + 8 * k)).sum::<f32>();
+    assert!((0..128).any(|index| f16::from_f32(sum(index)).to_f32() != sum(index)));
+    assert_eq!(run(body, 32, &data).unwrap()[..64], fragments("c", &sum));
 }
 
 #[test]

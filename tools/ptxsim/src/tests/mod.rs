@@ -1,10 +1,11 @@
 //! Small kernels in PTX. Each strictness test runs a sound kernel and the same kernel with one fault planted.
 
 mod driver;
+mod hopper;
 mod instructions;
 mod strictness;
 
-use crate::driver::{Context, Work};
+use crate::driver::{Context, LaunchConfig, Work};
 
 /// A kernel `k` whose one parameter is the address of a buffer. It starts with that address in `%rd0`, the thread's
 /// index in `%r0`, the address of the thread's word of the buffer in `%rd1`, and that of `tile` in `%r1`.
@@ -33,8 +34,12 @@ struct Rig {
 
 impl Rig {
     fn new(body: &str, words: usize) -> Result<Self, String> {
+        Self::of_module(&module(body), words)
+    }
+
+    fn of_module(text: &str, words: usize) -> Result<Self, String> {
         let mut context = Context::new(0);
-        let module = context.load_module(&module(body)).map_err(|refusal| refusal.message)?;
+        let module = context.load_module(text).map_err(|refusal| refusal.message)?;
         let kernel = context.function(module, "k").unwrap();
         let (stream, buffer) = (context.create_stream(), context.allocate(words * 4).unwrap());
         Ok(Self { context, stream, kernel, buffer, words })
@@ -49,10 +54,21 @@ impl Rig {
     }
 
     fn launch(&mut self, blocks: u32, threads: u32) -> Result<(), String> {
-        let shape = [[blocks, 1, 1], [threads, 1, 1]];
-        self.context
-            .launch(self.stream, self.kernel, shape, 0, &self.buffer.to_le_bytes())
-            .map_err(|refusal| refusal.message)
+        self.launch_as(self.config(blocks, threads))
+    }
+
+    fn config(&self, blocks: u32, threads: u32) -> LaunchConfig {
+        LaunchConfig {
+            stream: self.stream,
+            grid: [blocks, 1, 1],
+            block: [threads, 1, 1],
+            dynamic_shared: 0,
+            is_dependent: false,
+        }
+    }
+
+    fn launch_as(&mut self, config: LaunchConfig) -> Result<(), String> {
+        self.context.launch(self.kernel, config, &self.buffer.to_le_bytes()).map_err(|refusal| refusal.message)
     }
 
     fn read(&mut self) -> Result<Vec<u32>, String> {

@@ -121,3 +121,16 @@ fn two_blocks_may_share_a_word_but_not_a_byte() {
     assert_refused(store("st.global.u32 [%rd1], %r0;"), "race to write");
     assert_refused(store(&format!("{OWN_ROW} st.global.u32 [%rd1], %r0; st.global.u8 [%rd0+201], %r0;")), "race");
 }
+
+#[test]
+fn blocks_may_store_to_one_place_only_by_relaxed_stores_of_one_value() {
+    let store = |body: &str| {
+        let mut rig = Rig::new(&format!("mov.u32 %r3, %ctaid.x; {body}"), 32).unwrap();
+        rig.launch(2, 32).and(rig.read())
+    };
+    assert_eq!(store("st.relaxed.gpu.global.u32 [%rd1], %r0;").unwrap(), (0..32).collect::<Vec<_>>());
+    assert_refused(store("st.relaxed.gpu.global.u16 [%rd1], %r3;"), "different values");
+    let one_plain =
+        "setp.eq.u32 %p0, %r3, 0; @%p0 st.global.u32 [%rd1], %r0; @!%p0 st.relaxed.gpu.global.u32 [%rd1], %r0;";
+    assert_refused(store(one_plain), "race to write");
+}
