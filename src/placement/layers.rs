@@ -45,10 +45,6 @@ pub(super) fn is_expert(op: &Op) -> bool {
     matches!(op.kind, OpKind::Route(_) | OpKind::Experts(_))
 }
 
-fn stays_on_host(op: &Op) -> bool {
-    matches!(&op.kind, OpKind::Embed(embed) if embed.stays_on_host) || matches!(op.kind, OpKind::Ngrams(_))
-}
-
 pub(super) fn layers(program: &Program) -> usize {
     program.ops.last().map_or(0, |op| op.layer + 1)
 }
@@ -137,7 +133,11 @@ impl Devices {
     }
 
     fn stays_on_host(&self, op: &Op) -> bool {
-        matches!(&op.kind, OpKind::Embed(embed) if embed.stays_on_host || self.offload.cpu_tables.contains(&embed.table.name))
+        match &op.kind {
+            OpKind::Embed(embed) => embed.stays_on_host || self.offload.cpu_tables.contains(&embed.table.name),
+            OpKind::Ngrams(_) => true,
+            _ => false,
+        }
     }
 
     pub(super) fn stages(&self, program: &Program, layout: Layout) -> Vec<Stage> {

@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use crate::support::{Server, families_with_other_state, fixture, start_file_on, tokens, with};
 
-fn assert_same_bits(device: &str, model: &str, length: usize) {
+fn assert_same_bits(device: &str, model: &str, length: usize, placement: &[&str]) {
     let folder = tempfile::tempdir().unwrap();
     let start = |flags: &[&str]| {
         let common = ["-c", "2048", "--slot-save-path", folder.path().to_str().unwrap()];
         let flag: &[&str] = if device == "cpu" { &[] } else { &["--deterministic"] };
-        start_file_on(device, model, &[&common, flag, flags].concat()).unwrap()
+        start_file_on(device, model, &[&common, flag, placement, flags].concat()).unwrap()
     };
     // The repeats let the context draft.
     let prompt = [tokens(1, length + 30), tokens(1, length)].concat();
@@ -39,13 +39,25 @@ fn assert_same_bits(device: &str, model: &str, length: usize) {
 #[test]
 fn every_kind_of_model_gives_the_same_bits_cold_cached_restored_chunked_batched_and_drafted() {
     for model in ["llama", "gemma3", "gemma4", "gpt-oss", "mamba", "mamba2", "qwen35", "qwen3next"] {
-        assert_same_bits("cpu", &fixture(&format!("{model}.gguf")), 300);
+        assert_same_bits("cpu", &fixture(&format!("{model}.gguf")), 300, &[]);
+    }
+}
+
+#[test]
+fn so_do_those_with_sparse_attention_streams_and_ngrams() {
+    for model in families_with_other_state() {
+        assert_same_bits("cpu", &model, 150, &[]);
     }
 }
 
 #[test]
 fn so_does_a_gpu_that_is_asked_to() {
-    assert_same_bits("cuda", &fixture("qwen35.gguf"), 30);
+    assert_same_bits("cuda", &fixture("qwen35.gguf"), 30, &[]);
+}
+
+#[test]
+fn so_does_one_whose_experts_are_in_ram() {
+    assert_same_bits("cuda", &fixture("gpt-oss.gguf"), 20, &["--cpu-moe", "--moe-cache-mib", "1"]);
 }
 
 #[test]

@@ -30,7 +30,11 @@ pub fn encode<S: Simd>(s: S, dtype: DType, values: &[f32], out: &mut [u8]) {
                 out[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
             }
         }
-        _ => blocks.zip(out.as_chunks_mut().0).for_each(|(values, out)| *out = quant::q4_0_block(values)),
+        _ => {
+            for (values, out) in blocks.zip(out.as_chunks_mut().0) {
+                *out = quant::q4_0_block(values);
+            }
+        }
     }
 }
 

@@ -194,7 +194,8 @@ const fn biased(values: &[i8; 16], zero: u8) -> [u8; 16] {
 const fn mirrored(magnitudes: &[u8], zero: u8) -> [u8; 16] {
     let (mut codes, mut i) = ([zero; 16], 0);
     while i < magnitudes.len() {
-        (codes[i], codes[i + 8]) = (zero + magnitudes[i], zero - magnitudes[i]);
+        codes[i] = zero + magnitudes[i];
+        codes[i + 8] = zero - magnitudes[i];
         i += 1;
     }
     codes

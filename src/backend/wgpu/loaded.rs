@@ -395,7 +395,7 @@ impl Backend for Loaded {
     }
 
     fn overlaps_steps(&self) -> bool {
-        true
+        self.in_parts.is_none()
     }
 
     fn rewind(&mut self, lengths: &[(usize, usize)]) -> Result<bool> {

@@ -121,7 +121,8 @@ impl HeadFollower {
         &self,
         runner: &mut ModelRunner,
         step: &mut Step,
-        (ids, rows): (&[SequenceId], &[Range<usize>]),
+        ids: &[SequenceId],
+        rows: &[Range<usize>],
         drafts: &mut [Growing],
         effort: &mut Effort,
     ) -> Result<Vec<Link>> {
@@ -160,7 +161,7 @@ impl HeadFollower {
             }
             runner.perform()?;
             let rows: Vec<_> = step.spans.iter().map(|span| span.rows.clone()).collect();
-            links = self.guess(runner, &mut step, (&ids, &rows), drafts, effort)?;
+            links = self.guess(runner, &mut step, &ids, &rows, drafts, effort)?;
         }
     }
 
@@ -189,7 +190,8 @@ impl HeadFollower {
         &self,
         runner: &mut ModelRunner,
         step: &mut Step,
-        (ids, rows): (&[SequenceId], &[Range<usize>]),
+        ids: &[SequenceId],
+        rows: &[Range<usize>],
         drafts: &mut [Growing],
         effort: &mut Effort,
     ) -> Result<()> {
@@ -267,9 +269,9 @@ impl HeadFollower {
 
         let mut links = Vec::new();
         if is_block {
-            self.guess_blocks(runner, &mut step, (&guessing, &outputs), drafts, effort)?;
+            self.guess_blocks(runner, &mut step, &guessing, &outputs, drafts, effort)?;
         } else {
-            links = self.guess(runner, &mut step, (&guessing, &outputs), drafts, effort)?;
+            links = self.guess(runner, &mut step, &guessing, &outputs, drafts, effort)?;
         }
         if let Drafting::InPlace = self.traits.drafting {
             // Before the step is complete, its window's first page is still held.
