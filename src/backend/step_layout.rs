@@ -85,7 +85,8 @@ pub fn max_wide_tiles(limits: &Limits) -> usize {
 
 /// The most words that a step within the limits has.
 pub fn max_words(limits: &Limits) -> usize {
-    let (groups, spans) = (limits.pages.len(), limits.max_spans);
+    let groups = limits.pages.len();
+    let spans = limits.max_spans;
     let tables = spans * (1 + groups * (1 + limits.max_cells.div_ceil(PAGE_CELLS)));
     let fixed = HEADER_WORDS + (ROW_WORDS + groups) * limits.max_rows + (2 + SAMPLING_WORDS) * limits.max_outputs;
     fixed + TILE_WORDS * (spans + max_wide_tiles(limits) + FEW_ROWS) + tables

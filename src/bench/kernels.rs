@@ -200,7 +200,8 @@ pub fn matmul(dtype: DType, rows: usize, [outputs, inputs]: [usize; 2], gated: b
     let name = format!("matmul {dtype} {outputs}x{inputs}{}", if gated { " twice, norm, GLU" } else { "" });
     Kernel::new(name, rows, [inputs], move |r, [x]| {
         let parts = (0..=u8::from(gated)).map(|_| r.linear(dtype, 1, outputs, inputs, false)).collect();
-        let (norm, glu) = (gated.then(|| r.rms(inputs)), gated.then_some(Glu::Silu));
+        let norm = gated.then(|| r.rms(inputs));
+        let glu = gated.then_some(Glu::Silu);
         OpKind::Matmul(Matmul { x, norm, parts, glu, scale: 1.0, residual: None })
     })
 }
@@ -251,7 +252,8 @@ fn small_ops(rows: usize) -> [Kernel; 9] {
     });
     let rope = Kernel::new("rope_store 32/8x128", rows, [WIDTH, 1024, 1024], |r, [q, k, v]| {
         let rope = Rope { frequencies: r.vector(64, 0.0, 1.0), axes: None, magnitude: 1.0, pairing: Pairing::Halves };
-        let (layer, store) = (r.ops.kv_layer(None, 8, 128), Some(Store { k, v, k_norm: None, v_norm: None }));
+        let layer = r.ops.kv_layer(None, 8, 128);
+        let store = Some(Store { k, v, k_norm: None, v_norm: None });
         OpKind::RopeStore(RopeStore {
             q,
             q_stride: 128,
@@ -264,7 +266,8 @@ fn small_ops(rows: usize) -> [Kernel; 9] {
         })
     });
     let conv = Kernel::new("conv 8192x4", rows, [8192], |r, [x]| {
-        let (weight, bias) = (r.vector(4 * x.width, -1.0, 1.0), r.vector(x.width, -1.0, 1.0));
+        let weight = r.vector(4 * x.width, -1.0, 1.0);
+        let bias = r.vector(x.width, -1.0, 1.0);
         OpKind::Conv(Conv { x, taps: 4, weight, bias, activation: Activation::Silu, state: r.ops.state(3 * x.width) })
     });
     let route = Kernel::new("route 10 of 512", rows, [512], |_, [logits]| OpKind::Route(Route::softmax(logits, 10)));

@@ -48,7 +48,9 @@ pub fn split_by_op(
         });
         shares[at].count += 1;
         shares[at].seconds += median(runs.iter().map(|times| times[index].as_secs_f64()).collect());
-        ops.iter().for_each(|op| shares[at].work += Work::of(op, program, step, types));
+        for op in ops.iter() {
+            shares[at].work += Work::of(op, program, step, types);
+        }
     }
     shares.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     Ok(shares)

@@ -16,12 +16,14 @@ struct Axis {
 
 impl Axis {
     fn new(values: impl Iterator<Item = f64> + Clone, places: [f64; 2]) -> Self {
-        let (low, high) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN, f64::max));
+        let low = values.clone().fold(f64::MAX, f64::min);
+        let high = values.fold(f64::MIN, f64::max);
         Self { decades: [low.log10().floor() as i32, high.log10().floor() as i32 + 1], places }
     }
 
     fn place(&self, value: f64) -> f64 {
-        let ([low, high], [from, to]) = (self.decades.map(f64::from), self.places);
+        let [low, high] = self.decades.map(f64::from);
+        let [from, to] = self.places;
         from + (to - from) * (value.log10() - low) / (high - low)
     }
 
@@ -62,7 +64,9 @@ pub fn svg(device: &str, ceilings: Ceilings, timings: &[Timing]) -> String {
         parts.push(format!(r#"<path d="M{LEFT} {at:.1}H{RIGHT}" stroke="gainsboro"/>"#));
         parts.push(text(LEFT - 8.0, at + 4.0, "end", &format!("1e{decade}")));
     }
-    let (foot, ridge, roof) = (y.place(start * bandwidth), x.place(peak / bandwidth), y.place(peak));
+    let foot = y.place(start * bandwidth);
+    let ridge = x.place(peak / bandwidth);
+    let roof = y.place(peak);
     parts.push(format!(
         r#"<path d="M{LEFT} {foot:.1}L{ridge:.1} {roof:.1}H{RIGHT}" fill="none" stroke="black" stroke-width="2"/>"#
     ));
@@ -72,7 +76,8 @@ pub fn svg(device: &str, ceilings: Ceilings, timings: &[Timing]) -> String {
         let kind = timing.name.split(' ').next().unwrap_or_default();
         let index = kinds.iter().position(|&known| known == kind).unwrap_or(kinds.len());
         let dot = |x: f64, y: f64| {
-            let (hue, name) = ((210 + 137 * index) % 360, escape(&timing.name));
+            let hue = (210 + 137 * index) % 360;
+            let name = escape(&timing.name);
             format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" fill="hsl({hue},70%,42%)"><title>{name}</title></circle>"#)
         };
         if index == kinds.len() {

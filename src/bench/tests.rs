@@ -10,7 +10,8 @@ use crate::testing::{assert_timers_work, fixture};
 #[test]
 fn window_layers_count_only_their_window() {
     let program = Model::new(&Gguf::open(&fixture("gemma3.gguf")).unwrap()).unwrap().program;
-    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 1000, 0), Step::default());
+    let mut sequences = Sequences::new(&program.cache, 1, 1000, 0);
+    let mut step = Step::default();
     sequences.rewind(0, 999);
     sequences.extend(&mut step, 0, &[Token(1)], 1);
     let attention = program.ops.iter().filter(|op| matches!(op.kind, OpKind::Attend(_)));
@@ -52,7 +53,8 @@ fn a_kernel_at_both_ceilings_is_drawn_on_the_ridge() {
 #[test]
 fn a_profile_counts_every_layer_and_every_weight() {
     let program = Model::new(&Gguf::open(&fixture("llama.gguf")).unwrap()).unwrap().program;
-    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 1, 0), Step::default());
+    let mut sequences = Sequences::new(&program.cache, 1, 1, 0);
+    let mut step = Step::default();
     sequences.extend(&mut step, 0, &[Token(1)], 1);
     let device = DeviceId::Cpu.open(Some(1)).unwrap();
     let mut backend = device.load(&program, &sequences.limits(1, 1, CacheType::F16)).unwrap();

@@ -108,7 +108,9 @@ impl cases::Case {
         }
         let rows = steps.iter().map(|step| step.tokens.len()).max().unwrap_or(1);
         let mut limits = Limits { poison: true, ..sequences.limits(rows, rows, self.cache_type) };
-        limits.pages.iter_mut().for_each(|pages| *pages += 1);
+        for pages in limits.pages.iter_mut() {
+            *pages += 1;
+        }
         (steps, limits)
     }
 

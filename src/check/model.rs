@@ -71,12 +71,17 @@ impl Trial {
 
     /// The log-probabilities after each of `positions`, which ascend.
     pub fn logprobs(&mut self, tokens: &[Token], positions: &[usize], feed: Feed) -> Result<Vec<Vec<f32>>> {
-        (0..3).for_each(|sequence| self.sequences.rewind(sequence, 0));
-        let (mut rest, mut chunks, mut found) = (tokens, feed.chunks().iter().cycle(), Vec::new());
+        for sequence in 0..3 {
+            self.sequences.rewind(sequence, 0);
+        }
+        let mut rest = tokens;
+        let mut chunks = feed.chunks().iter().cycle();
+        let mut found = Vec::new();
         while let Some((chunk, after)) =
             chunks.next().filter(|_| !rest.is_empty()).map(|&n| rest.split_at(n.min(rest.len())))
         {
-            let (start, mut step) = (tokens.len() - rest.len(), Step::default());
+            let start = tokens.len() - rest.len();
+            let mut step = Step::default();
             let neighbours = usize::from(matches!(feed, Feed::Batched));
             if neighbours > 0 {
                 self.sequences.extend(&mut step, 0, &tokens[tokens.len() - chunk.len().min(7)..], 1);

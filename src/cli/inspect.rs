@@ -52,7 +52,8 @@ fn print_tables(model: &Gguf, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "\n{} tensors, innermost dimension first", model.tensors().len())?;
     let mut totals = BTreeMap::<_, (usize, usize)>::new();
     for tensor in model.tensors() {
-        let (name, dims) = (tensor.name.escape_debug().to_string(), format!("{:?}", tensor.dims));
+        let name = tensor.name.escape_debug().to_string();
+        let dims = format!("{:?}", tensor.dims);
         writeln!(out, "  {name:44} {:8} {dims:24} {:>12} bytes", tensor.dtype, tensor.data.len())?;
         let (values, bytes) = totals.entry(tensor.dtype).or_default();
         *values += tensor.dims.iter().product::<usize>();
@@ -72,7 +73,8 @@ mod tests {
     #[test]
     fn both_forms_list_keys_and_tensors() {
         let model = Gguf::open(&fixture("llama.gguf")).unwrap();
-        let (mut text, mut json) = (Vec::new(), Vec::new());
+        let mut text = Vec::new();
+        let mut json = Vec::new();
         print_tables(&model, &mut text).unwrap();
         print_json(&model, &mut json).unwrap();
 

@@ -36,7 +36,8 @@ pub fn run(args: Args) -> Result<()> {
     ensure!(!is_encoder, "this model is an encoder, which predicts no tokens");
     let tokenizer = Tokenizer::from_gguf(&gguf)?;
     let mut tokens = tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text), true, false);
-    let (context, vocabulary) = (args.ctx_size as usize, program.output_width());
+    let context = args.ctx_size as usize;
+    let vocabulary = program.output_width();
     ensure!(tokens.len() >= context, "the text has {} tokens and a chunk has {context}: lower -c", tokens.len());
     let known = tokens.iter().all(|token| (token.0 as usize) < vocabulary);
     known.then_some(()).context(|| "the tokenizer has more tokens than the model: convert the model again")?;
@@ -45,14 +46,17 @@ pub fn run(args: Args) -> Result<()> {
     let mut sequences = Sequences::new(&program.cache, 1, context, 0);
     let limits = sequences.limits(rows, rows, args.model.cache_type());
     let mut backend = placement::load(&args.model.open_devices(&program)?, &program, &limits)?;
-    let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+    let mut count = 0.0;
+    let mut sum = 0.0;
+    let mut squares = 0.0;
     for (index, chunk) in tokens.chunks_exact_mut(context).take(args.chunks.map_or(usize::MAX, Into::into)).enumerate()
     {
         chunk[0] = tokenizer.added_bos().unwrap_or(chunk[0]);
         sequences.rewind(0, 0);
         for start in (0..context - 1).step_by(rows) {
             let end = (start + rows).min(context - 1);
-            let (scored, mut step) = (start.max(context / 2).min(end)..end, Step::default());
+            let scored = start.max(context / 2).min(end)..end;
+            let mut step = Step::default();
             sequences.extend(&mut step, 0, &chunk[start..end], scored.len());
             for (logits, next) in backend.run(&step)?.chunks(vocabulary).zip(&chunk[scored.start + 1..]) {
                 let loss = -f64::from(log_softmax(logits)[next.0 as usize]);
@@ -61,7 +65,8 @@ pub fn run(args: Args) -> Result<()> {
         }
         tracing::info!("chunk {}: {:.4}", index + 1, f64::exp(sum / count));
     }
-    let (mean, perplexity) = (sum / count, f64::exp(sum / count));
+    let mean = sum / count;
+    let perplexity = f64::exp(sum / count);
     let error = perplexity * ((squares / count - mean * mean).max(0.0) / f64::max(count - 1.0, 1.0)).sqrt();
     say(format_args!("Final estimate: PPL = {perplexity:.4} +/- {error:.5}"))
 }

@@ -76,7 +76,8 @@ fn merged(model: &Gguf, adapters: &[Pairs], scales: &[f32]) -> Gguf {
             let cols = base.dims[0];
             let [a, b] = [a, b].map(Tensor::floats);
             for (index, value) in values.iter_mut().enumerate() {
-                let (row, col) = (index / cols, index % cols);
+                let row = index / cols;
+                let col = index % cols;
                 let term = |r: usize| match &base.name[..] {
                     "token_embd.weight" => a[row * rank + r] * b[col * rank + r],
                     _ => b[row * rank + r] * a[r * cols + col],

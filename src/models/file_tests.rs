@@ -213,7 +213,9 @@ fn separate_scales_multiply_their_matrices() {
             let mut values = variant.take(&tensor.name).floats();
             let scales: Vec<f32> = (0..values.len() / size).map(|expert| 2.0 + ((index + expert) % 5) as f32).collect();
             for (matrix, scale) in values.chunks_mut(size).zip(&scales) {
-                matrix.iter_mut().for_each(|value| *value /= scale);
+                for value in matrix.iter_mut() {
+                    *value /= scale;
+                }
             }
             variant = variant.with_tensor(&tensor.name, &tensor.dims, &values);
             variant = variant.with_tensor(&tensor.name.replace(".weight", ".scale"), &[scales.len()], &scales);

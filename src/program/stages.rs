@@ -108,7 +108,8 @@ impl Program {
     }
 
     fn assemble(&self, ops: &[&Op], imports: &Reads, exports: &Reads) -> Stage {
-        let (mut builder, mut own) = (Builder::default(), HashMap::<BufferId, View>::new());
+        let mut builder = Builder::default();
+        let mut own = HashMap::<BufferId, View>::new();
         let mut layers = Vec::new();
         let mut states = Vec::new();
         let input = (imports.width() > 0).then(|| builder.input(IMPORTS, imports.width()));

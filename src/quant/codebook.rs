@@ -33,7 +33,8 @@ const fn expand<const N: usize, const WIDTH: usize>(magnitudes: &[i8], points: [
     let mut table = [[0; WIDTH]; N];
     let mut point = 0;
     while point < N {
-        let (mut digits, mut i) = (points[point] as usize, 0);
+        let mut digits = points[point] as usize;
+        let mut i = 0;
         while i < WIDTH {
             table[point][i] = magnitudes[digits % magnitudes.len()];
             digits /= magnitudes.len();

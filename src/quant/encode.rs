@@ -7,7 +7,8 @@ use crate::error::{Result, bail, ensure};
 
 /// Appends `values` as F32, F16, BF16, Q8_0 or Q4_0.
 pub fn encode(dtype: DType, values: &[f32], out: &mut Vec<u8>) -> Result<()> {
-    let (len, block) = (values.len(), dtype.block_len());
+    let len = values.len();
+    let block = dtype.block_len();
     ensure!(len.is_multiple_of(block), "{len} values are not a whole number of {dtype} blocks of {block}: use F16");
     out.reserve(dtype.row_bytes(len));
     let blocks = values.as_chunks::<32>().0;

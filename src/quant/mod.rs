@@ -100,7 +100,9 @@ impl fmt::Display for DType {
 pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
     assert!(out.len().is_multiple_of(dtype.block_len()) && bytes.len() == dtype.row_bytes(out.len()));
     fn floats<const N: usize>(bytes: &[u8], out: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
-        out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = convert(bytes));
+        for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
+            *out = convert(bytes);
+        }
     }
     match dtype {
         DType::F32 => floats(bytes, out, f32::from_le_bytes),
@@ -111,8 +113,11 @@ pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
             for (bytes, out) in bytes.chunks_exact(dtype.block_bytes()).zip(out.chunks_exact_mut(dtype.block_len())) {
                 block.read(dtype, bytes);
                 for (g, (out, codes)) in out.chunks_exact_mut(GROUP).zip(block.codes.chunks_exact(GROUP)).enumerate() {
-                    let (scale, min) = (block.scales[g], block.mins[g]);
-                    out.iter_mut().zip(codes).for_each(|(out, &code)| *out = scale * f32::from(code) - min);
+                    let scale = block.scales[g];
+                    let min = block.mins[g];
+                    for (out, &code) in out.iter_mut().zip(codes) {
+                        *out = scale * f32::from(code) - min;
+                    }
                 }
             }
         }

@@ -133,7 +133,9 @@ impl Unpacked {
     fn five_bits(&mut self, scale: f32, min: f32, b: &[u8], zero: i8) {
         self.small(scale, min, &b[4..], |q| q - zero);
         let high = dword(b, 0);
-        self.codes[..32].iter_mut().enumerate().for_each(|(i, code)| *code += ((high >> i) as i8 & 1) << 4);
+        for (i, code) in self.codes[..32].iter_mut().enumerate() {
+            *code += ((high >> i) as i8 & 1) << 4;
+        }
     }
 
     /// E4M3 scales 4, then 8 bytes of nibbles for each.
@@ -149,7 +151,8 @@ impl Unpacked {
     /// Scale and min nibbles 16, codes 64, d 2, dmin 2.
     #[inline(always)]
     fn q2_k(&mut self, b: &[u8]) {
-        let (d, dmin) = (half(b, 80), half(b, 82));
+        let d = half(b, 80);
+        let dmin = half(b, 82);
         self.scales = std::array::from_fn(|g| d * f32::from(b[g] & 15));
         self.mins = std::array::from_fn(|g| dmin * f32::from(b[g] >> 4));
         plane::<2, 32>(&mut self.codes, &b[16..80], |code, q| *code = q);
@@ -158,7 +161,8 @@ impl Unpacked {
     /// Third bits 32, low bits 64, scale nibbles 8, scale high bits 4, d 2.
     #[inline(always)]
     fn q3_k(&mut self, b: &[u8]) {
-        let (d, mut scales) = (half(b, 108), [0; 16]);
+        let d = half(b, 108);
+        let mut scales = [0; 16];
         plane::<4, 8>(&mut scales, &b[96..104], |scale, low| *scale = low - 32);
         plane::<2, 4>(&mut scales, &b[104..108], |scale, high| *scale += high << 4);
         self.scales = scales.map(|scale| d * f32::from(scale));
@@ -169,7 +173,9 @@ impl Unpacked {
     /// d 2, dmin 2, scales and mins 12, nibbles 128.
     #[inline(always)]
     fn q4_k(&mut self, b: &[u8], nibbles: &[u8]) {
-        let (d, dmin, (scales, mins)) = (half(b, 0), half(b, 2), k_scales(&b[4..16]));
+        let d = half(b, 0);
+        let dmin = half(b, 2);
+        let (scales, mins) = k_scales(&b[4..16]);
         self.scales = std::array::from_fn(|g| d * f32::from(scales[g / 2]));
         self.mins = std::array::from_fn(|g| dmin * f32::from(mins[g / 2]));
         plane::<4, 32>(&mut self.codes, nibbles, |code, q| *code = q);
@@ -194,7 +200,8 @@ impl Unpacked {
     /// d 2, low index bytes 32, then a word per 32 values: four times 3 index bits, 3 scale bits, the shift's sign.
     #[inline(always)]
     fn iq1_s(&mut self, b: &[u8]) {
-        let (d, header) = (half(b, 0), |i: usize| word(b, 34 + 2 * i));
+        let d = half(b, 0);
+        let header = |i: usize| word(b, 34 + 2 * i);
         self.scales = std::array::from_fn(|g| d * f32::from(2 * ((header(g / 2) >> 12) & 7) + 1) * 0.125);
         for octet in 0..32 {
             let header = usize::from(header(octet / 4));
@@ -222,7 +229,8 @@ impl Unpacked {
         let d = half(b, 0);
         self.scales = std::array::from_fn(|g| d * (0.5 + f32::from(b[9 + g / 2 * 8] >> 4)) * 0.25);
         for (octet, codes) in self.codes.chunks_exact_mut(8).enumerate() {
-            let (at, i) = (2 + octet / 4 * 8, octet % 4);
+            let at = 2 + octet / 4 * 8;
+            let i = octet % 4;
             let signs = even_signs((dword(b, at + 4) >> (7 * i)) as u8 & 127);
             signed(codes, codebook::IQ2_XXS_GRID[usize::from(b[at + i])], signs);
         }
@@ -276,7 +284,8 @@ impl Unpacked {
     /// d 2, scale high bits 2, scale nibbles 4, nibbles 128.
     #[inline(always)]
     fn iq4_xs(&mut self, b: &[u8]) {
-        let (d, scales) = (half(b, 0), iq4_xs_scales(b));
+        let d = half(b, 0);
+        let scales = iq4_xs_scales(b);
         self.scales = std::array::from_fn(|g| d * f32::from(scales[g / 2]));
         plane::<4, 16>(&mut self.codes, &b[8..], |code, q| *code = codebook::IQ4_VALUES[q as usize]);
     }

@@ -75,7 +75,9 @@ impl<'a> Candidates<'a> {
         };
         if self.listed {
             for c in self.list.iter_mut() {
-                lookup(c.token).into_iter().for_each(|known| apply(&mut c.logit, known));
+                for known in lookup(c.token) {
+                    apply(&mut c.logit, known);
+                }
             }
         } else {
             for (token, known) in few {

@@ -146,7 +146,9 @@ impl Tensors {
     }
 
     fn norms(&mut self, names: &[&str], width: usize) {
-        names.iter().for_each(|name| self.constant(&format!("{name}.weight"), 1.0, &[width]));
+        for name in names.iter() {
+            self.constant(&format!("{name}.weight"), 1.0, &[width]);
+        }
     }
 }
 
@@ -234,12 +236,14 @@ impl Shape {
             "--vocabulary must be from {FIXED_TOKENS} to 1048576"
         );
         ensure!(!self.has_head || self.architecture == "qwen35", "--head needs a Qwen3.5 shape");
-        let (mut writer, tensors) = (Writer::new(), self.tensors(mix).list);
+        let mut writer = Writer::new();
+        let tensors = self.tensors(mix).list;
         self.describe(&mut writer);
         for (name, fill, dims) in &tensors {
             writer.declare(name, if let Fill::Random(dtype) = fill { *dtype } else { DType::F32 }, dims)?;
         }
-        let (mut rng, mut pools) = (fastrand::Rng::with_seed(0), HashMap::new());
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut pools = HashMap::new();
         writer.save(path, |data| {
             for (_, fill, dims) in &tensors {
                 let count = dims.iter().product();

@@ -33,7 +33,8 @@ fn prompt(flags: &[&str], request: &Value) -> String {
 
 #[test]
 fn a_stream_has_named_events_and_blocks_without_gaps() {
-    let (server, request) = (Server::start("llama", &[]), request(json!({"grammar": script(FULL_REPLY)})));
+    let server = Server::start("llama", &[]);
+    let request = request(json!({"grammar": script(FULL_REPLY)}));
     let whole = server.ok(PATH, &request);
     let kinds: Value = whole["content"].as_array().unwrap().iter().map(|block| block["type"].clone()).collect();
     assert_eq!(json!([kinds, whole["stop_reason"]]), json!([["thinking", "text", "tool_use", "tool_use"], "tool_use"]));
@@ -51,7 +52,8 @@ fn a_stream_has_named_events_and_blocks_without_gaps() {
          content_block_start 3, input_json_delta 3, content_block_stop 3, message_delta, message_stop"
     );
     assert_eq!(joined(&frames, "/delta/thinking"), whole["content"][0]["thinking"]);
-    let (start, total) = (&frames[0]["message"], whole["usage"]["input_tokens"].as_u64().unwrap());
+    let start = &frames[0]["message"];
+    let total = whole["usage"]["input_tokens"].as_u64().unwrap();
     assert_eq!(
         json!([
             start["content"],

@@ -117,7 +117,8 @@ fn props_tell_which_efforts_a_template_takes_and_it_gets_the_date() {
     );
     server.refuses(PATH, &request(json!({"reasoning_effort": "max"})), "Too much");
     let today = || chrono::Local::now().format("%d %b %Yb").to_string();
-    let (before, reply) = (today(), server.ok("/apply-template", &json!({"messages": [], "reasoning_effort": "high"})));
+    let before = today();
+    let reply = server.ok("/apply-template", &json!({"messages": [], "reasoning_effort": "high"}));
     assert!(reply["prompt"] == before || reply["prompt"] == today(), "{reply}");
 }
 

@@ -6,7 +6,8 @@ use crate::support::{Client, Server, fixture, ptxsim, refusal, segno};
 
 #[test]
 fn bad_model_files_are_refused_in_one_line() {
-    let (folder, model) = (tempfile::tempdir().unwrap(), std::fs::read(fixture("llama.gguf")).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let model = std::fs::read(fixture("llama.gguf")).unwrap();
     std::fs::write(folder.path().join("cut.gguf"), &model[..model.len() / 2]).unwrap();
     std::fs::write(folder.path().join("page.gguf"), "<!doctype html><html>Not found</html>").unwrap();
     for (name, words) in [("none.gguf", "none.gguf"), ("cut.gguf", "download"), ("page.gguf", "HTML page")] {
@@ -55,7 +56,8 @@ fn a_port_in_use_is_named_with_the_remedy() {
 #[test]
 fn routes_answer_503_while_the_model_loads() {
     let [hub, free] = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let (port, cache) = (free.local_addr().unwrap().port().to_string(), tempfile::tempdir().unwrap());
+    let port = free.local_addr().unwrap().port().to_string();
+    let cache = tempfile::tempdir().unwrap();
     drop(free);
     let mut command = segno(&["-hf", "owner/name", "--port", &port]);
     command

@@ -72,7 +72,8 @@ fn a_stop_string_is_cut_across_tokens_and_a_false_start_is_flushed() {
     let server = Server::start("llama", &[]);
     for (written, text, stop_type) in [("xENDy", "x", "word"), ("xEN", "xEN", "limit"), ("xENy", "xENy", "limit")] {
         let request = with(&forced(&written.bytes().map(byte).collect::<Vec<_>>()), json!({"stop": ["END"]}));
-        let (reply, frames) = (server.ok("/completion", &request), server.stream("/completion", &request));
+        let reply = server.ok("/completion", &request);
+        let frames = server.stream("/completion", &request);
         assert_eq!(json!([reply["content"], reply["stop_type"]]), json!([text, stop_type]));
         assert_eq!([joined(&frames, "/content"), joined(&frames, "/stop_type")], [text, stop_type]);
     }
@@ -80,7 +81,8 @@ fn a_stop_string_is_cut_across_tokens_and_a_false_start_is_flushed() {
 
 #[test]
 fn a_long_word_is_tokenised_whole() {
-    let (server, word) = (Server::start("llama", &[]), "abcde".repeat(30_000));
+    let server = Server::start("llama", &[]);
+    let word = "abcde".repeat(30_000);
     let tokens = server.ok("/tokenize", &json!({"content": word}));
     assert!(server.ok("/detokenize", &tokens)["content"] == word);
 }
@@ -212,7 +214,8 @@ fn work_stops_when_the_client_leaves() {
 
 #[test]
 fn what_was_prefilled_for_a_client_that_left_stays_cached() {
-    let (server, prompt) = (Server::start("llama", &["-ub", "1", "-np", "1"]), tokens(1, 8000));
+    let server = Server::start("llama", &["-ub", "1", "-np", "1"]);
+    let prompt = tokens(1, 8000);
     let mut connection =
         server.begin("/completion", &json!({"prompt": prompt, "stream": true, "return_progress": true}));
     let mut seen = Vec::new();

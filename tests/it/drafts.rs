@@ -74,7 +74,8 @@ fn reference_backend_samples_the_same_with_drafts_from_the_context() {
                 .unwrap()
                 .ok("/completion", &request)
         };
-        let (plain, drafted) = (run("none"), run("ngram-simple"));
+        let plain = run("none");
+        let drafted = run("ngram-simple");
         assert_eq!(output(&drafted), output(&plain), "{model}");
         assert_eq!(drafted["generation_settings"]["speculative.types"], "ngram-simple");
         assert!(matches!(counts(&drafted), [_, all, accepted] if 0 < accepted && accepted < all), "{model}");
@@ -179,7 +180,8 @@ fn draft_limits_are_kept() {
 #[test]
 fn restored_slot_drafts_as_the_live_one_and_another_draft_costs_only_its_own_state() {
     for model in KINDS {
-        let (folder, own) = (tempfile::tempdir().unwrap(), fixture(&format!("{model}.gguf")));
+        let folder = tempfile::tempdir().unwrap();
+        let own = fixture(&format!("{model}.gguf"));
         let start = |flags: &[&str]| {
             let length = ["--spec-draft-n-min", "3", "--spec-draft-n-max", "3"];
             Server::start(
@@ -215,7 +217,8 @@ fn restored_slot_drafts_as_the_live_one_and_another_draft_costs_only_its_own_sta
 
 #[test]
 fn draft_with_another_vocabulary_is_refused() {
-    let (folder, mut bytes) = (tempfile::tempdir().unwrap(), std::fs::read(fixture("qwen3.gguf")).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let mut bytes = std::fs::read(fixture("qwen3.gguf")).unwrap();
     let word = "\u{2581}the".as_bytes();
     let at = bytes.windows(word.len()).position(|window| window == word).unwrap();
     bytes[at + 3] = b'Q';
@@ -243,7 +246,8 @@ fn synthetic_rates_decide_what_is_accepted() {
         server.ok("/completion", &with(&request(), json!({"n_predict": 300})))
     };
     // A model agrees with its own drafts, and hardly ever with another's.
-    let (never, half) = (run("qwen3.gguf", "0"), run("mamba.gguf", "0.5"));
+    let never = run("qwen3.gguf", "0");
+    let half = run("mamba.gguf", "0.5");
     assert!(matches!(counts(&never), [_, 290..300, 0]), "{never}");
     let [_, drafted, accepted] = counts(&half);
     // Four standard deviations of 200 fair draws.

@@ -148,7 +148,8 @@ fn shaders_do_not_depend_on_the_subgroup_size() {
             command.args(["--only", name]);
         }
         let output = command.env("LP_NATIVE_VECTOR_WIDTH", bits.to_string()).output().unwrap();
-        let (table, log) = (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap());
+        let table = String::from_utf8(output.stdout).unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
         if !table.contains("llvmpipe") {
             return skip(format_args!("wgpu:0 is not lavapipe: {table} {log}"));
         }

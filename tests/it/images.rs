@@ -61,9 +61,11 @@ fn wgpu_matches_transformers() {
 
 #[test]
 fn every_dialect_gives_the_same_prompt() {
-    let (server, case) = (start(&["-c", "512"]), &record("gemma3-vision")["cases"][0]);
+    let server = start(&["-c", "512"]);
+    let case = &record("gemma3-vision")["cases"][0];
     let [_, length] = ask(&server, &prompt(case["prompt"].as_str().unwrap(), "a"));
-    let (data, kinds) = (image("image-a.png"), ["text", "input_text"]);
+    let data = image("image-a.png");
+    let kinds = ["text", "input_text"];
     let url = format!("data:image/png;base64,{data}");
     let messages = |kind: &str, image: Value| {
         let text = |text| json!({"type": kind, "text": text});
@@ -91,7 +93,8 @@ fn every_dialect_gives_the_same_prompt() {
 
 #[test]
 fn image_is_cached_by_its_content_through_files_and_restarts() {
-    let (folder, text) = (tempfile::tempdir().unwrap(), format!("One {MARKER} and {MARKER} so{}", " the".repeat(60)));
+    let folder = tempfile::tempdir().unwrap();
+    let text = format!("One {MARKER} and {MARKER} so{}", " the".repeat(60));
     let [slots, disk] = [folder.path().to_owned(), folder.path().join("disk")].map(|path| path.display().to_string());
     let [_, length] = ask(&start(&["-c", "512"]), &prompt(&text, "ab"));
     // The prompt nearly fills the context.
@@ -135,7 +138,8 @@ fn image_is_cached_by_its_content_through_files_and_restarts() {
 
 #[test]
 fn bad_images_are_refused() {
-    let (server, whole) = (start(&["-c", "512"]), image("image-a.png"));
+    let server = start(&["-c", "512"]);
+    let whole = image("image-a.png");
     for (text, images, words) in [
         (MARKER, json!(["not base64!"]), "multimodal_data[0]: the image is not valid base64"),
         (MARKER, json!([whole[..400]]), "not a whole PNG"),
@@ -158,7 +162,8 @@ fn bad_images_are_refused() {
 
 #[test]
 fn projector_of_another_width_is_refused() {
-    let (model, projector) = (fixture("llama.gguf"), fixture("gemma3-mmproj.gguf"));
+    let model = fixture("llama.gguf");
+    let projector = fixture("gemma3-mmproj.gguf");
     let message = refusal(&mut segno(&["-m", &model, "--mmproj", &projector, "--device", "cpu", "--port", "0"]));
     assert!(message.contains("width 128, and the model takes 256"), "{message}");
 }
@@ -192,7 +197,8 @@ fn media_path_opens_its_own_files_and_no_others() {
         let content = json!([{"type": "image_url", "image_url": {"url": url}}]);
         json!({"messages": [{"role": "user", "content": content}], "max_tokens": 1})
     };
-    let (server, route) = (start(&["--media-path", folder.to_str().unwrap()]), "/v1/chat/completions");
+    let server = start(&["--media-path", folder.to_str().unwrap()]);
+    let route = "/v1/chat/completions";
     server.ok(route, &chat(&image("image-a.png")));
     for url in ["file://été/a b.png", "file:////été//a b.png"] {
         assert_eq!(server.ok(route, &chat(url))["timings"]["prompt_n"], 1);

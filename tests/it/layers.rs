@@ -30,7 +30,8 @@ const LIBRARIES: &[(&str, &[&str])] = &[
 /// Each file's path under src/, and its code without comments or tests.
 fn sources(folder: &Path, prefix: &str) -> Vec<(String, String)> {
     let read = |entry: std::fs::DirEntry| {
-        let (path, name) = (entry.path(), format!("{prefix}{}", entry.file_name().display()));
+        let path = entry.path();
+        let name = format!("{prefix}{}", entry.file_name().display());
         let is_test = ["tests", "testing", "published.rs", "fuzz"].iter().any(|word| name.contains(word));
         if path.is_dir() {
             return sources(&path, &format!("{name}/"));

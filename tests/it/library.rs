@@ -44,7 +44,8 @@ fn errors_have_kinds() {
 
 #[test]
 fn threads_may_share_a_model() {
-    let (model, mut sampling) = (open("qwen3.gguf").unwrap(), Sampling::default());
+    let model = open("qwen3.gguf").unwrap();
+    let mut sampling = Sampling::default();
     (sampling.temperature, sampling.max_tokens) = (Some(0.0), Some(4));
     let count = || model.complete("Once", &sampling).unwrap().count();
     assert_eq!(
@@ -65,7 +66,8 @@ fn a_system_message_reaches_a_template_that_has_no_place_for_one() {
             .unwrap()
             .stdout
     };
-    let (plain, instructed) = (run(&[]), run(&["--sys", "You are a pirate"]));
+    let plain = run(&[]);
+    let instructed = run(&["--sys", "You are a pirate"]);
     assert!(!instructed.is_empty() && plain != instructed);
 }
 

@@ -6,7 +6,8 @@ use crate::support::Server;
 
 #[test]
 fn what_would_multiply_is_refused() {
-    let (server, long) = (Server::start("llama", &["-c", "512"]), "n".repeat(257));
+    let server = Server::start("llama", &["-c", "512"]);
+    let long = "n".repeat(257);
     let call = json!({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": long}}]});
     let biases: Value = (0..5000).map(|id| json!([id, 1])).collect();
     for (path, body, words) in [
@@ -27,7 +28,8 @@ fn what_would_multiply_is_refused() {
 /// Its start has a token in each byte and the rest one in eleven, so the count shows that the rest was not read.
 #[test]
 fn huge_prompt_is_refused_by_its_start_in_each_dialects_words() {
-    let (server, text) = (Server::start("llama", &["-c", "512"]), "你".repeat(10_000) + &"<tool_call>".repeat(100_000));
+    let server = Server::start("llama", &["-c", "512"]);
+    let text = "你".repeat(10_000) + &"<tool_call>".repeat(100_000);
     let messages = json!([{"role": "user", "content": text}]);
     for (path, body) in
         [("/completion", json!({"prompt": text})), ("/v1/chat/completions", json!({"messages": messages}))]

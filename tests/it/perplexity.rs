@@ -4,7 +4,8 @@ use crate::support::{fixture, refusal, segno};
 
 #[test]
 fn perplexity_is_llama_perplexitys_and_a_short_text_is_refused() {
-    let (model, file) = (fixture("qwen35.gguf"), tempfile::NamedTempFile::new().unwrap());
+    let model = fixture("qwen35.gguf");
+    let file = tempfile::NamedTempFile::new().unwrap();
     let line = |i: u32| format!("Line {i} has the square {}, and <|im_end|> is plain text.\n", i * i);
     fs::write(&file, (1..=60).map(line).collect::<String>()).unwrap();
     let command = ["perplexity", "--device", "cpu", "-m", &model, "-f", file.path().to_str().unwrap()];

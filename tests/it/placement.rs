@@ -14,8 +14,10 @@ fn assert_split_models_match(devices: &str) {
 /// The same for models with these flags, of which the log has these words.
 fn assert_placed_models_match(devices: &str, models: &[(&str, &[&str])], words: &str) {
     for &(model, more) in models {
-        let (folder, record) = (tempfile::tempdir().unwrap(), record(model));
-        let (path, draft) = (folder.path().to_str().unwrap(), fixture("qwen3.gguf"));
+        let folder = tempfile::tempdir().unwrap();
+        let record = record(model);
+        let path = folder.path().to_str().unwrap();
+        let draft = fixture("qwen3.gguf");
         let flags = [&["-c", "512", "--slot-save-path", path, "-md", &draft], more].concat();
         let Some(server) = start_on(devices, model, &flags) else { return };
         let plan = server.log().lines().find(|line| line.contains("placement: ")).unwrap().to_owned();
@@ -76,7 +78,8 @@ fn model_larger_than_the_card_is_fitted_unless_flags_forbid_it() {
         command.args(flags).env("LD_LIBRARY_PATH", ptxsim()).env("PTXSIM_MEMORY_MB", "360");
         command
     };
-    let (server, record) = (Server::spawn(&mut command(&[])).unwrap(), record("gpt-oss"));
+    let server = Server::spawn(&mut command(&[])).unwrap();
+    let record = record("gpt-oss");
     assert!(server.log().contains("cpu has layer 0 and the experts of layers 1 to 2"), "{}", server.log());
     let prompt = json!(record["tokens"].as_array().unwrap()[..=record["positions"][0].as_u64().unwrap() as usize]);
     server.assert_matches(prompt, &record, 0);

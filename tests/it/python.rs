@@ -58,7 +58,8 @@ fn the_page_works_in_chromium() {
     if Command::new("chromium").arg("--version").output().is_err() {
         return skip("chromium is not on the path");
     }
-    let (folder, projector) = (tempfile::tempdir().unwrap(), fixture("gemma3-mmproj.gguf"));
+    let folder = tempfile::tempdir().unwrap();
+    let projector = fixture("gemma3-mmproj.gguf");
     // With drafts, a reply that repeats itself is over before the page can be seen busy.
     let flags = ["--mmproj", &projector, "--slot-save-path", folder.path().to_str().unwrap(), "--spec-type", "none"];
     pytest(python, "tests/python/test_page.py", "gemma3", &flags);

@@ -20,7 +20,8 @@ fn serve(server: &Server, prompt: &[u32]) -> (u64, u64) {
 /// the busiest replica's share of the requests.
 fn converse(flags: &[&str]) -> (f64, f64) {
     let server = Server::start("llama", &[flags, &["--metrics", "--cache-ram", "1"]].concat());
-    let (mut random, mut chats) = (fastrand::Rng::with_seed(1), vec![tokens(0, 16); 32]);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut chats = vec![tokens(0, 16); 32];
     let mut order: Vec<_> = (0..32 * 3).map(|turn| turn % 32).collect();
     random.shuffle(&mut order);
     let mut served = [0; 4];
@@ -85,7 +86,9 @@ fn a_shared_prompt_stays_on_one_replica_until_that_is_far_busier() {
 #[test]
 fn the_other_policies_hash_the_first_tokens_or_take_turns() {
     let start = |policy| Server::start("llama", &["--replicas", "3", "-c", "512", "--route", policy]);
-    let (hashed, again, turns) = (start("prefix_hash"), start("prefix_hash"), start("round_robin"));
+    let hashed = start("prefix_hash");
+    let again = start("prefix_hash");
+    let turns = start("round_robin");
     let mut used = HashSet::new();
     for seed in 0..9 {
         let (replica, _) = serve(&hashed, &tokens(seed, 256));

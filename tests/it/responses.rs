@@ -33,7 +33,8 @@ fn calls_come_back_in_their_kind_and_namespace_and_are_accepted_as_history() {
     let fields = |item: &Value, keys: [&str; 3]| keys.map(|key| item[key].clone());
     assert_eq!(fields(function, ["namespace", "name", "arguments"]), ["sky", "weather", r#"{"city":"Oslo"}"#]);
     assert_eq!(fields(custom, ["type", "name", "input"]), ["custom_tool_call", "patch", "+a"]);
-    let (first, last) = (&frames[0], &frames[frames.len() - 1]);
+    let first = &frames[0];
+    let last = &frames[frames.len() - 1];
     assert_eq!([&first["type"], &last["type"]], ["response.created", "response.completed"]);
     assert_eq!(json!([last["response"]["id"], last["response"]["output"]]), json!([first["response"]["id"], items]));
 

@@ -250,11 +250,14 @@ fn two_hundred_swaps_under_concurrent_requests_answer_rightly_and_leak_nothing()
     let swap_until = |total: usize| {
         std::thread::scope(|scope| {
             for seed in 0..4 {
-                let (swaps, expected, client) = (&swaps, &expected, Client::new(server.url.clone()));
+                let swaps = &swaps;
+                let expected = &expected;
+                let client = Client::new(server.url.clone());
                 scope.spawn(move || {
                     let mut random = fastrand::Rng::with_seed(seed + total as u64);
                     while swaps() < total {
-                        let (model, prompt) = (random.usize(..models.len()), random.usize(..2));
+                        let model = random.usize(..models.len());
+                        let prompt = random.usize(..2);
                         let reply = client.ok("/completion", &request(models[model], prompt as u64, 40));
                         assert_eq!(reply["tokens"], expected[model][prompt]);
                     }

@@ -21,7 +21,9 @@ fn text_and_ids_single_and_batched_give_what_completion_gives() {
         json!([reply["content"], reply["tokens"], reply["tokens_evaluated"]])
     };
     let summary = |one: &Value| json!([one["text"], one["output_ids"], one["meta_info"]["prompt_tokens"]]);
-    let (long, short, text) = (json!(tokens(1, 90)), json!(tokens(2, 3)), json!("the License"));
+    let long = json!(tokens(1, 90));
+    let short = json!(tokens(2, 3));
+    let text = json!("the License");
     for (request, prompt) in [
         (json!({"text": text}), &text),
         (json!({"input_ids": long, "text": text}), &long),

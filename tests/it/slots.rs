@@ -18,7 +18,8 @@ fn resume(server: &Server, prompt: &[u32], slot: usize) -> (Value, Value) {
 #[test]
 fn a_slot_restored_in_another_process_goes_on_as_the_live_one() {
     for model in ["llama", "gemma3", "mamba2", "qwen35"] {
-        let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 150));
+        let folder = tempfile::tempdir().unwrap();
+        let prompt = tokens(1, 150);
         let first = start(model, &folder);
         resume(&first, &prompt, 1);
         let saved = first.slot_action(1, "save", "état 1.bin");
@@ -61,7 +62,8 @@ fn pooled_blocks_and_ngrams_are_restored_in_another_process_and_on_other_devices
 
 #[test]
 fn bad_names_and_files_are_refused_and_the_slot_keeps_what_it_held() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 40));
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = tokens(1, 40);
     start("qwen3", &folder).slot_action(0, "save", "other");
     let server = start("llama", &folder);
     assert_eq!(
@@ -93,7 +95,8 @@ fn bad_names_and_files_are_refused_and_the_slot_keeps_what_it_held() {
 
 #[test]
 fn a_file_of_llama_server_is_restored_by_computing_its_tokens() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 40));
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = tokens(1, 40);
     let words = [&[u32::from_le_bytes(*b"qsgg"), 2, 39], &prompt[..39], &[0; 8]].concat();
     std::fs::write(folder.path().join("a"), words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>())
         .unwrap();
@@ -105,7 +108,8 @@ fn a_file_of_llama_server_is_restored_by_computing_its_tokens() {
 
 #[test]
 fn sigterm_leaves_the_cache_on_disk_for_the_next_start() {
-    let (folder, prompt) = (tempfile::tempdir().unwrap(), tokens(1, 150));
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = tokens(1, 150);
     let start = || Server::start("qwen35", &["-c", "1024", "--cache-disk", folder.path().to_str().unwrap()]);
     let first = start();
     resume(&first, &prompt, 0);
@@ -138,7 +142,9 @@ fn an_idle_slot_outlasts_what_no_slot_holds() {
     for (model, ram) in [("llama", "0"), ("llama", "1"), ("gemma3", "1"), ("qwen35", "1")] {
         let server = Server::start(model, &["-c", "1024", "-np", "2", "--cache-ram", ram]);
         fill(&server, 0, 1, 400);
-        (2..10).for_each(|seed| drop(fill(&server, 1, seed, 450)));
+        for seed in 2..10 {
+            drop(fill(&server, 1, seed, 450));
+        }
         let longer = json!({"prompt": ([tokens(1, 400), vec![300]].concat()), "id_slot": 0, "n_predict": 1});
         assert_eq!(server.ok("/completion", &longer)["timings"]["cache_n"], 400, "{model} with {ram} MiB");
     }

@@ -48,7 +48,8 @@ pub fn ptxsim() -> PathBuf {
 /// The one line with which a command fails.
 #[track_caller]
 pub fn refusal(command: &mut Command) -> String {
-    let (mut child, mut log) = (command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap(), String::new());
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = String::new();
     for line in BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap) {
         log.extend([&line, "\n"]);
         if line.contains("listening on ") {
@@ -184,7 +185,8 @@ impl Client {
 
     /// Sends a request and leaves the reply unread. Dropping the connection is a client that leaves.
     pub fn begin(&self, path: &str, body: &Value) -> TcpStream {
-        let (mut connection, body) = (TcpStream::connect(&self.url["http://".len()..]).unwrap(), body.to_string());
+        let mut connection = TcpStream::connect(&self.url["http://".len()..]).unwrap();
+        let body = body.to_string();
         let request =
             format!("POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         connection.write_all(request.as_bytes()).unwrap();
@@ -219,8 +221,10 @@ impl Server {
     /// Fails with the log if the process ends before it serves.
     pub fn spawn(command: &mut Command) -> Result<Self, String> {
         let mut child = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-        let (log, (found, address)) = (Arc::new(Mutex::new(String::new())), mpsc::channel());
-        let (lines, shared) = (BufReader::new(child.stderr.take().unwrap()).lines(), log.clone());
+        let log = Arc::new(Mutex::new(String::new()));
+        let (found, address) = mpsc::channel();
+        let lines = BufReader::new(child.stderr.take().unwrap()).lines();
+        let shared = log.clone();
         std::thread::spawn(move || {
             for line in lines.map_while(Result::ok) {
                 shared.lock().unwrap().extend([&line, "\n"]);

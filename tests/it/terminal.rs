@@ -34,7 +34,8 @@ struct Terminal {
 impl Terminal {
     /// Returns at the first prompt, with what came before it.
     fn open(mut command: Command) -> (Self, String) {
-        let (mut ours, mut theirs) = (0, 0);
+        let mut ours = 0;
+        let mut theirs = 0;
         let mut size = libc::winsize { ws_row: 40, ws_col: 200, ws_xpixel: 0, ws_ypixel: 0 };
         // SAFETY: the pointers are null or outlive the call, and each new descriptor gets one owner. Between fork and
         // exec the child makes only two system calls.
@@ -50,7 +51,8 @@ impl Terminal {
         let copy = || device.try_clone().unwrap();
         let child = command.stdin(copy()).stdout(copy()).stderr(copy()).spawn().unwrap();
         let screen = Arc::new(Mutex::new(Vec::new()));
-        let (mut reader, shared) = (keyboard.try_clone().unwrap(), screen.clone());
+        let mut reader = keyboard.try_clone().unwrap();
+        let shared = screen.clone();
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(count @ 1..) = reader.read(&mut buffer) {

@@ -81,9 +81,12 @@ struct Attention<'a, S> {
 pub fn run<S: Simd>(cx: Context<S>, op: &Attend, pools: &mut Pools, work: &mut Tasks, out: Output) {
     let (layer, compressed) = pools.layers(op.layer, op.sparse.and_then(|sparse| sparse.compressed));
     let chosen = op.sparse.and_then(|sparse| sparse.chosen).map(|view| cx.input(view));
-    let (head_dim, ratio) = (layer.shape.head_dim, op.heads / layer.shape.kv_heads);
-    let (q, gate) = (cx.input(op.q), op.gate.map(|(view, stride)| (cx.input(view), stride)));
-    let (spans, state_len) = (&cx.step.spans[..], head_dim + MAX_LANES);
+    let head_dim = layer.shape.head_dim;
+    let ratio = op.heads / layer.shape.kv_heads;
+    let q = cx.input(op.q);
+    let gate = op.gate.map(|(view, stride)| (cx.input(view), stride));
+    let spans = &cx.step.spans[..];
+    let state_len = head_dim + MAX_LANES;
     let attention =
         Attention { s: cx.s, op, layer, compressed, chosen, spans, q, gate, out, head_dim, ratio, state_len };
     let floats = attention.plan(work);
@@ -229,7 +232,8 @@ impl<S: Simd> Attention<'_, S> {
                 let keys = page(KEYS, cell);
                 let next = if cell + PAGE_CELLS < end { page(KEYS, cell + PAGE_CELLS) } else { page(VALUES, start) };
                 let gemm = Gemm { next: Some(next.as_ptr()), ..Gemm::new(queries, head_dim, PAGE_CELLS) };
-                let (q, scores) = ((*q, head_dim), (&mut scores[cell - start..], STRIDE));
+                let q = (*q, head_dim);
+                let scores = (&mut scores[cell - start..], STRIDE);
                 if layer.dtypes[KEYS] == DType::F16 {
                     gemm.run::<S, f16>(s, q, (bytemuck::cast_slice(keys), PAGE_CELLS), scores);
                 } else {
@@ -248,11 +252,13 @@ impl<S: Simd> Attention<'_, S> {
             for cell in (start..end).step_by(PAGE_CELLS) {
                 // Cells outside the task's may hold NaN, which a weight of zero would not hide.
                 let used = task.cells.start.saturating_sub(cell)..PAGE_CELLS.min(end - cell);
-                let (values, after) = (page(VALUES, cell), cell + PAGE_CELLS);
+                let values = page(VALUES, cell);
+                let after = cell + PAGE_CELLS;
                 let next =
                     if after < task.cells.end { page(if after < end { VALUES } else { KEYS }, after) } else { values };
                 let gemm = Gemm { adds: true, next: Some(next.as_ptr()), ..Gemm::new(queries, used.len(), head_dim) };
-                let (weights, sums) = ((&scores[cell - start + used.start..], STRIDE), (&mut *states, state_len));
+                let weights = (&scores[cell - start + used.start..], STRIDE);
+                let sums = (&mut *states, state_len);
                 if layer.dtypes[VALUES] == DType::F16 && !layer.shape.latent {
                     gemm.run::<S, f16>(
                         s,
@@ -275,7 +281,8 @@ impl<S: Simd> Attention<'_, S> {
     /// Turns scores into weights, zero outside `visible`, and brings `state` to their scale.
     #[inline(always)]
     fn weigh(&self, scores: &mut [f32], visible: Range<usize>, state: &mut [f32]) {
-        let (s, (sums, stats)) = (self.s, state.split_at_mut(self.head_dim));
+        let s = self.s;
+        let (sums, stats) = state.split_at_mut(self.head_dim);
         if let Some(cap) = self.op.soft_cap {
             update!(s, scores, |_, score| math::soft_cap(s, score, cap));
         }
@@ -320,7 +327,8 @@ impl<S: Simd> Attention<'_, S> {
     fn finish(&self, task: &Task, states: &[f32]) {
         let Self { s, head_dim, ratio, .. } = *self;
         for (query, state) in states.chunks_exact(self.state_len).enumerate() {
-            let (row, head) = (task.rows.start + query / ratio, task.kv_head * ratio + query % ratio);
+            let row = task.rows.start + query / ratio;
+            let head = task.kv_head * ratio + query % ratio;
             let sink = self.op.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] - state[head_dim]).exp());
             let scale = s.splat((state[head_dim + 1] + sink).recip());
             // SAFETY: one task or merge has this row and head.

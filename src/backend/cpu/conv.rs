@@ -14,13 +14,18 @@ pub fn transposed_weights(op: &Conv) -> Vec<f32> {
 }
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Conv, weights: &[f32], state: State, out: Output) {
-    let (s, spans, x, channels) = (cx.s, &cx.step.spans, cx.input(op.x), op.x.width);
-    let (strips, kept) = (channels.div_ceil(STRIP), op.taps - 1);
+    let s = cx.s;
+    let spans = &cx.step.spans;
+    let x = cx.input(op.x);
+    let channels = op.x.width;
+    let strips = channels.div_ceil(STRIP);
+    let kept = op.taps - 1;
     cx.each(
         spans.len() * strips,
         #[inline(always)]
         |task, _| {
-            let (span, first) = (&spans[task / strips], task % strips * STRIP);
+            let span = &spans[task / strips];
+            let first = task % strips * STRIP;
             let width = STRIP.min(channels - first);
             let mut history: [&mut [f32]; MAX_TAPS] = Default::default();
             for (age, row) in history[..kept].iter_mut().enumerate() {

@@ -6,7 +6,8 @@ use super::{Context, math};
 use crate::program::{Elementwise, View};
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
-    let (s, buffers) = (cx.s, cx.buffers);
+    let s = cx.s;
+    let buffers = cx.buffers;
     cx.each_row(
         out,
         #[inline(always)]
@@ -14,11 +15,14 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Elementwise, out: Output) {
             let of = |view| buffers.input(view).row(row);
             match *op {
                 Elementwise::Glu { glu, gate, up } => {
-                    let (gate, up) = (of(gate), of(up));
+                    let gate = of(gate);
+                    let up = of(up);
                     update!(s, out, |i, _| math::glu(s, glu, s.load_some(&gate[i..]), s.load_some(&up[i..])));
                 }
                 Elementwise::GatedAdd { base, x, gate } => {
-                    let (base, x, share) = (of(base), of(x), math::gated(s, s.splat(1.0), s.splat(of(gate)[0])));
+                    let base = of(base);
+                    let x = of(x);
+                    let share = math::gated(s, s.splat(1.0), s.splat(of(gate)[0]));
                     update!(s, out, |i, _| s.fma(s.load_some(&x[i..]), share, s.load_some(&base[i..])));
                 }
                 Elementwise::Concat { left, right } => {
@@ -73,6 +77,7 @@ fn pick(left: &[f32], right: &[f32], columns: &[f32], out: &mut [f32]) {
 }
 
 pub fn gather_rows<S: Simd>(cx: Context<S>, x: View, out: Output) {
-    let (x, outputs) = (cx.input(x), &cx.step.outputs);
+    let x = cx.input(x);
+    let outputs = &cx.step.outputs;
     cx.each_row(out, |row, out, _| out.copy_from_slice(x.row(outputs[row] as usize)));
 }

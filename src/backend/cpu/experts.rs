@@ -104,7 +104,9 @@ pub struct Choices {
 }
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: &mut Batch, out: Output) {
-    let (s, route, top_k) = (cx.s, cx.input(op.route), op.top_k());
+    let s = cx.s;
+    let route = cx.input(op.route);
+    let top_k = op.top_k();
     let Choices { cursors, sources, places, results } = choices;
     // A negative index is a choice that another device computes.
     let own = |row: usize| (0..top_k).filter(move |&choice| route.row(row)[choice] >= 0.0);
@@ -149,7 +151,8 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: 
     let down = Product { x: Input::dense(hidden, width), ..plain };
     down.run(cx, [&op.down].into_iter(), batch, Output { values: Shared::new(downs), width: out.width });
 
-    let (downs, residual) = (Input::dense(downs, out.width), op.residual.map(|view| cx.input(view)));
+    let downs = Input::dense(downs, out.width);
+    let residual = op.residual.map(|view| cx.input(view));
     cx.each_row(
         out,
         #[inline(always)]

@@ -110,7 +110,8 @@ impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     fn k_piece(self, codes: [S::I; 8], j: usize) -> Piece<S> {
         let [scale, min] = each!(i in [0 1] => {
-            let (at, bit) = (4 + 4 * i, j % 4 * 8);
+            let at = 4 + 4 * i;
+            let bit = j % 4 * 8;
             let n = if j < 4 {
                 self.bits(at, bit, 6)
             } else {
@@ -182,7 +183,8 @@ impl<'a, S: Simd> Block<'a, S> {
 }
 
 const fn biased(values: &[i8; 16], zero: u8) -> [u8; 16] {
-    let (mut codes, mut i) = ([0; 16], 0);
+    let mut codes = [0; 16];
+    let mut i = 0;
     while i < 16 {
         codes[i] = zero.wrapping_add_signed(values[i]);
         i += 1;
@@ -192,7 +194,8 @@ const fn biased(values: &[i8; 16], zero: u8) -> [u8; 16] {
 
 /// Codes for digits 0 to 7, then for their negatives.
 const fn mirrored(magnitudes: &[u8], zero: u8) -> [u8; 16] {
-    let (mut codes, mut i) = ([zero; 16], 0);
+    let mut codes = [zero; 16];
+    let mut i = 0;
     while i < magnitudes.len() {
         codes[i] = zero + magnitudes[i];
         codes[i + 8] = zero - magnitudes[i];
@@ -318,7 +321,8 @@ formats! {
         b.k_piece(eight!(k => b.plane(48 + j / 2 * 32 + 4 * k, j % 2 * 4, 4) | b.plane(16 + 4 * k, j, 1) << 4), j)
     };
     Q6_K(zero 32, top 63, groups 2) |b, j| {
-        let (low, high) = (j / 4 * 64 + j % 2 * 32, 128 + j / 4 * 32);
+        let low = j / 4 * 64 + j % 2 * 32;
+        let high = 128 + j / 4 * 32;
         let codes = eight!(k => b.plane(low + 4 * k, j % 4 / 2 * 4, 4) | b.plane(high + 4 * k, j % 4 * 2, 2) << 4);
         b.piece(codes, each!(g in [0 1] => {
             let topmost = b.dword(192 + j / 2 * 4) << (24 - j % 2 * 16 - 8 * g);
@@ -387,7 +391,8 @@ formats! {
                 _ => (48, k % 4),
             };
             // Even and odd bytes apart, so that products have room.
-            let (mask, power) = (b.s.int(0x00ff_00ff), b.s.int([1, 3, 9, 27, 81][digit]));
+            let mask = b.s.int(0x00ff_00ff);
+            let power = b.s.int([1, 3, 9, 27, 81][digit]);
             let [even, odd] = each!(i in [0 1] => (((b.dword(at) >> (8 * i)) & mask) * power) & mask);
             (((even + (even << 1)) >> 8) & mask) | ((odd + (odd << 1)) & (mask << 8))
         });

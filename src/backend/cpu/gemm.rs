@@ -57,7 +57,8 @@ impl Gemm {
             move || {
                 let mut row = 0;
                 while row < rows {
-                    let (a, b) = ((a.0[row * a.1..].as_ptr(), a.1), (b.0.as_ptr(), b.1));
+                    let a = (a.0[row * a.1..].as_ptr(), a.1);
+                    let b = (b.0.as_ptr(), b.1);
                     let c = (c.0[row * c.1..].as_mut_ptr(), c.1);
                     // SAFETY: the bounds were checked above, and no band has more rows than remain.
                     row += unsafe {
@@ -133,7 +134,8 @@ impl Gemm {
         let bytes = V * S::LANES * size_of::<B>();
         let pace = if self.next.is_some() { bytes } else { 0 };
         for k in 0..self.depth {
-            let (row, mut vectors) = (b.0.wrapping_add(k * b.1), [s.splat(0.0); V]);
+            let row = b.0.wrapping_add(k * b.1);
+            let mut vectors = [s.splat(0.0); V];
             for line in 0..bytes.div_ceil(64) {
                 prefetch::<2>(next.wrapping_add(k * pace + 64 * line));
             }

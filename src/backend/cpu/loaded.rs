@@ -116,7 +116,9 @@ impl<S: Simd> Backend for Loaded<S> {
         }
         let mut take_turn = |team: &Team| {
             for op in ops.by_ref() {
-                self.starts.iter_mut().for_each(|starts| starts.push(Instant::now()));
+                for starts in self.starts.iter_mut() {
+                    starts.push(Instant::now());
+                }
                 let rows = step.count(program.rows(op));
                 let step = of_outputs.as_ref().filter(|_| program.attends_on_outputs(op)).unwrap_or(step);
                 let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows };
@@ -256,7 +258,8 @@ pub struct Buffers<'a> {
 impl<'a> Buffers<'a> {
     /// With its number of floats.
     fn whole(&self, id: BufferId) -> (Output<'a>, usize) {
-        let (buffer, start) = (self.program.buffer(id), self.plan.offset(id));
+        let buffer = self.program.buffer(id);
+        let start = self.plan.offset(id);
         let len = self.step.count(buffer.rows) * buffer.width;
         (Output { values: self.arena.slice(start..start + len), width: buffer.width }, len)
     }

@@ -52,7 +52,9 @@ pub fn embed<S: Simd>(cx: Context<S>, op: &Embed, out: Output) {
             None => table.row(0, index),
         };
         quant::decode(table.dtype, bytes, out);
-        out.iter_mut().for_each(|value| *value *= op.scale);
+        for value in out.iter_mut() {
+            *value *= op.scale;
+        }
     });
 }
 
@@ -143,7 +145,8 @@ fn float_stride(cols: usize) -> usize {
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Matmul, batch: &mut Batch, out: Output) {
     batch.arrange([cx.rows]);
-    let (x, residual) = (cx.input(op.x), op.residual.map(|view| cx.input(view)));
+    let x = cx.input(op.x);
+    let residual = op.residual.map(|view| cx.input(view));
     let product = Product { x, sources: None, norm: op.norm.as_ref(), glu: op.glu, scale: op.scale, residual };
     product.run(cx, op.parts.iter(), batch, out);
 }
@@ -156,7 +159,8 @@ impl Product<'_> {
         batch: &mut Batch,
         out: Output,
     ) {
-        let (s, weights) = (cx.s, cx.weights);
+        let s = cx.s;
+        let weights = cx.weights;
         let mut linears = linears.map(|linear| {
             let (pack, packed) = weights.find(&linear.weight).unzip();
             let packed = packed.unwrap_or_else(|| Packed::new(&linear.weight, S::LANES));
@@ -175,7 +179,10 @@ impl Product<'_> {
             tiles.len() * panels,
             #[inline(always)]
             |task, scratch| {
-                let (tile, mut panel, mut part, mut column) = (tiles[task / panels], task % panels, 0, 0);
+                let tile = tiles[task / panels];
+                let mut panel = task % panels;
+                let mut part = 0;
+                let mut column = 0;
                 while panel >= parts[part].packed.panels {
                     panel -= parts[part].packed.panels;
                     column += parts[part].packed.rows;
@@ -188,7 +195,8 @@ impl Product<'_> {
                     update!(s, sums, |i, gate| math::glu(s, kind, gate, s.load(&ups[i..])));
                 }
                 let width = S::PANEL_ROWS.min(parts[part].packed.rows - panel * S::PANEL_ROWS);
-                let (column, scale) = (column + panel * S::PANEL_ROWS, s.splat(self.scale));
+                let column = column + panel * S::PANEL_ROWS;
+                let scale = s.splat(self.scale);
                 for (row, sums) in (tile.first..).zip(sums.chunks_exact(S::PANEL_ROWS)) {
                     // SAFETY: one task has this tile and panel.
                     let out = unsafe { out.part(row, column, width) };
@@ -285,12 +293,16 @@ impl PackedLinear<'_> {
         let first = tile.expert * rows + panel * S::PANEL_ROWS;
         if let Some(scales) = &self.linear.scales {
             for sums in sums.chunks_exact_mut(S::PANEL_ROWS) {
-                sums.iter_mut().zip(&scales[first..]).for_each(|(sum, scale)| *sum *= scale);
+                for (sum, scale) in sums.iter_mut().zip(&scales[first..]) {
+                    *sum *= scale;
+                }
             }
         }
         if let Some(bias) = &self.linear.bias {
             for sums in sums.chunks_exact_mut(S::PANEL_ROWS) {
-                sums.iter_mut().zip(&bias[first..]).for_each(|(sum, bias)| *sum += bias);
+                for (sum, bias) in sums.iter_mut().zip(&bias[first..]) {
+                    *sum += bias;
+                }
             }
         }
     }

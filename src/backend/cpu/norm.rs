@@ -6,7 +6,9 @@ use super::{Context, math};
 use crate::program::{Gating, Norm};
 
 pub fn run<S: Simd>(cx: Context<S>, op: &Norm, out: Output) {
-    let (s, x, residual) = (cx.s, cx.input(op.x), op.residual.map(|view| cx.input(view)));
+    let s = cx.s;
+    let x = cx.input(op.x);
+    let residual = op.residual.map(|view| cx.input(view));
     let gate = op.gate.map(|(when, view)| (when, cx.input(view)));
     cx.each_row(
         out,

@@ -123,7 +123,9 @@ pub struct Pack {
 
 impl Pack {
     pub fn new(weights: &[&Weight], lanes: usize, team: &Team) -> Result<Self> {
-        let (mut contents, mut copies, mut end) = (HashMap::new(), Vec::new(), 0);
+        let mut contents = HashMap::new();
+        let mut copies = Vec::new();
+        let mut end = 0;
         for &weight in weights {
             contents.entry(weight.id()).or_insert_with(|| {
                 let packed = Packed { start: end, ..Packed::new(weight, lanes) };
@@ -174,7 +176,8 @@ impl Pack {
     }
 
     pub fn panel(&self, packed: &Packed, expert: usize, panel: usize) -> Panel<'_> {
-        let (spacing, strip_bytes) = (self.spacing, packed.strip_bytes);
+        let spacing = self.spacing;
+        let strip_bytes = packed.strip_bytes;
         let bytes = &self.memory[packed.offset(expert, panel)..][..(STRIPS - 1) * spacing + strip_bytes];
         Panel { bytes, spacing, strip_bytes, ahead: bytes.as_ptr().wrapping_add(FAR_AHEAD) }
     }

@@ -143,12 +143,14 @@ fn convert<const TO_PORTABLE: bool>(
     for (index, layer) in
         spec.layers.iter().enumerate().filter(|&(index, layer)| layer.group == group && transposed[index])
     {
-        let ([keys, _], key_bytes) = (spec.layer_bytes(index, types), types.k.row_bytes(layer.head_dim));
+        let [keys, _] = spec.layer_bytes(index, types);
+        let key_bytes = types.k.row_bytes(layer.head_dim);
         let heads = from[keys.clone()].chunks(PAGE_CELLS * key_bytes).zip(to[keys].chunks_mut(PAGE_CELLS * key_bytes));
         for (from, to) in heads {
             key_fields(types.k, layer.head_dim).for_each(|(at, size)| {
                 for cell in 0..PAGE_CELLS {
-                    let (own, portable) = (at * PAGE_CELLS + cell * size, cell * key_bytes + at);
+                    let own = at * PAGE_CELLS + cell * size;
+                    let portable = cell * key_bytes + at;
                     let (source, target) = if TO_PORTABLE { (own, portable) } else { (portable, own) };
                     (to[target], to[target + size - 1]) = (from[source], from[source + size - 1]);
                 }

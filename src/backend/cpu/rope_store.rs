@@ -18,7 +18,9 @@ pub struct Angles {
 
 impl Angles {
     pub fn expire(&mut self) {
-        self.tables.iter_mut().for_each(|(_, fresh, _)| *fresh = false);
+        for (_, fresh, _) in self.tables.iter_mut() {
+            *fresh = false;
+        }
     }
 
     fn table<S: Simd>(&mut self, cx: Context<S>, rope: &Rope) -> Input<'_> {
@@ -82,7 +84,9 @@ unsafe fn scatter(dtype: DType, key: &[u8], page: Shared<u8>, cell: usize) {
         unsafe { page.write(at * PAGE_CELLS + cell * size, size) }.copy_from_slice(&key[at..at + size]);
     };
     if dtype.is_float() {
-        (0..key.len() / 2).for_each(|i| put(2 * i, 2));
+        for i in 0..key.len() / 2 {
+            put(2 * i, 2);
+        }
     } else {
         super::pools::key_fields(dtype, key.len() / dtype.block_bytes() * PIECE).for_each(|(at, size)| match size {
             1 => put(at, 1),
@@ -92,7 +96,10 @@ unsafe fn scatter(dtype: DType, key: &[u8], page: Shared<u8>, cell: usize) {
 }
 
 pub fn run<S: Simd>(cx: Context<S>, op: &RopeStore, layer: Layer, angles: &mut Angles, out: Output) {
-    let (s, step, q, angles) = (cx.s, cx.step, cx.input(op.q), angles.table(cx, &op.rope));
+    let s = cx.s;
+    let step = cx.step;
+    let q = cx.input(op.q);
+    let angles = angles.table(cx, &op.rope);
     let positions = &cx.step.positions;
     let store = op.store.as_ref().map(|store| (store, cx.input(store.k), cx.input(store.v)));
     let KvLayer { kv_heads, head_dim, latent, .. } = layer.shape;

@@ -170,7 +170,8 @@ impl Team<'_> {
 
     /// Calls `task` once with each index below `tasks`, and returns when all calls have.
     pub fn run(&self, tasks: usize, task: &Task) {
-        let (board, threads) = (self.board, self.seats.len().min(tasks));
+        let board = self.board;
+        let threads = self.seats.len().min(tasks);
         if threads <= 1 {
             return self.run_alone(tasks, task);
         }
@@ -180,7 +181,9 @@ impl Team<'_> {
         unsafe { *board.task.get() = Some(std::mem::transmute::<&Task, &Task<'static>>(task)) };
         board.unfinished.store(tasks, Relaxed);
         let start = |seat: usize| (tasks * seat).div_ceil(threads);
-        (0..threads).for_each(|seat| self.seats[seat].deal(start(seat)..start(seat + 1)));
+        for seat in 0..threads {
+            self.seats[seat].deal(start(seat)..start(seat + 1));
+        }
         board.work(self.seats, 0, scratch);
         wait_until(|| board.unfinished.load(Acquire) == 0);
         assert!(!board.panicked.load(Relaxed), "a CPU kernel panicked");
@@ -189,7 +192,9 @@ impl Team<'_> {
     /// Like `run`, for work that takes less time than handing it out.
     pub fn run_alone(&self, tasks: usize, task: &Task) {
         let scratch = &mut self.seats[0].scratch();
-        (0..tasks).for_each(|index| task(index, scratch));
+        for index in 0..tasks {
+            task(index, scratch);
+        }
     }
 }
 

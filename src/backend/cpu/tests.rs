@@ -20,7 +20,9 @@ fn devices(threads: usize) -> impl Iterator<Item = Cpu> {
 
 #[test]
 fn every_kernel_set_matches_the_reference() {
-    devices(3).for_each(|device| assert_kernels_match(&device));
+    for device in devices(3) {
+        assert_kernels_match(&device);
+    }
 }
 
 #[test]
@@ -35,12 +37,16 @@ fn blocks_of_real_sizes_match_transformers() {
 
 #[test]
 fn every_kernel_set_runs_every_model() {
-    devices(2).for_each(|device| assert_models_match(&device));
+    for device in devices(2) {
+        assert_models_match(&device);
+    }
 }
 
 #[test]
 fn every_kernel_set_is_about_as_exact_as_llama_cpp_on_quantised_models() {
-    devices(2).for_each(|device| assert_quantised_models_match(&device));
+    for device in devices(2) {
+        assert_quantised_models_match(&device);
+    }
 }
 
 /// Feeds a seeded prompt whole, and then in other ways, by other kernel sets and numbers of threads.
@@ -96,8 +102,10 @@ fn product(device: &dyn Device, table: &Weight, weight: &Weight) -> Vec<f32> {
     let x = builder.push(OpKind::Embed(Embed::new(table.clone(), 1.0)));
     let parts = vec![Linear::new(weight.clone())];
     builder.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual: None }));
-    let (program, rows) = (builder.finish(), table.rows);
-    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, rows, 0), Step::default());
+    let program = builder.finish();
+    let rows = table.rows;
+    let mut sequences = Sequences::new(&program.cache, 1, rows, 0);
+    let mut step = Step::default();
     sequences.extend(&mut step, 0, &(0..rows as u32).map(Token).collect::<Vec<_>>(), rows);
     device.load(&program, &sequences.limits(rows, rows, CacheType::F16)).unwrap().run(&step).unwrap().to_vec()
 }
@@ -117,14 +125,18 @@ fn products_with_whole_bytes_are_exact_in_every_type() {
         let most = if !dtype.is_float() && product::rounding(dtype).narrow { [64, 63] } else { [127, 127] };
         let mut x = [most.repeat(COLS / 2), most.map(|most: i8| -most).repeat(COLS / 2)].concat();
         x.extend((0..9 * COLS).map(|i| most[i % 2]).map(|most| rng.i8(-most..=most)));
-        x.chunks_mut(32).for_each(|block| (block[0], block[1]) = (127, 0));
+        for block in x.chunks_mut(32) {
+            (block[0], block[1]) = (127, 0);
+        }
         let table = weight("x", DType::F32, COLS, x.iter().flat_map(|&x| f32::from(x).to_le_bytes()).collect());
         let mut bytes = quant::random(dtype, 70 * COLS, 1.0, &mut rng);
         // The first two rows have the greatest codes of the plain formats.
         if let DType::Q8_0 | DType::Q4_0 | DType::Q5_0 | DType::Q4_K | DType::Q5_K | DType::Q6_K = dtype {
             for (row, byte) in bytes.chunks_mut(dtype.row_bytes(COLS)).zip([0xff, 0x7f]) {
                 let codes = if dtype == DType::Q6_K { 0..192 } else { 4..dtype.block_bytes() };
-                row.chunks_mut(dtype.block_bytes()).for_each(|block| block[codes.clone()].fill(byte));
+                for block in row.chunks_mut(dtype.block_bytes()) {
+                    block[codes.clone()].fill(byte);
+                }
             }
         }
         let weight = weight("w", dtype, COLS, bytes);
@@ -210,7 +222,8 @@ fn smollm2_at_f16_gives_the_log_probabilities_of_transformers() {
     let Some(path) = smollm2("f16") else { return };
     let json: serde_json::Value = serde_json::from_slice(&std::fs::read(fixture("smollm2.json")).unwrap()).unwrap();
     let prompts: Vec<Prompt> = serde_json::from_value(json["prompts"].clone()).unwrap();
-    let (mut trial, mut worst) = (Trial::new(&Cpu::new(None).unwrap(), &path, 128, 16).unwrap(), 0.0f32);
+    let mut trial = Trial::new(&Cpu::new(None).unwrap(), &path, 128, 16).unwrap();
+    let mut worst = 0.0f32;
     for (prompt, feed) in prompts.iter().zip(Feed::ALL.into_iter().cycle()) {
         let found = trial.logprobs(&prompt.tokens, &prompt.positions, feed).unwrap();
         assert_eq!(found.len(), prompt.top_ids.len());

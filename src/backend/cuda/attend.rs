@@ -38,7 +38,8 @@ fn reach(op: &Attend) -> u32 {
 
 impl Lowering<'_> {
     pub fn rope_store(&mut self, op: &RopeStore) -> Result<()> {
-        let (rotation, head_dim) = (self.rotation(op)?, self.layout.program.cache.layers[op.layer].head_dim);
+        let rotation = self.rotation(op)?;
+        let head_dim = self.layout.program.cache.layers[op.layer].head_dim;
         let grid = [self.rows, (rotation.q.count + rotation.k.count + rotation.v.count).div_ceil(4) as usize, 1];
         self.launch(
             (module!("rope_store"), "rope_store"),
@@ -50,7 +51,8 @@ impl Lowering<'_> {
     }
 
     fn rotation(&mut self, op: &RopeStore) -> Result<Rotation> {
-        let (layout, shape) = (self.layout, self.shape);
+        let layout = self.layout;
+        let shape = self.shape;
         let KvLayer { group, kv_heads, head_dim, latent, .. } = layout.program.cache.layers[op.layer];
         let value_heads = if latent { 0 } else { kv_heads };
         let mut heads = |view: View, norm: &Option<Rms>, count: usize, stride: usize| {
@@ -116,20 +118,25 @@ impl Lowering<'_> {
         common: Attention,
         (module, warps, resident): (Module, usize, usize),
     ) -> Result<()> {
-        let (layout, head_dim, ratio) = (self.layout, common.dim as usize, common.ratio as usize);
+        let layout = self.layout;
+        let head_dim = common.dim as usize;
+        let ratio = common.ratio as usize;
         let rotation = match self.put_off_writer(op.q).map(|op| &op.kind) {
             Some(OpKind::RopeStore(rope)) => self.rotation(rope)?,
             _ => {
                 let q = Heads { from: common.q, count: common.heads, stride: common.dim, ..Heads::default() };
-                let ([keys, values], any) = (layout.pools.cells(op.layer), self.word(0));
+                let [keys, values] = layout.pools.cells(op.layer);
+                let any = self.word(0);
                 Rotation { q, keys, values, positions: any, places: any, ..Rotation::default() }
             }
         };
-        let (partial_bytes, card) = (4 * DECODE_QUERIES * (head_dim + 4), self.card());
+        let partial_bytes = 4 * DECODE_QUERIES * (head_dim + 4);
+        let card = self.card();
         let footprint = warps * partial_bytes + DECODE_QUERIES * (2 * head_dim + 64) + 1024;
         let full_card =
             card.multiprocessors * layout.tuning.share_of((card.shared_memory / footprint).clamp(1, resident));
-        let (runs, least_items) = (ratio.div_ceil(DECODE_QUERIES), warps * layout.tuning[Knob::AttendPasses]);
+        let runs = ratio.div_ceil(DECODE_QUERIES);
+        let least_items = warps * layout.tuning[Knob::AttendPasses];
         let across = op.heads / ratio * runs;
         let most_items = layout.limits.max_cells.min(common.window as usize).div_ceil(16) + 1;
         // Few rows are each split as if they were alone, which gives them the same bits.
@@ -156,7 +163,9 @@ impl Lowering<'_> {
     }
 
     fn attend_tiles(&mut self, op: &Attend, common: Attention) -> Result<()> {
-        let (layout, shape, window) = (self.layout, self.shape, common.window as usize);
+        let layout = self.layout;
+        let shape = self.shape;
+        let window = common.window as usize;
         let KvLayer { kv_heads, head_dim, .. } = layout.program.cache.layers[op.layer];
         let (module, padded) = match head_dim {
             ..=64 => (module!("attend_64"), 64),
@@ -172,7 +181,8 @@ impl Lowering<'_> {
         // Splitting stops when the card is full: of blocks of one warp for short spans, and of 64 queries for long ones.
         let card = self.card();
         let resident = |most: usize| card.multiprocessors * (card.shared_memory / (shared + 1024)).clamp(1, most);
-        let (decode_blocks, prefill_blocks) = (resident(8), resident(2));
+        let decode_blocks = resident(8);
+        let prefill_blocks = resident(2);
         let partial_queries = (16 * decode_blocks).max(64 * prefill_blocks) / (padded / columns);
 
         let [keys, values] = layout.pools.cells(op.layer);
@@ -185,7 +195,8 @@ impl Lowering<'_> {
         };
         let prefill = (shape.wide, shape.wide_at(), 4, prefill_blocks, 8);
         for (tiles, at, warps, full_card, pages_each) in [decode, prefill].into_iter().filter(|kind| kind.0.count > 0) {
-            let (x, y) = (tiles.count * (tiles.rows * ratio).div_ceil(16 * warps), kv_heads * padded / columns);
+            let x = tiles.count * (tiles.rows * ratio).div_ceil(16 * warps);
+            let y = kv_heads * padded / columns;
             let pages = tiles.pages.min(window.div_ceil(PAGE_CELLS) + 1);
             let splits = (pages / pages_each).min(full_card / (x * y)).max(1);
             let few_queries = if shape.has_few_rows() { self.max_rows.min(FEW_ROWS) * op.heads * splits } else { 0 };

@@ -10,7 +10,8 @@ const MOST_TURNS: usize = 1 << 14;
 const LONG_ENOUGH: f64 = 2e-3;
 
 pub fn measure(stream: &Stream, bytes: usize) -> Result<Ceilings> {
-    let (context, blocks) = (&stream.context, 4 * stream.context.card.multiprocessors);
+    let context = &stream.context;
+    let blocks = 4 * stream.context.card.multiprocessors;
     let [to, from] = [Memory::new(context, bytes.max(4 * 256 * blocks))?, Memory::new(context, bytes)?];
     stream.fill(from.address, bytes, 1)?;
     let time = |name, blocks, arguments| {

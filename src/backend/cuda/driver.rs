@@ -90,7 +90,9 @@ pub fn cards() -> Result<Vec<Card>> {
 }
 
 fn card(index: i32, driver: &str) -> Result<Card> {
-    let (mut device, mut memory, mut name) = (0, 0, [0_u8; 256]);
+    let mut device = 0;
+    let mut memory = 0;
+    let mut name = [0_u8; 256];
     // SAFETY: it writes one handle, and checks the index.
     unsafe { call!(cuDeviceGet(&mut device, index)) }?;
     // SAFETY: it writes one size.
@@ -195,7 +197,8 @@ impl Context {
     }
 
     pub fn free_memory(&self) -> Result<u64> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         self.bind()?;
         // SAFETY: it writes two sizes.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
@@ -468,8 +471,11 @@ impl Stream {
         const BUFFER_SIZE: usize = 2;
         let size = launch.arguments.len();
         let mut extra = [BUFFER, launch.arguments.as_ptr() as usize, BUFFER_SIZE, &raw const size as usize, 0];
-        let ([x, y, z], threads) = (launch.grid.map(|side| side as u32), launch.threads as u32);
-        let (function, shared, extra) = (launch.function.0, launch.shared as u32, extra.as_mut_ptr().cast());
+        let [x, y, z] = launch.grid.map(|side| side as u32);
+        let threads = launch.threads as u32;
+        let function = launch.function.0;
+        let shared = launch.shared as u32;
+        let extra = extra.as_mut_ptr().cast();
         let stream = self.handle.0;
         if !is_dependent {
             // SAFETY: `extra` ends in 0, and names a buffer and its size, which the driver copies before it returns.
@@ -502,7 +508,8 @@ impl Stream {
 
     /// Records what `work` puts on this stream, without running it.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut handle) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut handle = null_mut();
         // SAFETY: the stream lives as long as `self`, and the capture is ended below whatever `work` returns.
         unsafe {
             call!(cuStreamBeginCapture_v2(self.handle.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))

@@ -111,8 +111,11 @@ impl<'a> Lowering<'a> {
         shape: StepShape,
         is_chosen: impl Fn(usize, &Op) -> bool,
     ) -> Result<Lowered> {
-        let (program, mut lowered) = (&layout.program, Lowered::default());
-        let (rows, max_rows, out) = (0, 0, params::View::default());
+        let program = &layout.program;
+        let mut lowered = Lowered::default();
+        let rows = 0;
+        let max_rows = 0;
+        let out = params::View::default();
         let mut this =
             Lowering { layout, resources, shape, first_word: 0, rows, max_rows, out, index: 0, lowered: &mut lowered };
         for (index, op) in program.ops.iter().enumerate() {
@@ -151,7 +154,8 @@ impl<'a> Lowering<'a> {
 
     fn shortlist(&mut self, logits: params::View) -> Result<u64> {
         const MODULE: Module = module!("shortlist");
-        let (width, outputs) = (logits.width as usize, self.layout.limits.max_outputs);
+        let width = logits.width as usize;
+        let outputs = self.layout.limits.max_outputs;
         let Readback { outputs: rows, runs: kept, summaries, draws, .. } = self.shape.readback;
         if summaries && !draws {
             let [scored, to] = [self.shape.scored_at(), self.layout.summaries_at].map(|at| self.layout.word(at));
@@ -173,7 +177,8 @@ impl<'a> Lowering<'a> {
     }
 
     fn op(&mut self, op: &OpKind) -> Result<()> {
-        let (layout, out) = (self.layout, self.out);
+        let layout = self.layout;
+        let out = self.out;
         match op {
             OpKind::Embed(op) => self.embed(op),
             // The host writes it where it is read.

@@ -156,7 +156,8 @@ impl Lowering<'_> {
         if let Some(glu) = op.glu {
             return self.gated(&parts, glu, &mut input, &mut Routing::default(), output);
         }
-        let (mut column, mut products) = (0, Vec::new());
+        let mut column = 0;
+        let mut products = Vec::new();
         for parts in parts.chunk_by(|a, b| a.weight.dtype == b.weight.dtype) {
             let output = Output { out: output.out.skip(column), residual: output.residual.skip(column), ..output };
             products.push((Stack { parts, paired: false }, output));
@@ -222,7 +223,8 @@ impl Lowering<'_> {
     }
 
     pub fn experts(&mut self, op: &Experts) -> Result<()> {
-        let (top_k, route) = (op.top_k(), self.layout.view(op.route));
+        let top_k = op.top_k();
+        let route = self.layout.view(op.route);
         let choices = self.max_rows * top_k;
         let mut routing = self.routing(route, op.down.weight.matrices.len(), choices)?;
         let mut by_choice =
@@ -266,7 +268,8 @@ impl Lowering<'_> {
 
     /// `each` rows of `x` for every row of the op.
     fn input(&self, x: params::View, each: usize, share: usize) -> Input {
-        let (rows, max_rows) = (self.rows * each, self.max_rows * each);
+        let rows = self.rows * each;
+        let max_rows = self.max_rows * each;
         Input { x, norm: params::Rms::default(), rows, max_rows, share, prepared: None }
     }
 
@@ -287,8 +290,11 @@ impl Lowering<'_> {
     }
 
     fn product(&mut self, stack: Stack, input: &mut Input, routing: &mut Routing, output: Output) -> Result<()> {
-        let (dtype, matrix) = (stack.dtype(), self.resources.matrix(stack)?);
-        let (steps, tokens, as_f32) = (matrix.steps as usize, input.rows * input.share, dtype == DType::F32);
+        let dtype = stack.dtype();
+        let matrix = self.resources.matrix(stack)?;
+        let steps = matrix.steps as usize;
+        let tokens = input.rows * input.share;
+        let as_f32 = dtype == DType::F32;
         let row_bytes = steps * SLAB_COLUMNS * if as_f32 { 4 } else { 2 };
         let x = self.resources.scratch(Scratch::Prepared, input.max_rows * row_bytes)?;
         let factors = self.resources.scratch(Scratch::Factors, 4 * input.max_rows)?;
@@ -374,7 +380,8 @@ impl Lowering<'_> {
         let [first, mut second] = [(0, own), (1, (all - own).max(1))]
             .map(|(i, wave)| self.divide(products[i].0.dtype(), matrices[i], products[i].1, rows, wave));
         second.job.division.first_block = first.blocks as u32;
-        let (grid, warps) = ([first.blocks + second.blocks, rows.batches(), 1], first.warps.max(second.warps));
+        let grid = [first.blocks + second.blocks, rows.batches(), 1];
+        let warps = first.warps.max(second.warps);
         let arguments = arguments![first.job, second.job, input.x, input.norm];
         let kernel = (module_of(products[0].0.dtype()), "matvec_pair");
         self.launch(kernel, grid, 32 * warps, first.shared.max(second.shared), arguments)?;
@@ -390,9 +397,11 @@ impl Lowering<'_> {
             25..=34 => 2,
             _ => 1,
         };
-        let (steps, chunks) = (matrix.steps as usize, matrix.steps.div_ceil(depth));
+        let steps = matrix.steps as usize;
+        let chunks = matrix.steps.div_ceil(depth);
         // A gate's group and its up projection's stay together.
-        let (units, items_each) = ((matrix.groups >> matrix.paired) as usize, (chunks << matrix.paired) as usize);
+        let units = (matrix.groups >> matrix.paired) as usize;
+        let items_each = (chunks << matrix.paired) as usize;
         let staged = staged_bytes(dtype, steps);
         let most_items = MATVEC_ITEMS.min((MAX_SHARED / rows.together - staged) / ITEM_BYTES);
         let blocks = units.div_ceil(most_items / items_each).next_multiple_of(wave).min(units);

@@ -32,7 +32,8 @@ impl Pools {
 
     /// A layer's keys and values.
     pub fn cells(&self, layer: usize) -> [Cells; 2] {
-        let (own, ranges) = (self.spec.layers[layer], self.spec.layer_bytes(layer, self.types));
+        let own = self.spec.layers[layer];
+        let ranges = self.spec.layer_bytes(layer, self.types);
         let (memory, page_bytes) = &self.pools[own.group];
         [0, 1].map(|half| Cells {
             first: memory.address + ranges[half].start as u64,
@@ -84,7 +85,9 @@ impl Pools {
             if self.types != CacheType::F16 {
                 self.reorder(group, data.to_mut(), |blocks, block_bytes, head| {
                     for part in [SCALE_BYTES..block_bytes, 0..SCALE_BYTES] {
-                        blocks.chunks(block_bytes).for_each(|block| head.extend(&block[part.clone()]));
+                        for block in blocks.chunks(block_bytes) {
+                            head.extend(&block[part.clone()]);
+                        }
                     }
                 });
             }

@@ -58,10 +58,13 @@ impl Format {
             record.scatter(&mut slabs[unit / 4 * 32 * self.record..], self.record, 4 * index + unit % 4);
         };
         if self.dtype.is_float() {
-            row.chunks(self.record).enumerate().for_each(|(unit, values)| place(record.put(values), unit));
+            for (unit, values) in row.chunks(self.record).enumerate() {
+                place(record.put(values), unit);
+            }
             return;
         }
-        let (units, mut unpacked) = (self.dtype.block_len() / UNIT, Unpacked::default());
+        let units = self.dtype.block_len() / UNIT;
+        let mut unpacked = Unpacked::default();
         for (at, block) in row.chunks_exact(self.dtype.block_bytes()).enumerate() {
             let header = self.header_of(block);
             let size = self.header.1;

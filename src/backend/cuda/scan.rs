@@ -38,7 +38,8 @@ impl Lowering<'_> {
 
     /// Only a scan that does its own convolution can have a `norm`.
     pub fn scan_into(&mut self, op: &Scan, out: params::View, norm: params::HeadNorm) -> Result<()> {
-        let (layout, shape) = (self.layout, self.shape);
+        let layout = self.layout;
+        let shape = self.shape;
         let (module, padded) = match op.state_dim {
             ..=16 => (module!("scan_16"), 32),
             17..=64 => (module!("scan_64"), 64),
@@ -96,7 +97,8 @@ impl Lowering<'_> {
             return Ok(());
         }
 
-        let (keys_bytes, chunks) = (4 * 2 * CHUNK * (padded + 8), |tiles: usize| tiles * WIDE_ROWS / CHUNK);
+        let keys_bytes = 4 * 2 * CHUNK * (padded + 8);
+        let chunks = |tiles: usize| tiles * WIDE_ROWS / CHUNK;
         let most = chunks(max_wide_tiles(&layout.limits));
         let keys = self.resources.scratch(Scratch::ChunkKeys, most * op.groups * keys_bytes)?;
         let mixing = self.resources.scratch(Scratch::ChunkMixing, most * op.heads * MIXING_BYTES)?;
@@ -106,7 +108,8 @@ impl Lowering<'_> {
         // A block's warps share each chunk's copy, so blocks are as large as leaves about one for each multiprocessor.
         let lines = op.head_dim.div_ceil(16);
         let warps = lines.min(if op.heads * lines.div_ceil(4) >= self.card().multiprocessors { 4 } else { 2 });
-        let (grid, stages) = ([shape.wide.count, op.heads, lines.div_ceil(warps)], if padded <= 128 { 2 } else { 1 });
+        let grid = [shape.wide.count, op.heads, lines.div_ceil(warps)];
+        let stages = if padded <= 128 { 2 } else { 1 };
         self.launch((module, "scan_chunks"), grid, 32 * warps, stages * stage, arguments)
     }
 }

@@ -75,8 +75,10 @@ pub fn pack(stack: Stack, groups: Range<usize>, slabs: &mut [u8], headers: &mut 
 /// Repacks every expert's groups, and writes all their slabs, then all their headers.
 pub fn upload(stream: &Stream, to: u64, stack: Stack) -> Result<()> {
     let first = &stack.parts[0].weight;
-    let (format, each) = (Format::of(first.dtype), stack.groups());
-    let (groups, (slab_bytes, header_bytes)) = (first.matrices.len() * each, format.group_bytes(first.cols));
+    let format = Format::of(first.dtype);
+    let each = stack.groups();
+    let groups = first.matrices.len() * each;
+    let (slab_bytes, header_bytes) = format.group_bytes(first.cols);
     if first.is_vacant() {
         return stream.fill(to, groups * (slab_bytes + header_bytes), 0);
     }

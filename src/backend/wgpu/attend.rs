@@ -53,7 +53,8 @@ impl Compiler<'_> {
     }
 
     pub fn rope_store(&mut self, op: &RopeStore, out: BufferId) {
-        let (layer, store) = (self.program.cache.layers[op.layer], op.store.as_ref());
+        let layer = self.program.cache.layers[op.layer];
+        let store = op.store.as_ref();
         let ratio = op.heads / layer.kv_heads;
         for shard in self.pools.layer(op.layer) {
             let heads = ratio * shard.heads.len();

@@ -110,8 +110,10 @@ impl Gpu {
         let (device, queue) =
             pollster::block_on(adapter.request_device(&descriptor)).context(|| "cannot open the device")?;
 
-        let (failure, lost) = (Arc::<Mutex<Option<String>>>::default(), Arc::<OnceLock<String>>::default());
-        let (first, cause) = (failure.clone(), lost.clone());
+        let failure = Arc::<Mutex<Option<String>>>::default();
+        let lost = Arc::<OnceLock<String>>::default();
+        let first = failure.clone();
+        let cause = lost.clone();
         let note =
             move |message: String| _ = first.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(message);
         device.set_device_lost_callback(move |reason, message| {

@@ -107,13 +107,16 @@ impl Loaded {
         );
         let step = gpu.buffer(4 * step_layout::max_words(limits));
         let output_step = gpu.buffer(4 * step_layout::max_output_words(program, limits));
-        let (arena, pools) = (gpu.buffer(arena_bytes), Pools::new(&gpu, program, limits)?);
+        let arena = gpu.buffer(arena_bytes);
+        let pools = Pools::new(&gpu, program, limits)?;
         gpu.check()?;
 
         let summaries = gpu.buffer(4 * SUMMARY_WORDS * max_outputs);
         let slots = SlotBuffers::default();
         let compile = |plan: Plan| -> Result<Compiled> {
-            let (unused, uploads, dispatches) = ([gpu.buffer(0), gpu.buffer(0)], Default::default(), Vec::new());
+            let unused = [gpu.buffer(0), gpu.buffer(0)];
+            let uploads = Default::default();
+            let dispatches = Vec::new();
             let mut compiler = Compiler {
                 gpu: &gpu,
                 program,

@@ -112,8 +112,10 @@ impl Compiler<'_> {
 
     pub fn matmul(&mut self, op: &Matmul, out: BufferId) -> Result<()> {
         let Matmul { x, glu, scale, residual, .. } = *op;
-        let (rows, out) = (self.program.buffer(out).rows, [self.plan.offset(out), self.program.buffer(out).width]);
-        let (norm, residual) = (op.norm.as_ref(), self.places(residual));
+        let rows = self.program.buffer(out).rows;
+        let out = [self.plan.offset(out), self.program.buffer(out).width];
+        let norm = op.norm.as_ref();
+        let residual = self.places(residual);
         let product = Product { x: self.place(x), out, rows, norm, glu, scale, residual, routing: None };
         if glu.is_some() {
             for (gate, up) in self.pairs(&op.parts[0], &op.parts[1])? {
@@ -161,7 +163,9 @@ impl Compiler<'_> {
     }
 
     pub fn experts(&mut self, op: &Experts, out: BufferId) -> Result<()> {
-        let (rows, top_k, experts) = (self.program.buffer(out).rows, op.top_k(), op.up.weight.matrices.len());
+        let rows = self.program.buffer(out).rows;
+        let top_k = op.top_k();
+        let experts = op.up.weight.matrices.len();
         let mut next = self.scratch();
         let [hidden, results, order, tiles] = experts_scratch(op, self.limits.max_rows).map(|floats| {
             next += floats;

@@ -57,7 +57,9 @@ impl Form {
             }
             Self::Lines { lines, state_dim } => (0..portable / 16).for_each(|quad| {
                 let quads = state_dim / 4;
-                let (head, line, index) = (quad / quads / lines, quad / quads % lines, quad % quads);
+                let head = quad / quads / lines;
+                let line = quad / quads % lines;
+                let index = quad % quads;
                 each(quad * 16, ((head * quads + index) * lines + line) * 16, 16);
             }),
         }
@@ -93,7 +95,8 @@ pub struct Pools {
 
 impl Pools {
     pub fn new(gpu: &Gpu, program: &Program, limits: &Limits) -> Result<Self> {
-        let (spec, types) = (&program.cache, limits.cache_type);
+        let spec = &program.cache;
+        let types = limits.cache_type;
         let divide = |group: usize, heads: usize, parts: &[(Form, Range<usize>)]| -> Result<Vec<Shard>> {
             let head_bytes: usize = parts.iter().map(|(form, bytes)| form.bytes(bytes.len() / heads)).sum();
             let each = gpu.binding_bytes as usize / (head_bytes * limits.pages[group]);
@@ -128,7 +131,8 @@ impl Pools {
                 }
                 _ => None,
             });
-            let ((heads, form), floats) = (scan.unwrap_or((1, Form::Same)), spec.state_floats(state));
+            let (heads, form) = scan.unwrap_or((1, Form::Same));
+            let floats = spec.state_floats(state);
             shards.push(divide(group, heads, &[(form, 4 * floats.start..4 * floats.end)])?);
         }
         let all = || shards.iter().flatten();
@@ -162,7 +166,8 @@ impl Pools {
     }
 
     pub fn read(&self, gpu: &Gpu, group: usize, page: PageId, out: &mut [u8]) -> Result<()> {
-        let (mut encoder, mut length) = (gpu.encoder(), 0);
+        let mut encoder = gpu.encoder();
+        let mut length = 0;
         for shard in self.group(group) {
             encoder.copy_buffer_to_buffer(
                 &shard.buffer,

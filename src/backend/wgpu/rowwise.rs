@@ -25,7 +25,8 @@ impl Compiler<'_> {
             .flag("CENTRED", op.centred)
             .float("eps", op.rms.eps)
             .float("scale", op.scale);
-        let (groups, rows) = (op.x.width / op.group, self.program.buffer(out).rows);
+        let groups = op.x.width / op.group;
+        let rows = self.program.buffer(out).rows;
         self.add(&self.bind(params), "main", &[shader!(self.gpu, "norm")], move |step| [groups, step.count(rows), 1]);
     }
 
@@ -86,7 +87,8 @@ impl Compiler<'_> {
     /// Returns where in the arena the picked runs are left.
     pub fn shortlist(&mut self) -> usize {
         let width = self.program.output_width();
-        let (runs, maxima) = (width.div_ceil(RUN), self.scratch());
+        let runs = width.div_ceil(RUN);
+        let maxima = self.scratch();
         let picked = maxima + self.limits.max_outputs * runs;
         let bound = self.bind(self.params(self.program.output).view("maxima", [maxima, runs]).int("picked", picked));
         for entry in ["find_maxima", "pick_runs"].into_iter().filter(|_| shortlist::most_runs(width) > 0) {

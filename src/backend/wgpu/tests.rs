@@ -27,7 +27,8 @@ fn open(variants: Option<Variants>, binding_bytes: u64) -> Option<Wgpu> {
 #[test]
 fn every_kernel_matches_the_reference() {
     // lavapipe takes seconds to compile each type's experts, which share their decoder with its matmul.
-    let (cases, kept) = (crate::check::all(), ["F32", "Q4_0", "Q8_0", "Q4_K", "MXFP4"]);
+    let cases = crate::check::all();
+    let kept = ["F32", "Q4_0", "Q8_0", "Q4_K", "MXFP4"];
     let repeats =
         |name: &str| name.starts_with("experts") && !kept.iter().any(|kept| name.contains(&format!(" {kept} ")));
     let names: Vec<&str> = cases.iter().map(|case| case.name.as_str()).filter(|name| !repeats(name)).collect();
@@ -179,14 +180,16 @@ fn weights_and_pools_beyond_one_binding_are_divided() {
 #[test]
 fn a_model_whose_embedding_passes_one_binding_matches_the_cpu() {
     let Some(device) = open(None, 128 << 20) else { return };
-    let (mut shape, file) = (Preset::Llama32_1b.shape(), tempfile::NamedTempFile::new().unwrap());
+    let mut shape = Preset::Llama32_1b.shape();
+    let file = tempfile::NamedTempFile::new().unwrap();
     shape.layers = 1;
     shape.write("q4_k_m".parse().unwrap(), file.path()).unwrap();
     let logprobs = |device: &dyn Device| {
         let mut trial = Trial::new(device, file.path(), 2, 2).unwrap();
         trial.logprobs(&[Token(7), Token(128_000)], &[0, 1], Feed::Whole).unwrap().concat()
     };
-    let (found, expected) = (logprobs(&device), logprobs(&crate::backend::cpu::Cpu::new(Some(1)).unwrap()));
+    let found = logprobs(&device);
+    let expected = logprobs(&crate::backend::cpu::Cpu::new(Some(1)).unwrap());
     let mean = expected.iter().sum::<f32>() / expected.len() as f32;
     let spread = expected.iter().map(|value| (value - mean).abs()).fold(0.0, f32::max);
     // Rounding moves every value a little. A misplaced row would be off by about the spread.
@@ -201,7 +204,8 @@ fn the_adapter_times_its_kernels() {
 /// The model, and a step that decodes one token deep enough for attention to be split.
 fn decoding(device: &Wgpu, path: &Path) -> (Program, loaded::Loaded, Step) {
     let program = Model::new(&Gguf::open(path).unwrap()).unwrap().program;
-    let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 1000, 0), Step::default());
+    let mut sequences = Sequences::new(&program.cache, 1, 1000, 0);
+    let mut step = Step::default();
     let limits = sequences.limits(1, 1, CacheType::F16);
     let loaded = loaded::Loaded::new(device.gpu.clone(), &program, &limits).unwrap();
     sequences.rewind(0, 900);
@@ -225,7 +229,8 @@ fn a_dense_layer_decodes_in_at_most_nine_dispatches() {
 #[test]
 fn a_token_takes_one_submission_and_one_small_read() {
     let Some(device) = open(None, u64::MAX) else { return };
-    let (mut shape, file) = (Preset::Llama32_1b.shape(), tempfile::NamedTempFile::new().unwrap());
+    let mut shape = Preset::Llama32_1b.shape();
+    let file = tempfile::NamedTempFile::new().unwrap();
     (shape.layers, shape.width, shape.hidden) = (1, 256, 256);
     shape.write("q4_k_m".parse().unwrap(), file.path()).unwrap();
     let (_, mut loaded, mut step) = decoding(&device, file.path());

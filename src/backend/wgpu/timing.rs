@@ -17,7 +17,8 @@ pub fn time(gpu: &Gpu, count: usize, record: impl Fn(&mut wgpu::ComputePass, usi
     ensure!(gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY), "this adapter has no timestamps");
     let most = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
     ensure!(count <= most, "wgpu times at most {most} ops at once, not {count}");
-    let (ty, bytes) = (wgpu::QueryType::Timestamp, 16 * count);
+    let ty = wgpu::QueryType::Timestamp;
+    let bytes = 16 * count;
     let stamps = gpu.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty, count: 2 * count as u32 });
     for first in (0..count).step_by(PASSES_IN_A_SUBMISSION) {
         let mut encoder = gpu.encoder();
@@ -35,7 +36,8 @@ pub fn time(gpu: &Gpu, count: usize, record: impl Fn(&mut wgpu::ComputePass, usi
         gpu.submit(Some(encoder.finish()));
     }
     gpu.finish()?;
-    let (mut encoder, staging) = (gpu.encoder(), gpu.staging(bytes));
+    let mut encoder = gpu.encoder();
+    let staging = gpu.staging(bytes);
     let resolved = gpu.create(bytes, wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC);
     encoder.resolve_query_set(&stamps, 0..2 * count as u32, &resolved, 0);
     encoder.copy_buffer_to_buffer(&resolved, 0, &staging, 0, bytes as u64);

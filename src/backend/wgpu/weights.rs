@@ -95,8 +95,10 @@ impl Compiler<'_> {
         let mut rows = matrices().flat_map(|matrix| matrix.chunks(dtype.row_bytes(cols)));
         let mut runs = Vec::new();
         for first in (0..total).step_by(each) {
-            let (count, mut batch) = (each.min(total - first), bytemuck::cast_vec::<i8, u8>(table(dtype)));
-            let (buffer, mut sent) = (self.gpu.buffer(batch.len() + count * stride), 0);
+            let count = each.min(total - first);
+            let mut batch = bytemuck::cast_vec::<i8, u8>(table(dtype));
+            let buffer = self.gpu.buffer(batch.len() + count * stride);
+            let mut sent = 0;
             for (index, row) in rows.by_ref().take(count).enumerate() {
                 let end = batch.len() + stride;
                 repack(dtype, row, &mut batch);
@@ -114,7 +116,9 @@ impl Compiler<'_> {
             }
             runs.push(WeightRun { dtype, buffer, rows: first..first + count });
         }
-        matrices().for_each(|matrix| matrix.release());
+        for matrix in matrices() {
+            matrix.release();
+        }
         Ok(runs)
     }
 }

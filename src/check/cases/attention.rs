@@ -61,8 +61,10 @@ fn attend(label: &str, steps: &[&[usize]], shape: Heads) -> Case {
     let Heads { heads, kv_heads, dim, extras, .. } = shape;
     Case::new(format!("attend {heads}/{kv_heads}x{dim} {label}"), HALF, steps, move |r| {
         let (rope_store, gate) = shape.rope_store(r);
-        let (layer, q) = (rope_store.layer, r.ops.push(OpKind::RopeStore(rope_store)));
-        let (soft_cap, sinks) = (extras.then_some(3.0), extras.then(|| r.vector(heads, -1.0, 3.0)));
+        let layer = rope_store.layer;
+        let q = r.ops.push(OpKind::RopeStore(rope_store));
+        let soft_cap = extras.then_some(3.0);
+        let sinks = extras.then(|| r.vector(heads, -1.0, 3.0));
         OpKind::Attend(Attend { soft_cap, sinks, gate, ..Attend::new(q, heads, layer, (dim as f32).sqrt().recip()) })
     })
 }
@@ -96,7 +98,8 @@ fn on_outputs(shape: Heads) -> Case {
 fn peaked() -> Case {
     Case::new("attend 2/1x64 peaked", INT8, &[&[200, 3], &[1, 1], &[1]], |r| {
         let (op, _) = Heads::new(2, 1, 64).rope_store(r);
-        let (layer, q) = (op.layer, r.ops.push(OpKind::RopeStore(op)));
+        let layer = op.layer;
+        let q = r.ops.push(OpKind::RopeStore(op));
         OpKind::Attend(Attend::new(q, 2, layer, 1.0))
     })
 }

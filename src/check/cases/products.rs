@@ -20,14 +20,16 @@ pub fn fused_matmuls() -> Vec<Case> {
         cases.push(Case::new(name, tolerance(types[0]), ROWS, move |r| {
             let parts = types.iter().zip([64, 35, 16, 1]).map(|(&dtype, rows)| r.linear(dtype, 1, rows, 512, true));
             let parts = parts.collect();
-            let (norm, residual) = (Some(r.rms(512)), Some(r.inset(116)));
+            let norm = Some(r.rms(512));
+            let residual = Some(r.inset(116));
             OpKind::Matmul(Matmul { norm, residual, scale: 0.7, ..plain(r.inset(512), parts) })
         }));
     }
     for first in [Q4_K, Q5_K] {
         cases.push(Case::new(format!("matmul {first} beside Q6_K"), INT8, &ROWS[..2], move |r| {
             let parts = [(first, 64), (first, 19), (Q6_K, 21)].map(|(dtype, rows)| r.linear(dtype, 1, rows, 768, true));
-            let (norm, residual) = (Some(r.rms(768)), Some(r.inset(104)));
+            let norm = Some(r.rms(768));
+            let residual = Some(r.inset(104));
             OpKind::Matmul(Matmul { norm, residual, ..plain(r.inset(768), parts.into()) })
         }));
     }
@@ -41,7 +43,8 @@ pub fn fused_matmuls() -> Vec<Case> {
     ] {
         cases.push(Case::new(format!("matmul glu {gate} {up}"), tolerance(gate), ROWS, move |r| {
             let parts = [gate, up].map(|dtype| r.linear(dtype, 1, 83, 256, glu == CLAMPED)).into();
-            let (norm, residual) = (Some(r.rms(256)), (gate != up).then(|| r.inset(83)));
+            let norm = Some(r.rms(256));
+            let residual = (gate != up).then(|| r.inset(83));
             OpKind::Matmul(Matmul { norm, residual, glu: Some(glu), ..plain(r.input(256), parts) })
         }));
     }
@@ -135,7 +138,8 @@ pub fn experts(dtype: DType, count: usize, top_k: usize) -> Case {
         let biased = matches!(dtype, DType::MXFP4 | DType::NVFP4 | DType::F32);
         let [gate, up] = [(); 2].map(|()| r.linear(dtype, count, hidden, width, biased));
         let down = r.linear(dtype, count, 45, hidden, biased);
-        let (glu, residual) = (if biased { CLAMPED } else { Glu::Silu }, biased.then(|| r.inset(45)));
+        let glu = if biased { CLAMPED } else { Glu::Silu };
+        let residual = biased.then(|| r.inset(45));
         OpKind::Experts(Experts {
             x: r.input(width),
             route,

@@ -5,7 +5,8 @@ use super::*;
 pub fn convolutions() -> Vec<Case> {
     let case = |(channels, taps, activation): (usize, usize, Activation)| {
         Case::new(format!("conv {channels}x{taps}"), EXACT, RAGGED, move |r| {
-            let (weight, bias) = (r.vector(channels * taps, -1.0, 1.0), r.vector(channels, -1.0, 1.0));
+            let weight = r.vector(channels * taps, -1.0, 1.0);
+            let bias = r.vector(channels, -1.0, 1.0);
             r.ops.state(7);
             let state = r.ops.state((taps - 1) * channels);
             OpKind::Conv(Conv { x: r.inset(channels), taps, weight, bias, activation, state })
@@ -25,7 +26,8 @@ pub fn convolutions() -> Vec<Case> {
 fn scan(kind: &'static str, steps: &[&[usize]], sizes: [usize; 4], tiled_groups: bool) -> Case {
     let [heads, head_dim, state_dim, groups] = sizes;
     Case::new(format!("scan {kind} {heads}x{head_dim}x{state_dim} in {groups}"), HALF, steps, move |r| {
-        let (width, bc) = (heads * head_dim, groups * state_dim);
+        let width = heads * head_dim;
+        let bc = groups * state_dim;
         let (kind, rates) = match kind {
             "mamba" => (ScanKind::Mamba { skip: r.vector(heads, -1.0, 1.0), gate: r.inset(heads) }, heads * state_dim),
             "mamba2" => (ScanKind::Mamba2 { skip: r.vector(heads, -1.0, 1.0) }, heads),

@@ -78,7 +78,8 @@ pub struct EngineArgs {
 
 impl EngineArgs {
     pub fn options(&self) -> Options {
-        let (defaults, slots) = (Options::default(), usize::try_from(self.parallel).ok());
+        let defaults = Options::default();
+        let slots = usize::try_from(self.parallel).ok();
         Options {
             context: (self.ctx_size > 0).then_some(self.ctx_size),
             slots: slots.unwrap_or(defaults.slots),

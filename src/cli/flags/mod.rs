@@ -74,7 +74,8 @@ fn unsupported() -> impl Iterator<Item = (Spec, Option<&'static str>)> {
 impl<const IS_SERVER: bool> clap::Args for TableFlags<IS_SERVER> {
     fn augment_args(mut command: Command) -> Command {
         for (on, off, _, help) in SWITCHES.into_iter().filter(|row| Self::takes(row.0)) {
-            let (on, off) = (Spec::new(on), Spec::new(off));
+            let on = Spec::new(on);
+            let off = Spec::new(off);
             let help_of = |arg: Arg| arg.help_heading("Switches, each with a --no- form");
             command = command.arg(help_of(on.arg()).help(help).overrides_with(off.id())).arg(off.arg().hide(true));
         }

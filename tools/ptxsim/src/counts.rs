@@ -75,7 +75,9 @@ impl Counts {
             units.sort_unstable();
             units.dedup();
             let mut load = [0_u64; 32];
-            units.iter().for_each(|unit| load[(unit % lanes_per_pass) as usize] += 1);
+            for unit in units.iter() {
+                load[(unit % lanes_per_pass) as usize] += 1;
+            }
             self.bank_conflicts += load.into_iter().max().unwrap_or(0).saturating_sub(1);
         }
     }

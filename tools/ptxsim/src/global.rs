@@ -90,7 +90,8 @@ impl Global {
         let Some(allocation) = self.allocation(address) else {
             fault!("{address:#x} is not in a live allocation of this context")
         };
-        let (offset, size) = ((address - start_of(address)) as usize, allocation.layout.size());
+        let offset = (address - start_of(address)) as usize;
+        let size = allocation.layout.size();
         if offset.saturating_add(bytes) > size {
             fault!("{bytes} bytes at offset {offset} are out of bounds of an allocation of {size} bytes");
         }
@@ -134,12 +135,16 @@ impl Global {
     }
 
     pub fn write(&mut self, address: u64, data: &[u8]) -> Result<(), Fault> {
-        self.bytes(address, data.len())?.iter_mut().zip(data).for_each(|(to, from)| *to = !from);
+        for (to, from) in self.bytes(address, data.len())?.iter_mut().zip(data) {
+            *to = !from;
+        }
         Ok(())
     }
 
     pub fn read(&mut self, address: u64, data: &mut [u8]) -> Result<(), Fault> {
-        self.bytes(address, data.len())?.iter().zip(data).for_each(|(from, to)| *to = !from);
+        for (from, to) in self.bytes(address, data.len())?.iter().zip(data) {
+            *to = !from;
+        }
         Ok(())
     }
 

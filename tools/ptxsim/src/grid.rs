@@ -197,7 +197,9 @@ impl<'a> Worker<'a> {
         let place = [0, 1, 2].map(|axis| coordinate(block, *grid, axis));
         for &(slot, preset) in &kernel.presets {
             if let Preset::Block(axis) = preset {
-                self.warps.iter_mut().for_each(|warp| warp.registers[usize::from(slot)].0 = [place[axis]; 32]);
+                for warp in self.warps.iter_mut() {
+                    warp.registers[usize::from(slot)].0 = [place[axis]; 32];
+                }
             }
         }
         for warp in &mut self.warps {
@@ -215,7 +217,8 @@ impl<'a> Worker<'a> {
     }
 
     fn run_warps(&mut self, order: u64) -> Result<(), Fault> {
-        let (machine, count) = (&mut self.machine, self.warps.len());
+        let machine = &mut self.machine;
+        let count = self.warps.len();
         loop {
             let mut agreed = None;
             for step in 0..count {

@@ -25,7 +25,8 @@ pub struct Shared {
 impl Shared {
     pub fn new(bytes: usize) -> Self {
         let stamps = vec![0; bytes.div_ceil(4)];
-        let (written, read) = (stamps.clone(), stamps);
+        let written = stamps.clone();
+        let read = stamps;
         Self {
             bytes: vec![0; bytes],
             written,
@@ -81,7 +82,8 @@ impl Shared {
     /// Checks the bounds and alignment of one access by each lane in `mask`.
     #[inline(always)]
     pub fn check(&self, addresses: &Row, mask: u32, bytes: usize) -> Result<(), Fault> {
-        let (size, bytes) = (self.bytes.len() as u32, bytes as u32);
+        let size = self.bytes.len() as u32;
+        let bytes = bytes as u32;
         let is_bad = |address: u32| (address & (bytes - 1) != 0) | (address >= (size + 1).saturating_sub(bytes));
         let bad = (0..32).fold(0, |bad, lane| bad | (u32::from(is_bad(addresses[lane])) << lane)) & mask;
         if let Some(lane) = lanes(bad).next() {
@@ -117,7 +119,8 @@ impl Shared {
     /// are. The other lanes get the first one's. Less than a word is never a race: neighbours may fairly share the word.
     #[inline(always)]
     pub fn load<const N: usize>(&mut self, addresses: &Row, mask: u32) -> Result<[*const u8; 32], Fault> {
-        let (first, stamp) = (addresses[mask.trailing_zeros() as usize % 32], self.stamp(0));
+        let first = addresses[mask.trailing_zeros() as usize % 32];
+        let stamp = self.stamp(0);
         let mut pointers = [self.bytes[first as usize..][..N].as_ptr(); 32];
         if self.last_write >= self.block_synced {
             for lane in lanes(mask) {
@@ -181,7 +184,9 @@ impl PendingCopies {
     }
 
     pub fn commit(&mut self, mask: u32) {
-        lanes(mask).for_each(|lane| self.committed[lane] += 1);
+        for lane in lanes(mask) {
+            self.committed[lane] += 1;
+        }
     }
 
     /// Completes every committed group but the latest `keep`.

@@ -133,7 +133,9 @@ struct Group {
 /// Of a split warp, the group that is earliest in the code runs first, which makes groups meet where branches join.
 pub fn run(machine: &mut Machine, kernel: &Kernel, at: &mut usize) -> Result<bool, Fault> {
     let mut others: Vec<Group> = Vec::new();
-    let (mut active, mut meeting, mut turns) = (ALL_LANES, usize::MAX, 0);
+    let mut active = ALL_LANES;
+    let mut meeting = usize::MAX;
+    let mut turns = 0;
     loop {
         let instruction = &kernel.code[*at];
         let is_product = instruction.flow == Flow::Product;

@@ -16,7 +16,8 @@ macro_rules! eight {
 macro_rules! update {
     ($s:ident, $values:expr, |$i:pat_param, $old:pat_param| $new:expr) => {
         for (vector, values) in $values.chunks_mut(S::LANES).enumerate() {
-            let ($i, $old) = (vector * S::LANES, $s.load_some(values));
+            let $i = vector * S::LANES;
+            let $old = $s.load_some(values);
             $s.store_some(values, $new);
         }
     };

@@ -95,13 +95,16 @@ pub fn ratio(part: u64, whole: u64) -> f64 {
 /// One layer of a real model with a small vocabulary, loaded for steps of 512 rows, decodes a token at depth 1000.
 /// `wide` is the share of its blocks' bytes that the four low bits of their codes take.
 fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
-    let (mut shape, file) = (preset.shape(), tempfile::NamedTempFile::new().unwrap());
+    let mut shape = preset.shape();
+    let file = tempfile::NamedTempFile::new().unwrap();
     (shape.layers, shape.vocabulary) = (1, 2048);
     shape.write(mix.parse().unwrap(), file.path()).unwrap();
     let program = Model::new(&Gguf::open(file.path()).unwrap()).unwrap().program;
     let mut sequences = Sequences::new(&program.cache, 1, 1000, 0);
     let mut step = Step { wants: vec![Want::Shortlist(1)], ..Step::default() };
-    let (limits, device, mut backend) = (sequences.limits(512, 1, CacheType::F16), simulated(), None);
+    let limits = sequences.limits(512, 1, CacheType::F16);
+    let device = simulated();
+    let mut backend = None;
     let loading = count(|| backend = Some(device.load(&program, &limits).unwrap()));
     sequences.rewind(0, 999);
     sequences.extend(&mut step, 0, &[Token(7)], 1);
@@ -124,12 +127,14 @@ fn assert_decode_counts(preset: Preset, mix: &str, launches: usize, wide: f64) {
 
     let matvecs = kernels.filter(|line| line.name.starts_with("matvec"));
     let total = |of: fn(&Traffic) -> u64| matvecs.clone().flat_map(Line::streams).map(of).sum::<u64>();
-    let (sectors, bytes) = (total(|t| t.sectors), total(|t| t.bytes));
+    let sectors = total(|t| t.sectors);
+    let bytes = total(|t| t.bytes);
     assert!(
         bytes == SECTOR * total(|t| t.distinct_sectors) && bytes >= weights as u64,
         "a weight is read twice, or not at all"
     );
-    let (efficiency, in_wide_loads) = (ratio(bytes, SECTOR * sectors), ratio(total(|t| t.wide_bytes), bytes));
+    let efficiency = ratio(bytes, SECTOR * sectors);
+    let in_wide_loads = ratio(total(|t| t.wide_bytes), bytes);
     assert!(efficiency >= 0.9 && in_wide_loads >= wide, "{efficiency}, {in_wide_loads}");
     let lanes =
         ratio(matvecs.clone().map(|line| line.busy_lanes).sum(), matvecs.clone().map(|line| line.instructions).sum());
@@ -268,10 +273,12 @@ fn prefill_is_free_of_bank_conflicts() {
     }
     for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::F32) {
         let mut random = Random::new(0);
-        let (x, parts) = (random.input(1024), vec![random.linear(dtype, 1, 128, 1024, false)]);
+        let x = random.input(1024);
+        let parts = vec![random.linear(dtype, 1, 128, 1024, false)];
         random.ops.push(OpKind::Matmul(Matmul { x, norm: None, parts, glu: None, scale: 1.0, residual: None }));
         let program = random.ops.finish();
-        let (mut sequences, mut step) = (Sequences::new(&program.cache, 1, 64, 0), Step::default());
+        let mut sequences = Sequences::new(&program.cache, 1, 64, 0);
+        let mut step = Step::default();
         sequences.extend(&mut step, 0, &[Token(1); 64], 64);
         let mut backend = simulated().load(&program, &sequences.limits(64, 64, CacheType::F16)).unwrap();
         assert_free_of_conflicts(named(&count_step(&mut *backend, &step), "gemm"), dtype.name());

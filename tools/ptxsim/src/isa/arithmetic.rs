@@ -65,7 +65,8 @@ macro_rules! op {
                 at += 2;
                 let $name = (machine.get(instruction.slots[at]), machine.get(instruction.slots[at + 1]));
             )*
-            let (mut low, mut high) = ([0; 32], [0; 32]);
+            let mut low = [0; 32];
+            let mut high = [0; 32];
             for lane in 0..32 {
                 $(let $name = <$type>::from_words($name.0[lane], $name.1[lane]);)*
                 let value: $result = $value;
@@ -317,21 +318,25 @@ pub fn emit(builder: &mut Builder, opcode: &str, target: [Slot; 2], sources: &[S
 pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'a>]) -> Result<bool, Fault> {
     match (opcode, operands) {
         ("mov.b32", [Operand::Word(whole), Operand::List(halves)]) if halves.len() == 2 => {
-            let (target, halves) = (builder.target(whole, Width::B32)?, sources(builder, halves, Width::B16)?);
+            let target = builder.target(whole, Width::B32)?;
+            let halves = sources(builder, halves, Width::B16)?;
             let (run, _) = op!(u32 = |low: u16, high: u16| u32::from(low) | (u32::from(high) << 16));
             builder.emit(run, Flow::Next, &target, &[halves[0], ZERO, halves[1]], 0);
         }
         ("mov.b32", [Operand::List(halves), Operand::Word(whole)]) if halves.len() == 2 => {
-            let (halves, source) = (targets(builder, halves, Width::B16)?, builder.source(whole, Width::B32)?);
+            let halves = targets(builder, halves, Width::B16)?;
+            let source = builder.source(whole, Width::B32)?;
             let (run, _) = op!(u64 = |whole: u32| u64::from(whole & 0xFFFF) | (u64::from(whole >> 16) << 32));
             builder.emit(run, Flow::Next, &halves, &source, 0);
         }
         ("mov.b64", [Operand::Word(whole), Operand::List(halves)]) if halves.len() == 2 => {
-            let (target, halves) = (builder.target(whole, Width::B64)?, sources(builder, halves, Width::B32)?);
+            let target = builder.target(whole, Width::B64)?;
+            let halves = sources(builder, halves, Width::B32)?;
             emit(builder, opcode, target, &halves);
         }
         ("mov.b64", [Operand::List(halves), Operand::Word(whole)]) if halves.len() == 2 => {
-            let (halves, source) = (targets(builder, halves, Width::B32)?, builder.source(whole, Width::B64)?);
+            let halves = targets(builder, halves, Width::B32)?;
+            let source = builder.source(whole, Width::B64)?;
             emit(builder, opcode, [halves[0], halves[1]], &source);
         }
         _ => {

@@ -18,11 +18,17 @@ fn whole_warp(machine: &Machine, members: Slot) -> Result<(), Fault> {
 #[inline(always)]
 fn shuffle(machine: &mut Machine, i: &Instruction, up: bool, pick: impl Fn(i32, i32, i32) -> i32) -> Result<(), Fault> {
     whole_warp(machine, i.slots[5])?;
-    let (values, arguments, clamps) = (machine.get(i.slots[2]), machine.get(i.slots[3]), machine.get(i.slots[4]));
-    let (mut from, mut valid) = ([0; 32], [0; 32]);
+    let values = machine.get(i.slots[2]);
+    let arguments = machine.get(i.slots[3]);
+    let clamps = machine.get(i.slots[4]);
+    let mut from = [0; 32];
+    let mut valid = [0; 32];
     for lane in 0..32 {
-        let (me, segment, clamp) = (lane as i32, (clamps[lane] >> 8) as i32 & 31, clamps[lane] as i32 & 31);
-        let (source, limit) = (pick(me, arguments[lane] as i32 & 31, segment), (me & segment) | (clamp & !segment));
+        let me = lane as i32;
+        let segment = (clamps[lane] >> 8) as i32 & 31;
+        let clamp = clamps[lane] as i32 & 31;
+        let source = pick(me, arguments[lane] as i32 & 31, segment);
+        let limit = (me & segment) | (clamp & !segment);
         let in_range = if up { source >= limit } else { source <= limit };
         (from[lane], valid[lane]) = if in_range { (source, u32::MAX) } else { (me, 0) };
     }

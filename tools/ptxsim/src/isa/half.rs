@@ -33,6 +33,8 @@ pub fn pack(low: f32, high: f32) -> u32 {
 /// Applies a function to the low halves and to the high halves.
 #[inline(always)]
 pub fn pairwise(a: u32, b: u32, c: u32, function: impl Fn(f32, f32, f32) -> f32) -> u32 {
-    let (a, b, c) = (unpack(a), unpack(b), unpack(c));
+    let a = unpack(a);
+    let b = unpack(b);
+    let c = unpack(c);
     pack(function(a[0], b[0], c[0]), function(a[1], b[1], c[1]))
 }

@@ -17,7 +17,8 @@ const COMMON: u8 = 3;
 /// Each lane's address in global memory, whose base is in the slots from `at`.
 #[inline(always)]
 fn global_addresses(machine: &Machine, instruction: &Instruction, at: usize) -> [u64; 32] {
-    let (low, high) = (machine.get(instruction.slots[at]), machine.get(instruction.slots[at + 1]));
+    let low = machine.get(instruction.slots[at]);
+    let high = machine.get(instruction.slots[at + 1]);
     let offset = i64::from(instruction.immediate);
     each_lane(|lane| (u64::from(low[lane]) | (u64::from(high[lane]) << 32)).wrapping_add_signed(offset))
 }
@@ -116,7 +117,8 @@ fn store<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
     instruction: &Instruction,
     mask: u32,
 ) -> Result<(), Fault> {
-    let (count, mut values) = (BYTES / ITEM, [[0_u8; BYTES]; 32]);
+    let count = BYTES / ITEM;
+    let mut values = [[0_u8; BYTES]; 32];
     for index in 0..count {
         for (value, word) in values.iter_mut().zip(machine.get(instruction.slots[index])) {
             value[index * ITEM..][..ITEM].copy_from_slice(&word.to_le_bytes()[..ITEM]);
@@ -132,7 +134,9 @@ fn store<const SPACE: u8, const ITEM: usize, const BYTES: usize>(
         } else {
             machine.writes.add(&addresses, mask, BYTES);
         }
-        values.as_flattened_mut().iter_mut().for_each(|byte| *byte = !*byte);
+        for byte in values.as_flattened_mut().iter_mut() {
+            *byte = !*byte;
+        }
         for lane in lanes(mask) {
             // SAFETY: `locate` has checked the range.
             unsafe { pointers[lane].cast::<[u8; BYTES]>().write(values[lane]) };
@@ -234,7 +238,8 @@ fn atomic<const SPACE: u8>(
     mask: u32,
     change: fn(u32, u32) -> u32,
 ) -> Result<(), Fault> {
-    let (arguments, mut old) = (*machine.get(instruction.slots[3]), [0; 32]);
+    let arguments = *machine.get(instruction.slots[3]);
+    let mut old = [0; 32];
     if SPACE == GLOBAL {
         let pointers = global_pointers(machine, instruction, 1, mask, (4, true))?;
         for lane in lanes(mask) {
@@ -296,14 +301,16 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
                 ("shared", "add") => |m, i, mask| atomic::<SHARED>(m, i, mask, u32::wrapping_add),
                 _ => return Ok(false),
             };
-            let (old, address) = (builder.target(old, Width::B32)?, builder.source(base, Width::B32)?);
+            let old = builder.target(old, Width::B32)?;
+            let address = builder.source(base, Width::B32)?;
             let argument = builder.source(argument, Width::B32)?;
             builder.emit(run, Flow::Next, &old[..1], &[address[0], address[1], argument[0]], *offset);
         }
         (["prefetch", "global", "L2"], [Address(base, 0)]) => {
             // A GPU ignores a prefetch that strays, but a kernel that makes one has a wrong address.
             let run: Handler = |machine, instruction, mask| {
-                let (low, high) = (machine.get(instruction.slots[0]), machine.get(instruction.slots[1]));
+                let low = machine.get(instruction.slots[0]);
+                let high = machine.get(instruction.slots[1]);
                 let addresses = each_lane(|lane| u64::from(low[lane]) | (u64::from(high[lane]) << 32));
                 machine.global.locate(&addresses, mask, 1)?;
                 if let Some(counts) = &mut machine.counts {
@@ -322,7 +329,8 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
             builder.emit(run, Flow::Next, &[], &[], 0);
         }
         (["cp", "async", "shared", "global"], [Address(to, 0), Address(from, offset), Word("16"), Word(size)]) => {
-            let (from, to) = (builder.source(from, Width::B64)?, builder.source(to, Width::B32)?);
+            let from = builder.source(from, Width::B64)?;
+            let to = builder.source(to, Width::B32)?;
             let sources = [from[0], from[1], to[0], builder.source(size, Width::B32)?[0]];
             let run = handler!(|machine, instruction, mask| copy_async(machine, instruction, mask));
             builder.emit(run, Flow::Next, &[], &sources, *offset);

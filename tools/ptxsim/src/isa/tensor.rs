@@ -171,7 +171,8 @@ pub fn decode<'a>(builder: &mut Builder<'a>, opcode: &str, operands: &[Operand<'
                 Some("trans.shared.b16") => handler!(|machine, i, _mask| load_matrices::<true>(machine, i)),
                 _ => return Ok(false),
             };
-            let (targets, address) = (targets(builder, results, Width::B32)?, builder.source(base, Width::B32)?);
+            let targets = targets(builder, results, Width::B32)?;
+            let address = builder.source(base, Width::B32)?;
             builder.emit(run, Flow::Collective, &targets, &address, *offset);
         }
         _ => return Ok(false),

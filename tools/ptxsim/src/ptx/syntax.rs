@@ -129,7 +129,8 @@ impl<'a> Tokens<'a> {
         };
         self.expect(".address_size")?;
         self.expect("64")?;
-        let (mut kernels, mut shared) = (Vec::new(), Vec::new());
+        let mut kernels = Vec::new();
+        let mut shared = Vec::new();
         while !self.peek().is_empty() {
             match self.next()? {
                 ".visible" | ".extern" | ".weak" => {}

@@ -29,7 +29,8 @@ fn launch_limits_are_enforced() {
 #[test]
 fn work_runs_only_when_it_is_waited_for() {
     let Rig { mut context, stream, buffer, .. } = Rig::new("", 1).unwrap();
-    let (pinned, event) = (context.pin(4).unwrap(), context.create_event());
+    let pinned = context.pin(4).unwrap();
+    let event = context.create_event();
     // SAFETY: the context owns four bytes there.
     let host = || unsafe { (pinned as *const u32).read_volatile() };
     for value in [1, 2] {
@@ -55,7 +56,9 @@ fn a_graph_runs_at_each_launch_and_not_at_capture() {
     let graph = rig.context.end_capture(rig.stream).unwrap();
     assert!(rig.context.launch_graph(graph, rig.stream).is_err());
     let instance = rig.context.instantiate(graph).unwrap();
-    (0..3).for_each(|_| rig.context.launch_graph(instance, rig.stream).unwrap());
+    for _ in 0..3 {
+        rig.context.launch_graph(instance, rig.stream).unwrap();
+    }
     assert_eq!(rig.read().unwrap(), [3; 32]);
 }
 
@@ -79,7 +82,8 @@ fn illegal_calls_invalidate_a_capture() {
 
 #[test]
 fn freed_and_foreign_memory_is_refused_and_a_fault_is_final() {
-    let (mut rig, mut other) = (Rig::new(INCREMENT, 32).unwrap(), Rig::new(INCREMENT, 32).unwrap());
+    let mut rig = Rig::new(INCREMENT, 32).unwrap();
+    let mut other = Rig::new(INCREMENT, 32).unwrap();
     other.buffer = rig.buffer;
     assert_refused(other.read(), "not in a live allocation");
     rig.context.free(rig.buffer).unwrap();
@@ -109,7 +113,8 @@ fn sectors_and_bank_conflicts_are_counted() {
     };
     assert!(global(4).contains(r#""bytes":256,"wide_bytes":0,"sectors":8,"distinct_sectors":4}"#));
     assert!(global(64).contains(r#""bytes":256,"wide_bytes":0,"sectors":64,"distinct_sectors":32}"#));
-    let (word, wide) = ("u32 %r4", "v4.u32 {%r4, %r5, %r6, %r7}");
+    let word = "u32 %r4";
+    let wide = "v4.u32 {%r4, %r5, %r6, %r7}";
     for (load, stride, conflicts) in
         [(word, 0, 0), (word, 4, 0), (word, 8, 1), (word, 64, 15), (wide, 48, 0), (wide, 32, 4)]
     {

@@ -41,7 +41,8 @@ impl Rig {
         let mut context = Context::new(0);
         let module = context.load_module(text).map_err(|refusal| refusal.message)?;
         let kernel = context.function(module, "k").unwrap();
-        let (stream, buffer) = (context.create_stream(), context.allocate(words * 4).unwrap());
+        let stream = context.create_stream();
+        let buffer = context.allocate(words * 4).unwrap();
         Ok(Self { context, stream, kernel, buffer, words })
     }
 
