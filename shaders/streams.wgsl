@@ -2,7 +2,7 @@
 // `p.width` is that of one stream. `read` and `write` have a thread for each value of the output.
 
 @compute @workgroup_size(LANES)
-fn read(@builtin(global_invocation_id) id: vec3<u32>) {
+fn read_streams(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x >= p.width { return; }
     var sum = 0.0;
     for (var i = id.x; i < p.count * p.width; i += p.width) {
@@ -14,7 +14,7 @@ fn read(@builtin(global_invocation_id) id: vec3<u32>) {
 }
 
 @compute @workgroup_size(LANES)
-fn write(@builtin(global_invocation_id) id: vec3<u32>) {
+fn write_streams(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x >= p.out.y { return; }
     let stream = id.x / p.width;
     let column = id.x % p.width;

@@ -75,7 +75,7 @@ impl<'a> Candidates<'a> {
         };
         if self.listed {
             for c in self.list.iter_mut() {
-                for known in lookup(c.token) {
+                if let Some(known) = lookup(c.token) {
                     apply(&mut c.logit, known);
                 }
             }

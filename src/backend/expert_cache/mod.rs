@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use self::layout::{CacheLayout, CachedLayer};
 use self::slots::{ExpertId, Slots};
 use super::Backend;
+use super::step_layout::FEW_ROWS;
 use crate::error::Result;
 use crate::program::{BufferId, Step, View};
 
@@ -227,8 +228,13 @@ impl ExpertCache {
         (rows * op.top_k()) as f64 >= self.costs[layer].choices.max(CHOICES_FOR_ALL) * op.count() as f64
     }
 
+    /// Where nothing is kept, a step that checks a draft must round as its single rows do.
+    fn may_send(&self, step: &Step) -> bool {
+        self.policy.keeps || step.tokens.len() > FEW_ROWS
+    }
+
     fn send_ahead(&mut self, bus: &mut dyn Bus, step: &Step, layer: usize) -> Result<()> {
-        if layer == self.layout.layers.len() || !self.is_long(layer, self.rows(step, layer)) {
+        if layer == self.layout.layers.len() || !self.may_send(step) || !self.is_long(layer, self.rows(step, layer)) {
             return Ok(());
         }
         let CachedLayer { op, pool, .. } = &self.layout.layers[layer];
@@ -288,7 +294,7 @@ impl ExpertCache {
         let top_k = op.top_k();
         let rows = self.rows(step, layer);
         let floats = rows * op.down.weight.rows;
-        let is_long = self.is_long(layer, step.tokens.len());
+        let is_long = self.may_send(step) && self.is_long(layer, step.tokens.len());
         let has_no_misses = is_long && self.layout.pools[pool].slots >= op.count();
         self.read(gpu, layer, rows, !has_no_misses)?;
 
@@ -296,7 +302,7 @@ impl ExpertCache {
         let chosen: Vec<ExpertId> =
             (0..counts.len()).filter(|&expert| counts[expert] > 0).map(|expert| (layer, expert)).collect();
         let pays = (rows * top_k) as f64 >= self.costs[layer].choices.max(2.0) * chosen.len() as f64;
-        let sends = is_long || pays;
+        let sends = is_long || (pays && self.may_send(step));
         if sends {
             let slots = &mut self.pools[pool];
             let mut lacking: Vec<_> =

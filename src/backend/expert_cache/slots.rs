@@ -27,6 +27,13 @@ struct Slot {
     batch: u64,
 }
 
+impl Slot {
+    /// The layer of the expert that it keeps for short steps.
+    fn used_by(&self) -> Option<usize> {
+        self.expert.filter(|_| matches!(self.worth, Worth::Used(_))).map(|(layer, _)| layer)
+    }
+}
+
 /// Slots are numbered from 1.
 pub struct Slots {
     slots: Vec<Slot>,
@@ -57,14 +64,18 @@ impl Slots {
         Some((index + 1, slot.batch))
     }
 
-    /// Gives slots to as many of the first of these experts as there are slots that are not held.
+    /// Gives slots to as many of the first of one layer's experts as there are slots that are not held.
     pub fn claim(&mut self, experts: &[ExpertId], batch: u64, is_used: bool) -> Vec<usize> {
         if experts.is_empty() {
             return Vec::new();
         }
         let mut free: Vec<usize> = (0..self.slots.len()).filter(|&index| self.slots[index].held != self.turn).collect();
         if experts.len() < free.len() {
-            free.select_nth_unstable_by_key(experts.len(), |&index| (self.slots[index].worth, index));
+            let is_spared = self.spared_layers(experts, is_used);
+            free.select_nth_unstable_by_key(experts.len(), |&index| {
+                let slot = &self.slots[index];
+                (slot.used_by().is_some_and(|layer| is_spared[layer]), slot.worth, index)
+            });
             free.truncate(experts.len());
         }
         let worth = if is_used { Worth::Used(self.turn) } else { Worth::Passing(Reverse(batch)) };
@@ -76,6 +87,22 @@ impl Slots {
             self.by_expert.insert(expert, index);
         }
         free.into_iter().map(|index| index + 1).collect()
+    }
+
+    /// The layers whose slots give way last to these experts: those that have no more than an even share. Layers take
+    /// turns, so the oldest slot of all is often one that the next layer is about to choose.
+    fn spared_layers(&self, experts: &[ExpertId], is_used: bool) -> Vec<bool> {
+        let own = experts[0].0;
+        let mut counts = vec![0; own + 1];
+        for layer in self.slots.iter().filter_map(Slot::used_by) {
+            counts.resize(counts.len().max(layer + 1), 0);
+            counts[layer] += 1;
+        }
+        counts[own] += experts.len();
+        let share = self.slots.len().div_ceil(counts.iter().filter(|&&count| count > 0).count());
+        let mut is_spared: Vec<bool> = counts.iter().map(|&count| is_used && count <= share).collect();
+        is_spared[own] &= counts[own] < share;
+        is_spared
     }
 
     /// After a failed transfer, nothing is known of what the slots hold.

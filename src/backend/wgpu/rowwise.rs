@@ -55,9 +55,9 @@ impl Compiler<'_> {
     pub fn streams(&mut self, op: &Streams, out: BufferId) {
         let by_value = op.width().div_ceil(LANES);
         let (entry, groups, views, count) = match *op {
-            Streams::Read { x, gates, count, .. } => ("read", by_value, [Some(x), None, gates, None], count),
+            Streams::Read { x, gates, count, .. } => ("read_streams", by_value, [Some(x), None, gates, None], count),
             Streams::Write { x, y, gates, mixing } => {
-                ("write", by_value, [Some(x), Some(y), Some(gates), mixing], gates.width)
+                ("write_streams", by_value, [Some(x), Some(y), Some(gates), mixing], gates.width)
             }
             Streams::Balance { logits, count, .. } => ("balance", 1, [Some(logits), None, None, None], count),
             Streams::Offer { keys, queries, value } => {

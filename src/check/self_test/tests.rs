@@ -88,6 +88,13 @@ const FAULTS: &[(&str, Plant)] = &[
         rope.pairing = if rope.pairing == Pairing::Halves { Pairing::Adjacent } else { Pairing::Halves };
         !rope.frequencies.is_empty()
     }),
+    ("queries in place of keys that are not rotated", |op| match op {
+        OpKind::RopeStore(RopeStore { q, rope, store: Some(store), .. }) if rope.frequencies.is_empty() => {
+            store.k = q.columns(0, store.k.width);
+            true
+        }
+        _ => false,
+    }),
     ("flatter attention among rows", |op| {
         let OpKind::SelfAttend(op) = op else { return false };
         op.scale /= 2.0;

@@ -301,9 +301,12 @@ impl<'a> Net<'a> {
     }
 
     /// The look-up of a table that has a row for each token.
-    pub fn lookup(&self, name: &str, width: usize, scale: f32) -> Result<Embed> {
+    pub fn lookup(&mut self, name: &str, width: usize, scale: f32) -> Result<Embed> {
         let table = self.weight(name, width, None, 1)?;
-        let tokens = self.weight("token_embd", self.width, None, 1)?.rows;
+        let layer = self.layer.take();
+        let embedding = self.weight("token_embd", self.width, None, 1);
+        self.layer = layer;
+        let tokens = embedding?.rows;
         ensure!(table.rows == tokens, "tensor {} has {} rows for {tokens} tokens", table.name, table.rows);
         Ok(Embed::new(table, scale))
     }

@@ -64,7 +64,7 @@ fn the_tuner_drops_a_variant_that_gives_other_results() {
     if settings.is_empty() {
         return skip("wgpu:0 has no subgroups");
     }
-    let (tuning, outcomes) = Tuner::new(&device, &settings, &test_program("llama"), 1).run().unwrap();
+    let (tuning, outcomes) = Tuner::new(&device, &settings, &test_program("gemma3"), 1).run().unwrap();
     assert_eq!(tuning.to_string(), "subgroups=off");
     assert!(outcomes[0].result.is_ok());
     assert!(outcomes[1].result.as_ref().is_err_and(|error| error.to_string().contains("differ from the plain")));

@@ -219,6 +219,7 @@ fn conversion(types: &str) -> Option<Operation> {
         "rn.f32.u32" => op!(f32 = |a: u32| a as f32),
         "rn.f32.s32" => op!(f32 = |a: i32| a as f32),
         "rzi.s32.f32" => op!(i32 = |a: f32| a as i32),
+        "rzi.u32.f32" => op!(u32 = |a: f32| a as u32),
         "rni.s32.f32" => op!(i32 = |a: f32| a.round_ties_even() as i32),
         "rni.f32.f32" => op!(f32 = |a: f32| a.round_ties_even()),
         "rzi.f32.f32" => op!(f32 = |a: f32| a.trunc()),

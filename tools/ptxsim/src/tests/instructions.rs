@@ -26,6 +26,8 @@ fn arithmetic_follows_the_ptx_manual() {
         ("st.shared.u32 [%r2], 0x80; ld.shared.s8 %r9, [%r2]", 0xFFFF_FF80),
         ("cvt.rn.f16x2.f32 %r9, 0f3F800000, 0fC0000000", 0x3C00_C000),
         ("cvt.rni.s32.f32 %r9, 0f40200000", 2),
+        ("cvt.rzi.u32.f32 %r9, 0f40300000", 2),
+        ("cvt.rzi.u32.f32 %r9, 0fC0300000", 0),
         ("max.f32 %r9, 0f7FC00000, 0f3F800000", 0x3F80_0000),
         (
             "{ .reg .b16 low, high; mov.b32 {low, high}, 0x12345678; mov.b32 %r9, {high, low}; } mov.b32 %r9, %r9",
