@@ -154,10 +154,17 @@ impl<'a> Client<'a> {
         };
         let told: serde_json::Value = serde_json::from_slice(&told).unwrap_or_default();
         let commit = told["sha"].as_str().filter(|commit| is_hex(commit, &[40]));
-        let reference = commit.unwrap_or("main").to_owned();
-        let entries = self.entries(&reference)?;
+        let mut reference = commit.unwrap_or("main");
+        let entries = match self.entries(reference) {
+            // A mirror may name the commit, and yet list only the branch.
+            Err(error) if commit.is_some() && error.kind() != ErrorKind::Unavailable => {
+                reference = "main";
+                self.entries(reference)?
+            }
+            listed => listed?,
+        };
         let hashed = || hex(&Sha256::digest(format!("{entries:?}"))[..20]);
-        Ok(Revision { commit: commit.map_or_else(hashed, String::from), reference, entries })
+        Ok(Revision { commit: commit.map_or_else(hashed, String::from), reference: reference.into(), entries })
     }
 
     fn entries(&self, reference: &str) -> Result<Vec<Entry>> {

@@ -23,6 +23,8 @@ struct State {
     /// Answers 503 to downloads after this many.
     downloads_left: Option<usize>,
     ignore_ranges: bool,
+    /// Serves `main`, and not the commit that it names.
+    branch_only: bool,
     corrupt: bool,
     down: bool,
     /// Answers so many requests with 429.
@@ -61,7 +63,8 @@ impl State {
         if target == "/api/models/o/r/revision/main" {
             return (200, String::new(), json!({"sha": commit}).to_string().into());
         }
-        if let Some(query) = target.strip_prefix(&format!("/api/models/o/r/tree/{commit}?")) {
+        let served = if self.branch_only { "main" } else { &commit };
+        if let Some(query) = target.strip_prefix(&format!("/api/models/o/r/tree/{served}?")) {
             let first: usize = query.strip_prefix("cursor=").map_or(0, |cursor| cursor.parse().unwrap());
             let entry = |(path, bytes): (&String, &Vec<u8>)| {
                 let lfs = (!path.ends_with(".json")).then(|| json!({"oid": client::hex(&Sha256::digest(bytes))}));
@@ -71,7 +74,7 @@ impl State {
             let link = format!("Link: </elsewhere?cursor={}>; rel=\"next\"\r\n", first + 2);
             return (200, if page.is_empty() { String::new() } else { link }, json!(page).to_string().into());
         }
-        if let Some(path) = target.strip_prefix(&format!("/o/r/resolve/{commit}/")) {
+        if let Some(path) = target.strip_prefix(&format!("/o/r/resolve/{served}/")) {
             return (302, format!("Location: /blobs/{path}\r\n"), Vec::new());
         }
         let blob = |path: &str| format!("/blobs/{}", client::percent_encoded(path));
@@ -338,6 +341,15 @@ fn an_unknown_architecture_is_refused_from_its_header() {
     hub.get("o/r:Q8_0");
     hub.hub.takes_any_architecture = true;
     hub.get("o/r:F16");
+}
+
+#[test]
+fn a_mirror_that_serves_only_the_branch_fills_the_snapshot_of_its_commit() {
+    let stand_in = StandIn::with(&["m-Q8_0.gguf"]);
+    stand_in.state().branch_only = true;
+    let path = stand_in.hub.resolve("o/r:Q8_0").unwrap();
+    assert!(path.ends_with(format!("{}/m-Q8_0.gguf", stand_in.state().commit())), "{path:?}");
+    assert_eq!(fs::read(path).unwrap(), stand_in.state().files["m-Q8_0.gguf"]);
 }
 
 #[test]
