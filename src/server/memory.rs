@@ -136,6 +136,8 @@ pub mod allocator {
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BYTES);
             libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_BYTES);
+            // `trim` would merge the fast bins' blocks into the end of a thread's heap, which it does not return.
+            libc::mallopt(libc::M_MXFAST, 0);
         }
     }
 
