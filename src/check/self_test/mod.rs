@@ -103,7 +103,11 @@ pub fn cases(device: &dyn Device, program: &Program, cache_type: CacheType, size
 /// Three sequences, of which the last is so deep that its attention is split and its window has moved on. They run in
 /// prefill, in decode and as drafts. Every second span is bidirectional.
 fn sequential(mut excerpt: Excerpt, cache_type: CacheType, size: Size) -> Case {
-    let depth = if size == Size::Full { 1100 } else { 300 };
+    let mut depth: usize = if size == Size::Full { 1100 } else { 300 };
+    // So that a block ends, however long it is.
+    if let OpKind::Compress(op) = excerpt.last() {
+        depth = depth.next_multiple_of(op.block) - 6;
+    }
     if let Some(Group::Window(window)) = excerpt.cache.groups.last_mut() {
         *window = (depth - 70).min(*window);
     }
