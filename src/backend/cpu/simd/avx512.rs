@@ -16,7 +16,9 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then_some(Self { bf16: is_x86_feature_detected!("avx512bf16") })
+        // On a Xeon, the two multiply-adds that give the same bits take two thirds of the instruction's time.
+        let is_intel = __cpuid(0).ebx == u32::from_le_bytes(*b"Genu");
+        found.then_some(Self { bf16: is_x86_feature_detected!("avx512bf16") && !is_intel })
     }
 }
 
