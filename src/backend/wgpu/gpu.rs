@@ -41,7 +41,9 @@ impl MatrixUnits {
             of_types.map(|shape| [shape.m_size, shape.n_size, shape.k_size]).any(|sizes| sizes == [side; 3])
         };
         let side = [16, 8].into_iter().find(has_side).filter(|_| adapter.features().contains(needed))?;
-        Some(Self { side: side as usize, widest_subgroup: adapter.get_info().subgroup_max_size as usize })
+        let widest_subgroup = adapter.get_info().subgroup_max_size;
+        // lavapipe lists its matrices even where its subgroups are too narrow for them, and then cannot be opened.
+        (widest_subgroup >= 8).then_some(Self { side: side as usize, widest_subgroup: widest_subgroup as usize })
     }
 }
 
