@@ -18,7 +18,6 @@ class Family:
     vision: Json | None = None  # an unused tower, for classes that cannot be built without one
     repack: Callable[[State], State] = dict
     q_gain: float = 2.0  # sets the spread of the attention scores
-    mxfp4: bool = False  # whether its experts are published in that type
 
 
 def repack_qwen3vl(state: State) -> State:
@@ -232,7 +231,7 @@ def channel_decay(layers: str, heads: int, head_dim: int) -> Json:
 
 
 def kimi_linear(layers: str, heads: int, head_dim: int, count: int, used: int, **more: Any) -> Family:
-    linear = {"linear_attn_config": channel_decay(layers, heads, head_dim)}
+    linear: Json = {"linear_attn_config": channel_decay(layers, heads, head_dim)}
     config = shape(len(layers), heads, heads, num_experts=count, num_experts_per_token=used, **linear, **more)
     published = {"num_shared_experts": 1, "first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid", **linear}
     return Family("KimiLinearForCausalLM", config, (r"ssm_f_b", 0.5), published, repack=repack_kimi)
@@ -291,7 +290,7 @@ def glm5(layers: str, heads: int, head_dim: int, budget: int, **more: Any) -> Fa
 
 def deepseek4(ratios: list[int], heads: int, head_dim: int, rotated: int, chosen: int, **more: Any) -> Family:
     """The first layer's experts are chosen by the token alone."""
-    published = {
+    published: Json = {
         "compress_ratios": ratios,
         "num_hash_layers": 1,
         "qk_rope_head_dim": rotated,
@@ -313,7 +312,7 @@ def deepseek4(ratios: list[int], heads: int, head_dim: int, rotated: int, chosen
         **more,
     )
     fault = (r"compress_rope_freq_base", 0.25)
-    return Family("DeepseekV4ForCausalLM", config, fault, published, repack=repack_deepseek4, mxfp4=True)
+    return Family("DeepseekV4ForCausalLM", config, fault, published, repack=repack_deepseek4)
 
 
 # One family to an entry reads better than one argument to a line.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .catalogue import Family
-from .files import convert, round_experts_to_mxfp4, rounded, spoil, write_json
+from .files import convert, rounded, spoil, write_json
 from .shapes import Json
 from .vocabulary import VOCAB, text_ids, tokenizer
 from .weights import enliven, instantiate
@@ -67,8 +67,6 @@ def make(name: str, family: Family, length: int, out: Path) -> None:
     model = instantiate(family.cls, family.config, family.vision)
     torch.manual_seed(zlib.crc32(name.encode(), 7))
     enliven(model, family.config, family.q_gain, text)
-    if family.mxfp4:
-        round_experts_to_mxfp4(model)
     tokens, chooses = choose_prompt(model, text, length)
     positions = [position for position in POSITIONS if position < length]
     logprobs = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, positions].log_softmax(-1)

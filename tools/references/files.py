@@ -23,7 +23,6 @@ import gguf
 from .shapes import Json
 from .vocabulary import write_vocab
 
-MXFP4 = gguf.GGMLQuantizationType.MXFP4
 State = dict[str, Tensor]
 
 
@@ -41,19 +40,15 @@ def save(model: Any, folder: Path, published: Json, repack: Callable[[State], St
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def round_experts_to_mxfp4(model: Any) -> None:
-    for name, p in model.named_parameters():
-        if ".experts." in name:
-            p.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(p.detach().numpy(), MXFP4), MXFP4)))
+def write_f16_experts(converter: Any, layer: int, projection: str, key: Any) -> list[str]:
+    """In place of the step that expects DeepSeek V4's experts in MXFP4. Returns the tensors that it has used.
 
-
-def write_mxfp4_experts(converter: Any, layer: int, projection: str, key: Any) -> list[str]:
-    """In place of the step that expects DeepSeek V4's experts to be packed. Returns the tensors that it has used."""
+    Quantised weights take 8-bit activations, whose rounding changes which experts and blocks a later layer chooses.
+    """
     count = converter.hparams["n_routed_experts"]
     names = [f"layers.{layer}.ffn.experts.{expert}.{projection}.weight" for expert in range(count)]
-    stack = torch.stack([converter.model_tensors[name]() for name in names]).float().numpy()
-    name = converter.format_tensor_name(key, layer)
-    converter.gguf_writer.add_tensor(name, gguf.quantize(stack, MXFP4), raw_dtype=MXFP4)
+    stack = torch.stack([converter.model_tensors[name]() for name in names]).half().numpy()
+    converter.gguf_writer.add_tensor(converter.format_tensor_name(key, layer), stack)
     return names
 
 
@@ -87,7 +82,7 @@ def convert(
         # Otherwise one architecture's names leak into the next.
         mock.patch.dict(gguf.TensorNameMap.block_mappings_cfg),
         mock.patch.object(Mistral3Model.Ministral3Model, "set_vocab", set_vocab),
-        mock.patch.object(DeepseekV4Model, "_write_mxfp4_expert_tensor", write_mxfp4_experts),
+        mock.patch.object(DeepseekV4Model, "_write_mxfp4_expert_tensor", write_f16_experts),
     ):
         folder = Path(work)
         save(model, folder, published or {}, repack)
