@@ -50,8 +50,13 @@ INLINE void publish_copies() { fence_shared(); }
 template <class Load>
 INLINE void multiply(Sums& sums, Units& units, const Matrix& m, u32 stage, Load load) {
     Units next;
-    if (LOADS_AHEAD) load(next, 1);
-    else load(units, 0);
+    if (LOADS_AHEAD) {
+        load(next, 1);
+    } else {
+        // F16 needs no decoding, so it is loaded into the very registers that the last products are reading.
+        await_products<0>();
+        load(units, 0);
+    }
     UNROLL for (u32 quarter = 0; quarter < 4; quarter++) {
         await_products<1>();
         uint2 a[2][4];

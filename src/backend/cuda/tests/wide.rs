@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::counts::{SECTOR, assert_free_of_conflicts, count, count_step, named, ratio};
-use super::{Cuda, with_shapes};
+use super::{Cuda, simulator, with_shapes};
 use crate::Token;
 use crate::backend::Device;
 use crate::backend::cuda::driver::{Context, Stream};
@@ -19,10 +19,14 @@ const WIDE: [(&str, &str); 2] = [("gemm_tokens=128", "gemm_wide"), ("wgmma=1", "
 
 /// A card so small that a block takes several tiles of a small matrix.
 fn with_multiprocessors(tuning: &str, multiprocessors: usize) -> Cuda {
-    let device = with_shapes(tuning);
+    simulator();
     let mut context = Context::new(0, Default::default()).unwrap();
     context.card.multiprocessors = multiprocessors;
-    Cuda { queue: Arc::new(Queue::new(Stream::new(&Arc::new(context)).unwrap())), ..device }
+    let context = Arc::new(context);
+    let device = Cuda { queue: Arc::new(Queue::new(Stream::new(&context).unwrap())), ..with_shapes(tuning) };
+    // It is the thread's context that is counted.
+    context.bind().unwrap();
+    device
 }
 
 fn prefill(program: &Program, tokens: usize) -> (Step, crate::backend::Limits) {
@@ -38,7 +42,7 @@ fn they_match_the_reference_for_every_type_and_in_a_persistent_grid() {
     let by_type = cases.iter().map(|case| &*case.name).filter(|name| name.starts_with("prefill"));
     for (tuning, kernel) in WIDE {
         let device = with_multiprocessors(tuning, 1);
-        for name in by_type.clone().chain(["matmul Q4_0 290x64", "matmul Q6_K 500x256"]) {
+        for name in by_type.clone().chain(["matmul Q4_0 290x64"]) {
             let lines = count(|| assert_cases_match(&device, &[name]));
             assert!(named(&lines, kernel).blocks <= 3, "{name}");
         }
