@@ -84,7 +84,8 @@ fn devices_are_listed_without_a_model() {
 
 #[test]
 fn a_llama_server_command_line_works_unchanged() {
-    let line = "-dev none -c 1024 -np 2 -fa on --mlock --no-jinja -a tiny --temp 0.25 --top_k 7 -n 3 -s 5 -ctk q8_0";
+    let line =
+        "-dev none -c 1024 -np 2 -fa on --no-warmup --no-jinja -a tiny --temp 0.25 --top_k 7 -n 3 -s 5 -ctk q8_0";
     let mut command = segno(&line.split(' ').collect::<Vec<_>>());
     command.env("LLAMA_ARG_MODEL", fixture("llama.gguf")).env("LLAMA_ARG_ENDPOINT_METRICS", "1");
     let server = Server::spawn(command.env("LLAMA_ARG_TOP_K", "9").env("LLAMA_ARG_NO_ENDPOINT_SLOTS", "")).unwrap();
@@ -99,7 +100,7 @@ fn a_llama_server_command_line_works_unchanged() {
     assert_eq!(server.ok("/completion", &json!({"prompt": "a", "ignore_eos": true}))["tokens_predicted"], 3);
     let log = server.log();
     let warnings: Vec<_> = log.lines().filter(|line| line.contains("no effect")).collect();
-    assert!(matches!(warnings[..], [line] if line.contains("--flash-attn") && line.contains("--mlock")), "{log}");
+    assert!(matches!(warnings[..], [line] if line.contains("--flash-attn") && line.contains("--no-warmup")), "{log}");
 }
 
 #[test]

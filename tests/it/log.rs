@@ -67,7 +67,7 @@ fn a_refusal_is_logged_with_its_cause_and_the_time() {
 #[test]
 fn json_lines_go_to_standard_output_and_the_file_with_the_last_error() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let flags = ["-m", "absent.gguf", "--port", "0", "--mlock", "--log-jsonl", "--log-file"];
+    let flags = ["-m", "absent.gguf", "--port", "0", "--no-warmup", "--log-jsonl", "--log-file"];
     let output = segno(&flags).arg(file.path()).output().unwrap();
     assert_eq!(output.stdout, std::fs::read(&file).unwrap());
     let text = String::from_utf8(output.stdout).unwrap();
