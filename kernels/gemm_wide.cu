@@ -174,7 +174,7 @@ KERNEL(256) NAME(Matrix m, Batch batch, Output o) {
             u32 stage = stages + (fetched - AHEAD) % STAGES * STAGE_BYTES;
             fetch();
             // The assembler puts loads off for want of registers, so they should find their weights in the L2 cache.
-            u32 later = m.slab(0, min(first_group + lane_id() / 8, m.groups - 1), min(step + 2, m.steps - 1));
+            u32 later = m.slab(0, min(first_group + lane_anew() / 8, m.groups - 1), min(step + 2, m.steps - 1));
             prefetch(m.slabs + u64(later) * (32 * TYPE::BYTES), 32 * TYPE::BYTES, lane_id() % 8, 8);
             multiply(sums, units, m, stage, [&](Units& next, u32 ahead) {
                 bool is_last = step + ahead == m.steps;
