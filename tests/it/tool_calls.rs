@@ -9,7 +9,8 @@ const CHAT: &str = "/v1/chat/completions";
 
 #[test]
 fn under_auto_a_call_that_opens_gets_a_declared_name_and_listed_values() {
-    let server = Server::start("llama", &["--spec-type", "ngram-simple"]);
+    // A named length keeps the machine's timings out of what is drafted.
+    let server = Server::start("llama", &["--spec-type", "ngram-simple", "--spec-draft-n-max", "8"]);
     let opens = json!({"tools": [tool("weather", weather())], "logit_bias": [["<tool_call>", 100]], "parallel_tool_calls": false});
     for seed in 0..4 {
         let reply = server.ok(CHAT, &with(&request(opens.clone()), json!({"seed": seed})));
