@@ -310,6 +310,9 @@ impl Worker {
             self.counters.sequences_in_steps += inputs.len() as u64;
             self.counters.prompt_tokens += step.tokens.len() as u64;
             self.counters.prompt_time += start.elapsed();
+            // A client that has its reply finds this step counted.
+            self.show_status();
+            let embedder = self.embedder.as_mut().expect("it planned this step");
             return embedder.complete(&step, &inputs, &states).map(|()| true);
         }
         for (batch, error) in embedder.collect()? {
