@@ -8,10 +8,6 @@ use super::step_layout::{MOST_KEPT_ROWS, StepShape, is_kept};
 use crate::Token;
 use crate::program::{AXES, Op, Plan, Program, Span, Step};
 
-pub fn is_recurrence(op: &Op) -> bool {
-    op.kind.is_recurrence()
-}
-
 /// `None` for a program without recurrent state. `latest` is as for [`Plan::with_fusions`].
 pub fn plan(program: &Program, limits: &Limits, latest: impl Fn(usize) -> usize) -> Option<Plan> {
     if program.cache.states.is_empty() {
@@ -19,7 +15,7 @@ pub fn plan(program: &Program, limits: &Limits, latest: impl Fn(usize) -> usize)
     }
     // The outputs last too, or running one op again could overwrite the inputs of the next.
     let buffers = |op: &Op| op.kind.inputs().into_iter().map(|view| view.buffer).chain([op.out]);
-    let lasting: Vec<_> = program.ops.iter().filter(|op| is_recurrence(op)).flat_map(buffers).collect();
+    let lasting: Vec<_> = program.ops.iter().filter(|op| op.kind.is_recurrence()).flat_map(buffers).collect();
     let [rows, outputs] = [limits.max_rows, limits.max_outputs].map(|most| most.min(MOST_KEPT_ROWS));
     Some(Plan::with_lasting(program, rows, outputs, latest, &lasting))
 }

@@ -38,9 +38,7 @@ fn attend(net: &mut Net, x: View) -> Result<View> {
     let indexer = Indexer::new(net, block)?;
     let dim = indexer.head_dim;
     let rope = rope::scaled(net, dim, Pairing::Halves)?;
-    let q = net.linear("indexer.q_proj", net.width, Some(indexer.query_width()))?;
-    let k = net.linear("indexer.k_proj", net.width, Some(dim))?;
-    let [q, k] = net.project(x, None, vec![q, k]).split([indexer.query_width(), dim]);
+    let [q, k] = net.project_each(x, None, [("indexer.q_proj", indexer.query_width()), ("indexer.k_proj", dim)])?;
     let pooled = indexer::compress(net, k, None, block, dim)?;
     let layer = indexer::store(net, pooled, block, Some(net.rms("indexer.k_norm", dim)?), rope.clone());
     let q = indexer.rotate(net, q, Some(net.rms("indexer.q_norm", dim)?), rope, layer);

@@ -65,18 +65,25 @@ impl Lowering<'_> {
             None => Default::default(),
         };
         let rope = params::Rope {
-            frequencies: self.resources.vector(&op.rope.frequencies)?,
-            pairs: op.rope.frequencies.len() as u32,
-            adjacent: (op.rope.pairing == Pairing::Adjacent).into(),
-            magnitude: op.rope.magnitude,
             slope: op.temperature.map_or(0.0, |temperature| temperature.slope),
             period: op.temperature.map_or(0, |temperature| temperature.period),
-            unused: 0,
+            ..self.rope(&op.rope)?
         };
         let [keys, values] = layout.pools.cells(op.layer);
         let [positions, places] = [shape.positions_at(0), shape.places_at(group)].map(|at| self.word(at));
         let axes = self.resources.vector(op.rope.axes.as_ref())?;
         Ok(Rotation { q, k, v, rope, positions, places, axes, keys, values })
+    }
+
+    /// Without an attention temperature.
+    pub fn rope(&mut self, rope: &Rope) -> Result<params::Rope> {
+        Ok(params::Rope {
+            frequencies: self.resources.vector(&rope.frequencies)?,
+            pairs: rope.frequencies.len() as u32,
+            adjacent: (rope.pairing == Pairing::Adjacent).into(),
+            magnitude: rope.magnitude,
+            ..params::Rope::default()
+        })
     }
 
     pub fn attend(&mut self, op: &Attend) -> Result<()> {

@@ -8,7 +8,7 @@ use super::resources::{Resources, Scratch};
 use super::tuning::{Knob, LaunchShapes};
 use crate::backend::readback::Readback;
 use crate::backend::step_layout::StepShape;
-use crate::backend::{Limits, rewind, shortlist};
+use crate::backend::{Limits, shortlist};
 use crate::error::Result;
 use crate::program::*;
 
@@ -21,7 +21,7 @@ pub struct Layout {
     pub pools: Pools,
     pub plan: Plan,
     pub arena: u64,
-    /// The plan of [`rewind`], with an arena that no other program writes to, and whether the step at hand runs on it.
+    /// The plan of [`crate::backend::rewind`], with an arena that no other program writes to, and whether the step at hand runs on it.
     pub kept: Option<(Memory, Plan)>,
     pub is_kept: bool,
     /// The step's words, from `outputs_at` those of [`Step::of_outputs`], and from `summaries_at` its summaries, which
@@ -102,7 +102,7 @@ impl<'a> Lowering<'a> {
         // With no ops to follow, a scan is left to none.
         let mut shape = shape;
         shape.ops = 0;
-        Self::run_chosen(layout, resources, shape, |_, op| rewind::is_recurrence(op))
+        Self::run_chosen(layout, resources, shape, |_, op| op.kind.is_recurrence())
     }
 
     fn run_chosen(

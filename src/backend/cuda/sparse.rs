@@ -40,13 +40,7 @@ impl Lowering<'_> {
 
     pub fn store_blocks(&mut self, op: &StoreBlocks) -> Result<()> {
         let norm = self.rms(op.norm.as_ref())?;
-        let rope = params::Rope {
-            frequencies: self.resources.vector(&op.rope.frequencies)?,
-            pairs: op.rope.frequencies.len() as u32,
-            adjacent: (op.rope.pairing == Pairing::Adjacent).into(),
-            magnitude: op.rope.magnitude,
-            ..params::Rope::default()
-        };
+        let rope = self.rope(&op.rope)?;
         let arguments =
             arguments![self.out, self.layout.view(op.x), norm, rope, self.step_rows(), self.entries(op.layer)];
         let threads = threads_for(op.x.width / 2, KvLayer::MAX_HEAD_DIM / 2);

@@ -407,7 +407,7 @@ impl Backend for Loaded {
         let Compiled { dispatches, starts, .. } = self.compiled(true);
         let mut encoder = self.gpu.encoder();
         let mut pass = encoder.begin_compute_pass(&Default::default());
-        for (index, _) in self.program.ops.iter().enumerate().filter(|(_, op)| rewind::is_recurrence(op)) {
+        for (index, _) in self.program.ops.iter().enumerate().filter(|(_, op)| op.kind.is_recurrence()) {
             for dispatch in &dispatches[starts[index]..starts[index + 1]] {
                 dispatch.record(&mut pass, (dispatch.grid)(&rerun.step));
             }

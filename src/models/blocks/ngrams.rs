@@ -45,9 +45,7 @@ pub fn look_up(net: &mut Net) -> Result<View> {
 
 /// Adds to each stream as much of the embeddings' value as their key agrees with it, and a convolution of that.
 pub fn add(net: &mut Net, x: View, embeddings: View) -> Result<View> {
-    let key = net.linear("ple_key", embeddings.width, Some(x.width))?;
-    let value = net.linear("ple_value", embeddings.width, Some(net.width))?;
-    let [keys, value] = net.project(embeddings, None, vec![key, value]).split([x.width, net.width]);
+    let [keys, value] = net.project_each(embeddings, None, [("ple_key", x.width), ("ple_value", net.width)])?;
     let keys = streams::norm(net, "ple_norm_key", keys)?;
     let queries = streams::norm(net, "ple_norm_query", x)?;
     let offered = net.ops.push(OpKind::Streams(Streams::Offer { keys, queries, value }));
