@@ -112,6 +112,7 @@ impl Backend for Split {
                 own.outputs.clone_from(&step.outputs);
                 own.wants.clone_from(&step.wants);
                 own.samplings.clone_from(&step.samplings);
+                own.logit_blocks.clone_from(&step.logit_blocks);
             }
             let read = self.parts[..index].iter_mut().filter(|part| part.last_reader == index);
             self.spare.extend(read.map(|part| std::mem::take(&mut part.result)));

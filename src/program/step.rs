@@ -17,6 +17,9 @@ pub type Position = [u32; AXES];
 /// The input from which a program with adapters reads each row's scale for each of them.
 pub const ADAPTER_SCALES: &str = "adapter_scales";
 
+/// The logits in each of [`Step::logit_blocks`].
+pub const LOGIT_BLOCK: usize = 64;
+
 /// A ragged batch. Decode, prefill and any mix of them differ only in the spans' lengths.
 ///
 /// No span reads a cell or a state that another span of the same step writes.
@@ -34,6 +37,8 @@ pub struct Step {
     pub wants: Vec<Want>,
     /// One for each output, or none. Each summary then holds only the token that is drawn, from the shortlist.
     pub samplings: Vec<Sampling>,
+    /// The blocks of logits that are enough for a guess, in rising order. A backend may give minus infinity for others.
+    pub logit_blocks: Option<Vec<usize>>,
     pub hidden: Vec<HiddenRows>,
     pub inputs: Vec<InputRows>,
     pub chained: Vec<ChainedToken>,

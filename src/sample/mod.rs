@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub use self::{
     budget::Budget,
     constraint::{Compiled, Constraint},
-    params::{Params, Stage, integer},
+    params::{Bias, Biased, Params, Stage, integer},
     progress::{Progress, Start, Triggers},
     stream::{LineLimits, TextStream},
     watch::Watch,
@@ -31,7 +31,7 @@ pub use self::{
 use self::{
     candidates::{Candidate, Candidates},
     feedback::Feedback,
-    params::{Biased, RANDOM_SEED},
+    params::RANDOM_SEED,
     repetition::History,
 };
 use crate::{

@@ -24,6 +24,22 @@ fn kernels(flags: &[&str]) -> Command {
 }
 
 #[test]
+fn drafts_are_measured_on_the_first_tokens_of_the_vocabulary() {
+    let model = fixture("llama.gguf");
+    let drafts = |first_tokens: &str| {
+        let mut command = segno(&["bench", "drafts", "-m", &model, "--device", "cpu", "-n", "40", "-r", "1"]);
+        command.args(["--spec-type", "ngram-simple", "--spec-draft-n-max", "3", "--first-tokens", first_tokens]);
+        command
+    };
+    // A reply of one token is all repeats.
+    let table = printed(&mut drafts("1"));
+    let row: Vec<_> = table.lines().last().unwrap().split('|').map(str::trim).collect();
+    let ["", "ngram-simple", _, _, _, accepted, drafted, ""] = row[..] else { panic!("{table}") };
+    assert!(accepted == drafted && accepted != "0", "{table}");
+    assert!(refusal(&mut drafts("100000")).contains("--first-tokens is 100000, and the model has"));
+}
+
+#[test]
 fn lists_sweep_and_every_row_names_its_run() {
     let mut command = rates("-p 4 -n 2 -t 1,2 -ub 2,4 -ctk f16,q8_0 --sequences 1,3 -o json");
     let rows: Vec<Value> = serde_json::from_str(&printed(command.args(["-m", &fixture("qwen3.gguf")]))).unwrap();

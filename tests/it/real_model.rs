@@ -35,6 +35,24 @@ fn cpu_names_the_capital_of_france() {
     ask_for_the_capital("cpu");
 }
 
+/// A model that drafts for itself from the whole vocabulary is always right, so what is rejected here is what the smaller
+/// vocabulary costs.
+#[test]
+fn cpu_guesses_from_part_of_the_vocabulary_and_misses_few_tokens() {
+    let Some(plain) = start("cpu", &["--spec-type", "none"]) else { return };
+    let drafted = start("cpu", &["-hfd", MODEL, "--spec-type", "draft-simple", "--spec-draft-n-max", "1"]).unwrap();
+    let mut guesses = 0;
+    let mut accepted = 0;
+    for prompt in ["The largest animals of the sea are", "To make bread, you need", "The planets of the Sun are"] {
+        let request = json!({"prompt": prompt, "temperature": 0, "n_predict": 60, "ignore_eos": true});
+        let reply = drafted.ok("/completion", &request);
+        assert_eq!(reply["content"], plain.ok("/completion", &request)["content"]);
+        guesses += reply["timings"]["draft_n"].as_u64().unwrap();
+        accepted += reply["timings"]["draft_n_accepted"].as_u64().unwrap();
+    }
+    assert!(accepted < guesses && accepted * 10 >= guesses * 9, "{accepted} of {guesses}");
+}
+
 #[test]
 fn wgpu_names_the_capital_of_france() {
     ask_for_the_capital("wgpu");

@@ -132,7 +132,7 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: 
 
     let width = op.down.weight.cols;
     let [hidden, downs] = results.floats([count * width, count * out.width]);
-    let plain = Product { x: cx.input(op.x), sources: None, norm: None, glu: None, scale: 1.0, residual: None };
+    let plain = Product::plain(cx.input(op.x));
     let up = Product { sources: Some(sources), ..plain };
     let to_hidden = Output { values: Shared::new(hidden), width };
     match op.unit {
@@ -148,7 +148,7 @@ pub fn run<S: Simd>(cx: Context<S>, op: &Experts, choices: &mut Choices, batch: 
             );
         }
     }
-    let down = Product { x: Input::dense(hidden, width), ..plain };
+    let down = Product::plain(Input::dense(hidden, width));
     down.run(cx, [&op.down].into_iter(), batch, Output { values: Shared::new(downs), width: out.width });
 
     let downs = Input::dense(downs, out.width);
@@ -182,7 +182,7 @@ pub fn by_head<S: Simd>(cx: Context<S>, op: &HeadMatmul, choices: &mut Choices, 
 
     let x = Input { values: &cx.input(op.x).values[op.first..], stride: op.stride(), width: op.stack.weight.cols };
     let [by_head] = results.floats([heads * rows * width]);
-    let product = Product { x, sources: Some(sources), norm: None, glu: None, scale: 1.0, residual: None };
+    let product = Product { sources: Some(sources), ..Product::plain(x) };
     product.run(cx, [&op.stack].into_iter(), batch, Output { values: Shared::new(by_head), width });
     let by_head = Input::dense(by_head, width);
     cx.each_row(out, |row, out, _| {

@@ -123,6 +123,7 @@ impl<S: Simd> Backend for Loaded<S> {
                 let step = of_outputs.as_ref().filter(|_| program.attends_on_outputs(op)).unwrap_or(step);
                 let cx = Context { s: *s, team, step, weights, buffers: &buffers, rows };
                 let out = buffers.whole(op.out).0;
+                let gives_logits = op.out == program.output;
                 if let Some(rewinder) = &mut self.rewinder {
                     rewinder.keep(step, op.out, |view, row| cx.input(view).row(row));
                 }
@@ -133,7 +134,7 @@ impl<S: Simd> Backend for Loaded<S> {
                     OpKind::Input(_) => {}
                     OpKind::SelfAttend(_) => unreachable!("it is lowered before loading"),
                     OpKind::Norm(op) => norm::run(cx, op, out),
-                    OpKind::Matmul(op) => matmul::run(cx, op, batch, out),
+                    OpKind::Matmul(op) => matmul::run(cx, op, gives_logits, batch, out),
                     OpKind::HeadMatmul(op) => experts::by_head(cx, op, &mut self.choices, batch, out),
                     OpKind::RopeStore(op) => rope_store::run(cx, op, pools.layer(op.layer), &mut self.angles, out),
                     OpKind::Attend(op) => attend::run(cx, op, pools, &mut self.attention, out),

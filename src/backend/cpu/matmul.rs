@@ -9,7 +9,7 @@ use super::panels::{Pack, Packed};
 use super::rounding::{Quantised, Rounding};
 use super::simd::Simd;
 use super::{Context, floats, math, product};
-use crate::program::{Embed, Glu, Linear, Lookup, Matmul, Rms, table_row};
+use crate::program::{Embed, Glu, LOGIT_BLOCK, Linear, Lookup, Matmul, Rms, table_row};
 use crate::quant::{self, DType};
 
 /// About the most rows in a tile, whose sums must stay in the L1 cache and whose activations in the L2.
@@ -97,6 +97,14 @@ pub struct Product<'a> {
     pub glu: Option<Glu>,
     pub scale: f32,
     pub residual: Option<Input<'a>>,
+    /// The blocks of [`LOGIT_BLOCK`] columns to compute, in rising order, if not all.
+    pub blocks: Option<&'a [usize]>,
+}
+
+impl<'a> Product<'a> {
+    pub fn plain(x: Input<'a>) -> Self {
+        Self { x, sources: None, norm: None, glu: None, scale: 1.0, residual: None, blocks: None }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -143,11 +151,15 @@ fn float_stride(cols: usize) -> usize {
     cols.next_multiple_of(16) + 16
 }
 
-pub fn run<S: Simd>(cx: Context<S>, op: &Matmul, batch: &mut Batch, out: Output) {
+pub fn run<S: Simd>(cx: Context<S>, op: &Matmul, gives_logits: bool, batch: &mut Batch, out: Output) {
     batch.arrange([cx.rows]);
     let x = cx.input(op.x);
     let residual = op.residual.map(|view| cx.input(view));
-    let product = Product { x, sources: None, norm: op.norm.as_ref(), glu: op.glu, scale: op.scale, residual };
+    let blocks = cx.step.logit_blocks.as_deref().filter(|_| gives_logits && op.parts.len() == 1);
+    let product = Product { x, sources: None, norm: op.norm.as_ref(), glu: op.glu, scale: op.scale, residual, blocks };
+    if blocks.is_some() {
+        cx.each_row(out, |_, out, _| out.fill(f32::NEG_INFINITY));
+    }
     product.run(cx, op.parts.iter(), batch, out);
 }
 
@@ -174,13 +186,24 @@ impl Product<'_> {
         let in_file = parts.iter().filter(|part| part.pack.is_none());
         let room = in_file.map(|part| part.packed.panel_bytes().div_ceil(4)).max().unwrap_or(0);
         let side_by_side = if self.glu.is_some() { &parts[..1] } else { parts };
-        let panels: usize = side_by_side.iter().map(|part| part.packed.panels).sum();
+        let all_panels: usize = side_by_side.iter().map(|part| part.packed.panels).sum();
+        const { assert!(LOGIT_BLOCK.is_multiple_of(S::PANEL_ROWS)) };
+        assert!(self.blocks.is_none_or(|blocks| blocks.is_sorted_by(|a, b| a < b)));
+        let in_block = LOGIT_BLOCK / S::PANEL_ROWS;
+        let panels = self.blocks.map_or(all_panels, |blocks| blocks.len() * in_block);
         cx.each(
             tiles.len() * panels,
             #[inline(always)]
             |task, scratch| {
                 let tile = tiles[task / panels];
                 let mut panel = task % panels;
+                if let Some(blocks) = self.blocks {
+                    panel = blocks[panel / in_block] * in_block + panel % in_block;
+                }
+                // The last block may be short.
+                if panel >= all_panels {
+                    return;
+                }
                 let mut part = 0;
                 let mut column = 0;
                 while panel >= parts[part].packed.panels {

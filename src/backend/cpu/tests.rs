@@ -7,7 +7,7 @@ use crate::backend::sequences::Sequences;
 use crate::check::model::{Feed, Trial, recorded_models};
 use crate::gguf::Gguf;
 use crate::models::Model;
-use crate::program::{Builder, CacheType, Embed, Linear, Matmul, OpKind, Step, Weight};
+use crate::program::{Builder, CacheType, Embed, LOGIT_BLOCK, Linear, Matmul, OpKind, Step, Weight};
 use crate::quant::{self, DType};
 use crate::testing::{assert_kernels_match, assert_models_match, assert_quantised_models_match, fixture, smollm2};
 
@@ -98,6 +98,10 @@ fn the_bits_hold_on_real_weights() {
 
 /// The product of `weight` with every row of `table`.
 fn product(device: &dyn Device, table: &Weight, weight: &Weight) -> Vec<f32> {
+    product_in_blocks(device, table, weight, None)
+}
+
+fn product_in_blocks(device: &dyn Device, table: &Weight, weight: &Weight, blocks: Option<Vec<usize>>) -> Vec<f32> {
     let mut builder = Builder::default();
     let x = builder.push(OpKind::Embed(Embed::new(table.clone(), 1.0)));
     let parts = vec![Linear::new(weight.clone())];
@@ -105,7 +109,7 @@ fn product(device: &dyn Device, table: &Weight, weight: &Weight) -> Vec<f32> {
     let program = builder.finish();
     let rows = table.rows;
     let mut sequences = Sequences::new(&program.cache, 1, rows, 0);
-    let mut step = Step::default();
+    let mut step = Step { logit_blocks: blocks, ..Step::default() };
     sequences.extend(&mut step, 0, &(0..rows as u32).map(Token).collect::<Vec<_>>(), rows);
     device.load(&program, &sequences.limits(rows, rows, CacheType::F16)).unwrap().run(&step).unwrap().to_vec()
 }
@@ -178,6 +182,26 @@ fn a_rows_product_depends_on_neither_the_rows_beside_it_nor_the_kernel_set() {
             assert!([1, 2, 4, 5, 7].into_iter().all(|rows| of(rows) == all[..rows * 70]), "{dtype}");
             let name = device.kernels.name;
             assert!(name == "portable" || *first.get_or_insert_with(|| all.clone()) == all, "{dtype}, {name}");
+        }
+    }
+}
+
+#[test]
+fn the_blocks_of_logits_that_are_asked_for_keep_their_bits_and_the_others_are_left_out() {
+    const LOGITS: usize = 5 * LOGIT_BLOCK + 3;
+    let mut rng = fastrand::Rng::with_seed(4);
+    let blocks = vec![0, 2, 3, 5];
+    for device in devices(2) {
+        for dtype in [DType::Q6_K, DType::BF16] {
+            let x = weight("x", DType::F32, 256, quant::random(DType::F32, 3 * 256, 1.0, &mut rng));
+            let w = weight("w", dtype, 256, quant::random(dtype, LOGITS * 256, 1.0, &mut rng));
+            let mut expected = product(&device, &x, &w);
+            for (index, logit) in expected.iter_mut().enumerate() {
+                if !blocks.contains(&(index % LOGITS / LOGIT_BLOCK)) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
+            assert!(product_in_blocks(&device, &x, &w, Some(blocks.clone())) == expected, "{dtype}");
         }
     }
 }

@@ -10,7 +10,10 @@ use crate::engine::{DraftOptions, Event, Request, Timings};
 use crate::error::{Error, Result, ensure};
 use crate::fleet::{self, LoadPlan, LoadedModel};
 use crate::placement::Options;
-use crate::sample::{Params, Sampler};
+use crate::sample::{Bias, Biased, Params, Sampler};
+
+/// So much higher than the others, a logit is all but certain to be chosen before them.
+const PREFERENCE: f32 = 100.0;
 
 #[derive(Debug, clap::Args)]
 #[group(id = "drafts")]
@@ -23,6 +26,9 @@ pub struct Args {
     /// Tokens in each reply
     #[arg(short = 'n', long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(2..=1 << 20))]
     n_gen: u32,
+    /// Keep prompts and replies to the vocabulary's first N tokens, as real text nearly does
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    first_tokens: Option<u32>,
     /// Timed turns, after one untimed turn
     #[arg(short, long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     repetitions: u32,
@@ -30,9 +36,8 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-fn decode(loaded: &LoadedModel, prompt: &[Token], length: usize, seed: u32) -> Result<Timings> {
-    let params = Params { seed, ignore_eos: true, ..Params::default() };
-    let sampler = Sampler::new(&params, &loaded.tokenizer, None, prompt)?;
+fn decode(loaded: &LoadedModel, prompt: &[Token], length: usize, params: &Params) -> Result<Timings> {
+    let sampler = Sampler::new(params, &loaded.tokenizer, None, prompt)?;
     let request = Request { max_tokens: Some(length), ..Request::new(prompt.to_vec(), sampler) };
     let (sink, events) = mpsc::channel();
     let _submission = loaded.engines[0].submit(request, move |event| drop(sink.send(event)))?;
@@ -63,11 +68,17 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut rng = fastrand::Rng::with_seed(0);
     let vocabulary = drafted.tokenizer.vocab_size().min(drafted.model.vocabulary) as u32;
+    let used = args.first_tokens.unwrap_or(vocabulary);
+    ensure!(used <= vocabulary, "--first-tokens is {used}, and the model has {vocabulary}");
+    let prefer = |token: u32| Bias { token: Biased::Id(token.into()), bias: PREFERENCE };
+    let logit_bias = (0..args.first_tokens.unwrap_or(0)).map(prefer).collect();
+    let mut params = Params { logit_bias, ignore_eos: true, ..Params::default() };
     let mut turns = Vec::new();
     for turn in 0..=args.repetitions {
-        let prompt: Vec<_> = (0..args.n_prompt).map(|_| Token(rng.u32(..vocabulary))).collect();
+        let prompt: Vec<_> = (0..args.n_prompt).map(|_| Token(rng.u32(..used))).collect();
         let length = if turn == 0 { length.min(8) } else { length };
-        let pair = (decode(&plain, &prompt, length, turn)?, decode(&drafted, &prompt, length, turn)?);
+        params.seed = turn;
+        let pair = (decode(&plain, &prompt, length, &params)?, decode(&drafted, &prompt, length, &params)?);
         turns.extend((turn > 0).then_some(pair));
     }
     let middle = |of: fn(&(Timings, Timings)) -> f64| format!("{:.2}", median(turns.iter().map(of).collect()));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::backlog::{Backlog, zeros};
 use super::follower::{CATCH_UP_ROWS, Computed, Effort, Follower, GUESS, best};
 use super::steering::{Growing, ModelCosts};
+use super::vocabulary::logit_blocks;
 use crate::Token;
 use crate::backend::Results;
 use crate::engine::runner::ModelRunner;
@@ -88,6 +89,7 @@ impl HeadFollower {
         runner: &'a mut ModelRunner,
         step: &mut Step,
         outputs: &[Range<usize>],
+        drafts: &[Growing],
         effort: &mut Effort,
     ) -> Result<Results<'a>> {
         for token in step.tokens.iter_mut().filter(|token| token.0 as usize >= self.vocabulary) {
@@ -108,6 +110,10 @@ impl HeadFollower {
             Drafting::Block { selector: Some(selector), .. } => Want::Shortlist(selector.candidates),
             _ => GUESS,
         });
+        // A head with a vocabulary of its own has only common tokens already.
+        if self.traits.tokens.is_none() {
+            step.logit_blocks = logit_blocks(runner, drafts);
+        }
         if !matches!(self.traits.drafting, Drafting::Block { selector: None, .. }) {
             step.hidden = outputs.iter().map(|rows| HiddenRows { name: STATE, rows: rows.clone() }).collect();
         }
@@ -127,7 +133,7 @@ impl HeadFollower {
         effort: &mut Effort,
     ) -> Result<Vec<Link>> {
         let width = runner.vocabulary;
-        let results = self.run(runner, step, rows, effort)?;
+        let results = self.run(runner, step, rows, drafts, effort)?;
         let mut links = Vec::new();
         for (output, &id) in ids.iter().enumerate() {
             let (column, probability) = best(&results, output, width);
@@ -196,7 +202,7 @@ impl HeadFollower {
         effort: &mut Effort,
     ) -> Result<()> {
         let width = runner.vocabulary;
-        let results = self.run(runner, step, rows, effort)?;
+        let results = self.run(runner, step, rows, drafts, effort)?;
         let mut first = 0;
         for (index, (&id, rows)) in ids.iter().zip(rows).enumerate() {
             let draft = find(drafts, id);

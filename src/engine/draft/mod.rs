@@ -13,6 +13,7 @@ pub mod options;
 mod small_model;
 mod steering;
 pub mod synthetic;
+mod vocabulary;
 
 use std::time::{Duration, Instant};
 

@@ -3,6 +3,7 @@
 use super::follower::{CATCH_UP_ROWS, Effort, Follower, GUESS, best};
 use super::options::SIMPLE;
 use super::steering::{Growing, ModelCosts};
+use super::vocabulary::logit_blocks;
 use crate::Token;
 use crate::engine::runner::ModelRunner;
 use crate::error::{Result, ensure};
@@ -38,13 +39,20 @@ pub struct SmallModel {
 
 impl SmallModel {
     /// Runs a step, and gives each output's guess.
-    fn run(&self, runner: &mut ModelRunner, mut step: Step, effort: &mut Effort) -> Result<Vec<(usize, f32)>> {
+    fn run(
+        &self,
+        runner: &mut ModelRunner,
+        mut step: Step,
+        drafts: &[Growing],
+        effort: &mut Effort,
+    ) -> Result<Vec<(usize, f32)>> {
         let width = runner.vocabulary;
         // An image's token, or one that only a larger relative has, is the first to it.
         for token in step.tokens.iter_mut().filter(|token| token.0 as usize >= width) {
             *token = Token(0);
         }
         step.want_of_all(GUESS);
+        step.logit_blocks = logit_blocks(runner, drafts);
         effort.steps += 1;
         effort.rows += step.tokens.len();
         let results = runner.tiers.backend.compute(&step)?;
@@ -87,7 +95,7 @@ impl Follower for SmallModel {
             let step = runner.plan()?;
             let has_moved = step.is_some() || runner.sched.is_transferring();
             if let Some(step) = step {
-                let guesses = self.run(runner, step, &mut effort)?;
+                let guesses = self.run(runner, step, drafts, &mut effort)?;
                 for outcome in runner.sched.complete() {
                     let Some(output) = outcome.output else { continue };
                     behind.retain(|&other| other != outcome.id);
@@ -103,7 +111,7 @@ impl Follower for SmallModel {
             && !ids.is_empty()
         {
             runner.perform()?;
-            let guesses = self.run(runner, step, &mut effort)?;
+            let guesses = self.run(runner, step, drafts, &mut effort)?;
             next = ids.into_iter().zip(guesses).filter_map(|(id, guess)| self.take(drafts, id, guess)).collect();
         }
         runner.sched.end_speculation();
