@@ -281,7 +281,7 @@ impl Lowering<'_> {
         routing: &mut Routing,
         output: Output,
     ) -> Result<()> {
-        let paired = parts[0].weight.dtype == parts[1].weight.dtype;
+        let paired = Stack::pairs(parts[0], parts[1]);
         if !paired {
             self.product(Stack { parts: &parts[..1], paired }, input, routing, plain(output.out))?;
         }

@@ -50,7 +50,7 @@ pub struct SlotBus {
 /// Calls `each` with an op's matrices, as `Lowering::experts` stacks them.
 fn each_stack(op: &Experts, mut each: impl FnMut(Stack)) {
     let parts = op.stacks();
-    let paired = op.gate().is_some_and(|gate| gate.weight.dtype == op.up.weight.dtype);
+    let paired = op.gate().is_some_and(|gate| Stack::pairs(gate, &op.up));
     let (together, apart) = parts.split_at(if paired { 2 } else { 0 });
     if paired {
         each(Stack { parts: together, paired });

@@ -21,6 +21,11 @@ pub struct Stack<'a> {
 }
 
 impl Stack<'_> {
+    /// Whether a gate and its values are packed as one paired matrix.
+    pub fn pairs(gate: &Linear, up: &Linear) -> bool {
+        gate.weight.dtype == up.weight.dtype
+    }
+
     pub fn dtype(&self) -> DType {
         self.parts[0].weight.dtype
     }
