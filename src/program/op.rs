@@ -591,7 +591,7 @@ impl OpKind {
             Self::Embed(op) => vec![&op.table],
             Self::Matmul(op) => op.parts.iter().map(|part| &part.weight).collect(),
             Self::HeadMatmul(op) => vec![&op.stack.weight],
-            Self::Experts(op) => op.gate().into_iter().chain([&op.up, &op.down]).map(|part| &part.weight).collect(),
+            Self::Experts(op) => op.stacks().into_iter().map(|part| &part.weight).collect(),
             _ => Vec::new(),
         }
     }

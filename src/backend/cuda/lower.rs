@@ -21,7 +21,8 @@ pub struct Layout {
     pub pools: Pools,
     pub plan: Plan,
     pub arena: u64,
-    /// The plan of [`crate::backend::rewind`], with an arena that no other program writes to, and whether the step at hand runs on it.
+    /// The plan of [`crate::backend::rewind`], with an arena that no other program writes to, and whether the step at
+    /// hand runs on it.
     pub kept: Option<(Memory, Plan)>,
     pub is_kept: bool,
     /// The step's words, from `outputs_at` those of [`Step::of_outputs`], and from `summaries_at` its summaries, which
